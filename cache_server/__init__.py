@@ -1,0 +1,1 @@
+"""The HTTP cache behind `dsprebuild serve`."""

@@ -1,0 +1,5 @@
+"""`python -m dsprebuild`."""
+
+from .cli import main
+
+main()

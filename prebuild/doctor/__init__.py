@@ -1,0 +1,1 @@
+"""Diagnosis of this node and of a failed job's log."""

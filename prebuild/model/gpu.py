@@ -1,0 +1,120 @@
+"""GPU architectures: how people write them, which CUDA builds them, and where their code runs."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..errors import UsageError
+from .words import Version, dotted, split_list
+
+
+class Arch(NamedTuple):
+    """A compute capability. As a build target it may also be arch-specific (`a`) or ask for PTX."""
+
+    major: int
+    minor: int
+    specific: bool = False
+    ptx: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.major}.{self.minor}{'a' * self.specific}{'+PTX' * self.ptx}"
+
+    @property
+    def number(self) -> str:
+        """As nvcc spells it after `sm_`."""
+        return f"{self.major}{self.minor}{'a' * self.specific}"
+
+    @property
+    def gpu(self) -> "Arch":
+        """The GPU that this target is meant for."""
+        return Arch(self.major, self.minor)
+
+    @property
+    def cubin(self) -> "Arch":
+        return self._replace(ptx=False)
+
+    def cubin_runs_on(self, gpu: "Arch") -> bool:
+        if self.specific:
+            return self.gpu == gpu.gpu
+        return self.major == gpu.major and self.minor <= gpu.minor
+
+    def ptx_runs_on(self, gpu: "Arch") -> bool:
+        return self.gpu == gpu.gpu if self.specific else self.gpu <= gpu.gpu
+
+
+# The first CUDA release that builds each arch, and the first that no longer does.
+_CUDA_RANGE: dict[str, tuple[Version, Version | None]] = {
+    **dict.fromkeys(["3.5", "3.7"], ((11, 0), (12, 0))),
+    **dict.fromkeys(["5.0", "5.2", "5.3", "6.0", "6.1", "6.2", "7.0", "7.2"], ((11, 0), (13, 0))),
+    **dict.fromkeys(["7.5", "8.0"], ((11, 0), None)),
+    "8.6": ((11, 1), None),
+    "8.7": ((11, 4), None),
+    "8.8": ((13, 0), None),
+    **dict.fromkeys(["8.9", "9.0"], ((11, 8), None)),
+    "9.0a": ((12, 0), None),
+    **dict.fromkeys(["10.0", "10.0a", "12.0", "12.0a"], ((12, 8), None)),
+    **dict.fromkeys(["10.1", "10.1a"], ((12, 8), (13, 0))),
+    **dict.fromkeys(["10.3", "10.3a", "12.1", "12.1a"], ((12, 9), None)),
+    **dict.fromkeys(["11.0", "11.0a"], ((13, 0), None)),
+}
+
+# Products, and the family names that TORCH_CUDA_ARCH_LIST may hold.
+_NAMES = {
+    "6.0": "p100",
+    "6.1": "p4 p40",
+    "7.0": "v100 v100s volta",
+    "7.5": "t4 rtx2080 rtx2080ti turing",
+    "8.0": "a30 a100 a800",
+    "8.6": "a2 a10 a10g a16 a40 a4000 a5000 a6000 rtx3080 rtx3090",
+    "8.9": "l4 l20 l40 l40s rtx4080 rtx4090 ada",
+    "9.0": "h20 h100 h200 h800 gh200 hopper",
+    "10.0": "b100 b200 gb200",
+    "10.3": "b300 gb300",
+    "12.0": "rtx5080 rtx5090",
+    "6.0 6.1": "pascal",
+    "8.0 8.6": "ampere",
+    "10.0 12.0": "blackwell",
+}
+
+
+def parse_archs(text: str) -> tuple[Arch, ...]:
+    """Read a list such as `7.0;sm_75, A100 9.0a 12.0+PTX`. The result is sorted, each arch once."""
+    words = split_list(re.sub(r"\s*\+\s*", "+", text))
+    if not words:
+        raise UsageError("The list of GPU archs is empty. Name some, as in --arch '7.0;7.5;8.0'.")
+    archs = {arch for word in words for arch in _parse_word(word)}
+    return tuple(sorted(arch for arch in archs if arch.ptx or arch._replace(ptx=True) not in archs))
+
+
+def _parse_word(word: str) -> list[Arch]:
+    name = word.lower().removesuffix("+ptx")
+    spellings = next((archs for archs, names in _NAMES.items() if name in names.split()), name)
+    archs = []
+    for spelling in spellings.split():
+        found = re.fullmatch(r"(?:sm_?|compute_)?([1-9][0-9]?)\.?([0-9])(a?)", spelling)
+        if not found or int(found[1]) < 3:
+            raise UsageError(
+                f"{word[:40]!r} is not a GPU arch. Write a compute capability (8.0, sm_80, 9.0a, 12.0+PTX) "
+                "or a GPU's name (A100); `nvidia-smi --query-gpu=compute_cap --format=csv` shows a node's."
+            )
+        archs.append(Arch(int(found[1]), int(found[2]), bool(found[3]), name != word.lower()))
+    return archs
+
+
+def format_archs(archs: Iterable[Arch]) -> str:
+    return ";".join(map(str, archs))
+
+
+def why_cuda_cannot_build(cuda: Version, arch: Arch) -> str | None:
+    name = str(arch.cubin)
+    if name not in _CUDA_RANGE:
+        # A GPU newer than this table is for a CUDA newer than this table to judge.
+        if arch.major >= 10 and cuda > (13, 2):
+            return None
+        return f"CUDA {dotted(cuda)} knows no GPU arch {name}"
+    first, dropped = _CUDA_RANGE[name]
+    if cuda < first:
+        return f"CUDA {dotted(cuda)} cannot build arch {name}, which needs CUDA {dotted(first)} or newer"
+    if dropped and cuda >= dropped:
+        return f"CUDA {dotted(cuda)} cannot build arch {name}, which needs CUDA {dropped[0] - 1}.x or older"
+    return None

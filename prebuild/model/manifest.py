@@ -1,0 +1,245 @@
+"""What is known about one compiled op: its identity, its requirements and its provenance."""
+
+import re
+from typing import NamedTuple
+
+from .cpu import level_name, parse_levels
+from .document import Document, canonical, dump, fingerprint, matching, printable, typed
+from .gpu import Arch, format_archs, parse_archs
+from .words import Version, dotted, parse_version
+
+OP_PATTERN = r"[a-z][a-z0-9_]{0,63}"
+FILE_PATTERN = r"\w[\w.+-]{0,199}"
+SHA256_PATTERN = r"[0-9a-f]{64}"
+MANIFEST_FILE = "manifest.json"
+MAX_ARTIFACT_BYTES = 2**30
+
+
+class Environment(NamedTuple):
+    """The part of the identity that all ops of one Python environment share."""
+
+    python: str  # the ABI tag, such as cp311
+    machine: str
+    torch: str
+    cuda: str  # empty for a CPU-only torch
+    cxx11_abi: bool
+    torch_build: str  # a digest of the build IDs of torch's libraries
+
+    @property
+    def key(self) -> str:
+        """The name of this environment's folders, in a cache and in a store."""
+        label = re.sub(r"[^A-Za-z0-9.]+", "_", self.torch)[:40]
+        return f"{self.python}-torch{label}-{fingerprint(self, 12)}"
+
+    def __str__(self) -> str:
+        return f"torch {self.torch} on {self.python}"
+
+    @classmethod
+    def parse(cls, fields: Document) -> "Environment":
+        return cls(
+            python=matching(fields["python"], r"[a-z0-9]{1,20}"),
+            machine=matching(fields["machine"], r"[a-z0-9_]{1,20}"),
+            torch=printable(fields["torch"]),
+            cuda=printable(fields["cuda"]),
+            cxx11_abi=typed(fields["cxx11_abi"], bool),
+            torch_build=printable(fields["torch_build"]),
+        )
+
+
+class Identity(NamedTuple):
+    """Must be equal on the node."""
+
+    op: str
+    accelerator: str
+    builder: str  # its module below op_builder, and its class
+    environment: Environment
+    inputs: dict[str, str]  # SHA-256 of each source, header and builder file, by its path in `deepspeed/`
+
+    def to_json(self) -> Document:
+        return {**self._asdict(), "environment": self.environment._asdict()}
+
+    @classmethod
+    def parse(cls, fields: Document) -> "Identity":
+        inputs = {
+            matching(path, r"(\w[\w.+-]*/)*\w[\w.+-]*"): typed(digest, str)
+            for path, digest in fields["inputs"].items()
+        }
+        if not inputs:
+            raise ValueError("no inputs")
+        return cls(
+            op=matching(fields["op"], OP_PATTERN),
+            accelerator=matching(fields["accelerator"], r"[a-z]{1,20}"),
+            builder=printable(fields["builder"]),
+            environment=Environment.parse(fields["environment"]),
+            inputs=inputs,
+        )
+
+
+class Requirements(NamedTuple):
+    """Must be satisfied by the node. A dimension that the op doesn't use is empty."""
+
+    cpu_level: int | None
+    cubins: tuple[Arch, ...]
+    ptx: tuple[Arch, ...]
+    ptx_cuda: Version  # the CUDA release that a driver must support to compile that PTX
+    libraries: tuple[str, ...]  # sonames, less those that the wheel carries
+    symbols: dict[str, Version]  # the newest version used of GLIBC, GLIBCXX, CXXABI and GCC
+
+    @property
+    def gpu_code(self) -> tuple[Arch, ...]:
+        """As `--arch` would ask for it."""
+        return tuple(arch._replace(ptx=arch in self.ptx) for arch in sorted({*self.cubins, *self.ptx}))
+
+    @property
+    def hardware(self) -> str:
+        return describe_hardware(self.gpu_code, self.cpu_level)
+
+    def to_json(self) -> Document:
+        return {
+            "cpu_level": self.cpu_level and level_name(self.cpu_level),
+            "cubins": [str(arch) for arch in self.cubins],
+            "ptx": [str(arch) for arch in self.ptx],
+            "ptx_cuda": dotted(self.ptx_cuda),
+            "libraries": list(self.libraries),
+            "symbols": {family: dotted(version) for family, version in self.symbols.items()},
+        }
+
+    @classmethod
+    def parse(cls, fields: Document) -> "Requirements":
+        return cls(
+            cpu_level=None if fields["cpu_level"] is None else parse_levels(fields["cpu_level"])[0],
+            cubins=tuple(parse_archs(arch)[0] for arch in typed(fields["cubins"], list)),
+            ptx=tuple(parse_archs(arch)[0] for arch in typed(fields["ptx"], list)),
+            ptx_cuda=parse_version(fields["ptx_cuda"]),
+            libraries=tuple(matching(name, FILE_PATTERN) for name in typed(fields["libraries"], list)),
+            symbols={printable(family): parse_version(text) for family, text in fields["symbols"].items()},
+        )
+
+
+def describe_hardware(archs: tuple[Arch, ...], cpu_level: int | None) -> str:
+    parts = [archs and f"GPU {format_archs(archs)}", cpu_level and level_name(cpu_level)]
+    return ", ".join(str(part) for part in parts if part) or "any hardware"
+
+
+class Provenance(NamedTuple):
+    """Recorded. A node never compares it with itself."""
+
+    deepspeed: str
+    recipe: str  # a digest of sources and flags: equal recipes give interchangeable binaries
+    compiler: str
+    nvcc: str
+    flags: dict[str, list[str]]
+    checks: tuple[str, ...]  # "audited", "loaded", then what was run, such as "ran fp32"
+    mixed: bool = False  # built for a node that mixes GPUs, so with the features of the oldest
+    generation: int = 0  # how many builds of this op had been revoked, so that a rebuild gets a new id
+
+    @property
+    def proof(self) -> str:
+        """The most that was shown to work."""
+        ran = [check.removeprefix("ran ") for check in self.checks if check.startswith("ran ")]
+        if ran:
+            return f"ran {', '.join(ran)}"
+        return "loaded, not run" if "loaded" in self.checks else "not loaded"
+
+    @classmethod
+    def parse(cls, fields: Document) -> "Provenance":
+        return cls(
+            deepspeed=printable(fields["deepspeed"]),
+            recipe=printable(fields["recipe"]),
+            compiler=printable(fields["compiler"]),
+            nvcc=printable(fields["nvcc"]),
+            flags=typed(fields["flags"], dict),
+            checks=tuple(map(printable, typed(fields["checks"], list))),
+            mixed=typed(fields["mixed"], bool),
+            generation=typed(fields["generation"], int),
+        )
+
+
+class Content(NamedTuple):
+    """What a file must hold."""
+
+    sha256: str
+    size: int
+
+    @classmethod
+    def parse(cls, fields: Document) -> "Content":
+        if not 0 <= typed(fields["size"], int) <= MAX_ARTIFACT_BYTES:
+            raise ValueError("a file is larger than 1 GiB")
+        return cls(matching(fields["sha256"], SHA256_PATTERN), fields["size"])
+
+
+class Manifest(NamedTuple):
+    identity: Identity
+    requirements: Requirements
+    provenance: Provenance
+    files: dict[str, Content]  # the binary, and any library that travels with it
+    loads_first: tuple[str, ...] = ()  # ops that DeepSpeed loads before this one
+
+    @property
+    def binary(self) -> str:
+        return f"{self.identity.op}.so"
+
+    def to_json(self) -> Document:
+        return {
+            "identity": self.identity.to_json(),
+            "requirements": self.requirements.to_json(),
+            "provenance": {**self.provenance._asdict(), "checks": list(self.provenance.checks)},
+            "files": {name: content._asdict() for name, content in self.files.items()},
+            "loads_first": list(self.loads_first),
+        }
+
+    @classmethod
+    def parse(cls, fields: Document) -> "Manifest":
+        manifest = cls(
+            Identity.parse(fields["identity"]),
+            Requirements.parse(fields["requirements"]),
+            Provenance.parse(fields["provenance"]),
+            {matching(name, FILE_PATTERN): Content.parse(file) for name, file in fields["files"].items()},
+            tuple(matching(op, OP_PATTERN) for op in typed(fields["loads_first"], list)),
+        )
+        if manifest.binary not in manifest.files or MANIFEST_FILE in manifest.files:
+            raise ValueError("the list of files is wrong")
+        if sum(content.size for content in manifest.files.values()) > MAX_ARTIFACT_BYTES:
+            raise ValueError("the files are larger than 1 GiB")
+        return manifest
+
+
+class Artifact(NamedTuple):
+    """A manifest with its signatures. The id is a digest of both, so an artifact can never change."""
+
+    id: str
+    manifest: Manifest
+    signatures: dict[str, str]  # by key id
+    signed: Document  # the manifest as it was written, with any fields that a later release added
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Artifact":
+        return cls.parse({"manifest": manifest.to_json(), "signatures": {}})
+
+    @classmethod
+    def parse(cls, fields: Document) -> "Artifact":
+        signed = fields["manifest"]
+        signatures = {printable(key): typed(value, str) for key, value in fields["signatures"].items()}
+        return cls(fingerprint([signed, signatures]), Manifest.parse(signed), signatures, signed)
+
+    def to_json(self) -> Document:
+        return {"manifest": self.signed, "signatures": self.signatures}
+
+    def dump(self) -> bytes:
+        return dump(**self.to_json())
+
+    @property
+    def message(self) -> bytes:
+        """The bytes that a signature covers."""
+        return b"dsprebuild manifest 1\n" + canonical(self.signed)
+
+    @property
+    def op(self) -> str:
+        return self.manifest.identity.op
+
+    @property
+    def environment(self) -> Environment:
+        return self.manifest.identity.environment
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.id} ({self.manifest.requirements.hardware})"

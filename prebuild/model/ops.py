@@ -1,0 +1,38 @@
+"""Which ops people mean. How each is built is DeepSpeed's knowledge, not ours."""
+
+from collections.abc import Collection, Iterable
+
+from ..errors import UsageError
+from .words import split_list, suggestion
+
+ALL = "all"
+
+_TRAINING = (
+    "async_io",
+    "cpu_adagrad",
+    "cpu_adam",
+    "cpu_lion",
+    "deepspeed_shm_comm",
+    "fused_adam",
+    "fused_lamb",
+    "fused_lion",
+    "pin_memory",
+    "reflow_cpu_adam",
+    "reflow_cpu_lion",
+)
+
+
+def training_set(available: Collection[str], unasked: Iterable[str] = ()) -> list[str]:
+    """The optimizers, `async_io`, and what they or `deepspeed.initialize` load unasked."""
+    return sorted({op for op in (*_TRAINING, *unasked) if op in available})
+
+
+def parse_ops(text: str, available: Collection[str], owner: str) -> list[str]:
+    """Read a list of op names. `owner` says whose ops `available` are, for the error."""
+    names = [word.lower().replace("-", "_") for word in split_list(text)]
+    if not names:
+        raise UsageError("The list of ops is empty. Name some, as in --ops fused_adam,cpu_adam.")
+    for name in names:
+        if name != ALL and name not in available:
+            raise UsageError(f"{owner} has no op {name[:64]!r}. {suggestion(name, available)}")
+    return list(dict.fromkeys(names))

@@ -1,0 +1,155 @@
+"""The one place that decides which artifact a node loads, or why none."""
+
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+from .cpu import level_name
+from .gpu import Arch, format_archs
+from .manifest import Artifact, Environment, Identity, Requirements
+from .wheel import is_portable
+from .words import Version, dotted
+
+
+class Want(NamedTuple):
+    """An op to be loaded. Only the hook knows the builder; the accelerator implies it for the others."""
+
+    op: str
+    accelerator: str
+    builder: str | None = None
+
+
+class Facts(Protocol):
+    """What selection asks about a node. It asks only about the dimensions that an artifact uses."""
+
+    @property
+    def environment(self) -> Environment: ...
+    @property
+    def cpu_level(self) -> int: ...
+    @property
+    def gpus(self) -> tuple[Arch, ...]: ...
+    @property
+    def driver(self) -> Version | None:
+        """The newest CUDA that the driver supports, if known."""
+
+    def digest(self, path: str) -> str | None:
+        """SHA-256 of a file of DeepSpeed's."""
+
+    def symbol_version(self, family: str) -> Version: ...
+    def has_library(self, soname: str) -> bool: ...
+    def distrust(self, artifact: Artifact) -> str | None:
+        """Why the node may not load this artifact, whether it fits or not."""
+
+
+class Obstacle(IntEnum):
+    """In the order of checking, so the later the obstacle, the nearer the artifact."""
+
+    ENVIRONMENT = 1
+    BUILDER = 2
+    INPUTS = 3
+    GPU = 4
+    CPU = 5
+    SYMBOLS = 6
+    LIBRARY = 7
+    TRUST = 8
+
+
+class Rejection(NamedTuple):
+    artifact: Artifact
+    obstacle: Obstacle
+    reason: str
+
+
+class Selection(NamedTuple):
+    choice: Artifact | None
+    rejections: list[Rejection]  # nearest first
+
+
+def select(want: Want, node: Facts, artifacts: Iterable[Artifact]) -> Selection:
+    """The fastest artifact that `node` can and may load."""
+    fitting, rejections = [], []
+    for artifact in sorted(artifacts, key=lambda artifact: artifact.id):
+        if misfit := next(_misfits(want, node, artifact), None):
+            rejections.append(Rejection(artifact, *misfit))
+        else:
+            fitting.append(artifact)
+    choice = None
+    for artifact in sorted(fitting, key=lambda artifact: _merit(artifact, node), reverse=True):
+        if not (reason := node.distrust(artifact)):
+            choice = artifact
+            break
+        rejections.append(Rejection(artifact, Obstacle.TRUST, reason))
+    rejections.sort(key=lambda rejection: rejection.obstacle, reverse=True)
+    return Selection(choice, rejections)
+
+
+def _misfits(want: Want, node: Facts, artifact: Artifact) -> Iterator[tuple[Obstacle, str]]:
+    yield from identity_misfits(want, node, artifact.manifest.identity)
+    yield from _unmet(artifact.manifest.requirements, node)
+
+
+_FIELD_LABELS = {
+    "python": "Python",
+    "machine": "machine",
+    "torch": "torch",
+    "cuda": "torch's CUDA",
+    "cxx11_abi": "torch's C++11 ABI",
+    "torch_build": "torch's build ID",
+}
+
+
+def identity_misfits(want: Want, node: Facts, identity: Identity) -> Iterator[tuple[Obstacle, str]]:
+    for field, label in _FIELD_LABELS.items():
+        theirs, ours = getattr(identity.environment, field), getattr(node.environment, field)
+        if theirs != ours:
+            yield Obstacle.ENVIRONMENT, f"{label} differs: it is for {theirs!r}, and here it is {ours!r}"
+    if identity.op != want.op:
+        yield Obstacle.BUILDER, f"it is another op, {identity.op}"
+    if identity.accelerator != want.accelerator:
+        yield Obstacle.BUILDER, f"it is for the {identity.accelerator} accelerator, not {want.accelerator}"
+    if want.builder not in (None, identity.builder):
+        yield Obstacle.BUILDER, f"it comes from the builder {identity.builder}, not {want.builder}"
+    for path, digest in identity.inputs.items():
+        if node.digest(path) != digest:
+            yield Obstacle.INPUTS, f"deepspeed/{path} differs from the file that it was built from"
+
+
+def _unmet(needs: Requirements, node: Facts) -> Iterator[tuple[Obstacle, str]]:
+    for gpu in node.gpus if needs.gpu_code else ():
+        if _gpu_fit(needs, gpu, node.driver) is None:
+            reason = f"it has GPU code for {format_archs(needs.gpu_code)}, which does not run on arch {gpu}"
+            if node.driver and _gpu_fit(needs, gpu, None):
+                reason += f" (its PTX needs a CUDA {dotted(needs.ptx_cuda)} driver, not {dotted(node.driver)})"
+            yield Obstacle.GPU, reason
+    if needs.cpu_level and needs.cpu_level > node.cpu_level:
+        yield Obstacle.CPU, f"it needs CPU level {level_name(needs.cpu_level)}, not {level_name(node.cpu_level)}"
+    for family, version in needs.symbols.items():
+        if version > (found := node.symbol_version(family)):
+            here = f"stops at {dotted(found)}" if found else "has none"
+            yield Obstacle.SYMBOLS, f"it needs {family}_{dotted(version)}, and this node {here}"
+    for soname in needs.libraries:
+        if not node.has_library(soname):
+            yield Obstacle.LIBRARY, f"it needs the library {soname}, which this node lacks"
+
+
+def _gpu_fit(needs: Requirements, gpu: Arch, driver: Version | None) -> tuple[bool, Arch] | None:
+    """The best code for one GPU: any cubin beats PTX, and a newer arch an older one."""
+    fits = [(True, cubin) for cubin in needs.cubins if cubin.cubin_runs_on(gpu)]
+    if driver is None or driver >= needs.ptx_cuda:
+        fits += [(False, ptx) for ptx in needs.ptx if ptx.ptx_runs_on(gpu)]
+    return max(fits, default=None)
+
+
+def _merit(artifact: Artifact, node: Facts) -> tuple[object, ...]:
+    needs, provenance = artifact.manifest.requirements, artifact.manifest.provenance
+    fits = sorted(filter(None, (_gpu_fit(needs, gpu, node.driver) for gpu in needs.gpu_code and node.gpus)))
+    return (
+        all(is_cubin for is_cubin, _ in fits),
+        not provenance.mixed,
+        fits,
+        needs.cpu_level or 0,
+        needs.cubins[-1:],  # with no GPU in sight, the recipe with the most features
+        is_portable(needs.symbols),
+        provenance.generation,
+        len(provenance.checks),
+    )

@@ -1,0 +1,53 @@
+"""Ed25519 signatures on manifests. `cryptography` is imported only once a key is in use."""
+
+import base64
+import hashlib
+from collections.abc import Collection
+
+from .manifest import Artifact
+
+
+def key_id(public_key: bytes) -> str:
+    return hashlib.sha256(public_key).hexdigest()[:16]
+
+
+def public_key_of(private_key: bytes) -> bytes:
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+    from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+    key = Ed25519PrivateKey.from_private_bytes(private_key).public_key()
+    return key.public_bytes(Encoding.Raw, PublicFormat.Raw)
+
+
+def sign(artifact: Artifact, private_key: bytes) -> Artifact:
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+    signature = Ed25519PrivateKey.from_private_bytes(private_key).sign(artifact.message)
+    added = {key_id(public_key_of(private_key)): base64.b64encode(signature).decode()}
+    return Artifact.parse({"manifest": artifact.signed, "signatures": artifact.signatures | added})
+
+
+def distrust(artifact: Artifact, trusted_keys: Collection[bytes]) -> str | None:
+    """Why `artifact` fails the check, or None. With no trusted keys there is no check."""
+    if not trusted_keys:
+        return None
+    if not artifact.signatures:
+        return "it is not signed"
+    signers = [key for key in trusted_keys if key_id(key) in artifact.signatures]
+    if not signers:
+        return f"it is signed by key {', '.join(artifact.signatures)}, which is not trusted"
+    if not any(_verifies(artifact, key) for key in signers):
+        return "its manifest was changed after it was signed"
+    return None
+
+
+def _verifies(artifact: Artifact, public_key: bytes) -> bool:
+    from cryptography.exceptions import InvalidSignature
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+    try:
+        signature = base64.b64decode(artifact.signatures[key_id(public_key)])
+        Ed25519PublicKey.from_public_bytes(public_key).verify(signature, artifact.message)
+    except (InvalidSignature, ValueError):
+        return False
+    return True

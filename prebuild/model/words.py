@@ -1,0 +1,34 @@
+"""Reading what people type: lists, versions and misspelt names."""
+
+import re
+from collections.abc import Iterable
+
+Version = tuple[int, ...]
+
+
+def split_list(text: str) -> list[str]:
+    """Split at commas, semicolons and white space. Quotes that a shell left in place are dropped."""
+    return re.findall(r"[^,;\s'\"]+", text)
+
+
+def parse_version(text: str) -> Version:
+    """The leading numbers of a version: `2.5.1+cu124` is (2, 5, 1). Empty if there are none."""
+    found = re.match(r"[0-9]{1,9}(\.[0-9]{1,9})*", text)
+    return tuple(map(int, found[0].split("."))) if found else ()
+
+
+def dotted(version: Version) -> str:
+    return ".".join(map(str, version))
+
+
+def suggestion(word: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name, or all of them when none is near."""
+    import difflib
+
+    names = sorted(valid)
+    nearest = difflib.get_close_matches(word.lower()[:100], names, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

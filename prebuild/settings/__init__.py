@@ -1,0 +1,112 @@
+"""Settings: a flag, then `DSPREBUILD_<NAME>`, then the configuration files, then the default."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import UsageError
+from . import values
+from .textfile import known_keys, read_toml
+
+SITE_FILE = Path("/etc/dsprebuild/config.toml")
+SECRETS = ("token",)
+
+
+class Settings(NamedTuple):
+    cache: str
+    build_dir: Path
+    origins: dict[str, str]  # where each setting that is not a default came from
+    store: Path | None = None
+    site_store: Path = Path("/var/cache/dsprebuild")
+    on_miss: str = "error"
+    disable: bool = False
+    signing_key: Path | None = None
+    trusted_keys: tuple[Path, ...] = ()
+    token: str | None = None
+    allow_http: bool = False
+    timeout: float = 10
+    build_wait: float = 1800
+    conda_channel: str = "conda-forge"
+    log: str = "warning"
+    audit_log: Path | None = None
+
+    def __repr__(self) -> str:
+        return "Settings(...)"  # keeps credentials out of tracebacks that show variables
+
+
+PARSERS: dict[str, values.Parser] = {
+    "cache": values.location,
+    "store": values.node_path,
+    "site_store": values.node_path,
+    "on_miss": values.choice("error", "build", "jit"),
+    "disable": values.switch,
+    "signing_key": values.path,
+    "trusted_keys": values.paths,
+    "token": values.token,
+    "allow_http": values.switch,
+    "timeout": values.seconds,
+    "build_dir": values.node_path,
+    "build_wait": values.seconds,
+    "conda_channel": values.text,
+    "log": values.choice("warning", "info"),
+    "audit_log": values.node_path,
+}
+
+
+def load_settings(prefix: Path | None, **flags: object) -> Settings:
+    """The settings for the environment at `prefix`. A flag that is None was not given."""
+    return merge_settings(flags, os.environ, config_files(prefix))
+
+
+def merge_settings(flags: Mapping[str, object], variables: Mapping[str, str], files: list[Path]) -> Settings:
+    """The settings from just these sources. Of the files, the first that sets a name wins."""
+    origins: dict[str, str] = {}
+    chosen: dict[str, Any] = {}
+    for name, value, origin, base in _given(flags, variables, files):
+        try:
+            parsed = PARSERS[name](value, base)
+        except ValueError as error:
+            raise UsageError(f"{origin}: {name!r} {error}") from None
+        chosen.setdefault(name, parsed)
+        origins.setdefault(name, origin)
+    chosen.setdefault("cache", str(user_folder("XDG_DATA_HOME", ".local/share") / "cache"))
+    chosen.setdefault("build_dir", user_folder("XDG_CACHE_HOME", ".cache") / "build")
+    return Settings(origins=origins, **chosen)
+
+
+def _given(
+    flags: Mapping[str, object], variables: Mapping[str, str], files: list[Path]
+) -> Iterator[tuple[str, object, str, Path]]:
+    for name, value in flags.items():
+        if value is not None:
+            yield name, value, "--" + name.replace("_", "-"), Path()
+    for name in PARSERS:
+        if value := variables.get(variable_name(name)):
+            yield name, value, variable_name(name), Path()
+    for file in files:
+        for name, value in known_keys(read_toml(file), PARSERS, str(file)).items():
+            yield name, value, str(file), file.parent
+
+
+def variable_name(setting: str) -> str:
+    return f"DSPREBUILD_{setting.upper()}"
+
+
+def environment_file(prefix: Path) -> Path:
+    return prefix / "etc/dsprebuild/config.toml"
+
+
+def config_files(prefix: Path | None) -> list[Path]:
+    """The configuration files that exist, the strongest first. One that is named must exist."""
+    named = os.environ.get("DSPREBUILD_CONFIG")
+    usual = [environment_file(prefix)] if prefix else []
+    usual += [user_folder("XDG_CONFIG_HOME", ".config") / "config.toml", SITE_FILE]
+    return ([Path(named)] if named else []) + [file for file in usual if os.path.exists(file)]
+
+
+def user_folder(variable: str, default: str) -> Path:
+    """Our folder in one of the XDG base directories. It may not exist: an unknown UID has no home."""
+    home = os.path.expanduser("~")
+    base = os.environ.get(variable) or os.path.join("/nonexistent" if home == "~" else home, default)
+    return Path(base, "dsprebuild")

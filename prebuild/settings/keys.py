@@ -1,0 +1,53 @@
+"""Key files. Each key is one line: its kind with the format's version, then the key in base64."""
+
+import base64
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..errors import UsageError
+from ..model.trust import public_key_of
+from .textfile import read_text
+
+_PRIVATE = "dsprebuild-private-key-1"
+_PUBLIC = "dsprebuild-public-key-1"
+_KEY_BYTES = 32
+
+
+def generate_keys(path: Path) -> bytes:
+    """Write a new private key to `path` and its public key to `path.pub`, and return the public key."""
+    private = os.urandom(_KEY_BYTES)
+    public = public_key_of(private)
+    files = [(path, _PRIVATE, private, 0o600), (Path(f"{path}.pub"), _PUBLIC, public, 0o644)]
+    for file, *_ in files:
+        if os.path.lexists(file):
+            raise UsageError(f"{file} exists, and a key is never overwritten. Choose another name.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for file, kind, key, mode in files:
+        with open(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as stream:
+            stream.write(f"{kind} {base64.b64encode(key).decode()}\n")
+    return public
+
+
+def read_signing_key(path: Path) -> bytes:
+    return _read(path, _PRIVATE, "SIGNING_KEY takes the file without .pub")[0]
+
+
+def read_trusted_keys(paths: Iterable[Path]) -> list[bytes]:
+    """A file may hold several keys, one a line."""
+    return [key for path in paths for key in _read(path, _PUBLIC, "TRUSTED_KEYS takes the .pub files")]
+
+
+def _read(path: Path, kind: str, hint: str) -> list[bytes]:
+    lines = [line.split() for line in read_text(path).splitlines()]
+    try:
+        keys = [
+            base64.b64decode(words[1], validate=True) if words[0].lower() == kind else b""
+            for words in lines
+            if words and not words[0].startswith("#")
+        ]
+    except (IndexError, ValueError):
+        keys = []
+    if not keys or any(len(key) != _KEY_BYTES for key in keys):
+        raise UsageError(f"{path} is not a {kind} file. {hint} that `dsprebuild keygen` writes.")
+    return keys

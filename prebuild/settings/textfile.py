@@ -1,0 +1,75 @@
+"""Files that people write by hand, read however their editor saved them."""
+
+import codecs
+import sys
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError
+from ..model.words import suggestion
+
+MAX_BYTES = 2**20
+VERSION = 1
+
+
+def read_text(path: Path) -> str:
+    """UTF-8 or UTF-16, with or without a byte order mark, and with any line ending."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path and its rights.") from None
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"{path} is larger than the limit of 1 MiB. Is it the right file?")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """A TOML file, less its `version` key, which is checked."""
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    try:
+        table: dict[str, Any] = tomllib.loads(read_text(path))
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply. No value needs more than three levels.") from None
+    except ValueError as error:
+        raise UsageError(
+            f'{path} is not valid TOML: {error}. Lines look like `name = "text"`, with the quotes.'
+        ) from None
+    for key in [key for key in table if key.lower() == "version"]:
+        if (version := table.pop(key)) != VERSION:
+            raise UsageError(
+                f"{path} has version {version!r}, and this dsprebuild reads version {VERSION}. "
+                "Correct the number, or upgrade dsprebuild."
+            )
+    return table
+
+
+def known_keys(table: dict[str, Any], valid: Collection[str], where: str) -> dict[str, Any]:
+    """`table` with its keys in our spelling: lower case, with underscores. Any other key is an error."""
+    result: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.lower().replace("-", "_")
+        if name not in valid:
+            raise UsageError(f"{where}: unknown key {key[:64]!r}. {suggestion(name, valid)}")
+        if name in result:
+            raise UsageError(f"{where}: {name!r} is set twice. Remove one.")
+        result[name] = value
+    return result
+
+
+def toml_value(value: object) -> str:
+    """A string, number, boolean or list of them as TOML, whose spelling JSON's nearly is."""
+    import json
+
+    return json.dumps(value, ensure_ascii=False, default=str).replace("\x7f", "\\u007f")

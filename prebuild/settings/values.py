@@ -1,0 +1,73 @@
+"""One parser for each kind of setting. Each takes text or a TOML value, and the folder it is relative to."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from ..model.words import suggestion
+
+Parser = Callable[[object, Path], object]
+
+
+def text(value: object, base: Path) -> str:
+    if not isinstance(value, str) or not value.strip().isprintable() or not value.strip():
+        raise ValueError("must be one line of text, in quotes.")
+    return value.strip()
+
+
+def token(value: object, base: Path) -> str:
+    secret = text(value, base)
+    if not secret.isascii() or " " in secret:
+        raise ValueError("must be ASCII, with no spaces.")
+    return secret
+
+
+def path(value: object, base: Path) -> Path:
+    return Path(os.path.abspath(base / os.path.expanduser(text(value, base))))
+
+
+def node_path(value: object, base: Path) -> Path:
+    """A path in which `{node}` stands for this node's name, for nodes that share a disk."""
+    node = os.environ.get("SLURMD_NODENAME") or os.uname().nodename
+    return Path(str(path(value, base)).replace("{node}", node.replace("/", "_")))
+
+
+def paths(value: object, base: Path) -> tuple[Path, ...]:
+    if isinstance(value, str):
+        value = [item for item in value.replace(",", ":").split(":") if item.strip()]
+    if not isinstance(value, list):
+        raise ValueError('must be a list of files, as in ["a.pub", "b.pub"].')
+    return tuple(path(item, base) for item in value)
+
+
+def location(value: object, base: Path) -> str:
+    """A URL as it is, and a directory as an absolute path."""
+    given = text(value, base)
+    return given if "://" in given else str(path(given, base))
+
+
+def switch(value: object, base: Path) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("must be true or false (1 or 0).")
+    return word in ("1", "true", "yes", "on")
+
+
+def seconds(value: object, base: Path) -> float:
+    try:
+        number = float(str(value))
+    except ValueError:
+        number = 0
+    if not 0 < number <= 7 * 86400:
+        raise ValueError("must be a number of seconds, above 0 and at most a week.")
+    return number
+
+
+def choice(*valid: str) -> Parser:
+    def parse(value: object, base: Path) -> str:
+        word = str(value).strip().lower()
+        if word not in valid:
+            raise ValueError(f"cannot be {word[:40]!r}. {suggestion(word, valid)}")
+        return word
+
+    return parse
