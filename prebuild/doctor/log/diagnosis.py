@@ -1,0 +1,78 @@
+"""Tells cause from effect among a log's hits."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from .command import Command, build_command
+from .reader import windows
+from .rule import Role
+from .rules import RULES
+from .scan import Hit, scan
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    summary: str
+    line: int
+    text: str
+    rest: tuple[str, ...]  # the later lines of dsprebuild's own messages
+    fix: str  # without dsprebuild; empty if there is none
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    causes: tuple[Finding, ...] = ()  # the root cause first; empty if nothing was recognised
+    symptoms: tuple[Finding, ...] = ()
+    command: Command | None = None
+    # False when the log shows only that something failed: `causes` then holds the earliest effect.
+    conclusive: bool = False
+
+
+def diagnose(stream: BinaryIO) -> Diagnosis:
+    """Read a log to its end. Raises UsageError if it is compressed."""
+    hits = scan(windows(stream))
+    standing = _standing(hits)
+    causes = (
+        _having(standing, Role.OWN, Role.CAUSE)
+        or _having(standing, Role.SUSPECT)
+        or _having(standing, Role.SYMPTOM)[:1]
+    )
+    if not causes:
+        return Diagnosis()
+    symptoms = [hit for hit in _having(standing, Role.SYMPTOM, Role.ECHO) if hit not in causes]
+    return Diagnosis(
+        causes=tuple(map(_finding, causes)),
+        symptoms=tuple(map(_finding, symptoms)),
+        command=build_command(hits, causes + symptoms),
+        conclusive=causes[0].rule.role is not Role.SYMPTOM,
+    )
+
+
+def _standing(hits: Mapping[str, Hit]) -> list[Hit]:
+    """The hits whose conditions hold and that no other hides, in the table's order."""
+    seen = {*hits, *(f"{name}:{op}" for name, hit in hits.items() for op in hit.values("op"))}
+    rules = [
+        rule
+        for rule in RULES
+        if rule.name in hits and (not rule.needs or seen & set(rule.needs)) and not seen & set(rule.unless)
+    ]
+    hidden = {name for rule in rules for name in rule.hides}
+    return [hits[rule.name] for rule in rules if rule.name not in hidden]
+
+
+def _having(hits: list[Hit], *roles: Role) -> list[Hit]:
+    return [hit for hit in hits if hit.rule.role in roles]
+
+
+def _finding(hit: Hit) -> Finding:
+    rule, quote, fields = hit.rule, hit.quote, hit.variants[0]
+    return Finding(
+        rule=rule.name,
+        summary=rule.summary.format_map(fields),
+        line=quote.line,
+        text=quote.text,
+        rest=quote.rest,
+        fix=rule.fix.format_map(fields),
+    )

@@ -1,0 +1,89 @@
+"""The language of the rule table: a message as its program prints it, with `{fields}` for what varies."""
+
+import re
+from collections.abc import Iterator
+
+from .window import Window, squeeze
+
+# Squeezed text has no word boundaries, so an op is known by its name. That also keeps the failures of
+# other projects' extensions, which read the same, from being taken for DeepSpeed's.
+OPS = frozenset(
+    """
+    async_io cpu_adagrad cpu_adam cpu_lion custom_collective cutlass_ops dc deepspeed_ccl_comm
+    deepspeed_shm_comm evoformer_attn fp_quantizer fused_adam fused_glu fused_lamb fused_lion gds
+    inference_core_ops pin_memory quantizer ragged_device_ops ragged_ops random_ltd reflow_cpu_adam
+    reflow_cpu_lion sparse_attn spatial_inference stochastic_transformer transformer transformer_inference
+    utils
+    """.split()  # noqa: SIM905
+)
+
+_OP = f"(?P<op>{'|'.join(sorted(OPS, key=lambda op: (-len(op), op)))})"
+_ARCH = r"[1-9]\d?\.\d(?:a(?![a-z]))?(?:\+PTX)?"
+_LEVEL = r"x86-64(?:-v[2-4])?"
+
+# Each field is a regular expression for squeezed text. Named groups reach the rule's sentences.
+# `op` and `arch` reach the command too, so they must never match more than a name or a number.
+FIELDS = {
+    "gap": r".{0,300}?",
+    "path": r"[^:,()]{0,300}?",
+    "number": r"\d{1,6}",
+    "word": r"\w{1,80}?",
+    "version": r"(?P<version>\d{1,3}(?:\.\d{1,3}){1,3})",
+    "op": _OP,
+    "any_op": r"(?P<op>[a-z][a-z0-9_]{0,39}?)",
+    # A JIT-built op, or one that DS_BUILD_OPS installed.
+    "op_file": rf"/{_OP}(?:_op|_v\d+)?(?:\.cpython-[\w-]{{1,40}})?\.so",
+    "op_module": rf"{_OP}(?:_op)?",
+    "op_object": rf"(?:\[code=\d{{1,3}}\])?{_OP}(?:_impl|_frontend)?\.s?o",
+    "library": r"(?P<library>lib[\w+-]{1,40}\.so[.\dt]{0,12})",
+    "header": r"(?P<header>[\w/+-]{1,80}\.(?:hpp|cuh|h))",
+    "cuda_header": r"(?P<header>(?:cu(?:da|blas|solver|sparse|rand|file)\w{0,20}|crt/\w{1,20})\.h"
+    r"|nv/target|(?:thrust|cub|cuda/std)/[\w/]{1,40}?(?:\.h|\.cuh|(?=:)))",
+    "cuda_link": r"(?P<library>-lcu(?:rand|dart|blas|sparse|solver))",
+    # gcc translates "fatal error", so a place in a source file and a few words count as well.
+    "fatal": r"(?:error:|\.(?:h|cu|cpp):\d[^/<]{0,40}?)",
+    # C files are left out: those are DeepSpeed's probes, which fail in healthy runs.
+    "source_line": r"\.(?:cpp|cc|cu|cuh|hpp|h|tcc)[:(][\d:)]{0,14}",
+    "compiler": r"(?:c\+\+|g\+\+|gcc)",
+    "sm": r"(?P<arch>[1-9]\d{1,2}a?)",
+    "arch": rf"(?P<arch>{_ARCH})",
+    "archs": rf"(?P<arch>{_ARCH}(?:[;,]{_ARCH}){{0,20}})",
+    "levels": rf"(?P<cpu>{_LEVEL}(?:,{_LEVEL}){{0,3}})",
+    "accelerator": r"(?P<accelerator>cuda|cpu)",
+    "gpu": r"(?P<arch>GH200|G?B[23]00|[AHPV]100|[AH]800|H200?|A[456]000|A10G?|A[34]0|L40S?|L4|T4"
+    r"|RTX[2-5]0[89]0)(?!0)",
+}
+
+# No match is longer.
+_REACH = 1000
+
+# Where a message is mentioned and did not happen: in source code that a traceback shows, and inside
+# the warning with which DeepSpeed 0.19+ carries on.
+_MENTION = re.compile(
+    rb"(?:raise\w{1,40}\(f?|assert\w{1,40}isnotNone,|compatibilitycheckfailed\((?:(?!treating).){0,300})\Z"
+)
+
+
+class Pattern:
+    def __init__(self, template: str) -> None:
+        parts = re.split(r"\{(\w+)\}", template)
+        # The dot keeps a literal that begins like a rank's label from being dropped as one.
+        literals = [squeeze(f".{literal}".encode())[1:] for literal in parts[::2]]
+        fields = [FIELDS[name].encode() for name in parts[1::2]]
+        pairs = zip(literals, [*fields, b""], strict=True)
+        self._regex = re.compile(b"".join(re.escape(literal) + field for literal, field in pairs))
+        self._anchor = max(literals, key=len)
+        self._alphabet = frozenset(b"".join(literals))
+
+    def matches(self, window: Window) -> Iterator[re.Match[bytes]]:
+        """Nearly all windows lack the message, so two cheap tests come before the regular expression."""
+        text = window.squeezed
+        if not self._alphabet <= window.alphabet or (first := text.find(self._anchor)) < 0:
+            return
+        for match in self._regex.finditer(text, max(first - _REACH, 0), text.rfind(self._anchor) + _REACH):
+            if match.start() in window.body:
+                yield match
+
+
+def is_mention(match: re.Match[bytes]) -> bool:
+    return bool(_MENTION.search(match.string, max(match.start() - 350, 0), match.start()))

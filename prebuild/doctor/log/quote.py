@@ -1,0 +1,41 @@
+"""Makes a line of someone's log safe to print, and to paste into a bug report."""
+
+import re
+
+_BEFORE, _AFTER = 200, 400
+
+# More is read than is shown, so that clipping never parts a secret from the name that gives it away.
+_READ = 4000
+
+_SECRETS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"(://)[^\s/]+(?=@)",
+        r"(\b(?:bearer|authorization\W{1,4}basic) +)[\w.~+/=-]+",
+        r"((?:token|secret|passw(?:or)?d|credentials?|signature|\bsig|(?:api|access|secret|private)[_-]?key"
+        r"(?:_id)?)\\?['\"]? ?[=:] ?)(?:'[^']*'|\"[^\"]*\"|[^\s&]+)",
+        r"(--[\w-]{0,30}(?:token|secret|password|api[_-]key)['\",]* +)\S+",
+        r"()\b(?:(?:hf|gh[pousr])_[a-z0-9]{20,}|(?:github_pat_|glpat-|sk-|xox[abp]-)[\w-]{20,})",
+        r"()\b(?:A[KS]IA[A-Z0-9]{16}\b|eyJ[\w-]{10,}\.[\w.-]+)",
+    )
+]
+
+
+def excerpt(before: bytes, rest: bytes) -> str:
+    """A line, given as the part before a match and the rest, clipped around that point."""
+    head, tail = _printable(before[-_READ:]).lstrip(), _printable(rest[:_READ]).rstrip()
+    line = _redact(head + tail)
+    point = len(_redact(head))
+    start, end = max(point - _BEFORE, 0), point + _AFTER
+    return ("..." * (start > 0) + line[start:end] + "..." * (end < len(line))).strip()
+
+
+def _printable(text: bytes) -> str:
+    decoded = re.sub(r"\s", " ", text.decode(errors="replace"))
+    return "".join(filter(str.isprintable, decoded))
+
+
+def _redact(text: str) -> str:
+    for secret in _SECRETS:
+        text = secret.sub(r"\1***", text)
+    return text

@@ -1,0 +1,21 @@
+"""Which log line means what. docs/troubleshooting.md says how to add a rule."""
+
+from .aftermath import SUSPECTS, SYMPTOMS
+from .compiling import HEADERS_AND_LIBRARIES, SURROUNDINGS, TOOLCHAIN
+from .loading import LOADING, RUNNING
+from .own import OWN_ERRORS
+from .signs import SIGNS
+
+# Findings are reported in this order, which is that of cause and effect. The log's own order proves
+# nothing: ranks interleave, and standard output is flushed after standard error.
+RULES = (
+    *OWN_ERRORS,
+    *TOOLCHAIN,
+    *HEADERS_AND_LIBRARIES,
+    *SURROUNDINGS,
+    *LOADING,
+    *RUNNING,
+    *SUSPECTS,
+    *SYMPTOMS,
+    *SIGNS,
+)

@@ -1,0 +1,110 @@
+"""What is left when no message names the cause, and the errors that follow from one."""
+
+from ..rule import Role, Rule
+
+_DELETE_LOCKS = "When no job is compiling, delete the files named lock under ~/.cache/torch_extensions."
+_SEE_THE_REST = "Pass the whole log, with standard output and standard error of all ranks: only one compiles."
+
+SUSPECTS = (
+    Rule(
+        "missing-header",
+        Role.SUSPECT,
+        ("fatal error: {header}: No such file", "fatal error: '{header}' file not found"),
+        summary="The header {header} is missing.",
+        fix="Install the package that has it, or add its folder to CPATH.",
+        needs=("build-failed", "step-failed", "ninja-stopped"),
+        hides=("compiler-error",),
+    ),
+    Rule(
+        "compiler-error",
+        Role.SUSPECT,
+        ("{source_line} error", "{source_line} fatal error", "nvcc fatal :", "ninja: error:"),
+        summary="The build failed. This is its first error; later ones often follow from it.",
+        fix="Check that this DeepSpeed release supports this torch, CUDA and gcc.",
+        needs=("build-failed", "step-failed", "ninja-stopped"),
+    ),
+    Rule(
+        "op-not-installed",
+        Role.SUSPECT,
+        ("Skip pre-compile of incompatible {op};", "Unable to pre-compile {op}"),
+        summary="pip was asked to build {op} and could not. It may still have reported success.",
+        fix="Install what the warnings before this line ask for, and reinstall DeepSpeed with "
+        "--no-cache-dir.",
+    ),
+    Rule(
+        "stale-lock",
+        Role.SUSPECT,
+        (
+            'file_baton.py", line {number}, in wait',
+            "file_baton.py:{number} in wait",
+            'file_baton.py", line {number} in wait',
+            "wait ({path}file_baton.py:",
+        ),
+        summary="A rank waited for torch's lock file. If no rank was compiling, a killed job left it.",
+        fix=_DELETE_LOCKS,
+        hides=("silent-after-jit-start",),
+    ),
+    Rule(
+        "silent-after-jit-start",
+        Role.SUSPECT,
+        ("as PyTorch extensions root...",),
+        summary="A JIT load began and neither compiled nor finished. If the job hung, a killed job left "
+        "torch's lock file.",
+        fix=_DELETE_LOCKS,
+        unless=("jit-progress", "op-building", "op-loading", "traceback", "missing-op-file", "build-failed"),
+    ),
+    Rule(
+        "triton-cache",
+        Role.SUSPECT,
+        ("matmul_ext_update_autotune_table",),
+        summary="DeepSpeed hung or failed at exit while saving Triton's cache, as it does on a network "
+        "filesystem.",
+        fix="Set TRITON_CACHE_DIR to a node-local folder that exists.",
+        prebuilding_helps=False,
+    ),
+)
+
+# The fix of a symptom is shown only when the log holds no cause.
+SYMPTOMS = (
+    Rule(
+        "op-incompatible",
+        Role.SYMPTOM,
+        ("Unable to JIT load the {op} op due to it not being compatible",),
+        summary="DeepSpeed refused to compile {op} on this node.",
+        fix="Run `ds_report` on the node: its warnings say what the op lacks.",
+    ),
+    Rule(
+        "build-failed",
+        Role.SYMPTOM,
+        ("Error building extension '{op}'",),
+        summary="The build of {op} failed.",
+        fix=_SEE_THE_REST,
+    ),
+    Rule(
+        "ninja-stopped",
+        Role.ECHO,
+        ("ninja: build stopped", "Command '['ninja', '-v'"),
+        summary="ninja stopped after a failed step.",
+    ),
+    Rule(
+        "missing-op-file",
+        Role.SYMPTOM,
+        ("{op_file}: cannot open shared object file",),
+        summary="A rank looked for {op}.so, which the rank that compiles never produced.",
+        fix=_SEE_THE_REST,
+    ),
+    Rule(
+        "no-optimizer",
+        Role.SYMPTOM,
+        ("'DeepSpeedCPUAdam' object has no attribute 'ds_opt_adam'",),
+        summary="The optimizer's destructor ran although cpu_adam had never loaded.",
+        fix=_SEE_THE_REST,
+        op="cpu_adam",
+    ),
+    Rule(
+        "launcher-exit",
+        Role.ECHO,
+        ("exits with return code =", "errors.ChildFailedError"),
+        summary="The launcher stopped the job because a rank had failed.",
+    ),
+)

@@ -1,0 +1,293 @@
+"""Why an op could not be compiled."""
+
+from ..rule import Role, Rule
+
+TOOLCHAIN = (
+    Rule(
+        "import-needs-toolkit",
+        Role.CAUSE,
+        (
+            "CUDA_HOME does not exist, unable to compile CUDA op(s)",
+            "No such file or directory: '{path}/bin/nvcc'",
+        ),
+        summary="`import deepspeed` looks for nvcc on a node that has a GPU, and this one has no CUDA "
+        "toolkit.",
+        fix="Install a CUDA toolkit and set CUDA_HOME (in a container, use a -devel image), or "
+        "upgrade DeepSpeed to 0.19.5 or later.",
+        needs=("probing-at-import",),
+        hides=("no-cuda-home", "no-nvcc"),
+    ),
+    Rule(
+        "no-cuda-home",
+        Role.CAUSE,
+        (
+            "CUDA_HOME does not exist, unable to compile CUDA op(s)",
+            "CUDA_HOME environment variable is not set. Please set it",
+        ),
+        summary="No CUDA toolkit was found.",
+        fix="Install the toolkit of torch's CUDA version (`torch.version.cuda`) and set CUDA_HOME to "
+        "its root.",
+    ),
+    Rule(
+        "no-nvcc",
+        Role.CAUSE,
+        (
+            "No such file or directory: '{path}/bin/nvcc'",
+            "/nvcc: not found",
+            "/nvcc: No such file or directory",
+            "/nvcc: command not found",
+            "nvcc not found at '{path}'. Ensure",
+            "/bin/nvcc, unable to compile CUDA op(s)",
+        ),
+        summary="There is no nvcc where CUDA_HOME points.",
+        fix="Set CUDA_HOME to the one folder that holds bin/nvcc, or install the CUDA toolkit.",
+    ),
+    Rule(
+        "cuda-mismatch",
+        Role.CAUSE,
+        (
+            "the version torch was compiled with {version}, unable to compile",
+            "mismatches the version that was used to compile PyTorch ({version})",
+        ),
+        summary="The CUDA toolkit is not the version that torch was built with, {version}.",
+        fix="Point CUDA_HOME at a CUDA {version} toolkit, or install a torch built for the toolkit "
+        "that you have.",
+    ),
+    Rule(
+        "no-ninja",
+        Role.CAUSE,
+        (
+            "Unable to JIT load the {op} op due to ninja not being installed",
+            "Ninja is required to load C++ extensions",
+            "No such file or directory: 'ninja'",
+        ),
+        summary="ninja is not on the PATH.",
+        fix="Run `pip install ninja`, and activate the environment so that its bin folder is on the PATH.",
+    ),
+    Rule(
+        "no-compiler",
+        Role.CAUSE,
+        (
+            "Command '['which', '{path}']' returned non-zero",
+            "++: not found",
+            "++: command not found",
+            "cannot execute 'cc1plus'",
+            "error trying to exec 'cc1plus'",
+            "Failed to preprocess host compiler properties",
+        ),
+        summary="There is no working C++ compiler.",
+        fix="Install g++ of the same version as gcc (`apt install build-essential`, `dnf install "
+        "gcc-c++`), or load its module.",
+    ),
+    Rule(
+        "no-host-compiler",
+        Role.CAUSE,
+        ("No supported gcc/g++ host compiler found",),
+        summary="nvcc found no gcc that it supports.",
+        fix="Install a gcc and g++ that this nvcc supports, and name them in CC and CXX.",
+    ),
+    Rule(
+        "gcc-too-new",
+        Role.CAUSE,
+        (
+            "unsupported GNU version! gcc versions later than",
+            "is greater than the maximum required version by CUDA",
+        ),
+        summary="gcc is too new for this nvcc.",
+        fix="Install a gcc and g++ within the limit that the message gives, and name them in CC and CXX.",
+    ),
+    Rule(
+        "gcc-headers-too-new",
+        Role.CAUSE,
+        ("std_function.h{gap}error: parameter packs not expanded with",),
+        summary="This nvcc cannot parse the standard headers of gcc 11.",
+        fix="Use CUDA 11.7 or later, or name gcc-10 and g++-10 in CC and CXX.",
+    ),
+    Rule(
+        "gcc-too-old",
+        Role.CAUSE,
+        (
+            "PyTorch with a too old version of GCC",
+            "is less than the minimum required version by CUDA",
+            "unrecognized command line option '-std=c++",
+            "unrecognized command-line option '-std=c++",
+        ),
+        summary="gcc is too old for this torch.",
+        fix="Install or load a newer gcc and g++, and name them in CC and CXX.",
+        hides=("old-cxx-standard",),
+    ),
+    Rule(
+        "old-cxx-standard",
+        Role.CAUSE,
+        ("or later compatible compiler is required to use", "You need C++{number} to compile PyTorch"),
+        summary="The op is compiled as an older C++ standard than torch's headers need.",
+        fix="Upgrade DeepSpeed, whose -std flag overrides torch's. If it is current, use a newer gcc.",
+    ),
+    Rule(
+        "misread-arch",
+        Role.CAUSE,
+        ("Unsupported gpu architecture 'compute_1.'",),
+        summary="DeepSpeed up to 0.16.3 misreads the archs 10.0 and 12.0.",
+        fix="Upgrade DeepSpeed.",
+    ),
+    Rule(
+        "unsupported-arch",
+        Role.CAUSE,
+        ("Unsupported gpu architecture 'compute_{sm}'", "Unknown CUDA arch ({arch}) or GPU not supported"),
+        summary="This CUDA or torch cannot build for GPU arch {arch}.",
+        fix="Use a toolkit and a torch for a CUDA that knows it: 11.8+ for 8.9 and 9.0, 12.8+ for "
+        "10.0 and 12.0, below 13 for 7.0. If no GPU of yours has that arch, drop it from "
+        "TORCH_CUDA_ARCH_LIST.",
+    ),
+    Rule(
+        "no-gpu-to-build-for",
+        Role.CAUSE,
+        ("JIT builder for '{op}' found no CUDA devices", "JIT builder for '{op}' cannot probe CUDA device"),
+        summary="The op was compiled where no GPU is visible, so there was no arch to build for.",
+        fix="Set TORCH_CUDA_ARCH_LIST, or compile on a GPU node.",
+    ),
+    Rule(
+        "empty-arch-list",
+        Role.CAUSE,
+        ("[-1] += '+PTX'",),
+        summary="The op was compiled where no GPU is visible, so the list of archs was empty.",
+        fix="Compile on a GPU node: DeepSpeed's JIT up to 0.18.9 ignores TORCH_CUDA_ARCH_LIST.",
+        needs=("index-error",),
+    ),
+    Rule(
+        "compiler-killed",
+        Role.CAUSE,
+        (
+            "Killed signal terminated program",
+            "internal compiler error: Killed",
+            "died due to signal 9",
+            "cc1plus: out of memory",
+            "virtual memory exhausted",
+        ),
+        summary="The compiler was killed, most likely for lack of memory.",
+        fix="Set MAX_JOBS=1, or give the job more memory.",
+    ),
+    Rule(
+        "split-path",
+        Role.CAUSE,
+        (
+            "A single input file is required for a non-link phase",
+            "{compiler}: error: {path}: No such file or directory",
+            "linker input file not found: No such file",
+        ),
+        summary="The compiler took part of a flag for a file name. A space in a path does that.",
+        fix="Keep the environment, CUDA_HOME and TORCH_EXTENSIONS_DIR in paths of plain letters with "
+        "no spaces.",
+        needs=("build-failed", "step-failed", "ninja-stopped"),
+    ),
+)
+
+HEADERS_AND_LIBRARIES = (
+    Rule(
+        "triton-toolchain",
+        Role.CAUSE,
+        (
+            "Failed to find C compiler. Please specify via CC",
+            "/main.c{gap}fatal error: Python.h",
+            "/cuda_utils.c{gap}fatal error: Python.h",
+        ),
+        summary="Triton, which compiles at run time, lacks a C compiler or Python's headers. Prebuilt ops "
+        "don't change that.",
+        fix="Install gcc and Python's headers (python3-dev) on the node.",
+        hides=("no-python-headers",),
+        prebuilding_helps=False,
+    ),
+    Rule(
+        "no-python-headers",
+        Role.CAUSE,
+        ("{fatal} Python.h",),
+        summary="Python.h is missing: Python's headers are not installed.",
+        fix="Install them for this Python's version (`apt install python3.X-dev`, `dnf install "
+        "python3.X-devel`).",
+    ),
+    Rule(
+        "no-cuda-headers",
+        Role.CAUSE,
+        ("fatal error: {cuda_header}",),
+        summary="The CUDA header {header} is missing.",
+        fix="Install the whole CUDA toolkit, not nvcc alone, and set CUDA_HOME to it; or add the "
+        "header's folder to CPATH.",
+    ),
+    # The commonest case of the rule above, for a gcc that speaks another language.
+    Rule(
+        "no-cuda-headers-translated",
+        Role.CAUSE,
+        ("{fatal} cuda_runtime.h",),
+        summary="The CUDA header cuda_runtime.h is missing.",
+        fix="Install the whole CUDA toolkit, not nvcc alone, and set CUDA_HOME to it.",
+        unless=("no-cuda-headers",),
+    ),
+    Rule(
+        "no-cuda-library",
+        Role.CAUSE,
+        ("cannot find {cuda_link}",),
+        summary="The linker cannot find the CUDA library {library}.",
+        fix="Add the toolkit's library folder to LIBRARY_PATH. conda keeps it in lib, and DeepSpeed "
+        "looks in lib64.",
+    ),
+    # Importing DeepSpeed prints these wherever libaio is absent, also in jobs that never use it.
+    Rule(
+        "no-libaio",
+        Role.CAUSE,
+        ("async_io requires the dev libaio .so object", "fatal error: libaio.h", "cannot find -laio"),
+        summary="libaio or its header is missing.",
+        fix="Run `apt install libaio-dev` or `dnf install libaio-devel`.",
+        needs=("build-failed:async_io", "op-incompatible:async_io", "op-not-installed:async_io"),
+        op="async_io",
+    ),
+)
+
+SURROUNDINGS = (
+    Rule(
+        "unwritable-folder",
+        Role.CAUSE,
+        (
+            "Permission denied: '{path}/torch_extensions",
+            "Read-only file system: '{path}/torch_extensions",
+            "Permission denied: '{path}/.cache'",
+            "Read-only file system: '{path}/.cache'",
+        ),
+        summary="The folder for JIT builds cannot be written: the home is read-only, or the folder is "
+        "another user's.",
+        fix="Set TORCH_EXTENSIONS_DIR to a folder of your own.",
+        needs=("torch-extension-code",),
+    ),
+    Rule(
+        "unwritable-triton-folder",
+        Role.CAUSE,
+        ("Permission denied: '{path}/.triton", "Read-only file system: '{path}/.triton"),
+        summary="Triton's cache folder cannot be written.",
+        fix="Set TRITON_CACHE_DIR to a node-local folder of your own.",
+        prebuilding_helps=False,
+    ),
+    Rule(
+        "unknown-user",
+        Role.CAUSE,
+        ("getpwuid(): uid not found",),
+        summary="The job's user ID has no name, which torch wants for its cache folders.",
+        fix="Set USER and HOME in the container, or mount /etc/passwd.",
+        prebuilding_helps=False,
+    ),
+    Rule(
+        "disk-full",
+        Role.CAUSE,
+        ("No space left on device", "Disk quota exceeded"),
+        summary="The disk or the quota is full.",
+        fix="Free some space, or set TORCH_EXTENSIONS_DIR and TMPDIR to folders that have it.",
+        needs=("build-failed", "step-failed", "ninja-stopped", "torch-extension-code"),
+    ),
+    Rule(
+        "remote-environment",
+        Role.CAUSE,
+        ("ssh exited with exit code",),
+        summary="A rank started over ssh failed. It doesn't inherit your shell's PATH, CUDA_HOME or "
+        "modules, which may be why.",
+        fix="Put those variables in .deepspeed_env, one NAME=value a line.",
+        needs=("no-cuda-home", "no-nvcc", "no-ninja", "no-compiler"),
+    ),
+)

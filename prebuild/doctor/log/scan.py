@@ -1,0 +1,75 @@
+"""Runs every rule over a log, and keeps what does not grow with the log's size."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cache
+
+from ...errors import UsageError
+from ...model.gpu import format_archs, parse_archs
+from .pattern import Pattern, is_mention
+from .rule import Role, Rule
+from .rules import RULES
+from .window import Quote, Window
+
+_MAX_VARIANTS = 100
+
+
+@dataclass
+class Hit:
+    """A rule's first match, and what its fields captured there and later."""
+
+    rule: Rule
+    quote: Quote
+    variants: list[dict[str, str]] = field(default_factory=list)
+
+    def values(self, name: str) -> list[str]:
+        return [variant[name] for variant in self.variants if name in variant]
+
+
+def scan(windows: Iterable[Window]) -> dict[str, Hit]:
+    """The hits by rule name."""
+    hits: dict[str, Hit] = {}
+    for window in windows:
+        for rule in RULES:
+            for match in _distinct_matches(rule, window):
+                _record(hits, rule, match, window)
+    return hits
+
+
+_pattern = cache(Pattern)
+
+
+def _distinct_matches(rule: Rule, window: Window) -> list[re.Match[bytes]]:
+    """A thousand ranks may print one message; only its first copy costs more than a look-up."""
+    distinct: dict[object, re.Match[bytes]] = {}
+    for message in rule.messages:
+        for match in _pattern(message).matches(window):
+            key = (message, match.groups())
+            if key not in distinct and not is_mention(match):
+                distinct[key] = match
+    return sorted(distinct.values(), key=lambda match: match.start())
+
+
+def _record(hits: dict[str, Hit], rule: Rule, match: re.Match[bytes], window: Window) -> None:
+    variant = _captured(rule, match)
+    if variant is None:
+        return
+    if rule.name not in hits:
+        hits[rule.name] = Hit(rule, window.quote(*match.span(), whole_message=rule.role is Role.OWN))
+    variants = hits[rule.name].variants
+    if variant not in variants and len(variants) < _MAX_VARIANTS:
+        variants.append(variant)
+
+
+def _captured(rule: Rule, match: re.Match[bytes]) -> dict[str, str] | None:
+    """The fields of a match, or None if its arch is no arch."""
+    fields = {name: value.decode() for name, value in match.groupdict().items()}
+    if rule.op:
+        fields["op"] = rule.op
+    if "arch" in fields:
+        try:
+            fields["arch"] = format_archs(parse_archs(fields["arch"]))
+        except UsageError:
+            return None
+    return fields
