@@ -1,5 +1,8 @@
 """Every failure that we expect. Each message names the cause and the next step."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
 
 class DsprebuildError(RuntimeError):
     """The base class. A RuntimeError, as DeepSpeed's own load failures are."""
@@ -15,6 +18,12 @@ class UsageError(DsprebuildError):
 
 class MissError(DsprebuildError):
     """The cache answered, and holds nothing that fits this node."""
+
+    def __init__(self, message: str, reason: str = "", arguments: Sequence[str] = (), cure: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.arguments = arguments  # of the `dsprebuild build` for this node, less `--ops`
+        self.cure = cure
 
 
 class UnreachableError(DsprebuildError):
@@ -43,3 +52,15 @@ class DiskError(DsprebuildError):
 
 class BuildError(DsprebuildError):
     """An op could not be compiled, or failed its checks."""
+
+
+@contextmanager
+def needing_extra(extra: str, feature: str) -> Iterator[None]:
+    """Around imports that the base install can't satisfy: says which extra to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise DsprebuildError(
+            f"{feature} needs the {extra!r} extra of dsprebuild ({error.name} is missing). Install "
+            f"'dsprebuild[{extra}]' from where you got dsprebuild: in a clone, `pip install '.[{extra}]'`."
+        ) from None

@@ -42,9 +42,7 @@ def reading(data: bytes, origin: object) -> Iterator[Document]:
         yield document
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, UsageError) as error:
         problem = f"no field {error}" if isinstance(error, KeyError) else str(error)[:200]
-        raise CorruptError(
-            f"{origin} is corrupt ({problem}). `dsprebuild verify` checks the whole cache."
-        ) from None
+        raise CorruptError(f"{origin} is corrupt ({problem}). `dsprebuild verify` checks the whole cache.") from None
 
 
 def typed(value: object, kind: type[T]) -> T:

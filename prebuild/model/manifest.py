@@ -61,8 +61,7 @@ class Identity(NamedTuple):
     @classmethod
     def parse(cls, fields: Document) -> "Identity":
         inputs = {
-            matching(path, r"(\w[\w.+-]*/)*\w[\w.+-]*"): typed(digest, str)
-            for path, digest in fields["inputs"].items()
+            matching(path, r"(\w[\w.+-]*/)*\w[\w.+-]*"): typed(digest, str) for path, digest in fields["inputs"].items()
         }
         if not inputs:
             raise ValueError("no inputs")

@@ -1,18 +1,17 @@
 """Which ops people mean. How each is built is DeepSpeed's knowledge, not ours."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from ..errors import UsageError
 from .words import split_list, suggestion
 
 ALL = "all"
 
-_TRAINING = (
+TRAINING = (
     "async_io",
     "cpu_adagrad",
     "cpu_adam",
     "cpu_lion",
-    "deepspeed_shm_comm",
     "fused_adam",
     "fused_lamb",
     "fused_lion",
@@ -20,11 +19,6 @@ _TRAINING = (
     "reflow_cpu_adam",
     "reflow_cpu_lion",
 )
-
-
-def training_set(available: Collection[str], unasked: Iterable[str] = ()) -> list[str]:
-    """The optimizers, `async_io`, and what they or `deepspeed.initialize` load unasked."""
-    return sorted({op for op in (*_TRAINING, *unasked) if op in available})
 
 
 def parse_ops(text: str, available: Collection[str], owner: str) -> list[str]:

@@ -122,7 +122,10 @@ def _unmet(needs: Requirements, node: Facts) -> Iterator[tuple[Obstacle, str]]:
                 reason += f" (its PTX needs a CUDA {dotted(needs.ptx_cuda)} driver, not {dotted(node.driver)})"
             yield Obstacle.GPU, reason
     if needs.cpu_level and needs.cpu_level > node.cpu_level:
-        yield Obstacle.CPU, f"it needs CPU level {level_name(needs.cpu_level)}, not {level_name(node.cpu_level)}"
+        yield (
+            Obstacle.CPU,
+            f"it needs CPU level {level_name(needs.cpu_level)}, not {level_name(node.cpu_level)}",
+        )
     for family, version in needs.symbols.items():
         if version > (found := node.symbol_version(family)):
             here = f"stops at {dotted(found)}" if found else "has none"

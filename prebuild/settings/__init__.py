@@ -110,3 +110,8 @@ def user_folder(variable: str, default: str) -> Path:
     home = os.path.expanduser("~")
     base = os.environ.get(variable) or os.path.join("/nonexistent" if home == "~" else home, default)
     return Path(base, "dsprebuild")
+
+
+def is_disabled_by_variable() -> bool:
+    """The way out, which has to work even when a configuration file is broken."""
+    return os.environ.get(variable_name("disable"), "").strip().lower() in values.YES

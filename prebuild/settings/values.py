@@ -7,6 +7,8 @@ from pathlib import Path
 from ..model.words import suggestion
 
 Parser = Callable[[object, Path], object]
+YES = ("1", "true", "yes", "on")
+NO = ("0", "false", "no", "off")
 
 
 def text(value: object, base: Path) -> str:
@@ -48,9 +50,9 @@ def location(value: object, base: Path) -> str:
 
 def switch(value: object, base: Path) -> bool:
     word = str(value).strip().lower()
-    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+    if word not in YES + NO:
         raise ValueError("must be true or false (1 or 0).")
-    return word in ("1", "true", "yes", "on")
+    return word in YES
 
 
 def seconds(value: object, base: Path) -> float:

@@ -1,0 +1,49 @@
+"""dsprebuild as a wheel of its own, made from the installed files, so that a cache can deliver the hook."""
+
+import hashlib
+import re
+from collections import defaultdict
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from ..model.document import fingerprint
+from ..model.wheel import HOOK_PROJECT
+
+_PACKAGES = ("dsprebuild", "dsprebuild_server")
+
+
+class OwnWheel(NamedTuple):
+    version: str  # a local version, so that only a cache can satisfy a pin of it
+    files: dict[str, bytes]
+    metadata: dict[str, object]
+
+
+def own_wheel() -> OwnWheel:
+    files = {}
+    for package in _PACKAGES:
+        spec = find_spec(package)
+        assert spec and spec.origin
+        root = Path(spec.origin).parent
+        for file in sorted(root.rglob("*")):
+            if file.is_file() and "__pycache__" not in file.parts:
+                files[f"{package}/{file.relative_to(root)}"] = file.read_bytes()
+    files["dsprebuild_hook.pth"] = files["dsprebuild/hook/dsprebuild.pth"]
+    installed = metadata.distribution(HOOK_PROJECT)
+    digest = fingerprint({name: hashlib.sha256(data).hexdigest() for name, data in files.items()}, 12)
+    version = f"{installed.version.partition('+')[0]}+h{digest}"
+    requirements = defaultdict(list)
+    for line in installed.requires or ():
+        extra = re.search(r"""(;| and) *extra *== *['"](\w+)['"]""", line)
+        requirements[extra[2] if extra else ""].append(line.replace(extra[0], "") if extra else line)
+    description: dict[str, object] = {
+        "name": HOOK_PROJECT,
+        "version": version,
+        "description": installed.metadata["Summary"],
+        "python_requires": installed.metadata["Requires-Python"],
+        "install_requires": requirements.pop("", []),
+        "extras_require": requirements,
+        "entry_points": {"console_scripts": [f"{point.name} = {point.value}" for point in installed.entry_points]},
+    }
+    return OwnWheel(version, files, description)

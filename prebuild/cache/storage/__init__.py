@@ -1,0 +1,37 @@
+"""The three homes of a cache. Each loads its libraries only when it is used."""
+
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from ...errors import UsageError, needing_extra
+from ...settings import Settings
+from .base import Storage
+from .directory import DirectoryStorage
+from .location import without_credentials
+
+
+def open_storage(settings: Settings) -> Storage:
+    """The home that the CACHE setting names. This makes no request."""
+    location = settings.cache
+    if "://" not in location:
+        return DirectoryStorage(Path(location))
+    try:
+        url = urlsplit(location)
+        is_valid = url.port != 0 and "@" not in url.path + url.fragment and not url.query
+    except ValueError:
+        url, is_valid = urlsplit(""), False
+    if url.scheme == "file" and url.netloc in ("", "localhost") and url.path:
+        return DirectoryStorage(Path(unquote(url.path)))
+    if is_valid and url.scheme in ("http", "https") and url.hostname:
+        from .http import HttpStorage
+
+        return HttpStorage(location, settings)
+    if is_valid and url.scheme == "s3" and url.netloc and url.username is None:
+        with needing_extra("s3", "An s3:// cache"):
+            from .s3 import S3Storage
+
+        return S3Storage(url.netloc, url.path.strip("/"), settings)
+    raise UsageError(
+        f"{without_credentials(location)!r} is not a cache location. Give a directory, file:///PATH, "
+        "s3://BUCKET/PREFIX or https://HOST/PATH."
+    )

@@ -1,0 +1,121 @@
+"""What a cache needs from its home."""
+
+import io
+import random
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, TypeVar
+
+from ...errors import CorruptError, DiskError, UnreachableError
+from ...model.document import MAX_BYTES
+
+CHUNK_BYTES = 2**18
+ATTEMPTS = 3
+_SLOWEST_BYTES_PER_SECOND = 50_000
+
+Payload = bytes | Path
+T = TypeVar("T")
+
+
+class Entry(NamedTuple):
+    path: str
+    size: int
+    modified: float
+
+
+class Storage(ABC):
+    """Files by relative path. A reader sees a whole file or none. Failures raise; only absence is quiet."""
+
+    location: str  # safe to show: it holds no credentials
+    url: str  # where pip reads it
+    is_remote = True
+    is_managed = False  # a server keeps the indexes, and clients can neither list nor delete
+
+    @abstractmethod
+    def download(self, path: str, sink: BinaryIO, limit: int) -> bool:
+        """Replace the contents of `sink` with a file of at most `limit` bytes. False if it is absent."""
+
+    @abstractmethod
+    def create(self, path: str, payload: Payload) -> bool:
+        """Write a file unless it exists. False if it does."""
+
+    @abstractmethod
+    def write(self, path: str, data: bytes) -> None:
+        """Write or replace a file."""
+
+    @abstractmethod
+    def delete(self, path: str) -> None:
+        """Remove a file, if it exists."""
+
+    @abstractmethod
+    def files(self, folder: str) -> Iterator[Entry]:
+        """Every file at any depth below a folder, whose name ends in a slash."""
+
+    @abstractmethod
+    def folders(self, folder: str) -> list[str]:
+        """The names of the folders directly in a folder."""
+
+    def update(self, path: str, derive: Callable[[bytes | None], bytes]) -> bool:
+        """Replace a file with what `derive` makes of it, unless another writer gets in between.
+
+        True if the file was already what `derive` made, and so was left alone.
+        """
+        current = self.read(path)
+        if (derived := derive(current)) != current:
+            self.write(path, derived)
+        return derived == current
+
+    def read(self, path: str, limit: int = MAX_BYTES) -> bytes | None:
+        sink = io.BytesIO()
+        return sink.getvalue() if self.download(path, sink, limit) else None
+
+    def describe(self, path: str) -> str:
+        return f"{self.location.rstrip('/')}/{path}"
+
+    def _receive(self, path: str, chunks: Iterable[bytes], sink: BinaryIO, limit: int, grace: float) -> None:
+        """Copy a download to `sink`, and give up on one that is too large or only trickles."""
+        started, size = time.monotonic(), 0
+        sink.seek(0)
+        sink.truncate()
+        for chunk in chunks:
+            size += len(chunk)
+            if size > limit:
+                raise CorruptError(
+                    f"{self.describe(path)} is larger than the {limit:,} bytes it may have. "
+                    "`dsprebuild verify` checks the whole cache."
+                )
+            if time.monotonic() - started > grace + size / _SLOWEST_BYTES_PER_SECOND:
+                raise Transient("the download is slower than 50 kB a second")
+            try:
+                sink.write(chunk)
+                sink.flush()
+            except OSError as error:
+                raise DiskError(
+                    f"Cannot save {self.describe(path)} as {sink.name}: {error.strerror}. "
+                    "Free some space there, then try again."
+                ) from None
+
+    def _with_retries(self, action: Callable[[], T]) -> T:
+        attempt = 1
+        while True:
+            try:
+                return action()
+            except Transient as fault:
+                if attempt == ATTEMPTS:
+                    raise UnreachableError(
+                        f"The cache at {self.location} is unreachable: {fault} ({ATTEMPTS} attempts). "
+                        "Check the address, the network and the server, then try again."
+                    ) from None
+            # The jitter keeps a cluster's nodes from coming back all at once.
+            time.sleep(random.uniform(0.1, 0.4) * 2**attempt)
+            attempt += 1
+
+
+class Transient(Exception):
+    """A fault that another attempt may not meet."""
+
+
+def opened(payload: Payload) -> BinaryIO:
+    return payload.open("rb") if isinstance(payload, Path) else io.BytesIO(payload)

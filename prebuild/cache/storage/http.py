@@ -1,0 +1,178 @@
+"""A cache behind any web server, to read; behind `dsprebuild serve`, to publish as well."""
+
+import hashlib
+import ipaddress
+import os
+import ssl
+from collections.abc import Callable, Iterator
+from typing import BinaryIO, NoReturn, TypeVar
+from urllib.parse import quote, unquote, urlsplit
+
+import requests
+import urllib3
+
+from ...errors import CorruptError, ForbiddenError, UnreachableError, UsageError
+from ...settings import Settings
+from .base import CHUNK_BYTES, Entry, Payload, Storage, Transient, opened
+from .location import without_credentials
+
+DIGEST_HEADER = "X-Content-SHA256"
+T = TypeVar("T")
+
+
+class HttpStorage(Storage):
+    is_managed = True
+
+    def __init__(self, url: str, settings: Settings) -> None:
+        self.location = self.url = without_credentials(url).rstrip("/")
+        self._timeout = settings.timeout
+        self._allows_plain_http = settings.allow_http or bool(settings.trusted_keys)
+        self._require_safe_transport(url)
+        self._certificates = _certificates()
+        self._session = requests.Session()
+        self._session.headers["Accept-Encoding"] = "identity"
+        parts = urlsplit(url)
+        if settings.token:
+            self._session.auth = _Bearer(settings.token)
+        elif parts.username is not None:
+            self._session.auth = (unquote(parts.username), unquote(parts.password or ""))
+
+    def download(self, path: str, sink: BinaryIO, limit: int) -> bool:
+        def receive(response: requests.Response) -> bool:
+            if response.status_code in (404, 410):
+                return False
+            self._require_success(response, path)
+            # read1 returns what has arrived, so a server that trickles can't hold one read open.
+            read = getattr(response.raw, "read1", response.raw.read)
+            self._receive(path, iter(lambda: read(CHUNK_BYTES), b""), sink, limit, self._timeout)
+            if response.raw.length_remaining:  # urllib3 1.x does not check
+                raise Transient(f"the download of {path} was cut short")
+            return True
+
+        return self._with_retries(lambda: self._request("GET", path, receive))
+
+    def create(self, path: str, payload: Payload) -> bool:
+        return self._put(path, payload, {"If-None-Match": "*"})
+
+    def write(self, path: str, data: bytes) -> None:
+        self._put(path, data, {})
+
+    def delete(self, path: str) -> None:
+        self._refuse()
+
+    def files(self, folder: str) -> Iterator[Entry]:
+        self._refuse()
+
+    def folders(self, folder: str) -> list[str]:
+        self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        raise UsageError(f"This cannot be done over HTTP. Give --cache the directory or bucket behind {self.location}.")
+
+    def _put(self, path: str, payload: Payload, conditions: dict[str, str]) -> bool:
+        def receive(response: requests.Response) -> bool:
+            if response.status_code != 412:
+                self._require_success(response, path)
+            return response.status_code != 412
+
+        def attempt() -> bool:
+            with opened(payload) as body:
+                digest = hashlib.sha256()
+                while chunk := body.read(CHUNK_BYTES):
+                    digest.update(chunk)
+                body.seek(0)
+                headers = {DIGEST_HEADER: digest.hexdigest(), **conditions}
+                return self._request("PUT", path, receive, body, headers)
+
+        return self._with_retries(attempt)
+
+    def _request(
+        self,
+        method: str,
+        path: str,
+        receive: Callable[[requests.Response], T],
+        body: BinaryIO | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> T:
+        # The libraries' own messages can quote a proxy's password, so we word each fault ourselves.
+        try:
+            with self._session.request(
+                method,
+                f"{self.url}/{quote(path)}",
+                data=body,
+                headers=headers,
+                stream=True,
+                timeout=self._timeout,
+                verify=self._certificates,
+                allow_redirects=method == "GET",
+            ) as response:
+                self._require_safe_transport(response.url)
+                return receive(response)
+        except requests.exceptions.SSLError:
+            raise UnreachableError(
+                f"TLS with the cache at {self.location} failed. If your site has its own certificate "
+                "authority, set SSL_CERT_FILE to its certificate; also check the host's name and port."
+            ) from None
+        except requests.exceptions.ProxyError:
+            raise Transient("the proxy failed (see HTTPS_PROXY, HTTP_PROXY and NO_PROXY)") from None
+        except (requests.Timeout, urllib3.exceptions.TimeoutError):
+            raise Transient(f"no answer within {self._timeout:g} s") from None
+        except urllib3.exceptions.HTTPError:
+            raise Transient(f"the download of {path} was cut short") from None
+        except requests.RequestException:
+            raise Transient("the connection failed") from None
+
+    def _require_success(self, response: requests.Response, path: str) -> None:
+        status, is_upload = response.status_code, response.request.method == "PUT"
+        if 200 <= status < 300:
+            return
+        answer = f"HTTP {status} for {path}"
+        if status in (401, 403):
+            raise ForbiddenError(
+                f"The cache at {self.location} refused access ({answer}). Set DSPREBUILD_TOKEN to a token "
+                f"that may {'publish' if is_upload else 'read'}, or check the server's access rules."
+            )
+        if is_upload and (status < 400 or status in (404, 405, 501)):
+            raise ForbiddenError(
+                f"The cache at {self.location} takes no uploads ({answer}). Publish to the directory or "
+                "bucket behind it, or to a `dsprebuild serve` that has a token."
+            )
+        if status >= 500 or status in (408, 429):
+            raise Transient(f"the server answered {answer}")
+        said = "".join(filter(str.isprintable, response.raw.read(300).decode(errors="replace")))
+        raise CorruptError(f"The cache at {self.location} rejected the request ({answer}): {said}")
+
+    def _require_safe_transport(self, url: str) -> None:
+        parts = urlsplit(url)
+        if parts.scheme == "http" and not self._allows_plain_http and not is_loopback(parts.hostname or ""):
+            raise UsageError(
+                f"The cache at {self.location} is reached by plain HTTP, so anyone on the network could "
+                "change the code that jobs run. Use https, set DSPREBUILD_TRUSTED_KEYS, or accept the "
+                "risk with DSPREBUILD_ALLOW_HTTP=1."
+            )
+
+
+class _Bearer(requests.auth.AuthBase):
+    def __init__(self, token: str) -> None:
+        self._token = token
+
+    def __call__(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        request.headers["Authorization"] = f"Bearer {self._token}"
+        return request
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _certificates() -> str | bool:
+    """The site's authorities. Left alone, requests would trust only the list that it ships with."""
+    for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
+        if path := os.environ.get(name):
+            if not os.path.exists(path):
+                raise UsageError(f"{name} names {path}, which does not exist. Correct it or unset it.")
+            return path
+    return ssl.get_default_verify_paths().cafile or True

@@ -1,0 +1,10 @@
+"""Showing where a cache is."""
+
+import re
+
+
+def without_credentials(location: str) -> str:
+    """A URL with no user, password or query. It needs no valid URL: errors quote invalid ones."""
+    if "://" not in location or location.lower().startswith("file:"):
+        return location
+    return re.sub(r"://.*@", "://", location).partition("?")[0]

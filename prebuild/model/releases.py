@@ -1,0 +1,47 @@
+"""Every way in which we treat one DeepSpeed release differently from another."""
+
+from .gpu import Arch
+from .words import parse_version
+
+OLDEST = "0.9.2"
+
+# What an accelerator offers in place of an op that it lacks.
+PLACEHOLDER_OP = "deepspeed_not_implemented"
+
+# Their callers catch a failed load and carry on with slower code (0.20.2 and newer).
+OPS_WITH_SILENT_CALLERS = ("custom_collective", "fused_glu")
+
+
+def _before(release: str, other: str) -> bool:
+    """A checkout with no version counts as the newest."""
+    return () < parse_version(release) < parse_version(other)
+
+
+def is_supported(release: str) -> bool:
+    return not _before(release, OLDEST)
+
+
+def loaded_in_every_run(release: str) -> tuple[str, ...]:
+    """Early engines flatten tensors with `utils`; a later op of that name is unrelated. The cpu accelerator
+    loads its shared-memory op in `init_distributed`."""
+    return ("utils",) if _before(release, "0.9.5") else ("deepspeed_shm_comm",)
+
+
+def probes_at_install(release: str) -> bool:
+    """Whether `__compatible_ops__` holds what was true on the machine that installed DeepSpeed."""
+    return _before(release, "0.14.1")
+
+
+def borrows_cuda_builders(release: str, accelerator: str) -> bool:
+    """Whether a node without a GPU still picks the cuda accelerator, whose builders then leave CUDA out."""
+    return accelerator == "cpu" and _before(release, "0.14.1")
+
+
+def is_host_op(op: str) -> bool:
+    """Which of those borrowed builders work without CUDA."""
+    return op.startswith("cpu_") or op in ("async_io", "utils")
+
+
+def gpu_to_pretend(release: str, arch: Arch) -> Arch:
+    """Early builders read 10.0 and 12.0 as 1.x, and would drop bf16. No recipe differs above 9.0."""
+    return Arch(9, 0) if arch.major >= 10 and _before(release, "0.16.4") else arch.gpu

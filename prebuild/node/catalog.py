@@ -1,0 +1,73 @@
+"""The names of a DeepSpeed's ops, read from its files.
+
+Asking DeepSpeed takes an import of torch, which `status` and a prolog have no time for. The builder does
+ask, and the version matrix checks that both agree.
+"""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import UsageError
+from ..model import ops, releases
+from .ds_config import ops_of, read_config
+from .installation import Installation
+
+
+class Request(NamedTuple):
+    """The ops that a command is about."""
+
+    ops: tuple[str, ...]
+    named: frozenset[str] = frozenset()  # those asked for by name, which must work
+    is_everything: bool = False
+
+
+def resolve_request(
+    installation: Installation, accelerator: str, text: str | None, config: str | None = None
+) -> Request:
+    """What `--ops` and `--from-config` mean here. Without either, the training set."""
+    if text is None and config is None:
+        return Request(tuple(training_ops(installation, accelerator)))
+    available = available_ops(installation, accelerator)
+    owner = f"DeepSpeed {installation.deepspeed_version} on the {accelerator} accelerator"
+    names = [] if text is None else ops.parse_ops(text, available, owner)
+    if config is not None:
+        needed = {*ops_of(read_config(config)), *releases.loaded_in_every_run(installation.deepspeed_version)}
+        names += sorted(needed.intersection(available).difference(names))
+    named = frozenset(names) - {ops.ALL}
+    return Request(tuple(available if ops.ALL in names else names), named, ops.ALL in names)
+
+
+def training_ops(installation: Installation, accelerator: str) -> list[str]:
+    """The optimizers, `async_io`, and what they or `deepspeed.initialize` load unasked."""
+    wanted = {*ops.TRAINING, *releases.loaded_in_every_run(installation.deepspeed_version)}
+    return sorted(wanted.intersection(available_ops(installation, accelerator)))
+
+
+def available_ops(installation: Installation, accelerator: str) -> list[str]:
+    builders = installation.deepspeed / "ops/op_builder"
+    general, host = _ops_by_class(builders), _ops_by_class(builders / "cpu")
+    if not general:
+        raise UsageError(
+            f"The DeepSpeed in {installation.deepspeed} has no op builders that dsprebuild recognises. "
+            f"It supports {releases.OLDEST} and newer: upgrade DeepSpeed or dsprebuild."
+        )
+    if releases.borrows_cuda_builders(installation.deepspeed_version, accelerator):
+        return sorted(op for op in general.values() if releases.is_host_op(op))
+    # Each accelerator names the classes that it takes from the other's folder; cpu names all that it has.
+    named = _text(installation.deepspeed / f"accelerator/{accelerator}_accelerator.py")
+    own = general if accelerator == "cuda" else {}
+    classes = {name: op for name, op in (general | host).items() if re.search(rf"\b{name}\b", named)} | own
+    return sorted(set(classes.values()) - {releases.PLACEHOLDER_OP})
+
+
+def _ops_by_class(folder: Path) -> dict[str, str]:
+    pattern = r"""(?ms)^class (\w+Builder)\((?:(?!^class ).)*?^\s+NAME = ['"](\w+)['"]"""
+    return {name: op for file in folder.glob("*.py") for name, op in re.findall(pattern, _text(file))}
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text("utf-8", errors="replace")
+    except FileNotFoundError:
+        return ""

@@ -1,0 +1,73 @@
+"""The two things that every rank reads from shared libraries.
+
+The builder uses pyelftools. Importing it takes longer than the hook may take in all, hence this module.
+"""
+
+import hashlib
+import mmap
+import re
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..model.words import Version, parse_version
+
+_PT_NOTE = 4
+_NT_GNU_BUILD_ID = 3
+_SHT_GNU_VERDEF = 0x6FFFFFFD
+
+
+@contextmanager
+def mapped(path: Path) -> Iterator[mmap.mmap]:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
+        yield image
+
+
+def build_id(path: Path) -> str:
+    """The linker's build ID or, for a library without one, a digest of its size and its middle."""
+    with mapped(path) as image:
+        [table] = struct.unpack_from("<Q", image, 32)
+        entry_size, entries = struct.unpack_from("<HH", image, 54)
+        for entry in range(entries):
+            kind, _, start, _, _, size = struct.unpack_from("<IIQQQQ", image, table + entry * entry_size)
+            if kind == _PT_NOTE and (found := _build_id_note(image[start : start + size])):
+                return found.hex()
+        middle = len(image) // 2
+        return f"{len(image)}:{hashlib.sha256(image[middle : middle + 2**18]).hexdigest()}"
+
+
+def _build_id_note(notes: bytes) -> bytes | None:
+    while len(notes) >= 12:
+        name_size, size, kind = struct.unpack_from("<III", notes)
+        start = 12 + (name_size + 3) // 4 * 4
+        if kind == _NT_GNU_BUILD_ID and notes[12:start] == b"GNU\0":
+            return notes[start : start + size]
+        notes = notes[start + (size + 3) // 4 * 4 :]
+    return None
+
+
+def defined_versions(path: Path) -> dict[str, Version]:
+    """The newest symbol version of each family that a library provides: `{"GLIBCXX": (3, 4, 30)}`."""
+    with mapped(path) as image:
+        return newest_versions(list(_version_names(image)))
+
+
+def newest_versions(names: list[str]) -> dict[str, Version]:
+    newest: dict[str, Version] = {}
+    for name in names:
+        if found := re.fullmatch(r"([A-Z]+)_([0-9.]+)", name):
+            newest[found[1]] = max(newest.get(found[1], ()), parse_version(found[2]))
+    return newest
+
+
+def _version_names(image: mmap.mmap) -> Iterator[str]:
+    [table] = struct.unpack_from("<Q", image, 40)
+    entry_size, entries = struct.unpack_from("<HH", image, 58)
+    sections = [struct.unpack_from("<IIQQQQII", image, table + n * entry_size) for n in range(entries)]
+    for _, kind, _, _, position, _, link, definitions in sections:
+        for _ in range(definitions if kind == _SHT_GNU_VERDEF else 0):
+            first_name, next_definition = struct.unpack_from("<II", image, position + 12)
+            name = sections[link][4] + struct.unpack_from("<I", image, position + first_name)[0]
+            yield image[name : image.find(b"\0", name)].decode()
+            position += next_definition

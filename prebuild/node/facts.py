@@ -1,0 +1,84 @@
+"""The answers to selection's questions, each found out only when it is asked."""
+
+import hashlib
+from collections.abc import Collection
+from functools import cached_property
+from typing import NamedTuple
+
+from ..model import trust
+from ..model.gpu import Arch
+from ..model.manifest import Artifact, Environment, describe_hardware
+from ..model.words import Version
+from .cpuid import cpu_level
+from .gpus import Gpus, find_gpus
+from .installation import Installation
+from .libraries import Libraries
+
+
+class Description(NamedTuple):
+    """Another node than this one. What is left out is taken from this one."""
+
+    gpus: tuple[Arch, ...] | None = None
+    cpu_level: int | None = None
+    driver: Version | None = None
+    glibc: Version | None = None
+
+
+class Node:
+    def __init__(
+        self,
+        installation: Installation,
+        trusted_keys: Collection[bytes] = (),
+        described: Description | None = None,
+        libraries: Libraries | None = None,
+    ) -> None:
+        self.installation = installation
+        self.libraries = libraries or Libraries(installation)
+        self._trusted_keys = trusted_keys
+        self._described = described or Description()
+        self._digests: dict[str, str | None] = {}
+
+    @property
+    def environment(self) -> Environment:
+        return self.installation.environment
+
+    @cached_property
+    def cpu_level(self) -> int:
+        return self._described.cpu_level or cpu_level()
+
+    @property
+    def gpus(self) -> tuple[Arch, ...]:
+        return self._gpus.archs
+
+    @property
+    def driver(self) -> Version | None:
+        return self._gpus.driver
+
+    @cached_property
+    def _gpus(self) -> Gpus:
+        if self._described.gpus is None:
+            return find_gpus()
+        return Gpus(tuple(sorted({arch.gpu for arch in self._described.gpus})), self._described.driver)
+
+    def digest(self, path: str) -> str | None:
+        if path not in self._digests:
+            try:
+                with open(f"{self.installation.deepspeed}/{path}", "rb") as file:
+                    self._digests[path] = hashlib.sha256(file.read()).hexdigest()
+            except OSError:
+                self._digests[path] = None
+        return self._digests[path]
+
+    def symbol_version(self, family: str) -> Version:
+        if family == "GLIBC" and self._described.glibc:
+            return self._described.glibc
+        return self.libraries.symbol_version(family)
+
+    def has_library(self, soname: str) -> bool:
+        return self.libraries.find(soname) is not None
+
+    def distrust(self, artifact: Artifact) -> str | None:
+        return trust.distrust(artifact, self._trusted_keys)
+
+    def hardware(self, accelerator: str) -> str:
+        return describe_hardware(self.gpus if accelerator == "cuda" else (), self.cpu_level)

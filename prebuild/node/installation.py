@@ -1,0 +1,171 @@
+"""A Python environment with torch and DeepSpeed, read from its files. Neither is imported."""
+
+import json
+import os
+import re
+import struct
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import UsageError
+from ..model import releases
+from ..model.document import fingerprint
+from ..model.manifest import Environment
+from ..model.target import ACCELERATORS
+from ..model.words import parse_version
+from . import elf
+
+_TORCH_LIBRARIES = ("libc10.so", "libtorch_cpu.so", "libtorch_python.so")
+_TORCH_CUDA_LIBRARIES = ("libc10_cuda.so", "libtorch_cuda.so")
+
+# Runs in the target's Python, which needs nothing of ours.
+_PROBE = """
+import importlib.machinery, importlib.util, json, os, sys
+sys.path[:] = filter(None, sys.path)
+def folder(name):
+    spec = importlib.util.find_spec(name)
+    return spec and spec.origin and os.path.dirname(spec.origin)
+print()
+print(json.dumps(dict(python=sys.executable, prefix=sys.prefix, base_prefix=sys.base_prefix, path=sys.path,
+    suffix=importlib.machinery.EXTENSION_SUFFIXES[0], torch=folder("torch"), deepspeed=folder("deepspeed"))))
+"""
+
+
+class Installation(NamedTuple):
+    python: str
+    prefix: Path
+    base_prefix: Path
+    path: tuple[Path, ...]  # its `sys.path`
+    torch: Path
+    deepspeed: Path
+    environment: Environment
+    is_rocm: bool
+
+    @classmethod
+    def current(cls) -> "Installation":
+        from importlib.machinery import EXTENSION_SUFFIXES
+        from importlib.util import find_spec
+
+        found: dict[str, Any] = {"python": sys.executable, "prefix": sys.prefix, "path": sys.path}
+        for name in ("torch", "deepspeed"):
+            spec = find_spec(name)
+            found[name] = spec and spec.origin and os.path.dirname(spec.origin)
+        return cls._of(found | {"base_prefix": sys.base_prefix, "suffix": EXTENSION_SUFFIXES[0]})
+
+    @classmethod
+    def probe(cls, python: str | None) -> "Installation":
+        """The environment of a Python, or of its folder; ours if there is none."""
+        import subprocess
+
+        if python is None:
+            return cls.current()
+        python = os.path.expanduser(python)
+        if os.path.isdir(python):
+            python = os.path.join(python, "bin/python")
+        try:
+            output = subprocess.run(
+                [python, "-c", _PROBE], stdin=subprocess.DEVNULL, capture_output=True, timeout=60, check=True
+            ).stdout
+            found = json.loads(output.splitlines()[-1])
+        except (OSError, subprocess.SubprocessError, ValueError, IndexError) as error:
+            reason = error.strerror if isinstance(error, OSError) else "it does not behave as a Python 3"
+            raise UsageError(
+                f"Cannot run {python}: {reason}. Give --python the interpreter of your training "
+                "environment, such as /opt/train/bin/python."
+            ) from None
+        return cls._of(found)
+
+    @classmethod
+    def at(cls, prefix: Path) -> "Installation":
+        """The environment in a folder, found without running any of its code. Root needs that."""
+        for site in sorted({site.resolve() for site in prefix.glob("lib*/python3*/*-packages")}):
+            for extension in site.glob("torch/_C.cpython-*.so"):
+                found: dict[str, Any] = {"python": str(prefix / "bin/python"), "path": [site]}
+                found |= {name: (site / name).is_dir() and site / name for name in ("torch", "deepspeed")}
+                suffix = extension.name.removeprefix("_C")
+                return cls._of(found | {"prefix": prefix, "base_prefix": prefix, "suffix": suffix})
+        raise UsageError(f"{prefix} has no torch in its own site-packages. Name an environment's folder.")
+
+    @classmethod
+    def _of(cls, found: Mapping[str, Any]) -> "Installation":
+        python = found["python"]
+        if missing := [name for name in ("torch", "deepspeed") if not found[name]]:
+            raise UsageError(
+                f"{python} has no {' and no '.join(missing)}. Install {' and '.join(missing)} there, or name "
+                "your training environment with --python."
+            )
+        abi = re.fullmatch(r"\.cpython-(3\d\d+[dt]*)-(\w+)-linux-gnu\.so", found["suffix"])
+        if not abi:
+            raise UsageError(f"{python} is not CPython 3.10 or newer on Linux with glibc. Use one that is.")
+        torch = Path(found["torch"])
+        try:
+            versions = _assignments(torch / "version.py")
+            environment = _environment(torch, versions, f"cp{abi[1]}", abi[2])
+        except (OSError, ValueError, KeyError, struct.error) as error:
+            raise UsageError(f"The torch in {torch} is incomplete ({error}). Install it again.") from None
+        return cls(
+            python=python,
+            prefix=Path(found["prefix"]),
+            base_prefix=Path(found["base_prefix"]),
+            path=tuple(Path(entry) for entry in found["path"] if entry),
+            torch=torch,
+            deepspeed=Path(found["deepspeed"]),
+            environment=environment,
+            is_rocm="hip" in versions,
+        )
+
+    @property
+    def deepspeed_version(self) -> str:
+        try:
+            return _assignments(self.deepspeed / "git_version_info_installed.py")["version"]
+        except (OSError, KeyError):
+            return "unknown"  # a checkout that was never installed
+
+    @property
+    def default_accelerator(self) -> str:
+        return "cuda" if self.environment.cuda else "cpu"
+
+    @property
+    def has_hook(self) -> bool:
+        return any((site / "dsprebuild_hook.pth").is_file() for site in self.path)
+
+    def require_support(self, accelerator: str) -> None:
+        environment = self.environment
+        foreign = "ROCm" if self.is_rocm else environment.machine if environment.machine != "x86_64" else ""
+        if foreign or accelerator not in ACCELERATORS:
+            raise UsageError(
+                f"dsprebuild supports CUDA and CPU ops on x86-64, not {foreign or f'DS_ACCELERATOR={accelerator}'}. "
+                "DeepSpeed's own JIT keeps working there."
+            )
+        if not releases.is_supported(self.deepspeed_version) or parse_version(environment.torch) < (2, 0):
+            raise UsageError(f"{self} is too old. Upgrade to DeepSpeed {releases.OLDEST} and torch 2.0, or newer.")
+        if accelerator == "cuda" and not environment.cuda:
+            raise UsageError(
+                f"The torch of {self.python} is CPU-only ({environment.torch}), so it has no use for GPU code. "
+                "Leave out --arch and --accelerator, or give --python an environment with a CUDA torch."
+            )
+
+    def package_folders(self, *patterns: str) -> Sequence[Path]:
+        """Folders that other packages install beside torch, such as `nvidia/*/lib`."""
+        sites = dict.fromkeys([self.torch.parent, *self.path])
+        return [folder for site in sites for pattern in patterns for folder in sorted(site.glob(pattern))]
+
+    def __str__(self) -> str:
+        return f"DeepSpeed {self.deepspeed_version}, {self.environment}"
+
+
+def _assignments(module: Path) -> dict[str, str]:
+    """The strings that a generated module assigns."""
+    return dict(re.findall(r"""(?m)^(\w+)[^=\n]*=\s*['"]([^'"\n]*)['"]""", module.read_text("utf-8")))
+
+
+def _environment(torch: Path, versions: dict[str, str], python: str, machine: str) -> Environment:
+    cuda = versions.get("cuda", "")
+    libraries = [torch / "lib" / name for name in _TORCH_LIBRARIES + (_TORCH_CUDA_LIBRARIES if cuda else ())]
+    with elf.mapped(libraries[0]) as c10:
+        # c10::Error's constructor takes a std::string, and its mangled name says which kind.
+        cxx11_abi = c10.find(b"14SourceLocationENSt7__cxx11") >= 0
+    build = fingerprint([elf.build_id(library) for library in libraries], 16)
+    return Environment(python, machine, versions["__version__"], cuda, cxx11_abi, build)

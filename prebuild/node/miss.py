@@ -1,0 +1,80 @@
+"""Saying why nothing fits, and the command that cures it. Every rank of a job gets the same words."""
+
+import difflib
+import shlex
+import shutil
+import sys
+from contextlib import suppress
+
+from ..cache.reader import Cache
+from ..errors import CorruptError, DsprebuildError, MissError, UntrustedError
+from ..model.cpu import level_name
+from ..model.gpu import Arch, format_archs
+from ..model.manifest import Artifact
+from ..model.selection import Obstacle, Rejection, Want, select
+from .catalog import training_ops
+from .facts import Node
+
+_ENVIRONMENTS_TO_TRY = 5
+
+
+def explain_miss(want: Want, node: Node, cache: Cache, nearby: list[Artifact], revoked: int) -> DsprebuildError:
+    exists = cache.exists()
+    rejections = select(want, node, nearby or _in_other_environments(want, node, cache)).rejections
+    nearest = rejections[0] if rejections else None
+    # A job that finds nothing at all would only miss its next op next.
+    is_first = not cache.ops(node.environment.key) and want.op in training_ops(node.installation, want.accelerator)
+    arguments = build_arguments(want, node, str(cache), nearest)
+    command = shlex.join([*_program(), *arguments, *([] if is_first else ["--ops", want.op])])
+    if nearest and nearest.obstacle is Obstacle.TRUST:
+        return UntrustedError(
+            f"{nearest.artifact} fits this node, but {nearest.reason}. Add its signer's key to "
+            f"DSPREBUILD_TRUSTED_KEYS, or build it again with a trusted DSPREBUILD_SIGNING_KEY:\n  {command}"
+        )
+    if nearest:
+        reason = f"the nearest is {nearest.artifact}, but {nearest.reason}"
+    elif exists:
+        reason = "the cache has no build of it"
+    else:
+        reason = "the cache is empty or does not exist; if your ops are elsewhere, set DSPREBUILD_CACHE"
+    reason += f" ({revoked} revoked)" if revoked else ""
+    if nearest and nearest.obstacle is Obstacle.LIBRARY:
+        cure = "Install that library on this node, or add its folder to LD_LIBRARY_PATH."
+    else:
+        cure = f"Build it once, on any machine with this environment:\n  {command}"
+    message = (
+        f"No prebuilt {want.op} fits this node.\n"
+        f"  node:  {node.installation}, {want.accelerator} accelerator, {node.hardware(want.accelerator)}\n"
+        f"  cache: {cache}\n"
+        f"  why:   {reason}\n{cure}"
+    )
+    return MissError(message, reason, arguments, cure)
+
+
+def build_arguments(want: Want, node: Node, cache: str, nearest: Rejection | None) -> list[str]:
+    """For this very node, less the ops."""
+    arguments = ["build", "--python", node.installation.python, "--cache", cache]
+    arguments += ["--accelerator", want.accelerator, "--cpu", level_name(node.cpu_level)]
+    if want.accelerator == "cuda":
+        # With no GPU in sight any arch will load, and every CUDA builds 8.0.
+        arguments += ["--arch", format_archs(node.gpus or [Arch(8, 0)]), *["--mixed"] * (len(node.gpus) > 1)]
+    if nearest and nearest.obstacle is Obstacle.SYMBOLS:
+        arguments += ["--toolchain", "managed"]
+    return arguments
+
+
+def _program() -> list[str]:
+    return ["dsprebuild"] if shutil.which("dsprebuild") else [sys.executable, "-m", "dsprebuild"]
+
+
+def _in_other_environments(want: Want, node: Node, cache: Cache) -> list[Artifact]:
+    """A key starts with its Python and its torch, so alike keys are alike environments."""
+
+    def likeness(key: str) -> float:
+        return difflib.SequenceMatcher(None, node.environment.key[:-12], key[:-12]).ratio()
+
+    for key in sorted(cache.environments(), key=likeness, reverse=True)[:_ENVIRONMENTS_TO_TRY]:
+        with suppress(CorruptError):
+            if artifacts := cache.index(key, want.op).artifacts:
+                return artifacts
+    return []

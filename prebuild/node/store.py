@@ -1,0 +1,191 @@
+"""Where a node keeps unpacked ops: `v1/ENVIRONMENT/OP/ID/`. An artifact's folder appears whole, by rename."""
+
+import os
+import shutil
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..cache.contents import content_of, unpack
+from ..errors import CorruptError, DiskError, ForbiddenError
+from ..model import document
+from ..model.manifest import MANIFEST_FILE, Artifact
+from ..model.wheel import Record
+from ..settings import Settings, user_folder
+
+if TYPE_CHECKING:
+    from ..cache.reader import Cache
+
+LAYOUT = "v1"
+DRAFT_PREFIX = ".draft-"
+
+
+class Held(NamedTuple):
+    """An artifact whose files are on this node."""
+
+    artifact: Artifact
+    folder: Path
+    source: str  # "installed wheel", "site store" or "store"
+
+    @property
+    def binary(self) -> Path:
+        return self.folder / self.artifact.manifest.binary
+
+    def is_intact(self) -> bool:
+        try:
+            files = self.artifact.manifest.files.items()
+            return all(content_of(self.folder / name) == content for name, content in files)
+        except OSError:
+            return False
+
+
+def held_in(folder: Path, source: str) -> Iterator[Held]:
+    """The artifacts in one op's folder, of a store or of installed wheels."""
+    for name in names_in(folder):
+        file = folder / name / MANIFEST_FILE
+        with suppress(OSError, CorruptError), document.reading(file.read_bytes(), file) as fields:
+            yield Held(Artifact.parse(fields), folder / name, source)
+
+
+def names_in(folder: Path) -> list[str]:
+    """Less our notes, locks and drafts, which start with a dot."""
+    try:
+        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    except OSError:
+        return []
+
+
+class Store(NamedTuple):
+    root: Path
+    source: str = "store"
+
+    def folder(self, *names: str) -> Path:
+        """Of an environment, or of one of its ops."""
+        return self.root.joinpath(LAYOUT, *names)
+
+    def held(self, environment: str, op: str) -> Iterator[Held]:
+        return held_in(self.folder(environment, op), self.source)
+
+    def everything(self) -> Iterator[Held]:
+        for environment in names_in(self.folder()):
+            for op in names_in(self.folder(environment)):
+                yield from self.held(environment, op)
+
+    def add(self, cache: "Cache", record: Record) -> Held:
+        """Download, check and unpack an artifact. It replaces a damaged copy, but not a good one."""
+        artifact = record.artifact
+        folder = self.make_folder(artifact.environment.key, artifact.op)
+        held = Held(artifact, folder / artifact.id, self.source)
+        with self._explaining(), _draft_in(folder) as draft:
+            cache.download(record.wheel, draft / "wheel")
+            (draft / "files").mkdir()
+            unpack(draft / "wheel", artifact, draft / "files")
+            for path in (*(draft / "files").iterdir(), draft / "files"):
+                path.chmod(0o755 if path.is_dir() else 0o644)
+            if held.folder.exists() and not (held in self.held(*folder.parts[-2:]) and held.is_intact()):
+                self.remove(held)
+            try:
+                (draft / "files").rename(held.folder)
+            except OSError:
+                if not held.is_intact():  # otherwise another process was faster
+                    raise
+        return held
+
+    def remove(self, held: Held) -> None:
+        with self._explaining(), _draft_in(held.folder.parent) as draft, suppress(FileNotFoundError):
+            held.folder.rename(draft / "files")
+
+    def make_folder(self, *names: str) -> Path:
+        """Readable by all: the root's own mode decides who gets this far."""
+        with self._explaining():
+            for depth in range(len(names) + 1):
+                with suppress(FileExistsError):
+                    self.folder(*names[:depth]).mkdir()
+                    self.folder(*names[:depth]).chmod(0o755)
+        return self.folder(*names)
+
+    def note(self, topic: str, *names: str) -> list[str] | None:
+        """A few words that the node keeps about an environment or an op, if it has them."""
+        file = self.folder(*names, f".{topic}.json")
+        with suppress(OSError, CorruptError), document.reading(file.read_bytes(), file) as fields:
+            return [document.typed(word, str) for word in fields["words"]]
+        return None
+
+    def keep_note(self, topic: str, words: Iterable[str], *names: str) -> None:
+        if (words := list(words)) != self.note(topic, *names):
+            with self._explaining(), _draft_in(self.make_folder(*names)) as draft:
+                (draft / "note").write_bytes(document.dump(words=words))
+                (draft / "note").chmod(0o644)
+                (draft / "note").replace(self.folder(*names, f".{topic}.json"))
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise DiskError(
+                f"Cannot write to the store at {self.root}: {error.strerror}. Free some space there, or set "
+                "DSPREBUILD_STORE to another folder."
+            ) from None
+
+
+@contextmanager
+def _draft_in(folder: Path) -> Iterator[Path]:
+    draft = folder / f"{DRAFT_PREFIX}{os.urandom(8).hex()}"
+    draft.mkdir(0o700)
+    try:
+        yield draft
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def store_candidates(settings: Settings) -> list[Path]:
+    """Node-local folders first. TMPDIR comes last, because Slurm sites give each job a new one."""
+    if settings.store:
+        return [settings.store]
+    name = f"dsprebuild-{os.geteuid()}"
+    folders = [Path(base, name) for base in ("/var/tmp", "/tmp", "/dev/shm")]
+    folders.append(user_folder("XDG_CACHE_HOME", ".cache") / "store")
+    return folders + [Path(base, name) for base in [os.environ.get("TMPDIR")] if base]
+
+
+def why_unusable(root: Path, *, is_chosen: bool) -> str | None:
+    """Whoever can write a store can run code in our jobs. A folder that we picked must be ours alone."""
+    try:
+        status = root.stat() if is_chosen else root.lstat()
+        if not stat.S_ISDIR(status.st_mode):
+            return "is not a folder"
+        if status.st_uid not in ((os.geteuid(), 0) if is_chosen else (os.geteuid(),)):
+            return "belongs to another user"
+        if status.st_mode & (0o002 if is_chosen else 0o022):
+            return "can be written by other users"
+        return "is on a filesystem mounted noexec" if os.statvfs(root).f_flag & os.ST_NOEXEC else None
+    except OSError as error:
+        return f"cannot be opened ({error.strerror})"
+
+
+def readable_stores(settings: Settings) -> list[Store]:
+    """The site's store and the user's, where they exist. This writes nothing."""
+    site = [] if why_unusable(settings.site_store, is_chosen=True) else [Store(settings.site_store, "site store")]
+    roots = store_candidates(settings)
+    return site + [Store(root) for root in roots if not why_unusable(root, is_chosen=bool(settings.store))]
+
+
+def writable_store(settings: Settings) -> Store:
+    problems = []
+    for root in store_candidates(settings):
+        try:
+            root.mkdir(0o755 if settings.store else 0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            problems.append(f"{root} cannot be made ({error.strerror})")
+            continue
+        problem = why_unusable(root, is_chosen=bool(settings.store))
+        if not problem and os.access(root, os.W_OK | os.X_OK):
+            return Store(root)
+        problems.append(f"{root} {problem or 'is read-only'}")
+    raise ForbiddenError(
+        f"There is no place to unpack ops: {'; '.join(problems)}. Set DSPREBUILD_STORE to a folder of your "
+        "own that is writable and allows execution."
+    )

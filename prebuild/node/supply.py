@@ -1,0 +1,204 @@
+"""Getting the right artifact onto this node. The hook, `status`, `fetch` and the prologs all come here."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..errors import CorruptError, DiskError, DsprebuildError, UnreachableError
+from ..model.manifest import Artifact
+from ..model.selection import Selection, Want, select
+from ..model.wheel import INSTALLED_FOLDER, Record
+from ..settings import Settings
+from .facts import Node
+from .store import Held, Store, held_in, names_in, readable_stores, writable_store
+
+if TYPE_CHECKING:
+    from ..cache.index import OpIndex
+    from ..cache.reader import Cache
+
+_WAIT_SECONDS = 600
+_PROBE_SECONDS = 2
+_SHARED_FAULTS = {kind.__name__: kind for kind in (UnreachableError, CorruptError)}
+
+
+class Located(NamedTuple):
+    artifact: Artifact
+    source: str  # that of a Held, or "cache"
+
+
+class Supply:
+    """Looks in installed wheels, then the stores, and asks the cache only when they have nothing that fits."""
+
+    def __init__(
+        self, settings: Settings, node: Node, say: Callable[[str], None], stores: list[Store] | None = None
+    ) -> None:
+        """`stores` replaces the ones that the settings give; the last is written to."""
+        self.settings = settings
+        self.node = node
+        self._say = say
+        self._stores = stores
+        self._environment = node.environment.key
+
+    @cached_property
+    def cache(self) -> "Cache":
+        from ..cache.reader import Cache  # a warm node never needs it
+
+        return Cache.open(self.settings)
+
+    def local(self, want: Want) -> Held | None:
+        """With no lock, network, subprocess or write."""
+        candidates = self._held(want.op)
+        while choice := select(want, self.node, [held.artifact for held in candidates]).choice:
+            held = next(held for held in candidates if held.artifact is choice)
+            if held.is_intact():
+                return held
+            if held.source == "installed wheel":
+                raise CorruptError(
+                    f"The files in {held.folder} are not what their manifest says. Install that wheel again "
+                    "with `pip install --force-reinstall`, or uninstall it."
+                )
+            candidates.remove(held)
+        return None
+
+    def locate(self, want: Want) -> Located:
+        """What `obtain` would give, with no download and no write."""
+        if held := self.local(want):
+            return Located(held.artifact, held.source)
+        return Located(self.published(want).artifact, "cache")
+
+    def published(self, want: Want) -> Record:
+        """The best that the cache has for this node."""
+        index = self.cache.index(self._environment, want.op)
+        return index.record_of(self._choose(want, index, []))
+
+    def obtain(self, want: Want) -> Held:
+        """However many ranks call this at once, one downloads."""
+        if held := self.local(want):
+            return held
+        store = self._writable_store()
+        with self._turn(store, want.op):
+            return self.local(want) or self._refresh(store, want)
+
+    def fetch(self, want: Want) -> Held:
+        """As `obtain`, but a warm node asks too: for revocations, and for a better build."""
+        store = self._writable_store()
+        try:
+            with self._turn(store, want.op):
+                return self._refresh(store, want)
+        except UnreachableError as error:
+            if not (held := self.local(want)):
+                raise
+            self._say(f"Keeping this node's {want.op}. {error}")
+            return held
+
+    def is_available(self, want: Want) -> bool:
+        """For DeepSpeed's probes, which run in every process. A warm node makes no request for them."""
+        with suppress(DsprebuildError):
+            if self.local(want):
+                return True
+            if self.settings.cache.lower().startswith(("http:", "https:", "s3:")):
+                return want.op in self._ops_last_listed
+            return bool(self._select(want, self.cache.index(self._environment, want.op), []).choice)
+        return False
+
+    def known_ops(self, accelerator: str) -> list[str]:
+        """The ops of which this node or the cache has some build for this environment."""
+        local = self._local_ops()
+        artifacts = [held.artifact for op in local for held in self._held(op)]
+        artifacts = [artifact for artifact in artifacts if artifact.environment == self.node.environment]
+        try:
+            for op in self.cache.ops(self._environment):
+                artifacts += self.cache.index(self._environment, op).artifacts
+        except UnreachableError as error:
+            if not artifacts:
+                raise
+            self._say(f"Going by this node's own ops. {error}")
+        return sorted({each.op for each in artifacts if each.manifest.identity.accelerator == accelerator})
+
+    def _refresh(self, store: Store, want: Want) -> Held:
+        index = self.cache.index(self._environment, want.op)
+        if index.revoked:
+            store.keep_note("revoked", sorted(index.revoked), self._environment, want.op)
+        for held in store.held(self._environment, want.op):
+            if held.artifact.id in index.revoked:
+                store.remove(held)
+        best_held = self.local(want)
+        choice = self._choose(want, index, [best_held.artifact] if best_held else [])
+        if best_held and best_held.artifact.id == choice.id:
+            return best_held
+        held = store.add(self.cache, index.record_of(choice))
+        if self.cache.storage.is_remote:
+            with suppress(DsprebuildError):
+                store.keep_note("listed", self._ops_listed, self._environment)
+        return held
+
+    def _select(self, want: Want, index: "OpIndex", others: list[Artifact]) -> Selection:
+        return select(want, self.node, index.artifacts + others)
+
+    def _choose(self, want: Want, index: "OpIndex", others: list[Artifact]) -> Artifact:
+        if choice := self._select(want, index, others).choice:
+            return choice
+        from .miss import explain_miss
+
+        nearby = index.artifacts + [held.artifact for held in self._held(want.op) if held.is_intact()]
+        raise explain_miss(want, self.node, self.cache, nearby, len(index.revoked))
+
+    def _held(self, op: str) -> list[Held]:
+        stores = self._readable_stores()
+        folders = [site / INSTALLED_FOLDER / op for site in self.node.installation.path]
+        candidates = [held for folder in folders for held in held_in(folder, "installed wheel")]
+        candidates += [held for store in stores for held in store.held(self._environment, op)]
+        revoked = {name for store in stores for name in store.note("revoked", self._environment, op) or ()}
+        return [held for held in candidates if held.artifact.id not in revoked]
+
+    def _local_ops(self) -> set[str]:
+        folders = [site / INSTALLED_FOLDER for site in self.node.installation.path]
+        folders += [store.folder(self._environment) for store in self._readable_stores()]
+        return {op for folder in folders for op in names_in(folder) if names_in(folder / op)}
+
+    @cached_property
+    def _ops_listed(self) -> list[str]:
+        return self.cache.ops(self._environment)
+
+    @cached_property
+    def _ops_last_listed(self) -> list[str]:
+        """What a remote cache had at the last download. Only a node with no ops at all asks it now."""
+        from ..cache.reader import Cache
+
+        if self._local_ops():
+            return [op for store in self._readable_stores() for op in store.note("listed", self._environment) or ()]
+        with suppress(DsprebuildError):
+            return Cache.open(self.settings._replace(timeout=_PROBE_SECONDS)).ops(self._environment)
+        return []
+
+    def _readable_stores(self) -> list[Store]:
+        return readable_stores(self.settings) if self._stores is None else self._stores
+
+    def _writable_store(self) -> Store:
+        return self._stores[-1] if self._stores else writable_store(self.settings)
+
+    @contextmanager
+    def _turn(self, store: Store, op: str) -> Iterator[None]:
+        """One process at a time. A fault that strikes one while others wait is theirs too, at once."""
+        from ..cache.locks import best_effort_lock
+
+        names, arrived = (self._environment, op), time.time_ns()
+        waiting = f"Waiting for another process to fetch {op} into {store.root}, for at most {_WAIT_SECONDS} s."
+        with best_effort_lock(
+            store.make_folder(*names) / ".lock", wait=_WAIT_SECONDS, on_wait=lambda: self._say(waiting)
+        ):
+            match store.note("fault", *names):
+                case [when, cache, kind, message] if arrived < int(when) <= time.time_ns() and cache == str(self.cache):
+                    raise _SHARED_FAULTS[kind](message)
+            try:
+                yield
+            except (UnreachableError, CorruptError) as error:
+                with suppress(DiskError):
+                    store.keep_note(
+                        "fault",
+                        [str(time.time_ns()), str(self.cache), type(error).__name__, str(error)],
+                        *names,
+                    )
+                raise

@@ -1,0 +1,62 @@
+"""Changing a configuration file without losing what people wrote in it."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..errors import DiskError, UsageError
+from . import PARSERS, merge_settings, values
+from .textfile import VERSION, known_keys, read_text, read_toml, toml_value
+
+_HEADER = f"# Settings of dsprebuild. A flag or a DSPREBUILD_* variable overrides them.\nversion = {VERSION}\n"
+
+
+def write_settings(file: Path, flags: Mapping[str, str], default_cache: str) -> None:
+    """Set these in `file`, and the cache too if it names none."""
+    text = read_text(file).rstrip("\n") + "\n" if file.exists() else _HEADER
+    expected = _read(file) if file.exists() else {}
+    checked = merge_settings(flags, {}, [])
+    changes: dict[str, object] = {} if "cache" in expected else {"cache": default_cache}
+    # Absolute paths, but with `{node}` left for each node to fill in.
+    changes |= {
+        name: values.path(given, Path()) if PARSERS[name] is values.node_path else getattr(checked, name)
+        for name, given in flags.items()
+    }
+    for name, value in changes.items():
+        text = _with_line(text, name, f"{name} = {toml_value(value)}")
+    draft = file.with_name(f".{file.name}.{os.getpid()}")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(text, "utf-8")
+        if file.exists():
+            draft.chmod(file.stat().st_mode)
+        if not _keeps(draft, {name: value for name, value in expected.items() if name not in changes}):
+            raise UsageError(f"{file} is written in a way that `init` can't change safely. Edit it by hand.")
+        draft.replace(file.resolve())
+    except OSError as error:
+        raise DiskError(
+            f"Cannot write {file}: {error.strerror}. For an environment that is not yours, "
+            "use --file ~/.config/dsprebuild/config.toml."
+        ) from None
+    finally:
+        if os.path.exists(draft):
+            draft.unlink()
+
+
+def _with_line(text: str, name: str, line: str) -> str:
+    value = r"""\[[^\]]*\]|"(?:[^"\\\n]|\\.)*"|'[^'\n]*'|[^\s#]+"""
+    assignment = rf"""(?im)^[ \t]*["']?{name.replace("_", "[-_]")}["']?[ \t]*=[ \t]*(?:{value})"""
+    changed, found = re.subn(assignment, lambda _: line, text, count=1)
+    return changed if found else f"{text}{line}\n"
+
+
+def _read(file: Path) -> dict[str, object]:
+    return known_keys(read_toml(file), PARSERS, str(file))
+
+
+def _keeps(draft: Path, others: dict[str, object]) -> bool:
+    try:
+        return others.items() <= _read(draft).items()
+    except UsageError:
+        return False
