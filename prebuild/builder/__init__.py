@@ -1,0 +1,1 @@
+"""From a target environment to published wheels. `build.Build` tells the story in order."""

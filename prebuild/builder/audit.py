@@ -1,0 +1,108 @@
+"""Reading a finished binary's requirements, and refusing one that is not what was planned."""
+
+import struct
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from elftools.elf.dynamic import DynamicSection
+from elftools.elf.elffile import ELFFile
+from elftools.elf.gnuversions import GNUVerNeedSection
+
+from ..errors import BuildError
+from ..model.gpu import Arch, format_archs
+from ..model.manifest import Requirements
+from ..model.wheel import SYMBOL_FAMILIES, is_portable
+from ..model.words import Version, dotted
+from ..node.elf import newest_versions
+
+# Every Linux with glibc has these, and symbol versions say how new they must be.
+_SYSTEM = (
+    "libc",
+    "libm",
+    "libdl",
+    "librt",
+    "libpthread",
+    "libmvec",
+    "ld-linux-x86-64",
+    "libgcc_s",
+    "libstdc++",
+)
+
+_FATBIN_MAGIC = struct.pack("<I", 0xBA55ED50)
+_PTX, _CUBIN = 1, 2
+_ARCH_SPECIFIC = 0x100000
+
+
+class Binary(NamedTuple):
+    soname: str
+    needed: list[str]
+    search_paths: list[str]
+    versions: list[str]
+    cubins: set[Arch]
+    ptx: set[Arch]
+
+
+def read_binary(file: Path) -> Binary:
+    with file.open("rb") as stream:
+        elf = ELFFile(stream)
+        dynamic, needs = elf.get_section_by_name(".dynamic"), elf.get_section_by_name(".gnu.version_r")
+        assert isinstance(dynamic, DynamicSection)
+
+        def tagged(name: str) -> list[str]:
+            return [getattr(tag, name) for tag in dynamic.iter_tags(f"DT_{name.upper()}")]
+
+        versions = []
+        if isinstance(needs, GNUVerNeedSection):
+            versions = [entry.name for _, entries in needs.iter_versions() for entry in entries]
+        fatbins = elf.get_section_by_name(".nv_fatbin")
+        code = list(_gpu_code(fatbins.data())) if fatbins else []
+        cubins, ptx = ({arch for kind, arch in code if kind == wanted} for wanted in (_CUBIN, _PTX))
+        paths = tagged("rpath") + tagged("runpath")
+        return Binary("".join(tagged("soname")), tagged("needed"), paths, versions, cubins, ptx)
+
+
+def _gpu_code(section: bytes) -> Iterator[tuple[int, Arch]]:
+    """The section holds a container for each source file, and each of those an entry for each arch."""
+    position = 0
+    while (position := section.find(_FATBIN_MAGIC, position)) >= 0:
+        header_size, size = struct.unpack_from("<HQ", section, position + 6)
+        position += header_size
+        end = position + size
+        while position < end:
+            kind, header_size, size, number, flags = struct.unpack_from("<H2xIQ12xI8xQ", section, position)
+            yield kind, Arch(number // 10, number % 10, specific=bool(flags & _ARCH_SPECIFIC))
+            position += header_size + size
+
+
+def audit(
+    file: Path,
+    companions: Collection[Path],
+    archs: Collection[Arch],
+    cpu_level: int | None,
+    nvcc: Version,
+    *,
+    must_be_portable: bool,
+) -> Requirements:
+    """The requirements of an op and of the libraries that travel with it."""
+    binary, *others = map(read_binary, (file, *companions))
+    if strays := [path for path in binary.search_paths if path != "$ORIGIN"]:
+        raise BuildError(f"the compiler wrote the search path {strays[0]} into it; use --toolchain managed")
+    planned = {arch.cubin for arch in archs}, {arch.cubin for arch in archs if arch.ptx}
+    if (binary.cubins, binary.ptx) != planned:
+        found = format_archs(sorted(binary.cubins | {arch._replace(ptx=True) for arch in binary.ptx}))
+        raise BuildError(f"it has GPU code for '{found}', not for '{format_archs(archs)}' as planned")
+    used = newest_versions([name for each in (binary, *others) for name in each.versions])
+    symbols = {family: used[family] for family in SYMBOL_FAMILIES if family in used}
+    if must_be_portable and not is_portable(symbols):
+        listed = ", ".join(f"{family}_{dotted(version)}" for family, version in symbols.items())
+        raise BuildError(f"it needs more than manylinux_2_28 allows ({listed}); --toolchain system accepts that")
+    needed = {name for each in (binary, *others) for name in each.needed} - {each.soname for each in others}
+    return Requirements(
+        cpu_level=cpu_level,
+        cubins=tuple(sorted(binary.cubins)),
+        ptx=tuple(sorted(binary.ptx)),
+        ptx_cuda=nvcc if binary.ptx else (),
+        libraries=tuple(sorted(name for name in needed if name.partition(".so")[0] not in _SYSTEM)),
+        symbols=symbols,
+    )

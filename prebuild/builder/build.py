@@ -1,0 +1,179 @@
+"""`dsprebuild build`: plan, compile what the cache lacks, check it, publish it."""
+
+import shutil
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from ..cache.own_wheel import own_wheel
+from ..cache.publisher import Publisher
+from ..cache.reader import Cache
+from ..errors import BuildError
+from ..model import trust
+from ..model.wheel import Record
+from ..model.words import count
+from ..node.facts import Node
+from ..settings import Settings
+from ..settings.keys import read_signing_key, read_trusted_keys
+from .audit import audit, read_binary
+from .capacity import default_jobs
+from .compile import compile_all
+from .finishing import Failure, Finisher, Product
+from .graph import Graph
+from .order import Order, check_order
+from .packing import pack
+from .plan import Part, Plan, Planner, Refusal
+from .progress import Progress
+from .recipe import Survey, survey
+from .supplies import Provisions, Supplies
+from .toolchain import Toolchain, ToolchainChooser
+from .toolchain.conda import Conda
+from .workshop import Workshop
+
+
+class Outcome(NamedTuple):
+    plan: Plan
+    published: list[Record]
+    failures: list[Failure]
+    log: Path | None = None  # None if nothing was compiled
+
+    @property
+    def succeeded(self) -> bool:
+        return not self.failures and not any(refusal.is_error for refusal in self.plan.refusals)
+
+
+def publish_own_wheel(cache: Cache) -> None:
+    own = own_wheel()
+    if all(wheel.version != own.version for wheel in cache.hook_wheels()):
+        with tempfile.TemporaryDirectory(prefix="dsprebuild-") as folder:
+            Publisher(cache).publish_hook(pack(own.files, ("py3", "none", "any"), own.metadata, Path(folder)))
+
+
+class Build:
+    def __init__(self, order: Order, settings: Settings, progress: Progress, *, dry_run: bool = False) -> None:
+        """All that can be refused at once is refused here."""
+        check_order(order)
+        self._order = order
+        self._dry_run = dry_run
+        self._progress = progress
+        self._jobs = order.jobs or default_jobs()
+        self._signing_key = read_signing_key(settings.signing_key) if settings.signing_key else None
+        # What nobody trusted has signed neither counts as built nor gets our signature.
+        keys = read_trusted_keys(settings.trusted_keys)
+        keys += [trust.public_key_of(self._signing_key)] if self._signing_key else []
+        if keys and not self._signing_key:
+            raise BuildError(
+                "TRUSTED_KEYS is set and SIGNING_KEY is not, so nodes would refuse what this build makes. "
+                "Set DSPREBUILD_SIGNING_KEY to a trusted key, or ask its holder to run this command."
+            )
+        self._host = Node(order.installation, keys)
+        self._conda = Conda(settings, progress.note)
+        self._chooser = ToolchainChooser(order, self._conda, progress.note)
+        self._workshop = Workshop(settings.build_dir, order.installation)
+        self._survey: Survey | None = None
+        self._cache = Cache.open(settings)
+        if not dry_run:
+            Publisher(self._cache).prepare()
+
+    def run(self) -> Outcome:
+        plan = self._plan()
+        self._progress.planned(plan)
+        if self._dry_run:
+            return Outcome(plan, [], [])
+        outcome = self._carry_out() if plan.parts else Outcome(plan, [], [])
+        publish_own_wheel(self._cache)
+        return outcome
+
+    def _plan(self) -> Plan:
+        order = self._order
+        planner = Planner(order, self._host, partial(self._cache.index, self._host.environment.key))
+        if not self._survey:
+            if plan := planner.without_recipes():
+                return plan
+            targets, cuda = planner.targets_to_survey(), self._chooser.cuda_version
+            self._survey = survey(order.installation, order.accelerator, order.request, targets, cuda)
+        return planner.with_recipes(self._survey)
+
+    def _carry_out(self) -> Outcome:
+        with self._workshop.occupied(self._progress.note):
+            plan = self._plan()  # again, since a build that we waited for may have done some of it
+            finisher = Finisher(self._host, self._cache, self._workshop, self._signing_key, self._jobs)
+            products = [_reuse(part, part.donor, finisher) for part in plan.parts if part.donor]
+            results = self._compile([part for part in plan.parts if not part.donor], plan.refusals)
+            products += [result for result in results if isinstance(result, Product)]
+            if products:
+                self._progress.note(f"Checking and publishing {count(len(products), 'build')}.")
+            finisher.finish(products)
+        failures = [result for result in results if isinstance(result, Failure)] + finisher.failures
+        return Outcome(plan, finisher.published, failures, self._workshop.log if results else None)
+
+    def _compile(self, parts: list[Part], refusals: list[Refusal]) -> list[Product | Failure]:
+        """Adds to `refusals` the ops for which something is missing."""
+        if not parts or not self._survey:
+            return []
+        toolchain, toolkit_problem = self._toolchain(parts)
+        conda = None if self._order.toolchain == "system" else self._conda
+        supplies = Supplies(self._order.installation, toolchain, self._survey.python_headers, conda)
+        graph = Graph(self._workshop, toolchain, supplies.python_headers)
+        queued = []
+        for part in parts:
+            try:
+                if part.recipe.uses_cuda and toolkit_problem:
+                    raise toolkit_problem
+                provisions = supplies.provide(part.recipe)
+            except BuildError as error:
+                is_error = part.op in self._order.request.named or error is toolkit_problem
+                if (refusal := Refusal(part.op, "", str(error).rstrip("."), is_error)) not in refusals:
+                    refusals.append(refusal)
+                    self._progress.note(f"Cannot build {part.op}: {refusal.reason}.")
+                continue
+            queued.append((part, provisions, graph.add(part, provisions)))
+        if not queued:
+            return []
+        self._progress.note(f"Compiling with {toolchain}, {count(self._jobs, 'job')}. Log: {self._workshop.log}")
+        errors = compile_all(graph, self._workshop, self._jobs, toolchain.compiler.is_managed, self._progress)
+        results: list[Product | Failure] = []
+        for part, provisions, binary in queued:
+            reason = next((errors[output] for output in graph.needed_by(binary) if output in errors), None)
+            results.append(Failure(part, reason) if reason else self._audit(part, provisions, binary, toolchain))
+        return results
+
+    def _toolchain(self, parts: list[Part]) -> tuple[Toolchain, BuildError | None]:
+        """With no toolkit to be had, the ops that need none are still built."""
+        toolkit, problem = None, None
+        if any(part.recipe.uses_cuda for part in parts):
+            try:
+                toolkit = self._chooser.toolkit()
+            except BuildError as error:
+                if all(part.recipe.uses_cuda for part in parts):
+                    raise
+                problem = error
+        return Toolchain(self._chooser.compiler(toolkit), toolkit), problem
+
+    def _audit(self, part: Part, provisions: Provisions, binary: str, toolchain: Toolchain) -> Product | Failure:
+        folder = self._workshop.fresh_folder()
+        file = Path(shutil.copy(self._workshop.root / binary, folder))
+        companions = [
+            Path(shutil.copy(library, folder / read_binary(library).soname)) for library in provisions.travelling
+        ]
+        toolkit = toolchain.toolkit if part.recipe.nvcc_flags else None
+        try:
+            requirements = audit(
+                file,
+                companions,
+                part.archs,
+                part.recipe.cpu_level,
+                toolkit.version if toolkit else (),
+                must_be_portable=toolchain.compiler.is_managed,
+            )
+        except BuildError as error:
+            return Failure(part, f"it failed its audit: {error}")
+        spare = list(provisions.libraries.values())
+        return Product(part, folder, requirements, str(toolchain.compiler), str(toolkit or ""), spare)
+
+
+def _reuse(part: Part, donor: Record, finisher: Finisher) -> Product:
+    manifest = donor.artifact.manifest
+    provenance = manifest.provenance
+    return Product(part, finisher.unpacked(donor), manifest.requirements, provenance.compiler, provenance.nvcc)

@@ -1,0 +1,42 @@
+"""How many compilers this machine can run at once."""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+_BYTES_PER_COMPILE = 2 * 2**30
+
+
+def default_jobs(root: Path = Path("/")) -> int:
+    """By cores and by free memory, within every cgroup that holds this process."""
+    cores: list[float] = [len(os.sched_getaffinity(0))]
+    memory = [1024 * size for size in _numbers(root / "proc/meminfo", r"MemAvailable:\s*(\d+)")]
+    for group in _cgroups(root):
+        memory += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
+        quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us") + _numbers(
+            group / "cpu.cfs_period_us"
+        )
+        if len(quota) == 2 and quota[0] > 0:
+            cores.append(quota[0] / quota[1])
+    return max(1, min([math.ceil(min(cores)), *(size // _BYTES_PER_COMPILE for size in memory)]))
+
+
+def _cgroups(root: Path) -> Iterator[Path]:
+    """Version 1 has a tree for each controller, and version 2 one tree with no name."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        for group in (Path(path), *Path(path).parents):
+            yield root / "sys/fs/cgroup" / controllers / group.relative_to("/")
+
+
+def _numbers(file: Path, pattern: str = r"-?\d+") -> list[int]:
+    return [int(number) for number in re.findall(pattern, _text(file))]
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text()
+    except OSError:
+        return ""

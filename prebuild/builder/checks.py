@@ -1,0 +1,73 @@
+"""Proof that an op works: an import in a clean process of its environment and, where possible, a run."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ..model.manifest import Artifact, Manifest
+from ..model.selection import Obstacle, Want, select
+from ..node.facts import Node
+from .scripts import run_script
+from .sources import mentions
+
+# What a program needs to start and to see its GPUs. Nothing that leads to a toolchain is among them.
+_KEPT_VARIABLES = (
+    "HOME",
+    "LD_LIBRARY_PATH",
+    "LD_PRELOAD",
+    "PYTHONPATH",
+    "PYTHONHOME",
+    "CUDA_VISIBLE_DEVICES",
+    "CUDA_DEVICE_ORDER",
+)
+
+
+class Subject(NamedTuple):
+    manifest: Manifest
+    folder: Path
+    loads_first: Sequence[Path] = ()  # the binaries of those ops
+    spare_libraries: Sequence[Path] = ()  # stand in for needed libraries that this host lacks
+
+
+class Verdict(NamedTuple):
+    passed: tuple[str, ...]
+    error: str  # empty if nothing failed
+
+
+def check(node: Node, subjects: Sequence[Subject]) -> list[Verdict]:
+    if not subjects:
+        return []
+    variables = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
+    request = [_describe(node, subject) for subject in subjects]
+    answers = run_script(node.installation.python, "check", request, variables | {"PATH": ""})
+    verdicts = []
+    for subject, answer in zip(subjects, answers, strict=True):
+        # Even an import can execute instructions that this host lacks. That says nothing about the op.
+        is_too_new = (subject.manifest.requirements.cpu_level or 0) > node.cpu_level
+        excused = is_too_new and "SIGILL" in answer["error"]
+        verdicts.append(Verdict(tuple(answer["passed"]), "" if excused else answer["error"]))
+    return verdicts
+
+
+def _describe(node: Node, subject: Subject) -> dict[str, object]:
+    manifest = subject.manifest
+    identity, needs = manifest.identity, manifest.requirements
+    rejections = select(Want(identity.op, identity.accelerator), node, [Artifact.of(manifest)]).rejections
+    libraries = []
+    for soname in needs.libraries:
+        spares = (file for file in subject.spare_libraries if file.name.startswith(soname))
+        if library := node.libraries.find(soname) or next(spares, None):
+            libraries.append(str(library))
+    # An early cpu_adam takes any tensor that is not fp16 for fp32, and would write past the end of a bf16 one.
+    sources = [file for file in identity.inputs if "/includes/" not in file and not file.endswith(".py")]
+    dispatches = ("BFloat16", "DISPATCH_DOUBLE_FLOAT_AND_HALF")
+    return {
+        "op": identity.op,
+        "file": str(subject.folder / manifest.binary),
+        "libraries": libraries,
+        "loads_first": [str(binary) for binary in subject.loads_first],
+        "run": not any(rejection.obstacle in (Obstacle.GPU, Obstacle.CPU) for rejection in rejections),
+        "needs_gpu": bool(needs.gpu_code) or any(name.startswith("libcudart") for name in needs.libraries),
+        "types": ["fp32", "bf16"] if mentions(node.installation.deepspeed, sources, *dispatches) else ["fp32"],
+    }

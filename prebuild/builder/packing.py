@@ -1,0 +1,66 @@
+"""Making wheels with setuptools: the same input gives the same bytes."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import build
+
+from ..errors import BuildError
+from ..model import wheel
+from ..model.manifest import MANIFEST_FILE, Artifact
+from . import scripts
+
+_PYPROJECT = '[build-system]\nrequires = ["setuptools"]\nbuild-backend = "setuptools.build_meta"\n'
+_EARLIEST_ZIP_TIME = "315532800"
+
+
+def pack_artifact(artifact: Artifact, folder: Path, destination: Path) -> Path:
+    """It requires nothing, so no install of it can change torch or DeepSpeed, or bring a stranger's package."""
+    contents = {name: (folder / name).read_bytes() for name in artifact.manifest.files}
+    contents[MANIFEST_FILE] = artifact.dump()
+    metadata = {
+        "name": wheel.project_name(artifact),
+        "version": wheel.project_version(artifact),
+        "description": f"DeepSpeed's {artifact}, for {artifact.environment}",
+    }
+    files = {f"{wheel.folder_in_wheel(artifact)}/{name}": data for name, data in contents.items()}
+    return pack(files, wheel.wheel_tag(artifact), metadata, destination)
+
+
+def pack(
+    files: Mapping[str, bytes], tag: tuple[str, str, str], metadata: Mapping[str, object], destination: Path
+) -> Path:
+    with tempfile.TemporaryDirectory(dir=destination) as scratch:
+        project = Path(scratch)
+        for name, data in files.items():
+            file = project / "tree" / name
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(data)
+            file.chmod(0o644)
+        (project / "pyproject.toml").write_text(_PYPROJECT)
+        (project / "wheel.json").write_text(json.dumps({"tag": tag, "metadata": metadata}))
+        shutil.copy(scripts.FOLDER / "wheel_setup.py", project / "setup.py")
+        try:
+            return Path(build.ProjectBuilder(project, runner=_run_backend).build("wheel", destination))
+        except build.BuildBackendException as error:
+            output = getattr(error.exception, "output", None) or str(error)
+            last = output.strip().splitlines()[-1]
+            raise BuildError(f"setuptools could not pack {metadata['name']}: {last}") from None
+
+
+def _run_backend(cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None) -> None:
+    subprocess.run(
+        cmd,
+        cwd=cwd,
+        env={**os.environ, **(extra_environ or {}), "SOURCE_DATE_EPOCH": _EARLIEST_ZIP_TIME},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        umask=0o022,
+        check=True,
+    )

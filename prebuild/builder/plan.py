@@ -1,0 +1,159 @@
+"""Which binaries an order needs that the cache lacks."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import NamedTuple
+
+from ..cache.index import OpIndex
+from ..model.document import fingerprint
+from ..model.gpu import Arch, format_archs
+from ..model.manifest import Identity, describe_hardware
+from ..model.selection import Facts, Want, identity_misfits
+from ..model.target import Target
+from ..model.wheel import Record, is_portable
+from .order import Order
+from .recipe import Recipe, Survey
+
+
+class Part(NamedTuple):
+    """One binary to make."""
+
+    recipe: Recipe
+    identity: Identity
+    archs: tuple[Arch, ...]
+    mixed: bool
+    generation: int
+    donor: Record | None = None  # a published build of the same recipe, which saves the compile
+
+    @property
+    def op(self) -> str:
+        return self.recipe.op
+
+    @property
+    def recipe_digest(self) -> str:
+        """Leaves out the builder's files: a release that changes only those gives the same binary."""
+        recipe = self.recipe
+        contents = {file: self.identity.inputs[file] for file in recipe.source_files}
+        order = [source.path for source in recipe.sources]
+        return fingerprint([order, contents, recipe.cxx_flags, recipe.nvcc_flags, recipe.link_flags])
+
+    @property
+    def hardware(self) -> str:
+        return describe_hardware(self.archs, self.recipe.cpu_level)
+
+    def __str__(self) -> str:
+        return f"{self.op} ({self.hardware})"
+
+
+class Refusal(NamedTuple):
+    """An op that can't be built, for all targets or for some."""
+
+    op: str
+    hardware: str  # empty if for all
+    reason: str
+    is_error: bool
+
+
+class Plan(NamedTuple):
+    cached: list[Record]
+    parts: list[Part]
+    refusals: list[Refusal]
+
+
+class Planner:
+    def __init__(self, order: Order, host: Facts, read_index: Callable[[str], OpIndex]) -> None:
+        self._order = order
+        self._host = host
+        self._index = cache(read_index)
+
+    def without_recipes(self) -> Plan | None:
+        """The plan, if the cache covers the whole order. Seeing that needs no import of torch."""
+        ops, cached = list(self._order.request.ops), {}
+        for op in ops:
+            for target in self._order.targets:
+                if not (record := self._covering(op, target)):
+                    return None
+                cached[record.artifact.id] = record
+                ops += [first for first in record.artifact.manifest.loads_first if first not in ops]
+        return Plan(list(cached.values()), [], [])
+
+    def targets_to_survey(self) -> list[Target]:
+        """Each GPU of a mixed node alone too, to see whether mixing changes the recipe."""
+        targets = self._order.targets
+        return list(dict.fromkeys([*targets, *(alone for target in targets for alone in _singles(target))]))
+
+    def with_recipes(self, survey: Survey) -> Plan:
+        plan = Plan([], [], [])
+        for op, recipes in sorted(survey.recipes.items()):
+            groups: dict[tuple[Recipe, bool], set[Arch]] = defaultdict(set)
+            refused: dict[Target, str] = {}
+            for target in self._order.targets:
+                recipe, alone = recipes[target], [recipes[single] for single in _singles(target)]
+                if record := self._covering(op, target):
+                    plan.cached.extend([record] * (record not in plan.cached))
+                elif reasons := [found for found in (recipe, *alone) if isinstance(found, str)]:
+                    refused[target] = reasons[0]
+                elif isinstance(recipe, Recipe):
+                    mixed = any(found != recipe for found in alone)
+                    groups[recipe, mixed].update(target.gpus if recipe.nvcc_flags else ())
+            for (recipe, mixed), archs in groups.items():
+                plan.parts.extend(self._parts(recipe, mixed, archs))
+            plan.refusals.extend(self._refusals(op, refused))
+        return plan
+
+    def _covering(self, op: str, target: Target) -> Record | None:
+        """A build for just this target. One that merely runs there may be slower or lack features."""
+        want = Want(op, self._order.accelerator)
+        for record in self._usable(op):
+            manifest = record.artifact.manifest
+            needs = manifest.requirements
+            if (
+                needs.cpu_level in (None, target.cpu_level)
+                and (not needs.gpu_code or all(_has(record, arch) for arch in target.gpus))
+                and (len(target.gpus) > 1 or not manifest.provenance.mixed)
+                and not any(identity_misfits(want, self._host, manifest.identity))
+            ):
+                return record
+        return None
+
+    def _usable(self, op: str) -> Iterator[Record]:
+        for record in self._index(op).records:
+            symbols = record.artifact.manifest.requirements.symbols
+            if (self._order.toolchain != "managed" or is_portable(symbols)) and not self._host.distrust(
+                record.artifact
+            ):
+                yield record
+
+    def _parts(self, recipe: Recipe, mixed: bool, archs: set[Arch]) -> Iterator[Part]:
+        inputs = {file: self._host.digest(file) or "" for file in (*recipe.source_files, *recipe.builder_files)}
+        identity = Identity(recipe.op, self._order.accelerator, recipe.builder, self._host.environment, inputs)
+        part = Part(recipe, identity, (), mixed, len(self._index(recipe.op).revoked))
+        shares_a_node = any(len(target.gpus) > 1 for target in self._order.targets)
+        for donor in self._usable(recipe.op):
+            manifest = donor.artifact.manifest
+            covered = {arch for arch in archs if _has(donor, arch)}
+            is_twin = (manifest.provenance.recipe, manifest.provenance.mixed) == (part.recipe_digest, mixed)
+            if is_twin and (covered == archs or (covered and not shares_a_node)):
+                yield part._replace(archs=manifest.requirements.gpu_code, donor=donor)
+                if not (archs := archs - covered):
+                    return
+        yield part._replace(archs=tuple(sorted(archs)))
+
+    def _refusals(self, op: str, refused: dict[Target, str]) -> Iterator[Refusal]:
+        is_total = len(refused) == len(self._order.targets)
+        for reason in dict.fromkeys(refused.values()):
+            targets = [target for target in refused if refused[target] == reason]
+            archs = sorted({arch for target in targets for arch in target.gpus})
+            hardware = f"GPU {format_archs(archs)}" if 0 < len(archs) < len(self._order.archs) else ""
+            hardware = hardware or ("" if is_total else ", ".join(map(str, targets)))
+            yield Refusal(op, hardware, reason, is_total and op in self._order.request.named)
+
+
+def _singles(target: Target) -> list[Target]:
+    return [target._replace(gpus=(arch,)) for arch in target.gpus]
+
+
+def _has(record: Record, arch: Arch) -> bool:
+    needs = record.artifact.manifest.requirements
+    return arch.cubin in needs.cubins and (not arch.ptx or arch.cubin in needs.ptx)

@@ -1,0 +1,158 @@
+"""How an op is compiled for one target, as the target's own DeepSpeed would do it.
+
+Paths in a recipe start with a root's name (`deepspeed/`, `torch/`, `python`, `site/`, `cuda/`, `cutlass/`),
+which the workshop links to the real folder. So recipes are equal across machines, and no space or quote
+in a user's path reaches a compiler.
+"""
+
+import os
+import posixpath
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import BuildError, UsageError
+from ..model import cpu, releases
+from ..model.target import Target
+from ..model.words import Version
+from ..node.catalog import Request
+from ..node.installation import Installation
+from . import flags
+from .flags import Flags
+from .scripts import run_script
+from .sources import Source, mentions, scan
+
+# These would make the recipe depend on the shell that `build` was run from.
+_STEERING_VARIABLES = re.compile(r"DS_.*|TORCH_CUDA_ARCH_LIST|CC|CXX|CUDA_INC_PATH|CUDNN_.*|TORCH_EXTENSION.*")
+
+
+class Recipe(NamedTuple):
+    op: str
+    builder: str
+    builder_files: tuple[str, ...]
+    loads_first: tuple[str, ...]
+    sources: tuple[Source, ...]
+    cxx_flags: Flags
+    nvcc_flags: Flags  # empty if no source is for the GPU
+    link_flags: Flags
+    cpu_level: int | None  # None if the code is the same for every level
+
+    @property
+    def source_files(self) -> list[str]:
+        return sorted({file for source in self.sources for file in source.files})
+
+    @property
+    def uses_cuda(self) -> bool:
+        """Whether it needs a toolkit, if only for the headers."""
+        return bool(self.nvcc_flags) or any(flag.endswith("cuda/include") for flag in self.cxx_flags)
+
+    @property
+    def libraries(self) -> list[str]:
+        return [flag[2:] for flag in self.link_flags if flag.startswith("-l")]
+
+
+class Survey(NamedTuple):
+    recipes: dict[str, dict[Target, Recipe | str]]  # a string says why DeepSpeed refuses
+    python_headers: Path
+
+
+def survey(
+    installation: Installation, accelerator: str, request: Request, targets: Sequence[Target], cuda: Version
+) -> Survey:
+    """The recipes of the requested ops and of those that they load first, for a toolkit of version `cuda`."""
+    release = installation.deepspeed_version
+    borrows = releases.borrows_cuda_builders(release, accelerator)
+    question = {
+        "deepspeed": str(installation.deepspeed),
+        "accelerator": "cuda" if borrows else accelerator,
+        "cuda": cuda if accelerator == "cuda" else None,
+        "ops": request.ops,
+        "everything": request.is_everything and not borrows,
+        "targets": [
+            {
+                "gpus": [releases.gpu_to_pretend(release, arch)[:2] for arch in target.gpus],
+                "cpu_flags": sorted(cpu.features_of(target.cpu_level)),
+            }
+            for target in targets
+        ],
+    }
+    variables = {name: value for name, value in os.environ.items() if not _STEERING_VARIABLES.fullmatch(name)}
+    answer = run_script(installation.python, "capture", question, variables)
+    if not answer["recognised"]:
+        raise UsageError(
+            f"dsprebuild does not recognise the op builder of DeepSpeed {release}, and will not guess. "
+            "Upgrade dsprebuild, or use an earlier DeepSpeed."
+        )
+    roots = {
+        "deepspeed": installation.deepspeed,
+        "torch": installation.torch,
+        "site": installation.torch.parent,
+    }
+    reader = _Reader(installation.deepspeed, {name: str(path) for name, path in roots.items()} | answer["roots"])
+    recipes = {
+        op: {target: reader.read(op, found, target) for target, found in zip(targets, captures, strict=True)}
+        for op, captures in answer["recipes"].items()
+        if op != releases.PLACEHOLDER_OP
+    }
+    for op in set(request.ops) - set(recipes):
+        recipes[op] = dict.fromkeys(targets, f"DeepSpeed offers no such op on the {accelerator} accelerator")
+    return Survey(recipes, Path(answer["roots"]["python"]))
+
+
+class _Reader:
+    """Turns what torch was about to write into a recipe."""
+
+    def __init__(self, deepspeed: Path, roots: Mapping[str, str]) -> None:
+        self._deepspeed = deepspeed
+        # torch quotes paths for the shell in some releases and not in others.
+        self._names = {
+            spelling: name for name, path in roots.items() for spelling in (path, path.replace("'", "'\"'\"'"))
+        }
+        self._roots = re.compile("|".join(map(re.escape, sorted(self._names, key=len, reverse=True))))
+
+    def read(self, op: str, found: Mapping[str, Any], target: Target) -> Recipe | str:
+        if "error" in found:
+            return _plain(found["error"])
+        host, device = self._words(found["cflags"]), self._words(found["cuda_cflags"])
+        if flags.cpu_level_assumed(host) > target.cpu_level:
+            raise BuildError(
+                f"The builder of {op} reads the CPU in a way that dsprebuild does not know, so its binary "
+                "could be wrong for the target. Upgrade dsprebuild, or use an earlier DeepSpeed."
+            )
+        includes = [self._inside(flag[2:]) for flag in host if flag.startswith("-Ideepspeed/")]
+        try:
+            sources = tuple(scan(self._deepspeed, self._inside(file), includes) for file in found["sources"])
+        except FileNotFoundError as error:
+            return f"this DeepSpeed was installed without {error.filename}; install it again"
+        reads_bf16 = any(mentions(self._deepspeed, source.files, *flags.BF16_WORDS) for source in sources)
+        cxx_flags, nvcc_flags = (
+            flags.for_compiling(given, host, target.cpu_level, reads_bf16=reads_bf16) for given in (host, device)
+        )
+        return Recipe(
+            op=op,
+            builder=found["builder"],
+            builder_files=tuple(map(self._inside, found["builder_files"])),
+            loads_first=tuple(found["loads_first"]),
+            sources=sources,
+            cxx_flags=cxx_flags,
+            nvcc_flags=nvcc_flags if any(source.is_cuda for source in sources) else (),
+            link_flags=flags.for_linking(self._words(found["ldflags"])),
+            cpu_level=target.cpu_level if flags.depends_on_cpu(host) else None,
+        )
+
+    def _named(self, text: str) -> str:
+        return self._roots.sub(lambda root: self._names[root[0]], text)
+
+    def _words(self, fragments: list[str]) -> list[str]:
+        return [word for fragment in fragments for word in shlex.split(self._named(fragment))]
+
+    def _inside(self, path: str) -> str:
+        return posixpath.normpath(self._named(path)).removeprefix("deepspeed/")
+
+
+def _plain(message: str) -> str:
+    """DeepSpeed's reason, without the sentence that it wraps every reason in."""
+    reason = re.sub(r"^Unable to JIT load .*? issue\. ", "", " ".join(message.split()))
+    return "DeepSpeed finds it incompatible with this environment" if reason == "None" else reason.rstrip(".")

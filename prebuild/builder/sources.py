@@ -1,0 +1,62 @@
+"""Following `#include` lines through DeepSpeed's sources, with no compiler.
+
+Every branch of an `#if` is followed, so the result may name too many files but never too few.
+"""
+
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+TORCH_HEADER = "torch/extension.h"
+_DIRECTIVE = re.compile(r'(?m)^[ \t]*#[ \t]*(?:include[ \t]*[<"]([^>"\n]+)[>"]|define[ \t]+(\w+))')
+_HARMLESS_MACROS = re.compile(r"NOMINMAX|\w+_H(PP)?_*")
+
+
+class Source(NamedTuple):
+    """A file to compile. Paths are relative to the `deepspeed` package."""
+
+    path: str
+    files: tuple[str, ...]  # itself, and the headers of DeepSpeed's that it includes
+    outside_headers: frozenset[str]
+    starts_with_torch: bool  # it includes torch's header before it defines anything that could affect it
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.path.endswith(".cu")
+
+
+def scan(root: Path, path: str, include_folders: Sequence[str]) -> Source:
+    files = [path]
+
+    def walk(file: str) -> Iterator[tuple[str, str]]:
+        """The outside headers and the macros, in the preprocessor's order."""
+        for header, macro in _DIRECTIVE.findall(text_of(root / file)):
+            folders = [posixpath.dirname(file), *include_folders] if header else []
+            candidates = [posixpath.normpath(f"{folder}/{header}") for folder in folders]
+            found = next((candidate for candidate in candidates if (root / candidate).is_file()), None)
+            if found is None:
+                yield header, macro
+            elif found not in files:
+                files.append(found)
+                yield from walk(found)
+
+    events = list(walk(path))
+    telling = (
+        header
+        for header, macro in events
+        if header == TORCH_HEADER or (macro and not _HARMLESS_MACROS.fullmatch(macro))
+    )
+    outside = frozenset(header for header, _ in events if header)
+    return Source(path, tuple(sorted(files)), outside, next(telling, None) == TORCH_HEADER)
+
+
+def mentions(root: Path, files: Sequence[str], *words: str) -> bool:
+    return any(word in text_of(root / file) for file in files for word in words)
+
+
+@cache
+def text_of(file: Path) -> str:
+    return file.read_text("utf-8", errors="replace")

@@ -1,0 +1,119 @@
+"""A compiler and a CUDA toolkit, and finding the host's."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+from ...model.wheel import is_portable
+from ...model.words import Version, dotted, parse_version
+from ...node import elf
+
+
+class Compiler(NamedTuple):
+    path: Path
+    version: Version
+    runtime: Path | None = None  # for the managed compiler: a folder with a libstdc++ that needs little
+
+    @property
+    def is_managed(self) -> bool:
+        return self.runtime is not None
+
+    def __str__(self) -> str:
+        return f"g++ {dotted(self.version)} ({'managed' if self.is_managed else 'system'})"
+
+    def ask(self, *arguments: str) -> str:
+        return output_of(self.path, *arguments)
+
+    def include_folders(self) -> list[Path]:
+        """Where it looks for headers by itself."""
+        listing = self.ask("-xc++", "-E", "-v", os.devnull).partition("#include <...>")[2]
+        return [Path(line[1:]) for line in listing.partition("End of")[0].splitlines() if line.startswith(" /")]
+
+    def library(self, filename: str) -> Path | None:
+        found = Path(self.ask(f"-print-file-name={filename}").strip())
+        return found if found.is_absolute() else None
+
+    def gives_portable_binaries(self) -> bool:
+        """Whether the libraries that it links are old enough. Red Hat's toolsets link a script."""
+        runtime = self.library("libstdc++.so.6")
+        symbols = elf.defined_versions(runtime) if runtime else {}
+        # 3.4.25, which RHEL 8 has, adds one function that no op calls.
+        glibcxx = (3, 4, 24) if symbols.get("GLIBCXX") == (3, 4, 25) else symbols.get("GLIBCXX", ())
+        glibc = parse_version((os.confstr("CS_GNU_LIBC_VERSION") or "").removeprefix("glibc "))
+        return is_portable({"GLIBC": glibc, "GLIBCXX": glibcxx})
+
+
+class Toolkit(NamedTuple):
+    nvcc: Path
+    release: Version  # such as (12, 4, 131)
+    headers: Path
+    library_folders: tuple[Path, ...]
+    is_managed: bool = False
+
+    @property
+    def version(self) -> Version:
+        return self.release[:2]
+
+    def __str__(self) -> str:
+        return f"nvcc {dotted(self.release)} ({'managed' if self.is_managed else 'system'})"
+
+
+def output_of(program: Path, *arguments: str) -> str:
+    """All that a program prints, or nothing if it can't be run."""
+    try:
+        return subprocess.run(
+            [program, *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, "LC_ALL": "C"},
+            errors="surrogateescape",
+            timeout=60,
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+
+
+def compiler_at(path: Path) -> Compiler | None:
+    """None unless it is a working g++."""
+    macros = dict(re.findall(r"#define (\w+) (\S+)", output_of(path, "-xc++", "-dM", "-E", os.devnull)))
+    if "__GNUG__" not in macros or "__clang__" in macros:
+        return None
+    return Compiler(path, tuple(int(macros[f"__GNUC{part}__"]) for part in ("", "_MINOR", "_PATCHLEVEL")))
+
+
+def host_compilers() -> list[Compiler]:
+    """The one that CXX names or, without it, every g++ on the PATH, the default first."""
+    named = os.environ.get("CXX", "").split()[-1:]  # the last word, for `ccache g++`
+    whole = shutil.which(os.environ.get("CXX", ""))
+    names = [whole] if whole else named or ["g++", "c++", *(f"g++-{major}" for major in range(16, 6, -1))]
+    paths = [Path(os.path.abspath(path)) for name in names if (path := shutil.which(name))]
+    unique = {path.resolve(): path for path in reversed(paths)}
+    return [found for path in paths if path in unique.values() and (found := compiler_at(path))]
+
+
+def toolkit_at(nvcc: Path) -> Toolkit | None:
+    """Asks nvcc where its files are: it may be a wrapper, and Debian's has no root folder at all."""
+    release = re.search(r"release [0-9.]+, V([0-9.]+)", output_of(nvcc, "--version"))
+    if not release:
+        return None
+    told = re.findall(r"(?m)^#\$ (?:TOP|_HERE_)=(.*)$", output_of(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull))
+    homes = [Path(os.path.normpath(folder)) for folder in told]
+    homes += [home.parent for home in homes] + [nvcc.parent.parent, Path("/usr")]
+    roots = [home / part for home in homes for part in ("targets/x86_64-linux", "")]
+    root = next((root for root in roots if (root / "include/cuda_runtime.h").is_file()), nvcc.parent.parent)
+    folders = [root / lib / stubs for lib in ("lib64", "lib/x86_64-linux-gnu", "lib") for stubs in ("", "stubs")]
+    return Toolkit(nvcc, parse_version(release[1]), root / "include", tuple(filter(Path.is_dir, folders)))
+
+
+def host_toolkits() -> list[Toolkit]:
+    """The one that CUDA_HOME names or, without it, those on the PATH and in /usr/local."""
+    if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
+        paths = [Path(home, "bin/nvcc").absolute()]
+    else:
+        paths = [Path(os.path.abspath(path)) for path in [shutil.which("nvcc")] if path]
+        paths += sorted(Path("/usr/local").glob("cuda*/bin/nvcc"))
+    return [found for path in paths if (found := toolkit_at(path))]
