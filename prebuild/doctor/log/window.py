@@ -29,9 +29,7 @@ _LABEL = (
 _LABELS = re.compile(rb"\n *(?:(?:%b) *)+" % _LABEL)
 
 # Colour codes also arrive with their escape character spelled out, or without it.
-_SPELLED_ESCAPES = [
-    f"{escape}[".encode() for escape in ("^[", "\u241b", "\ufffd", r"\x1b", r"\033", r"\u001b", "#033")
-]
+_SPELLED_ESCAPES = [f"{escape}[".encode() for escape in ("^[", "\u241b", "\ufffd", r"\x1b", r"\033", r"\u001b", "#033")]
 _ESCAPES = re.compile(rb"\x1b(?:\[[0-9;?]{0,40}[@-~]|\][^\a\x1b\r\n]{0,999}(?:\a|\x1b\\)|\(B)")
 _BARE_COLOURS = re.compile(rb"\[(?:\d\d?(?:;\d{1,3}){0,9}m(?!s\]|in\])(?:\[K)?|m\[K)")
 

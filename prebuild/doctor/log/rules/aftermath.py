@@ -28,8 +28,7 @@ SUSPECTS = (
         Role.SUSPECT,
         ("Skip pre-compile of incompatible {op};", "Unable to pre-compile {op}"),
         summary="pip was asked to build {op} and could not. It may still have reported success.",
-        fix="Install what the warnings before this line ask for, and reinstall DeepSpeed with "
-        "--no-cache-dir.",
+        fix="Install what the warnings before this line ask for, and reinstall DeepSpeed with --no-cache-dir.",
     ),
     Rule(
         "stale-lock",
@@ -57,8 +56,7 @@ SUSPECTS = (
         "triton-cache",
         Role.SUSPECT,
         ("matmul_ext_update_autotune_table",),
-        summary="DeepSpeed hung or failed at exit while saving Triton's cache, as it does on a network "
-        "filesystem.",
+        summary="DeepSpeed hung or failed at exit while saving Triton's cache, as it does on a network filesystem.",
         fix="Set TRITON_CACHE_DIR to a node-local folder that exists.",
         prebuilding_helps=False,
     ),

@@ -10,8 +10,7 @@ TOOLCHAIN = (
             "CUDA_HOME does not exist, unable to compile CUDA op(s)",
             "No such file or directory: '{path}/bin/nvcc'",
         ),
-        summary="`import deepspeed` looks for nvcc on a node that has a GPU, and this one has no CUDA "
-        "toolkit.",
+        summary="`import deepspeed` looks for nvcc on a node that has a GPU, and this one has no CUDA toolkit.",
         fix="Install a CUDA toolkit and set CUDA_HOME (in a container, use a -devel image), or "
         "upgrade DeepSpeed to 0.19.5 or later.",
         needs=("probing-at-import",),
@@ -25,8 +24,7 @@ TOOLCHAIN = (
             "CUDA_HOME environment variable is not set. Please set it",
         ),
         summary="No CUDA toolkit was found.",
-        fix="Install the toolkit of torch's CUDA version (`torch.version.cuda`) and set CUDA_HOME to "
-        "its root.",
+        fix="Install the toolkit of torch's CUDA version (`torch.version.cuda`) and set CUDA_HOME to its root.",
     ),
     Rule(
         "no-nvcc",
@@ -50,8 +48,7 @@ TOOLCHAIN = (
             "mismatches the version that was used to compile PyTorch ({version})",
         ),
         summary="The CUDA toolkit is not the version that torch was built with, {version}.",
-        fix="Point CUDA_HOME at a CUDA {version} toolkit, or install a torch built for the toolkit "
-        "that you have.",
+        fix="Point CUDA_HOME at a CUDA {version} toolkit, or install a torch built for the toolkit that you have.",
     ),
     Rule(
         "no-ninja",
@@ -176,8 +173,7 @@ TOOLCHAIN = (
             "linker input file not found: No such file",
         ),
         summary="The compiler took part of a flag for a file name. A space in a path does that.",
-        fix="Keep the environment, CUDA_HOME and TORCH_EXTENSIONS_DIR in paths of plain letters with "
-        "no spaces.",
+        fix="Keep the environment, CUDA_HOME and TORCH_EXTENSIONS_DIR in paths of plain letters with no spaces.",
         needs=("build-failed", "step-failed", "ninja-stopped"),
     ),
 )
@@ -202,8 +198,7 @@ HEADERS_AND_LIBRARIES = (
         Role.CAUSE,
         ("{fatal} Python.h",),
         summary="Python.h is missing: Python's headers are not installed.",
-        fix="Install them for this Python's version (`apt install python3.X-dev`, `dnf install "
-        "python3.X-devel`).",
+        fix="Install them for this Python's version (`apt install python3.X-dev`, `dnf install python3.X-devel`).",
     ),
     Rule(
         "no-cuda-headers",
@@ -227,8 +222,7 @@ HEADERS_AND_LIBRARIES = (
         Role.CAUSE,
         ("cannot find {cuda_link}",),
         summary="The linker cannot find the CUDA library {library}.",
-        fix="Add the toolkit's library folder to LIBRARY_PATH. conda keeps it in lib, and DeepSpeed "
-        "looks in lib64.",
+        fix="Add the toolkit's library folder to LIBRARY_PATH. conda keeps it in lib, and DeepSpeed looks in lib64.",
     ),
     # Importing DeepSpeed prints these wherever libaio is absent, also in jobs that never use it.
     Rule(
@@ -252,8 +246,7 @@ SURROUNDINGS = (
             "Permission denied: '{path}/.cache'",
             "Read-only file system: '{path}/.cache'",
         ),
-        summary="The folder for JIT builds cannot be written: the home is read-only, or the folder is "
-        "another user's.",
+        summary="The folder for JIT builds cannot be written: the home is read-only, or the folder is another user's.",
         fix="Set TORCH_EXTENSIONS_DIR to a folder of your own.",
         needs=("torch-extension-code",),
     ),

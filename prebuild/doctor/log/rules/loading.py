@@ -7,8 +7,7 @@ LOADING = (
         "old-libstdcxx",
         Role.CAUSE,
         ("version `GLIBCXX_{version}' not found (required by {path}{op_file}",),
-        summary="The libstdc++ in use lacks GLIBCXX_{version}: it is older than the compiler that built "
-        "{op}.",
+        summary="The libstdc++ in use lacks GLIBCXX_{version}: it is older than the compiler that built {op}.",
         fix="Update the environment's copy: `conda install -c conda-forge libstdcxx-ng`.",
     ),
     Rule(
@@ -24,16 +23,14 @@ LOADING = (
         Role.CAUSE,
         ("version `GLIBC_{version}' not found (required by {path}{op_file}",),
         summary="{op} needs glibc {version}: it was built on a newer system than the node's.",
-        fix="Build it on the oldest system that runs it; first delete the op's folder under "
-        "~/.cache/torch_extensions.",
+        fix="Build it on the oldest system that runs it; first delete the op's folder under ~/.cache/torch_extensions.",
     ),
     Rule(
         "missing-library",
         Role.CAUSE,
         ("ImportError: {library}: cannot open shared object file",),
         summary="The op needs {library}, which the node lacks.",
-        fix="Install it, or add its folder to LD_LIBRARY_PATH. If it is of another CUDA than torch's, "
-        "rebuild the op.",
+        fix="Install it, or add its folder to LD_LIBRARY_PATH. If it is of another CUDA than torch's, rebuild the op.",
         needs=("deepspeed-loader-code", "op-loading"),
     ),
     Rule(
@@ -92,8 +89,7 @@ RUNNING = (
         "illegal-instruction",
         Role.CAUSE,
         ("Illegal instruction", "Signal 4 (SIGILL)", "Signals.SIGILL", "exits with return code = -4"),
-        summary="Code built for a newer CPU ran on an older one. DeepSpeed builds its CPU ops with "
-        "-march=native.",
+        summary="Code built for a newer CPU ran on an older one. DeepSpeed builds its CPU ops with -march=native.",
         fix="Give each kind of node its own TORCH_EXTENSIONS_DIR, or build on the oldest CPU.",
     ),
     Rule(

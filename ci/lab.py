@@ -1,0 +1,99 @@
+"""The real environments that the tests, the version matrix and the benchmarks work with.
+
+They take gigabytes, so they are made once, in `$DSPREBUILD_LAB` (default: /var/tmp/dsprebuild-ci), and reused.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(os.environ.get("DSPREBUILD_LAB", "/var/tmp/dsprebuild-ci"))
+CHECKOUT = Path(__file__).resolve().parent.parent
+BUILD_DIR = ROOT / "build"  # dsprebuild's toolchains and objects
+
+ENVIRONMENTS = {
+    "cpu": ("3.11", ["torch==2.13.0+cpu", "deepspeed==0.20.3", "numpy"]),
+    "cu117": ("3.10", ["torch==2.0.1", "deepspeed==0.9.2", "numpy<2", "pydantic<2", "setuptools<70"]),
+    "cu124": ("3.10", ["torch==2.5.1", "deepspeed==0.15.4", "numpy<2"]),
+    "cu130": ("3.11", ["torch==2.14.1", "deepspeed==0.20.3", "numpy"]),
+}
+
+
+def run(*command, **options):
+    return subprocess.run([str(word) for word in command], check=True, **options)
+
+
+def uv(*arguments):
+    run(sys.executable, "-m", "uv", "--quiet", *arguments, env={"UV_SYSTEM_CERTS": "1", **os.environ})
+
+
+def once(folder, make):
+    """`folder`, after `make(folder)` has succeeded in this run or an earlier one."""
+    if not (folder / ".complete").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        make(folder)
+        (folder / ".complete").touch()
+    return folder
+
+
+def conda_package(spec):
+    """The prefix of a program from conda-forge, such as `minio-server`."""
+    from dsprebuild.builder.toolchain.conda import Conda
+    from dsprebuild.settings import load_settings
+
+    conda = Conda(load_settings(None)._replace(build_dir=BUILD_DIR), print)
+    return conda.install(spec.replace(" ", "-").rstrip(".*"), [spec])
+
+
+def interpreter(version):
+    """The system's where it has that version, since every user can run it; otherwise conda-forge's."""
+    system = Path(f"/usr/bin/python{version}")
+    return system if system.exists() else conda_package(f"python {version}.*") / "bin/python"
+
+
+def environment(name):
+    """The prefix of an environment with torch and DeepSpeed, and nothing of ours. Don't change it."""
+    version, requirements = ENVIRONMENTS[name]
+
+    def make(prefix):
+        run(interpreter(version), "-m", "venv", prefix)
+        pip = [prefix / "bin/python", "-m", "pip", "install", "--quiet"]
+        try:
+            run(*pip, *requirements)
+        except subprocess.CalledProcessError:  # an index without torch's CPU builds
+            run(*pip, *(requirement.removesuffix("+cpu") for requirement in requirements))
+
+    return once(ROOT / "envs" / name, make)
+
+
+def site_packages(prefix):
+    return next(prefix.glob("lib/python3*/site-packages"))
+
+
+def clone(base, prefix, *, copy=()):
+    """A new environment that has `base`'s packages as links, in a moment. Those in `copy` may be edited."""
+    run(base / "bin/python", "-m", "venv", "--without-pip", prefix)
+    for entry in site_packages(base).iterdir():
+        if entry.name in copy:
+            shutil.copytree(entry, site_packages(prefix) / entry.name)
+        elif entry.name != "__pycache__":
+            (site_packages(prefix) / entry.name).symlink_to(entry)
+    for script in ("deepspeed", "ds_report", "pip", "torchrun"):
+        body = (base / "bin" / script).read_text().partition("\n")[2]
+        (prefix / "bin" / script).write_text(f"#!{prefix}/bin/python\n{body}")
+        (prefix / "bin" / script).chmod(0o755)
+    return prefix
+
+
+def build_wheel(folder):
+    """The checkout as a wheel."""
+    uv("build", "--wheel", "--python", sys.executable, "--out-dir", folder, CHECKOUT)
+    return next(folder.glob("dsprebuild-*.whl"))
+
+
+def install(prefix, *requirements):
+    uv("pip", "install", "--link-mode=copy", "--python", prefix / "bin/python", *requirements)
+    return prefix

@@ -1,0 +1,69 @@
+"""The command line. A command parses, calls and prints; heavy imports wait inside the one that needs them."""
+
+import os
+import signal
+import sys
+from importlib import import_module
+
+import click
+
+from ..errors import DsprebuildError
+from ..model.words import suggestion
+
+# Each command's module, in the order of the help page.
+_COMMANDS = {
+    "build": "build",
+    **dict.fromkeys(["status", "fetch"], "node"),
+    **dict.fromkeys(["pin", "init"], "install"),
+    "doctor": "doctor",
+    **dict.fromkeys(["list", "verify", "copy", "revoke", "gc", "keygen"], "upkeep"),
+    "serve": "serve",
+    "slurm": "slurm",
+}
+
+
+class _Commands(click.Group):
+    """Imports only the command that is run."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            if ctx.resilient_parsing:  # shell completion
+                return None
+            ctx.fail(f"No such command {cmd_name!r}. {suggestion(cmd_name, _COMMANDS)}")
+        members = vars(import_module(f".{_COMMANDS[cmd_name]}", __name__)).values()
+        return next(member for member in members if isinstance(member, click.Command) and member.name == cmd_name)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="dsprebuild")
+def dsprebuild() -> None:
+    """Compile DeepSpeed's ops once, so that no node compiles at train time.
+
+    \b
+    Examples:
+      dsprebuild build --arch '7.0;7.5;8.0' --cache /shared/ops
+      dsprebuild init --cache /shared/ops
+      dsprebuild status
+      dsprebuild doctor --log slurm-1234.out
+    """
+
+
+def main() -> None:
+    """Exits with 0 when done, 1 on a failure or a miss, and 2 on bad usage."""
+    # A scheduler's SIGTERM then cleans up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        dsprebuild(prog_name="dsprebuild")
+    except DsprebuildError as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(error.exit_status)
+    except OSError as error:
+        where = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, str | bytes | os.PathLike) else ""
+        click.echo(
+            f"Error: {error.strerror or error}{where}. Check the path, its rights and the free space.",
+            err=True,
+        )
+        sys.exit(1)

@@ -1,0 +1,147 @@
+"""`dsprebuild build`."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..errors import UsageError, needing_extra
+from ..model.cpu import level_name
+from ..model.gpu import format_archs, parse_archs
+from ..model.target import Target, combine
+from ..model.words import count
+from ..node.catalog import resolve_request
+from ..node.cpuid import cpu_level
+from ..node.gpus import find_gpus
+from ..settings import Settings
+from . import options
+from .output import artifact_json, print_json, say, table
+
+if TYPE_CHECKING:
+    from ..builder.build import Outcome
+    from ..builder.order import Order
+
+_DEFAULT_LEVELS = (3, 4)
+
+
+@click.command()
+@options.ops
+@options.hardware
+@options.python
+@options.cache
+@click.option(
+    "--toolchain",
+    type=click.Choice(["auto", "system", "managed"], case_sensitive=False),
+    default="auto",
+    help="system never downloads, and honours CUDA_HOME and CXX. managed installs from conda-forge.",
+)
+@click.option("--dry-run", is_flag=True, help="Print the plan and stop.")
+@click.option("-j", "--jobs", type=click.IntRange(1), help="Compilers at once. Default: by cores and memory.")
+@options.as_json
+def build(toolchain: str, dry_run: bool, jobs: int | None, as_json: bool, **given: Any) -> None:
+    """Compile what the cache lacks, check it and publish it. No GPU is needed.
+
+    Without --ops it takes the training set. Without --arch: TORCH_CUDA_ARCH_LIST, else the visible GPUs.
+
+    \b
+    Examples:
+      dsprebuild build --arch '7.0;7.5;8.0'
+      dsprebuild build --arch H100 --from-config ds_config.json --cache s3://bucket/ops
+      dsprebuild build --python /opt/train/bin/python --arch A100 --ops all --dry-run
+    """
+    from ..builder.order import Order
+
+    scope = options.scope_of(**given)
+    request = scope.request or resolve_request(scope.installation, scope.accelerator, None)
+    order = Order(scope.installation, scope.accelerator, request, _targets(scope), toolchain, jobs)
+    outcome = run_order(order, scope.settings, dry_run=dry_run)
+    report = outcome_json(order, outcome, scope.settings, dry_run=dry_run)
+    if as_json:
+        print_json(**report)
+    else:
+        print_outcome(outcome, report["install"], dry_run=dry_run)
+    raise SystemExit(not outcome.succeeded)
+
+
+def _targets(scope: options.Scope) -> tuple[Target, ...]:
+    levels = scope.levels or tuple(sorted({*_DEFAULT_LEVELS, cpu_level()}))
+    archs, mixed = scope.archs, scope.mixed
+    if scope.accelerator == "cuda" and not archs:
+        listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
+        if listed and listed != "native":
+            try:
+                archs = parse_archs(listed)
+            except UsageError as error:
+                raise UsageError(f"TORCH_CUDA_ARCH_LIST: {error}") from None
+        else:
+            archs, mixed = find_gpus().archs, True
+        if not archs:
+            raise UsageError(
+                "No GPU is visible here, so say which to build for, as in --arch '7.0;7.5;8.0' or --arch A100. "
+                "For nodes without GPUs, use --accelerator cpu."
+            )
+    return combine(levels, archs, mixed=mixed)
+
+
+def run_order(order: "Order", settings: Settings, *, dry_run: bool) -> "Outcome":
+    from ..cache.storage.location import without_credentials
+
+    with needing_extra("build", "`dsprebuild build`"):
+        from ..builder.build import Build
+        from .display import showing_progress
+
+        with showing_progress(shows_plan=not dry_run) as progress:
+            job = Build(order, settings, progress, dry_run=dry_run)
+            levels = ",".join(map(level_name, sorted({target.cpu_level for target in order.targets})))
+            gpus = f"GPU {format_archs(order.archs)}, " if order.archs else ""
+            progress.note(
+                f"Environment: {order.installation} ({order.installation.python})\n"
+                f"Targets:     {order.accelerator} accelerator, {gpus}CPU {levels}\n"
+                f"Cache:       {without_credentials(settings.cache)}"
+            )
+            try:
+                return job.run()
+            except KeyboardInterrupt:
+                progress.note("Interrupted. What was compiled is kept: the same command goes on from there.")
+                raise SystemExit(1) from None
+
+
+def outcome_json(order: "Order", outcome: "Outcome", settings: Settings, *, dry_run: bool) -> dict[str, Any]:
+    from ..cache.pins import install_command, pins_of
+    from ..cache.reader import Cache
+
+    cache, records = Cache.open(settings), [*outcome.plan.cached, *outcome.published]
+    return {
+        "python": order.installation.python,
+        "cached": [artifact_json(record.artifact) for record in outcome.plan.cached],
+        "planned": [
+            {"op": part.op, "hardware": part.hardware, "compiles": not part.donor} for part in outcome.plan.parts
+        ],
+        "published": [artifact_json(record.artifact) for record in outcome.published],
+        "refused": [refusal._asdict() for refusal in outcome.plan.refusals],
+        "failed": [{"op": part.op, "hardware": part.hardware, "reason": reason} for part, reason in outcome.failures],
+        "log": outcome.log,
+        "install": install_command(cache, pins_of(cache, records)) if records and not dry_run else None,
+    }
+
+
+def print_outcome(outcome: "Outcome", install: str | None, *, dry_run: bool) -> None:
+    from .display import plan_table, refusal_line
+
+    if dry_run:
+        click.echo(plan_table(outcome.plan) or "There is nothing to build.")
+    elif outcome.published:
+        click.echo(f"Published {count(len(outcome.published), 'build')}:")
+        manifests = [record.artifact.manifest for record in outcome.published]
+        rows = [(each.identity.op, each.requirements.hardware, each.provenance.proof) for each in manifests]
+        click.echo(table(sorted(rows), indent="  "))
+    elif outcome.succeeded:
+        click.echo(f"Nothing to compile: the cache has {count(len(outcome.plan.cached), 'build')} for this.")
+    if install:
+        click.echo(f"Nodes that read this cache need nothing more. To put the ops into an environment:\n{install}")
+    for refusal in outcome.plan.refusals:
+        say("Error: " * refusal.is_error + refusal_line(refusal))
+    for part, reason in outcome.failures:
+        say(f"Error: {part} was not built: {reason}")
+    if outcome.failures and outcome.log:
+        say(f"The compilers' full output is in {outcome.log}.")

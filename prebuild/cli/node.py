@@ -1,0 +1,100 @@
+"""`dsprebuild status` and `dsprebuild fetch`."""
+
+from typing import Any
+
+import click
+
+from ..model.target import combine
+from ..node.catalog import training_ops
+from ..node.coverage import Answer, fetch_ops, look_up, usual_ops
+from ..node.facts import Description, Node
+from ..node.supply import Supply
+from ..settings.keys import read_trusted_keys
+from . import options
+from .output import artifact_json, print_json, say, table
+
+
+@click.command()
+@options.ops
+@options.hardware
+@options.python
+@options.cache
+@options.store
+@options.as_json
+def status(as_json: bool, **given: Any) -> None:
+    """Show what this node would load for each op, or why nothing. Exits with 1 on a miss.
+
+    --arch and --cpu describe other nodes. Without --ops, it checks the ops that were built for this
+    environment.
+
+    \b
+    Examples:
+      dsprebuild status
+      dsprebuild status --arch 8.6 --cpu x86-64-v3 --ops fused_adam,cpu_adam
+    """
+    scope = options.scope_of(**given)
+    supplies = supplies_for(scope)
+    ops = scope.request.ops if scope.request else usual_ops(supplies[0], scope.accelerator)
+    answers = [answer for supply in supplies for answer in look_up(supply, scope.accelerator, ops)]
+    if not as_json:
+        say(f"{scope.installation}, {scope.accelerator} accelerator, cache {supplies[0].cache}")
+        unbuilt = [op for op in training_ops(scope.installation, scope.accelerator) if op not in ops]
+        if unbuilt and not scope.request:
+            say(f"Not built, so a job that needs one would fail: {', '.join(unbuilt)}")
+    _report(answers, as_json)
+
+
+@click.command()
+@options.ops
+@options.python
+@options.cache
+@options.store
+@options.as_json
+def fetch(as_json: bool, **given: Any) -> None:
+    """Put this node's matching ops into its store, and drop revoked ones. Exits with 1 on a miss.
+
+    Without --ops, it takes all that were built for this environment. Jobs fetch by themselves when they
+    have to; this does it ahead of them.
+
+    \b
+    Examples:
+      dsprebuild fetch
+      dsprebuild fetch --ops fused_adam --store /local/ops
+    """
+    scope = options.scope_of(**given)
+    [supply] = supplies_for(scope)
+    ops = scope.request.ops if scope.request else usual_ops(supply, scope.accelerator)
+    _report(fetch_ops(supply, scope.accelerator, ops), as_json)
+
+
+def supplies_for(scope: options.Scope) -> list[Supply]:
+    """One for this node or, if others are described, one for each. Our stores mean nothing to those."""
+    keys = read_trusted_keys(scope.settings.trusted_keys)
+    if not scope.archs and not scope.levels:
+        return [Supply(scope.settings, Node(scope.installation, keys), say)]
+    targets = combine(scope.levels or (0,), scope.archs, mixed=scope.mixed)
+    nodes = [Node(scope.installation, keys, Description(gpus or None, level or None)) for level, gpus in targets]
+    return [Supply(scope.settings, node, say, stores=[]) for node in nodes]
+
+
+def answer_json(answer: Answer) -> dict[str, object]:
+    artifact = answer.artifact and artifact_json(answer.artifact)
+    return {**answer._asdict(), "hit": bool(artifact), "artifact": artifact}
+
+
+def _report(answers: list[Answer], as_json: bool) -> None:
+    if as_json:
+        print_json(ops=[answer_json(answer) for answer in answers])
+    elif answers:
+        click.echo(table([("OP", "NODE", "RESULT", "DETAILS"), *map(_row, answers)]))
+        for cure in dict.fromkeys(answer.cure for answer in answers if answer.cure):
+            say(cure)
+    raise SystemExit(not all(answer.artifact for answer in answers))
+
+
+def _row(answer: Answer) -> tuple[str, ...]:
+    if not answer.artifact:
+        return answer.op, answer.node, "miss", answer.reason
+    manifest = answer.artifact.manifest
+    details = f"{answer.artifact.id} ({manifest.requirements.hardware}; {manifest.provenance.proof})"
+    return answer.op, answer.node, "hit", f"{details} in the {answer.source}"

@@ -1,0 +1,92 @@
+"""The options that several commands share, and what they come to."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import click
+
+from ..errors import UsageError
+from ..model.cpu import parse_levels
+from ..model.gpu import Arch, parse_archs
+from ..model.target import ACCELERATORS
+from ..node.catalog import Request, resolve_request
+from ..node.installation import Installation
+from ..settings import Settings, load_settings
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+python = click.option("--python", metavar="PATH", help="The training environment's Python. Default: our own.")
+cache = click.option("--cache", metavar="LOCATION", help="A directory, or a file://, s3:// or http(s):// URL.")
+store = click.option("--store", metavar="DIR", help="Where this node keeps unpacked ops.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+ops = together(
+    click.option("--ops", metavar="LIST", multiple=True, help="Op names such as fused_adam,cpu_adam, or all."),
+    click.option("--from-config", metavar="FILE", help="Take the ops that this DeepSpeed configuration needs."),
+    click.option(
+        "--accelerator",
+        type=click.Choice(ACCELERATORS, case_sensitive=False),
+        help="Default: DS_ACCELERATOR, else cuda for a CUDA torch.",
+    ),
+)
+hardware = together(
+    click.option("--arch", metavar="LIST", multiple=True, help="GPU archs, quoted: '7.0;8.0', A100, 9.0a, 12.0+PTX."),
+    click.option("--cpu", metavar="LIST", multiple=True, help="CPU levels, such as x86-64-v3,x86-64-v4."),
+    click.option("--mixed", is_flag=True, help="The archs sit together in one node."),
+)
+
+
+class Scope(NamedTuple):
+    """The environment, ops and hardware that a command is about. What was not given is None or empty."""
+
+    installation: Installation
+    settings: Settings
+    accelerator: str
+    request: Request | None
+    archs: tuple[Arch, ...]
+    levels: tuple[int, ...]
+    mixed: bool
+
+
+def scope_of(
+    *,
+    python: str | None,
+    cache: str | None,
+    ops: tuple[str, ...],
+    from_config: str | None,
+    accelerator: str | None,
+    store: str | None = None,
+    arch: tuple[str, ...] = (),
+    cpu: tuple[str, ...] = (),
+    mixed: bool = False,
+) -> Scope:
+    archs = parse_archs(" ".join(arch)) if arch else ()
+    levels = parse_levels(" ".join(cpu)) if cpu else ()
+    if archs and accelerator == "cpu":
+        raise UsageError("--arch names GPUs, and --accelerator cpu uses none. Leave out one of the two.")
+    installation = Installation.probe(python)
+    accelerator = accelerator or ("cuda" if archs else os.environ.get("DS_ACCELERATOR"))
+    accelerator = accelerator or installation.default_accelerator
+    installation.require_support(accelerator)
+    request = None
+    if ops or from_config is not None:
+        request = resolve_request(installation, accelerator, " ".join(ops) if ops else None, from_config)
+    settings = load_settings(installation.prefix, cache=cache, store=store)
+    return Scope(installation, settings, accelerator, request, archs, levels, mixed)
+
+
+def settings_of(python: str | None, **flags: object) -> Settings:
+    """For commands that need no torch. `--python` then only says whose configuration file to read."""
+    return load_settings(Installation.probe(python).prefix if python else Path(sys.prefix), **flags)

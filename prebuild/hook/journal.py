@@ -1,0 +1,63 @@
+"""Telling what was loaded and what was not: on standard error, and in the audit log."""
+
+import os
+import sys
+import time
+
+from ..errors import DsprebuildError, MissError
+from ..model import document, releases
+from ..model.selection import Want
+from ..node.store import Held
+from ..settings import Settings
+
+
+def say(message: str) -> None:
+    sys.stderr.write(f"dsprebuild: {message}\n")  # one write, so that ranks don't split each other's lines
+
+
+class Journal:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def loaded(self, held: Held) -> None:
+        artifact = held.artifact
+        if self._settings.log == "info":
+            say(f"loaded {artifact} from the {held.source} at {held.binary}")
+        sha256 = artifact.manifest.files[artifact.manifest.binary].sha256
+        self._append(
+            "load",
+            artifact.op,
+            artifact=artifact.id,
+            source=held.source,
+            file=str(held.binary),
+            sha256=sha256,
+        )
+
+    def failed(self, want: Want, error: DsprebuildError, *, compiles: bool) -> None:
+        is_miss = isinstance(error, MissError)
+        if compiles and (self._settings.log == "info" or not is_miss):
+            say(f"DeepSpeed will compile {want.op}. {error}")
+        elif not compiles and want.op in releases.OPS_WITH_SILENT_CALLERS:
+            say(str(error))
+        self._append("miss" if is_miss else "error", want.op, error=type(error).__name__, message=str(error))
+
+    def _append(self, event: str, op: str, **details: str) -> None:
+        if not (file := self._settings.audit_log):
+            return
+        line = document.dump(
+            event=event,
+            op=op,
+            time=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+            host=os.uname().nodename,
+            uid=os.geteuid(),
+            pid=os.getpid(),
+            rank=os.environ.get("RANK"),
+            job=os.environ.get("SLURM_JOB_ID"),
+            **details,
+        )
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with file.open("ab", buffering=0) as log:
+                log.write(line)
+        except OSError as error:
+            say(f"cannot append to the audit log {file}: {error.strerror}")

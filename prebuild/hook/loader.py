@@ -1,0 +1,119 @@
+"""Loading ops into this process."""
+
+import os
+import sys
+import threading
+from functools import cache
+from importlib.machinery import ExtensionFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..errors import CorruptError, DsprebuildError, UsageError
+from ..model import releases
+from ..model.selection import Want
+from ..model.target import ACCELERATORS
+from ..model.wheel import INSTALLED_FOLDER
+from ..node.facts import Node
+from ..node.installation import Installation
+from ..node.libraries import ProcessLibraries
+from ..node.store import Held
+from ..node.supply import Supply
+from ..settings import Settings, is_disabled_by_variable, load_settings
+from ..settings.keys import read_trusted_keys
+from .journal import Journal, say
+
+
+@cache
+def loader() -> "Loader | None":
+    """None where the hook is off, or has no business: ROCm, or another machine than x86-64."""
+    if is_disabled_by_variable() or os.uname().machine != "x86_64":
+        return None
+    settings = load_settings(Path(sys.prefix))
+    if settings.disable:
+        return None
+    installation = Installation.current()
+    return None if installation.is_rocm else Loader(settings, installation)
+
+
+class Loader:
+    def __init__(self, settings: Settings, installation: Installation) -> None:
+        self.settings = settings
+        self.release = installation.deepspeed_version
+        self._libraries = ProcessLibraries(installation)
+        node = Node(installation, read_trusted_keys(settings.trusted_keys), libraries=self._libraries)
+        self.supply = Supply(settings, node, say)
+        self._journal = Journal(settings)
+        self._modules: dict[Want, ModuleType] = {}  # some ops register with torch, and abort if loaded twice
+        self._lock = threading.RLock()
+
+    def want(self, builder: Any) -> Want | None:
+        """None for a builder that is not ours to serve: another project's, or another accelerator's."""
+        kind = type(builder)
+        package, _, module = kind.__module__.partition("op_builder.")
+        if package not in ("", "deepspeed.ops.") or not module or module.split(".")[:-1] not in ([], ["cpu"]):
+            return None
+        if not (accelerator := self._accelerator()):
+            return None
+        # A script may import the other accelerator's builder directly.
+        offered = _deepspeed_accelerator().get_op_builder(kind.__name__)
+        if not getattr(offered, "__module__", "").endswith(f"op_builder.{module}") and self._has_cuda:
+            accelerator = "cpu" if module.startswith("cpu.") else "cuda"
+        return Want(builder.name, accelerator, f"{module}.{kind.__qualname__}")
+
+    def has_op(self, op: str) -> bool:
+        accelerator = self._accelerator()
+        return bool(accelerator and self.supply.is_available(Want(op, accelerator)))
+
+    def load(self, want: Want) -> ModuleType | None:
+        """None if DeepSpeed is to compile it."""
+        with self._lock:
+            if want not in self._modules:
+                try:
+                    held = self.supply.obtain(want)
+                    self._modules[want] = self._import(held)
+                except DsprebuildError as error:
+                    compiles = self.settings.on_miss == "jit" and not isinstance(error, UsageError)
+                    self._journal.failed(want, error, compiles=compiles)
+                    if compiles:
+                        return None
+                    raise error.with_traceback(None) from None  # our frames would only bury the message
+                self._journal.loaded(held)
+            return self._modules[want]
+
+    def _import(self, held: Held) -> ModuleType:
+        """Python takes the init symbol from a name's last part, so a bare `utils` stays out of sys.modules."""
+        name = f"{INSTALLED_FOLDER}.{held.artifact.op}"
+        spec = spec_from_loader(name, ExtensionFileLoader(name, str(held.binary)))
+        assert spec and spec.loader
+        try:
+            for soname in held.artifact.manifest.requirements.libraries:
+                self._libraries.preload(soname)
+            module = module_from_spec(spec)
+            spec.loader.exec_module(module)
+        except (ImportError, OSError) as error:
+            raise CorruptError(
+                f"{held.artifact} fits this node by its manifest, but does not load: {error}. "
+                "Run `dsprebuild doctor` here."
+            ) from None
+        return module
+
+    @property
+    def _has_cuda(self) -> bool:
+        return bool(self.supply.node.environment.cuda)
+
+    def _accelerator(self) -> str | None:
+        name: str = _deepspeed_accelerator()._name
+        if name == "cuda" and releases.borrows_cuda_builders(self.release, "cpu"):
+            has_gpu = self._has_cuda and (os.environ.get("DS_ACCELERATOR") == "cuda" or self.supply.node.gpus)
+            return "cuda" if has_gpu else "cpu"
+        if name == "cpu" and releases.borrows_cuda_builders(self.release, "cpu"):
+            return None  # Intel's extension, which has builders of its own
+        return name if name in ACCELERATORS else None
+
+
+def _deepspeed_accelerator() -> Any:
+    from deepspeed.accelerator import get_accelerator
+
+    return get_accelerator()

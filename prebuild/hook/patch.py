@@ -1,0 +1,175 @@
+"""The changes that we make to DeepSpeed's builder, in memory, as soon as its module has run.
+
+`jit_load` is the seam: it comes after a subclass's `load` and before the checks for ninja and nvcc.
+"""
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+from ..errors import DsprebuildError, UsageError
+from ..model import releases
+from .journal import say
+from .loader import Loader, loader
+
+Method = Callable[..., Any]
+
+
+class _Thread(threading.local):
+    in_stock_code = False  # in a call that we handed to DeepSpeed, which is not to be caught again
+    has_tools = True
+
+
+class _NeedsTools(Exception):
+    """A probe reached for a compiler."""
+
+
+_thread = _Thread()
+
+
+def patched_spec(name: str, path: Sequence[str] | None, target: ModuleType | None, after: object) -> ModuleSpec | None:
+    """The spec that the remaining finders give, with our patch to follow the module's own code."""
+    finders = sys.meta_path[[*sys.meta_path].index(after) + 1 :]  # type: ignore[arg-type]
+    specs = (finder.find_spec(name, path, target) for finder in finders if hasattr(finder, "find_spec"))
+    spec = next(filter(None, specs), None)
+    if spec and spec.loader and spec.origin and _is_deepspeeds(name, spec.origin) and _is_wanted():
+        run = spec.loader.exec_module
+
+        def exec_module(module: ModuleType) -> None:
+            run(module)
+            (_patch_ops if name == "deepspeed.ops" else _patch_builder)(module)
+
+        spec.loader.exec_module = exec_module  # type: ignore[method-assign]
+    return spec
+
+
+def _is_deepspeeds(name: str, origin: str) -> bool:
+    """Other projects have an `op_builder` too. In a checkout, DeepSpeed's is linked into its package."""
+    if name.startswith("deepspeed."):
+        return True
+    package = find_spec("deepspeed")
+    linked = os.path.join(os.path.dirname((package and package.origin) or ""), "ops/op_builder/builder.py")
+    return os.path.realpath(linked) == os.path.realpath(origin)
+
+
+def _is_wanted() -> bool:
+    """DeepSpeed's own setup.py needs the real probes. A faulty setting is reported by the first load."""
+    if "setuptools.build_meta" in sys.modules or sys.argv[:1] == ["setup.py"]:
+        return False
+    try:
+        return loader() is not None
+    except DsprebuildError:
+        return True
+
+
+def _patch_builder(module: Any) -> None:
+    base = getattr(module, "OpBuilder", None)
+    if base is None or not all(hasattr(base, name) for name in ("jit_load", "is_compatible", "has_function")):
+        say("this DeepSpeed's op builder is not one that it knows, so ops will be compiled. Upgrade dsprebuild.")
+        return
+    base.jit_load = _prebuilt_first(base.jit_load, getattr(base, "_loaded_ops", {}))
+    # Op files bind this function by name when they are imported, which is just after this.
+    module.installed_cuda_version = _needing_tools(module.installed_cuda_version)
+    base.has_function = _needing_tools(base.has_function)
+
+    def wrap_probe(kind: Any) -> None:
+        if "is_compatible" in vars(kind):
+            kind.is_compatible = _counting_prebuilt(kind.is_compatible)
+
+    for kind in vars(module).values():
+        if isinstance(kind, type) and issubclass(kind, base):
+            wrap_probe(kind)
+    base.__init_subclass__ = classmethod(wrap_probe)
+
+
+def _patch_ops(module: Any) -> None:
+    try:
+        active = loader()
+    except DsprebuildError:
+        return
+    if active and releases.probes_at_install(active.release):
+        known = module.__compatible_ops__
+        known.update({op: True for op in known if not known[op] and active.has_op(op)})
+
+
+def _prebuilt_first(jit_load: Method, loaded_ops: dict[str, object]) -> Method:
+    @functools.wraps(jit_load)
+    def wrapper(builder: Any, *args: Any, **kwargs: Any) -> Any:
+        active = loader()
+        if active and (want := active.want(builder)) and (op := active.load(want)):
+            loaded_ops[builder.name] = op
+            return op
+        with _stock_code(has_tools=True):
+            return jit_load(builder, *args, **kwargs)
+
+    return wrapper
+
+
+def _counting_prebuilt(is_compatible: Method) -> Method:
+    """DeepSpeed's answer where it needs no compiler and says yes; otherwise, whether the op is prebuilt."""
+
+    @functools.wraps(is_compatible)
+    def wrapper(builder: Any, *args: Any, **kwargs: Any) -> Any:
+        if _thread.in_stock_code:
+            return is_compatible(builder, *args, **kwargs)
+        try:
+            return _probe(
+                loader(),
+                builder,
+                lambda: is_compatible(builder, *args, **kwargs),
+                any([*args, *kwargs.values()]),
+            )
+        except UsageError:
+            return _answer(lambda: is_compatible(builder, *args, **kwargs), has_tools=False)
+
+    return wrapper
+
+
+def _probe(active: Loader | None, builder: Any, stock: Callable[[], Any], verbose: bool) -> Any:
+    if not active or not (want := active.want(builder)):
+        with _stock_code(has_tools=True):
+            return stock()
+    answer = _answer(stock, has_tools=False)
+    if answer or active.supply.is_available(want):
+        return True
+    if answer is None and active.settings.on_miss != "error":
+        return bool(_answer(stock, has_tools=True))
+    if answer is None and verbose:
+        builder.warning(f"{builder.name} is not prebuilt; `dsprebuild build --ops {builder.name}` builds it")
+    return False
+
+
+def _answer(stock: Callable[[], Any], *, has_tools: bool) -> bool | None:
+    """None if the probe failed, as it does on a GPU node with no toolkit, taking `import deepspeed` with it."""
+    try:
+        with _stock_code(has_tools=has_tools):
+            return bool(stock())
+    except Exception:
+        return None
+
+
+def _needing_tools(function: Method) -> Method:
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if not _thread.has_tools:
+            raise _NeedsTools
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+@contextmanager
+def _stock_code(*, has_tools: bool) -> Iterator[None]:
+    before = _thread.in_stock_code, _thread.has_tools
+    _thread.in_stock_code, _thread.has_tools = True, has_tools
+    try:
+        yield
+    finally:
+        _thread.in_stock_code, _thread.has_tools = before
