@@ -1,0 +1,169 @@
+"""The routes, and what becomes of their errors."""
+
+import asyncio
+import errno
+import logging
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from packaging.utils import canonicalize_name
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
+from starlette.routing import Route
+
+from dsprebuild.cache import layout
+from dsprebuild.cache.reader import Cache
+from dsprebuild.errors import DiskError, DsprebuildError
+
+from . import simple
+from .access import Access
+from .batching import Batched
+from .downloads import Downloads, body_response
+from .front import front_page, survey
+from .intake import Intake
+from .metrics import Metrics
+from .paths import Kind, kind_of
+from .uploads import Upload
+
+log = logging.getLogger(__package__)
+
+
+class Site(NamedTuple):
+    """What one server offers, and to whom."""
+
+    cache: Cache
+    access: Access
+    trusted_keys: list[bytes]
+    wheel_limit: int
+    public_url: str | None
+
+
+def make_app(site: Site, scratch: Path) -> Starlette:
+    handlers = _Handlers(site, scratch)
+    routes = [
+        Route("/simple/{name}/", handlers.project),
+        Route("/simple/{name}", handlers.add_slash),
+        Route("/simple/", handlers.projects),
+        Route("/simple", handlers.add_slash),
+        Route("/healthz", handlers.health),
+        Route("/metrics", handlers.metrics),
+        Route("/", handlers.front),
+        Route("/{path:path}", handlers.download),
+        Route("/{path:path}", handlers.upload, methods=["PUT"]),
+    ]
+    return Starlette(
+        routes=routes,
+        exception_handlers={
+            HTTPException: handlers.refusal,
+            ClientDisconnect: handlers.refusal,
+            DsprebuildError: handlers.fault,
+            OSError: handlers.fault,
+        },
+    )
+
+
+class _Handlers:
+    def __init__(self, site: Site, scratch: Path) -> None:
+        self._site = site
+        self._scratch = scratch
+        self._metrics = Metrics()
+        self._downloads = Downloads(site.cache.storage, scratch)
+        self._intake = Intake(site.cache, site.trusted_keys)
+        self._publishing = ThreadPoolExecutor(8)  # of its own, so that publishers can't hold up readers
+        self._folders = Batched(site.cache.storage.folders)
+        self._coverage = Batched(lambda _: survey(site.cache))
+        self._probe = Batched(lambda _: site.cache.exists())
+
+    async def front(self, request: Request) -> Response:
+        self._site.access.require_reader(request)
+        url = self._site.public_url or str(request.base_url).rstrip("/")
+        return await asyncio.to_thread(front_page, self._site.cache, await self._coverage(), url, self._site.access)
+
+    async def health(self, request: Request) -> Response:
+        await self._probe()
+        return PlainTextResponse("ok\n", headers={"Cache-Control": "no-store"})
+
+    async def metrics(self, request: Request) -> Response:
+        self._site.access.require_reader(request)
+        return self._metrics.response()
+
+    async def add_slash(self, request: Request) -> Response:
+        """By a relative address, which stays right behind a reverse proxy."""
+        return RedirectResponse(f"./{request.path_params.get('name', 'simple')}/", 301)
+
+    async def projects(self, request: Request) -> Response:
+        self._site.access.require_reader(request)
+        names = [name for name in await self._folders(layout.PAGES) if kind_of(layout.page(name))]
+        media_type = simple.negotiate(request.headers.get("Accept", ""))
+        return body_response(request, simple.root_page(names, media_type), Kind.PAGE, media_type)
+
+    async def project(self, request: Request) -> Response:
+        name = canonicalize_name(request.path_params["name"])
+        # uv asks about every package and gives up on anything but a 404, so no token or storage is involved.
+        if not kind_of(layout.page(name)):
+            return _not_found()
+        self._site.access.require_reader(request)
+        if not (stored := await self._downloads.document(layout.page(name))):
+            return self._counted(Kind.PAGE, None)
+        media_type = simple.negotiate(request.headers.get("Accept", ""))
+        page = simple.project_page(name, stored, media_type)
+        return self._counted(Kind.PAGE, body_response(request, page, Kind.PAGE, media_type))
+
+    async def download(self, request: Request) -> Response:
+        path = request.path_params["path"]
+        if not (kind := kind_of(path)):
+            return _not_found()
+        self._site.access.require_reader(request)
+        return self._counted(kind, await self._downloads.respond(request, path, kind))
+
+    async def upload(self, request: Request) -> Response:
+        upload = Upload(request, request.path_params["path"])
+        try:
+            self._site.access.require_publisher(request)
+            kind = upload.writable_kind()
+            result = await self._publish(upload, kind)
+        except (HTTPException, OSError):
+            await upload.drain()
+            raise
+        self._metrics.uploads.labels(kind.label, result).inc()
+        if result == "created" and kind in (Kind.MANIFEST, Kind.REVOCATION, Kind.HOOK):
+            log.info("Published %s from %s", upload.path, request.client and request.client.host)
+        return PlainTextResponse(f"{result}\n", {"created": 201, "written": 200, "exists": 412}[result])
+
+    async def refusal(self, request: Request, error: Exception) -> Response:
+        if not isinstance(error, HTTPException):
+            error = HTTPException(400, "The upload was cut short.")
+        self._metrics.refusals.labels(error.status_code).inc()
+        return PlainTextResponse(f"{error.detail}\n", error.status_code, error.headers)
+
+    async def fault(self, request: Request, error: Exception) -> Response:
+        """The details name our storage, so they go to the log and not to the client."""
+        self._metrics.faults.inc()
+        log.error("%s %r failed: %s", request.method, request.scope["path"], error)
+        if isinstance(error, DiskError) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            return PlainTextResponse("The server's disk or storage is full. Its log says which.\n", 507)
+        return PlainTextResponse("The storage behind this server failed. The server's log has the cause.\n", 503)
+
+    async def _publish(self, upload: Upload, kind: Kind) -> str:
+        run = asyncio.get_running_loop().run_in_executor
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            file = Path(folder, upload.path.rpartition("/")[2])
+            await upload.save(file, kind, self._site.wheel_limit)
+            if upload.may_replace:
+                await run(self._publishing, self._intake.replace_build, upload.path, file)
+                return "written"
+            is_new = await run(self._publishing, self._intake.create, kind, upload.path, file)
+            return "created" if is_new else "exists"
+
+    def _counted(self, kind: Kind, response: Response | None) -> Response:
+        (self._metrics.hits if response else self._metrics.misses)[kind].inc()
+        return response or _not_found()
+
+
+def _not_found() -> Response:
+    """No proxy may remember it: the file can be published a moment later."""
+    return PlainTextResponse("Not in this cache.\n", 404, {"Cache-Control": "no-store"})

@@ -1,0 +1,72 @@
+"""Answering a GET of one of the cache's files."""
+
+import hashlib
+from pathlib import Path
+from typing import NamedTuple
+
+from starlette.requests import Request
+from starlette.responses import FileResponse, Response
+
+from dsprebuild.cache.storage.base import Storage
+
+from .batching import Batched
+from .paths import Kind
+from .wheels import digest_in, wheels_of
+
+_BINARY = "application/octet-stream"
+_MEDIA_TYPES = {Kind.METADATA: "text/plain", Kind.PAGE: "text/html"}
+_LIFETIMES = {
+    **dict.fromkeys([Kind.WHEEL, Kind.METADATA], "max-age=31536000, immutable"),
+    Kind.BUILD: "no-store",
+}
+
+
+class Body(NamedTuple):
+    data: bytes
+    etag: str
+
+    @classmethod
+    def of(cls, data: bytes) -> "Body":
+        return cls(data, f'"{hashlib.sha256(data).hexdigest()[:16]}"')
+
+
+class Downloads:
+    def __init__(self, storage: Storage, scratch: Path) -> None:
+        self._storage = storage
+        self._wheel = Batched(wheels_of(storage, scratch).find)
+        self.document = Batched(self._read)
+
+    async def respond(self, request: Request, path: str, kind: Kind) -> Response | None:
+        """None if the cache has no such file."""
+        if kind is Kind.WHEEL:
+            return await self._respond_with_wheel(request, path)
+        body = await self.document(path)
+        return body and body_response(request, body, kind, _MEDIA_TYPES.get(kind, "application/json"))
+
+    async def _respond_with_wheel(self, request: Request, path: str) -> Response | None:
+        if not (file := await self._wheel(path)):
+            return None
+        headers = _headers(Kind.WHEEL, f'"{digest_in(path)}"')
+        return _unchanged(request, headers) or FileResponse(file.path, 200, headers, _BINARY, stat_result=file.stat)
+
+    def _read(self, path: str) -> Body | None:
+        data = self._storage.read(path)
+        return None if data is None else Body.of(data)
+
+
+def body_response(request: Request, body: Body, kind: Kind, media_type: str) -> Response:
+    headers = _headers(kind, body.etag)
+    return _unchanged(request, headers) or Response(body.data, 200, headers, media_type)
+
+
+def _headers(kind: Kind, etag: str) -> dict[str, str]:
+    headers = {"ETag": etag, "Cache-Control": _LIFETIMES.get(kind, "no-cache"), "X-Content-Type-Options": "nosniff"}
+    if kind is Kind.PAGE:
+        # The sandbox is for a page that someone with access to the storage wrote by hand.
+        headers |= {"Vary": "Accept", "Content-Security-Policy": "sandbox"}
+    return headers
+
+
+def _unchanged(request: Request, headers: dict[str, str]) -> Response | None:
+    known = request.headers.get("If-None-Match", "")
+    return Response(None, 304, headers) if known == "*" or headers["ETag"] in known else None

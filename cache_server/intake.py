@@ -1,0 +1,158 @@
+"""Checking an uploaded file, and publishing it. What is refused changes nothing."""
+
+import json
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from starlette.exceptions import HTTPException
+
+from dsprebuild.cache import contents, layout
+from dsprebuild.cache.indexer import read_hook_wheel, read_record
+from dsprebuild.cache.publisher import Publisher, describe_wheel
+from dsprebuild.cache.reader import Cache
+from dsprebuild.errors import CorruptError, NewerFormatError
+from dsprebuild.model import document, trust
+from dsprebuild.model.manifest import MAX_ARTIFACT_BYTES
+from dsprebuild.model.wheel import HOOK_PROJECT, Record, Wheel
+
+from .paths import Kind
+
+
+class Intake:
+    def __init__(self, cache: Cache, trusted_keys: list[bytes]) -> None:
+        self._storage = cache.storage
+        self._publisher = Publisher(cache)
+        self._trusted_keys = trusted_keys
+        self._turns = [threading.Lock() for _ in range(64)]
+
+    def create(self, kind: Kind, path: str, file: Path) -> bool:
+        """Publish `file`, which has a private folder to itself. False if `path` exists."""
+        add = {
+            Kind.MARKER: self._add_marker,
+            Kind.WHEEL: self._add_wheel,
+            Kind.METADATA: self._add_metadata,
+            Kind.MANIFEST: self._add_manifest,
+            Kind.REVOCATION: self._add_revocation,
+            Kind.HOOK: self._add_hook,
+            Kind.BUILD: self._add_build,
+        }[kind]
+        # Taking turns, and looking before we write, leaves one winner even on a store with no conditional writes.
+        with self._turns[hash(path) % len(self._turns)]:
+            return add(path, file)
+
+    def replace_build(self, path: str, file: Path) -> None:
+        self._storage.write(path, _json_object(file))
+
+    def _add_build(self, path: str, file: Path) -> bool:
+        return self._add_document(path, _json_object(file))
+
+    def _add_marker(self, path: str, file: Path) -> bool:
+        with _parsing(file):
+            data = document.dump()
+        return self._add_document(path, data)
+
+    def _add_wheel(self, path: str, file: Path) -> bool:
+        with _refusing():
+            wheel = describe_wheel(file)
+        _require_path(path, layout.wheel(wheel))
+        return self._storage.create(path, file)
+
+    def _add_metadata(self, path: str, file: Path) -> bool:
+        wheel_file = self._fetch_wheel(path.removesuffix(".metadata"), file.parent)
+        with _refusing():
+            metadata = contents.wheel_metadata(wheel_file)
+        if file.read_bytes() != metadata:
+            raise _refusal("This is not the METADATA file of its wheel.")
+        return self._add_document(path, metadata)
+
+    def _add_manifest(self, path: str, file: Path) -> bool:
+        with _parsing(file) as fields:
+            record = Record.parse(fields)
+        _require_path(path, layout.manifest(record.artifact))
+        if reason := trust.distrust(record.artifact, self._trusted_keys):
+            raise _refusal(f"The server refuses {record.artifact}: {reason}. Build with a trusted SIGNING_KEY.")
+        if published := read_record(self._storage, path):
+            self._publisher.add_record(published)  # finishes the indexing of a publisher that was cut off
+            return False
+        wheel_file = self._checked_wheel(record.wheel, file.parent)
+        with _refusing():
+            contents.unpack(wheel_file, record.artifact, None)
+        return self._publisher.add_record(record)
+
+    def _add_revocation(self, path: str, file: Path) -> bool:
+        with _parsing(file) as fields:
+            record = Record.parse(fields)
+        _require_path(path, layout.revocation(record.artifact))
+        was_revoked = self._storage.read(path) is not None  # `gc` may have removed its manifest since
+        if not was_revoked and self._storage.read(layout.manifest(record.artifact)) is None:
+            raise _refusal(f"{record.artifact} is not in this cache, so it cannot be revoked.")
+        return self._publisher.revoke(record) and not was_revoked
+
+    def _add_hook(self, path: str, file: Path) -> bool:
+        with _parsing(file) as fields:
+            wheel = Wheel.parse(fields["wheel"])
+        if wheel.project != HOOK_PROJECT:
+            raise _refusal(f"{wheel.filename} is not a wheel of dsprebuild itself.")
+        _require_path(path, layout.hook(wheel))
+        if published := read_hook_wheel(self._storage, path):
+            self._publisher.add_hook(published)
+            return False
+        self._checked_wheel(wheel, file.parent)
+        return self._publisher.add_hook(wheel)
+
+    def _add_document(self, path: str, data: bytes) -> bool:
+        return self._storage.read(path) is None and self._storage.create(path, data)
+
+    def _checked_wheel(self, wheel: Wheel, folder: Path) -> Path:
+        """A copy of the stored wheel, which must be as described and have its metadata beside it."""
+        file = self._fetch_wheel(layout.wheel(wheel), folder)
+        with _refusing():
+            found = describe_wheel(file)
+        if (found.content, found.metadata) != (wheel.content, wheel.metadata):
+            raise _refusal(f"The uploaded {wheel.filename} does not have the hashes and sizes given here.")
+        metadata = self._storage.read(layout.wheel_metadata(wheel))
+        if metadata is None or contents.content_of(metadata) != wheel.metadata:
+            raise _refusal(f"Upload {layout.wheel_metadata(wheel)} first.")
+        return file
+
+    def _fetch_wheel(self, path: str, folder: Path) -> Path:
+        file = folder / "stored.whl"
+        with file.open("wb", buffering=0) as sink:
+            if not self._storage.download(path, sink, MAX_ARTIFACT_BYTES):
+                raise _refusal(f"Upload {path} first.")
+        return file
+
+
+def _refusal(reason: str) -> HTTPException:
+    return HTTPException(422, reason)
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    """Around checks of the client's files. Elsewhere the same errors mean that our own storage is damaged."""
+    try:
+        yield
+    except (CorruptError, NewerFormatError) as error:
+        raise _refusal(str(error)) from None
+
+
+@contextmanager
+def _parsing(file: Path) -> Iterator[document.Document]:
+    with _refusing(), document.reading(file.read_bytes(), "For this server, the upload") as fields:
+        yield fields
+
+
+def _require_path(path: str, expected: str) -> None:
+    if path != expected:
+        raise _refusal(f"By its contents, this file belongs at {expected}.")
+
+
+def _json_object(file: Path) -> bytes:
+    data = file.read_bytes()
+    try:
+        document.typed(json.loads(data), dict)
+    except (ValueError, TypeError, RecursionError):
+        raise _refusal("A file under builds/ must hold a JSON object.") from None
+    return data

@@ -1,0 +1,39 @@
+"""Which paths of a cache the server knows. Any other is neither served nor written."""
+
+import re
+from enum import Enum
+
+from dsprebuild.cache import layout
+from dsprebuild.model.wheel import HOOK_PROJECT, WHEEL_PATTERN
+
+_LONGEST_NAME = 255  # what filesystems allow
+_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"  # never `..` or a dot-folder
+_WHEEL = rf"{layout.WHEELS}[0-9a-f]{{16}}/{WHEEL_PATTERN}"
+_ARTIFACT = rf"{layout.MANIFESTS}{_NAME}/{_NAME}/[0-9a-f]+"
+
+
+class Kind(Enum):
+    """A kind of file, and the pattern of its path."""
+
+    WHEEL = _WHEEL
+    INDEX = rf"{layout.INDEXES}({_NAME}/){{0,2}}{_NAME}\.json"
+    PAGE = rf"{layout.PAGES}{HOOK_PROJECT}(-[a-z0-9]+)*/index\.html"
+    METADATA = rf"{_WHEEL}\.metadata"
+    MARKER = re.escape(layout.MARKER)
+    MANIFEST = rf"{_ARTIFACT}\.json"
+    REVOCATION = _ARTIFACT + re.escape(layout.REVOKED_SUFFIX)
+    HOOK = rf"{layout.HOOKS}[0-9][a-z0-9.+]*\.json"
+    BUILD = rf"builds/{_NAME}/{_NAME}\.json"  # how nodes agree on who builds a missing op
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+
+_PATTERNS = [(kind, re.compile(kind.value)) for kind in Kind]
+
+
+def kind_of(path: str) -> Kind | None:
+    if any(len(name) > _LONGEST_NAME for name in path.split("/")):
+        return None
+    return next((kind for kind, pattern in _PATTERNS if pattern.fullmatch(path)), None)

@@ -1,0 +1,88 @@
+"""Running the app on granian, in this one process, until a signal stops it."""
+
+import asyncio
+import resource
+import signal
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from granian.constants import HTTPModes, Interfaces, SSLProtocols
+from granian.http import HTTP1Settings
+from granian.log import LogLevels
+from granian.server.embed import Server
+
+from dsprebuild.cache import layout
+from dsprebuild.cache.reader import Cache
+from dsprebuild.errors import DsprebuildError, UsageError
+
+from .app import Site, make_app
+from .listener import Listener
+
+_CONNECTIONS = 4096  # at once; as many again wait in the kernel's queue
+_GRACE_SECONDS = 10
+_LOGGING = {
+    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(message)s"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "loggers": {
+        "_granian": {"handlers": ["stderr"]},
+        "dsprebuild_server": {"handlers": ["stderr"], "level": "INFO"},
+    },
+}
+
+
+def require_servable(cache: Cache) -> None:
+    """Fail now rather than on the first request."""
+    if cache.storage.is_managed:
+        raise UsageError(f"{cache} is a server already. Give --cache a directory or an s3:// bucket.")
+    cache.storage.folders(layout.HOOKS)  # a bucket that may not be listed would answer 403 for every miss
+    cache.exists()
+
+
+def run(site: Site, listener: Listener, on_start: Callable[[], object]) -> None:
+    with tempfile.TemporaryDirectory(prefix="dsprebuild-serve-", ignore_cleanup_errors=True) as scratch:
+        server = Server(
+            make_app(site, Path(scratch)),
+            address=listener.address,
+            port=listener.port,
+            interface=Interfaces.ASGINL,
+            http=HTTPModes.http1,
+            http1_settings=HTTP1Settings(max_buffer_size=2**16),  # each download in flight holds one
+            websockets=False,
+            backlog=_CONNECTIONS,
+            backpressure=_affordable_connections(),
+            runtime_blocking_threads=4,
+            ssl_cert=listener.certificate,
+            ssl_key=listener.key,
+            ssl_protocol_min=SSLProtocols.tls12,
+            log_level=LogLevels.error,
+            log_dictconfig=_LOGGING,
+        )
+        server.on_startup(on_start)
+        asyncio.run(_serve_until_signal(server))
+
+
+async def _serve_until_signal(server: Server) -> None:
+    loop = asyncio.get_running_loop()
+    loop.set_default_executor(ThreadPoolExecutor(32))  # they wait for the storage, so cores are no measure
+    serving = asyncio.create_task(server.serve())
+
+    def stop() -> None:
+        server.stop()  # type: ignore[no-untyped-call]
+        loop.call_later(_GRACE_SECONDS, serving.cancel)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stop)
+    with suppress(asyncio.CancelledError):
+        await serving
+    if not server.interrupt_signal:
+        raise DsprebuildError("The server stopped by itself. Check its port and certificate, then start it again.")
+
+
+def _affordable_connections() -> int:
+    """A download takes a socket and a file, and the usual soft limit of 1,024 is too low for a cluster."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return min(_CONNECTIONS, hard // 3)

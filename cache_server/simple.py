@@ -1,0 +1,51 @@
+"""The simple repository API, in HTML and in JSON (PEPs 503, 691 and 714)."""
+
+import html
+import json
+import re
+from functools import lru_cache
+
+from .downloads import Body
+
+JSON = "application/vnd.pypi.simple.v1+json"
+# Where a client likes several equally, the first: `*/*` comes from curl and from old clients.
+_OFFERS = ("text/html", "application/vnd.pypi.simple.v1+html", JSON)
+_LINK = re.compile(r'<a href="([^"#]+)#sha256=(\w+)"[^>]* data-core-metadata="sha256=(\w+)"[^>]*>([^<]+)</a>')
+
+
+@lru_cache(maxsize=64)
+def negotiate(accept: str) -> str:
+    """The media type that an Accept header likes best. HTML if it likes none."""
+    qualities = {}
+    for item in accept.lower().replace(".latest+", ".v1+").split(","):
+        quality = re.search(r";\s*q=([01](\.[0-9]*)?)", item)
+        qualities[item.partition(";")[0].strip()] = float(quality[1]) if quality else 1
+
+    def liking(offer: str) -> tuple[float, bool]:
+        ranges = (offer, offer.partition("/")[0] + "/*", "*/*")
+        return next((qualities[each] for each in ranges if each in qualities), 0), bool(qualities.get(offer))
+
+    return max(_OFFERS, key=liking)
+
+
+def root_page(projects: list[str], media_type: str) -> Body:
+    if media_type == JSON:
+        return _json(projects=[{"name": name} for name in projects])
+    links = "".join(f'<a href="{name}/">{name}</a><br>\n' for name in map(html.escape, projects))
+    head = '<head><meta name="pypi:repository-version" content="1.0"><title>Projects</title></head>'
+    return Body.of(f"<!DOCTYPE html>\n<html>{head}<body>\n{links}</body></html>\n".encode())
+
+
+def project_page(project: str, stored: Body, media_type: str) -> Body:
+    """The JSON is made from the cache's own HTML page, so that the two can't disagree."""
+    if media_type != JSON:
+        return stored
+    files = [
+        {"filename": filename, "url": url, "hashes": {"sha256": digest}, "core-metadata": {"sha256": metadata}}
+        for url, digest, metadata, filename in _LINK.findall(stored.data.decode(errors="replace"))
+    ]
+    return _json(name=project, files=files)
+
+
+def _json(**fields: object) -> Body:
+    return Body.of(json.dumps({"meta": {"api-version": "1.0"}, **fields}).encode())

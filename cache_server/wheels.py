@@ -1,0 +1,100 @@
+"""Wheels as local files, which granian sends without passing them through Python."""
+
+import os
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from dsprebuild.cache.contents import content_of
+from dsprebuild.cache.storage.base import Storage
+from dsprebuild.cache.storage.directory import DirectoryStorage
+from dsprebuild.errors import CorruptError
+from dsprebuild.model.document import fingerprint
+from dsprebuild.model.manifest import MAX_ARTIFACT_BYTES
+
+_SPOOL_BYTES = 2 * 10**9
+_IN_USE_SECONDS = 30  # between finding a copy and opening it
+
+
+class LocalFile(NamedTuple):
+    path: Path
+    stat: os.stat_result
+
+
+class Wheels(Protocol):
+    def find(self, path: str) -> LocalFile | None: ...
+
+
+def wheels_of(storage: Storage, scratch: Path) -> Wheels:
+    return InPlace(storage.root) if isinstance(storage, DirectoryStorage) else Spool(storage, scratch)
+
+
+def digest_in(path: str) -> str:
+    """The start of a wheel's SHA-256, which is the name of its folder."""
+    return path.split("/")[1]
+
+
+class InPlace:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def find(self, path: str) -> LocalFile | None:
+        file = self._root / path
+        try:
+            with file.open("rb") as stream:  # granian would answer 404 for a file that we may not read
+                return LocalFile(file, os.fstat(stream.fileno()))
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+
+
+class Spool:
+    """Copies of a bucket's wheels. Those never change, so a copy is dropped only to make room."""
+
+    def __init__(self, storage: Storage, folder: Path, capacity: int = _SPOOL_BYTES) -> None:
+        self._storage = storage
+        self._folder = folder
+        self._capacity = capacity
+        self._uses: dict[Path, tuple[float, int]] = {}  # when each copy was last asked for, and its size
+        self._lock = threading.Lock()
+
+    def find(self, path: str) -> LocalFile | None:
+        file = self._folder / fingerprint(path)
+        if found := self._use(file):
+            return found
+        if not self._copy(path, file):
+            return None
+        self._make_room()
+        return self._use(file)
+
+    def _use(self, file: Path) -> LocalFile | None:
+        with self._lock:
+            try:
+                stat = file.stat()
+            except FileNotFoundError:
+                return None
+            self._uses[file] = time.monotonic(), stat.st_size
+            return LocalFile(file, stat)
+
+    def _copy(self, path: str, file: Path) -> bool:
+        with tempfile.TemporaryDirectory(dir=self._folder) as drafts:
+            draft = Path(drafts, file.name)
+            with draft.open("wb", buffering=0) as sink:
+                if not self._storage.download(path, sink, MAX_ARTIFACT_BYTES):
+                    return False
+            # A damaged copy would outlive the bucket's repair.
+            if not content_of(draft).sha256.startswith(digest_in(path)):
+                raise CorruptError(f"{self._storage.describe(path)} was altered. Run `dsprebuild verify`.")
+            draft.replace(file)
+        return True
+
+    def _make_room(self) -> None:
+        with self._lock:
+            excess = sum(size for _, size in self._uses.values()) - self._capacity
+            for file, (used, size) in sorted(self._uses.items(), key=lambda item: item[1]):
+                if excess <= 0 or time.monotonic() - used < _IN_USE_SECONDS:
+                    return
+                file.unlink(missing_ok=True)
+                del self._uses[file]
+                excess -= size

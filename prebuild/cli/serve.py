@@ -1,0 +1,93 @@
+"""`dsprebuild serve`: the HTTP cache."""
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from ..errors import UsageError, needing_extra
+from ..model.manifest import MAX_ARTIFACT_BYTES
+from . import options
+from .output import say
+
+if TYPE_CHECKING:
+    from dsprebuild_server.app import Site
+    from dsprebuild_server.listener import Listener
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_MB = 10**6
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--cache", metavar="LOCATION", help="The directory or s3:// bucket to serve.")
+@click.option("--host", metavar="ADDRESS", default="127.0.0.1", help="0.0.0.0 lets other machines in.")
+@click.option("--port", type=click.IntRange(0, 65535), metavar="PORT", default=8470, help="0 takes a free one.")
+@click.option("--tls-cert", type=_FILE, help="Serve HTTPS with this PEM certificate chain.")
+@click.option("--tls-key", type=_FILE, help="Its private key.")
+@click.option("--read-tokens-file", type=_FILE, help="Let only these tokens read; one a line.")
+@click.option("--trusted-keys", metavar="FILES", help="Take only artifacts that one of these public keys signed.")
+@click.option(
+    "--max-upload",
+    type=click.IntRange(1, MAX_ARTIFACT_BYTES // _MB),
+    metavar="MB",
+    default=500,
+    help="The largest wheel to take.",
+)
+@click.option("--public-url", metavar="URL", help="The address that the front page gives, behind a reverse proxy.")
+def serve(
+    host: str,
+    port: int,
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    read_tokens_file: Path | None,
+    max_upload: int,
+    public_url: str | None,
+    **flags: str | None,
+) -> None:
+    """Serve a cache over HTTP: to nodes, to pip and uv, and to browsers. Prints its address.
+
+    It is read-only unless DSPREBUILD_TOKEN is set; builders publish with the same token. Everyone who can
+    reach it may read, unless --read-tokens-file or DSPREBUILD_READ_TOKENS names tokens for that.
+
+    \b
+    Examples:
+      dsprebuild serve --cache /srv/ops
+      dsprebuild serve --cache s3://bucket/ops --host 0.0.0.0 --tls-cert cert.pem --tls-key key.pem
+    """
+    from ..cache.reader import Cache
+    from ..settings.keys import read_trusted_keys
+
+    with needing_extra("server", "`dsprebuild serve`"):
+        from dsprebuild_server.access import READ_TOKENS_VARIABLE, Access, read_tokens
+        from dsprebuild_server.app import Site
+        from dsprebuild_server.listener import plan_listener
+        from dsprebuild_server.running import require_servable, run
+
+    if public_url and not re.fullmatch(r"https?://[^\s@?#/]+(/[^\s@?#]*)?", public_url):
+        raise UsageError("--public-url must look like https://ops.example.org/PATH, with no password or query.")
+    settings = options.settings_of(None, **flags)
+    site = Site(
+        Cache.open(settings),
+        Access(settings.token, read_tokens(read_tokens_file, os.environ.get(READ_TOKENS_VARIABLE))),
+        read_trusted_keys(settings.trusted_keys),
+        max_upload * _MB,
+        public_url and public_url.rstrip("/"),
+    )
+    listener = plan_listener(host, port, tls_cert, tls_key)
+    require_servable(site.cache)
+    run(site, listener, on_start=lambda: _announce(site, listener))
+
+
+def _announce(site: "Site", listener: "Listener") -> None:
+    from ..cache.storage.http import is_loopback
+
+    readers = "needs a token" if site.access.is_private else "is open to all who can connect"
+    publishers = "needs the token" if site.access.takes_uploads else "is off, since DSPREBUILD_TOKEN is not set"
+    say(f"Serving {site.cache}. Reading {readers}. Publishing {publishers}.")
+    if not site.cache.exists():
+        say("Nothing is published there yet.")
+    if not listener.certificate and not is_loopback(listener.address):
+        say("Warning: this is plain HTTP, so tokens travel unencrypted and nodes need TRUSTED_KEYS. See --tls-cert.")
+    click.echo(listener.url)
