@@ -1,14 +1,20 @@
 """Checking files against what a manifest says, and unpacking a wheel without trusting it."""
 
 import hashlib
+import re
 import zipfile
 import zlib
+from collections import Counter
 from pathlib import Path
 from typing import IO
 
 from ..errors import CorruptError
 from ..model.manifest import MANIFEST_FILE, Artifact, Content
-from ..model.wheel import folder_in_wheel
+from ..model.wheel import folder_in_wheel, wheel_filename
+
+# What zipfile raises for a damaged archive.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError)
+_HARMLESS_METADATA = ("METADATA", "WHEEL", "RECORD", "top_level.txt")
 
 
 def content_of(file: Path | bytes) -> Content:
@@ -29,9 +35,9 @@ def unpack(wheel: Path, artifact: Artifact, folder: Path | None) -> None:
                 **artifact.manifest.files,
                 MANIFEST_FILE: content_of(artifact.dump()),
             }.items():
-                member = archive.getinfo(f"{folder_in_wheel(artifact)}/{name}")
+                member = _member(archive, f"{folder_in_wheel(artifact)}/{name}")
                 # zipfile reads no further than the size that an entry declares.
-                if member.file_size != content.size or member.compress_type not in (0, zipfile.ZIP_DEFLATED):
+                if member.file_size != content.size:
                     raise ValueError(f"{name} has the wrong size")
                 with archive.open(member) as source:
                     if folder:
@@ -41,11 +47,22 @@ def unpack(wheel: Path, artifact: Artifact, folder: Path | None) -> None:
                         found = _measure(source)
                 if found != content:
                     raise ValueError(f"{name} has the wrong hash")
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError) as error:
-        raise CorruptError(
-            f"The wheel of {artifact} is not what its manifest says ({error}). "
-            f"Run `dsprebuild revoke {artifact.id}`, then build it again."
-        ) from None
+    except _DAMAGE as error:
+        raise _mismatch(artifact, error) from None
+
+
+def check_wheel(wheel: Path, artifact: Artifact) -> None:
+    """Check that a wheel holds the artifact and nothing else. `unpack` ignores the rest, but pip installs it."""
+    unpack(wheel, artifact, None)
+    info = "-".join(wheel_filename(artifact).split("-")[:2]) + ".dist-info"
+    allowed = [f"{folder_in_wheel(artifact)}/{name}" for name in (*artifact.manifest.files, MANIFEST_FILE)]
+    allowed += [f"{info}/{name}" for name in _HARMLESS_METADATA]
+    with zipfile.ZipFile(wheel) as archive:
+        extra = Counter(archive.namelist()) - Counter(allowed)
+    if extra:
+        raise _mismatch(artifact, f"it also holds {min(extra)[:100]!r}")
+    if re.search(rb"(?im)^requires-dist\s*:", wheel_metadata(wheel).replace(b"\r", b"\n")):
+        raise _mismatch(artifact, "it requires other packages")
 
 
 def wheel_metadata(wheel: Path) -> bytes:
@@ -53,10 +70,27 @@ def wheel_metadata(wheel: Path) -> bytes:
     try:
         with zipfile.ZipFile(wheel) as archive:
             [name] = [name for name in archive.namelist() if name.endswith(".dist-info/METADATA")]
-            with archive.open(name) as file:
+            if (member := _member(archive, name)).file_size > 2**20:
+                raise ValueError(f"{name} is too large")
+            with archive.open(member) as file:
                 return file.read(2**20)
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError):
+    except _DAMAGE:
         raise CorruptError(f"{wheel.name} is not a wheel. Build it again.") from None
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> zipfile.ZipInfo:
+    member = archive.getinfo(name)
+    # The other methods inflate without bounds, and seeking to a negative offset would look like a disk's fault.
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or member.header_offset < 0:
+        raise ValueError(f"{name} is packed in an unknown way")
+    return member
+
+
+def _mismatch(artifact: Artifact, problem: object) -> CorruptError:
+    return CorruptError(
+        f"The wheel of {artifact} is not what its manifest says ({problem}). "
+        f"Run `dsprebuild revoke {artifact.id}`, then build it again."
+    )
 
 
 def _measure(source: IO[bytes], copy: IO[bytes] | None = None) -> Content:

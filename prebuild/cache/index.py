@@ -8,6 +8,8 @@ from ..model.manifest import Artifact
 from ..model.wheel import Record, Wheel
 from . import layout
 
+NAME_PATTERN = r"\w[\w.-]*"
+
 
 class OpIndex(NamedTuple):
     """All that a cache holds of one op in one environment."""
@@ -38,7 +40,7 @@ def dump_names(names: Iterable[str]) -> bytes:
 
 def load_names(data: bytes, origin: object) -> list[str]:
     with document.reading(data, origin) as fields:
-        return [document.matching(name, r"\w[\w.-]*") for name in document.typed(fields["names"], list)]
+        return [document.matching(name, NAME_PATTERN) for name in document.typed(fields["names"], list)]
 
 
 def dump_wheels(wheels: Iterable[Wheel]) -> bytes:

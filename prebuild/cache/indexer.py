@@ -5,6 +5,7 @@ it whole, even on a store that ignores conditional writes.
 """
 
 import random
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,19 +14,19 @@ from ..errors import CorruptError, UnreachableError
 from ..model import document
 from ..model.wheel import HOOK_PROJECT, Record, Wheel
 from . import layout
-from .index import OpIndex, dump_names, dump_wheels, load_names, project_page
+from .index import NAME_PATTERN, OpIndex, dump_names, dump_wheels, load_names, project_page
 from .storage.base import Storage
 
 _ROUNDS = 100
 
 
 def read_record(storage: Storage, path: str) -> Record | None:
-    """The manifest at `path`, which must be the path that its contents give."""
+    """The manifest or revocation at `path`, which must be the path that its contents give."""
     if (data := storage.read(path)) is None:
         return None
     with document.reading(data, storage.describe(path)) as fields:
         record = Record.parse(fields)
-        if layout.manifest(record.artifact) != path:
+        if path not in (layout.manifest(record.artifact), layout.revocation(record.artifact)):
             raise ValueError(f"it is the manifest of {record.artifact}")
         return record
 
@@ -67,6 +68,14 @@ class Indexer:
         self._settle(layout.HOOK_INDEX, lambda _: dump_wheels(self.derive_hook_wheels()))
         self._settle(layout.page(HOOK_PROJECT), lambda _: project_page(self.derive_hook_wheels()))
 
+    def refresh_names(self, path: str, folder: str) -> None:
+        """Have the list at `path` name just what is in `folder`."""
+        self._settle(path, lambda _: dump_names(self.derive_names(folder)))
+
+    def derive_names(self, folder: str) -> list[str]:
+        """Less such folders as a file server's `.snapshot`, whose name would make the list unreadable."""
+        return [name for name in self._storage.folders(folder) if re.fullmatch(NAME_PATTERN, name)]
+
     def derive_index(self, environment: str, op: str) -> OpIndex:
         folder = layout.manifests(environment, op)
         names = [entry.path.removeprefix(folder) for entry in self._storage.files(folder)]
@@ -100,7 +109,7 @@ class Indexer:
                 if current and not relisted and name in load_names(current, self._storage.describe(path)):
                     return current
             relisted.append(True)
-            return dump_names(self._storage.folders(folder))
+            return dump_names(self.derive_names(folder))
 
         relisted: list[bool] = []
         self._settle(path, names)

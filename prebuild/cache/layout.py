@@ -1,7 +1,7 @@
 """Every path in a cache. docs/cache-format.md describes what each file holds."""
 
 from ..model.manifest import Artifact
-from ..model.wheel import Wheel
+from ..model.wheel import Record, Wheel
 
 MARKER = "dsprebuild.json"
 
@@ -19,6 +19,7 @@ HOOK_INDEX = "index/hook.json"
 
 # Work in progress.
 PENDING = "pending/"
+BUILDS = "builds/"
 
 
 def wheel(file: Wheel) -> str:
@@ -40,6 +41,12 @@ def manifest(artifact: Artifact) -> str:
 
 def revocation(artifact: Artifact) -> str:
     return manifest(artifact).removesuffix(".json") + REVOKED_SUFFIX
+
+
+def indexes_of(record: Record) -> list[str]:
+    """The derived files that change when this artifact comes or goes."""
+    environment, op = record.artifact.environment.key, record.artifact.op
+    return [op_index(environment, op), page(record.wheel.project), ops_index(environment), ENVIRONMENTS_INDEX]
 
 
 def hook(file: Wheel) -> str:

@@ -13,6 +13,8 @@ from .index import OpIndex, load_names, load_wheels
 from .storage import open_storage
 from .storage.base import Storage
 
+VERIFY_HINT = "`dsprebuild verify` checks the whole cache."
+
 
 class Cache:
     def __init__(self, storage: Storage) -> None:
@@ -69,7 +71,7 @@ class Cache:
             problem = "was altered: its hash is not the one in its manifest"
         else:
             return
-        raise CorruptError(f"{self.storage.describe(path)} {problem}. `dsprebuild verify` checks the whole cache.")
+        raise CorruptError(f"{self.storage.describe(path)} {problem}. {VERIFY_HINT}")
 
     def _names(self, path: str, is_listed: Callable[[], bool]) -> list[str]:
         data = self._read(path, is_listed)

@@ -71,6 +71,10 @@ class Storage(ABC):
         sink = io.BytesIO()
         return sink.getvalue() if self.download(path, sink, limit) else None
 
+    def copies_of(self, path: str) -> list[str]:
+        """Every name under which this home keeps a file."""
+        return [path]
+
     def describe(self, path: str) -> str:
         return f"{self.location.rstrip('/')}/{path}"
 
@@ -89,7 +93,8 @@ class Storage(ABC):
             if time.monotonic() - started > grace + size / _SLOWEST_BYTES_PER_SECOND:
                 raise Transient("the download is slower than 50 kB a second")
             try:
-                sink.write(chunk)
+                while chunk:  # on a disk that fills up, an unbuffered write takes a part and raises nothing
+                    chunk = chunk[sink.write(chunk) :]
                 sink.flush()
             except OSError as error:
                 raise DiskError(

@@ -7,15 +7,16 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from ...errors import DiskError, ForbiddenError, UnreachableError
 from ...model.document import fingerprint
 from ..locks import best_effort_lock
-from .base import CHUNK_BYTES, Entry, Payload, Storage, opened
+from .base import ATTEMPTS, CHUNK_BYTES, Entry, Payload, Storage, opened
 
 DRAFTS = ".drafts/"
 _LOCKS = ".locks/"
+T = TypeVar("T")
 
 
 class DirectoryStorage(Storage):
@@ -37,20 +38,12 @@ class DirectoryStorage(Storage):
             return True
 
     def create(self, path: str, payload: Payload) -> bool:
-        with self._explaining("write to"), self._draft(path, payload) as draft:
-            try:
-                os.link(draft, self.root / path)
-            except FileExistsError:
-                return False
-            except OSError:  # a filesystem without hard links
-                if (self.root / path).exists():
-                    return False
-                draft.replace(self.root / path)
-            return True
+        with self._explaining("write to"), self._draft(payload) as draft:
+            return self._place(draft, path, _link)
 
     def write(self, path: str, data: bytes) -> None:
-        with self._explaining("write to"), self._draft(path, data) as draft:
-            draft.replace(self.root / path)
+        with self._explaining("write to"), self._draft(data) as draft:
+            self._place(draft, path, Path.replace)
 
     def update(self, path: str, derive: Callable[[bytes | None], bytes]) -> bool:
         with self._explaining("write to"):
@@ -62,19 +55,22 @@ class DirectoryStorage(Storage):
     def delete(self, path: str) -> None:
         with self._explaining("delete from"):
             (self.root / path).unlink(missing_ok=True)
+        with suppress(OSError):  # as in a bucket, a folder goes with its last file
+            for folder in Path(path).parents[:-2]:
+                (self.root / folder).rmdir()
 
     def files(self, folder: str) -> Iterator[Entry]:
         with self._explaining("list"):
             for item in self._scan(folder):
-                if item.is_dir():
+                if item.is_dir(follow_symlinks=False):  # a link must not lead `gc` out of the cache
                     yield from self.files(f"{folder}{item.name}/")
-                    continue
-                with suppress(FileNotFoundError):
-                    yield Entry(folder + item.name, item.stat().st_size, item.stat().st_mtime)
+                elif item.is_file():
+                    with suppress(FileNotFoundError):
+                        yield Entry(folder + item.name, item.stat().st_size, item.stat().st_mtime)
 
     def folders(self, folder: str) -> list[str]:
         with self._explaining("list"):
-            return [item.name for item in self._scan(folder) if item.is_dir()]
+            return [item.name for item in self._scan(folder) if item.is_dir(follow_symlinks=False)]
 
     def _scan(self, folder: str) -> list[os.DirEntry[str]]:
         try:
@@ -83,8 +79,8 @@ class DirectoryStorage(Storage):
             return []
 
     @contextmanager
-    def _draft(self, path: str, payload: Payload) -> Iterator[Path]:
-        """A private copy of what is to become `path`, whole and on disk."""
+    def _draft(self, payload: Payload) -> Iterator[Path]:
+        """A private copy, whole and on disk."""
         draft = self.root / DRAFTS / os.urandom(12).hex()
         self._make_folder(draft.parent)
         try:
@@ -93,11 +89,20 @@ class DirectoryStorage(Storage):
                 file.flush()
                 os.fsync(file.fileno())
             self._share(draft, 0o666)
-            self._make_folder((self.root / path).parent)
             yield draft
         finally:
             with suppress(OSError):
                 draft.unlink()
+
+    def _place(self, draft: Path, path: str, move: Callable[[Path, Path], T]) -> T:
+        def attempt() -> T:
+            self._make_folder((self.root / path).parent)
+            return move(draft, self.root / path)
+
+        for _ in range(ATTEMPTS):
+            with suppress(FileNotFoundError):  # a `delete` removed the folder while it was empty
+                return attempt()
+        return attempt()
 
     def _make_folder(self, folder: Path) -> None:
         if folder == self.root:
@@ -126,3 +131,15 @@ class DirectoryStorage(Storage):
             if error.errno in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT):
                 raise UnreachableError(f"{problem} Check its filesystem, then try again.") from None
             raise ForbiddenError(f"{problem} Check its rights, or choose another with --cache.") from None
+
+
+def _link(draft: Path, file: Path) -> bool:
+    try:
+        os.link(draft, file)
+    except FileExistsError:
+        return False
+    except OSError:  # a filesystem without hard links
+        if file.exists():
+            return False
+        draft.replace(file)
+    return True

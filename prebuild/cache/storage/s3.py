@@ -1,6 +1,9 @@
 """A cache in an S3 bucket, with boto3's usual credentials, profiles and endpoint settings."""
 
+import io
 from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
 from typing import Any, BinaryIO, TypeVar
 from urllib.parse import quote
 
@@ -10,10 +13,18 @@ from botocore import exceptions
 from botocore.config import Config
 
 from ...errors import DiskError, ForbiddenError, UnreachableError, UsageError
+from ...model.document import MAX_BYTES
 from ...settings import Settings
 from .base import CHUNK_BYTES, Entry, Payload, Storage, Transient, opened
+from .location import without_credentials
 
 _CONTENT_TYPES = {"html": "text/html", "json": "application/json"}
+_NO_CREDENTIALS = (
+    exceptions.NoCredentialsError,
+    exceptions.CredentialRetrievalError,
+    exceptions.TokenRetrievalError,
+    exceptions.SSOError,
+)
 T = TypeVar("T")
 
 
@@ -35,43 +46,39 @@ class S3Storage(Storage):
         try:
             self._client = boto3.session.Session().client("s3", config=config)
         except (exceptions.BotoCoreError, ValueError) as error:
-            raise UsageError(f"Cannot open {self.location}: {error}. Check your AWS settings.") from None
-        self.url = f"{self._client.meta.endpoint_url.rstrip('/')}/{bucket}/{quote(prefix)}".rstrip("/")
+            reason = without_credentials(str(error))  # it can quote the endpoint
+            raise UsageError(f"Cannot open {self.location}: {reason}. Check your AWS settings.") from None
+        endpoint = without_credentials(self._client.meta.endpoint_url).rstrip("/")
+        self.url = f"{endpoint}/{bucket}/{quote(prefix)}".rstrip("/")
 
     def download(self, path: str, sink: BinaryIO, limit: int) -> bool:
-        def attempt() -> bool:
-            try:
-                body = self._client.get_object(**self._key(path))["Body"]
-            except self._client.exceptions.NoSuchKey:
-                return False
-            try:
-                self._receive(path, body.iter_chunks(CHUNK_BYTES // 4), sink, limit, self._timeout)
-            finally:
-                body.close()
-            return True
-
-        return self._call(path, attempt)
+        return self._get(path, sink, limit) is not None
 
     def create(self, path: str, payload: Payload) -> bool:
-        return self._put(path, payload, IfNoneMatch="*")
+        # Looking first protects published files on a store that ignores the condition, and saves the upload.
+        return not self._exists(path) and self._put(path, payload, IfNoneMatch="*")
 
     def write(self, path: str, data: bytes) -> None:
-        self._put(path, data)
+        for copy in self.copies_of(path):
+            self._put(copy, data)
 
     def update(self, path: str, derive: Callable[[bytes | None], bytes]) -> bool:
-        # A bucket serves no index.html for a folder, so pip needs a page under the folder's own name too.
-        paths = [path, path.removesuffix("index.html")] if path.endswith("/index.html") else [path]
-        settled = [self._update(path, derive) for path in paths]
+        settled = [self._update(copy, derive) for copy in self.copies_of(path)]
         return all(settled)
 
     def delete(self, path: str) -> None:
-        self._call(path, lambda: self._client.delete_object(**self._key(path)))
+        for copy in reversed(self.copies_of(path)):  # the listed one last, so that a kill hides nothing
+            self._call(copy, partial(self._client.delete_object, **self._key(copy)))
+
+    def copies_of(self, path: str) -> list[str]:
+        """A bucket serves no index.html for a folder, so pip needs a page under the folder's own name too."""
+        return [path, path.removesuffix("index.html")] if path.endswith("/index.html") else [path]
 
     def files(self, folder: str) -> Iterator[Entry]:
         for page in self._pages(folder):
             for item in page.get("Contents", []):
-                path = item["Key"].removeprefix(self._prefix)
-                yield Entry(path, item["Size"], item["LastModified"].timestamp())
+                if not item["Key"].endswith("/"):  # the copy of a page, or a folder that a console made
+                    yield Entry(item["Key"].removeprefix(self._prefix), item["Size"], item["LastModified"].timestamp())
 
     def folders(self, folder: str) -> list[str]:
         pages = self._pages(folder, Delimiter="/")
@@ -82,17 +89,38 @@ class S3Storage(Storage):
         options |= {"Bucket": self._bucket, "Prefix": self._prefix + folder}
         return self._call(folder, lambda: list(listing.paginate(**options)))
 
-    def _update(self, path: str, derive: Callable[[bytes | None], bytes]) -> bool:
-        def read() -> tuple[bytes | None, dict[str, str]]:
+    def _get(self, path: str, sink: BinaryIO, limit: int) -> str | None:
+        """Returns the file's ETag, or None if it is absent."""
+
+        def attempt() -> str | None:
             try:
                 found = self._client.get_object(**self._key(path))
             except self._client.exceptions.NoSuchKey:
-                return None, {"IfNoneMatch": "*"}
-            return found["Body"].read(), {"IfMatch": found["ETag"]}
+                return None
+            with closing(found["Body"]) as body:
+                self._receive(path, body.iter_chunks(CHUNK_BYTES // 4), sink, limit, self._timeout)
+            return found.get("ETag", "")
 
-        current, condition = self._call(path, read)
+        return self._call(path, attempt)
+
+    def _exists(self, path: str) -> bool:
+        def attempt() -> bool:
+            try:
+                self._client.head_object(**self._key(path))
+            except exceptions.ClientError as error:
+                if _status_of(error) in (403, 404):  # HEAD gives no reason; the PUT that follows does
+                    return False
+                raise
+            return True
+
+        return self._call(path, attempt)
+
+    def _update(self, path: str, derive: Callable[[bytes | None], bytes]) -> bool:
+        sink = io.BytesIO()
+        etag = self._get(path, sink, MAX_BYTES)
+        current = None if etag is None else sink.getvalue()
         if (derived := derive(current)) != current:
-            self._put(path, derived, **condition)
+            self._put(path, derived, **({"IfNoneMatch": "*"} if etag is None else {"IfMatch": etag}))
         return derived == current
 
     def _put(self, path: str, payload: Payload, **condition: Any) -> bool:
@@ -107,7 +135,8 @@ class S3Storage(Storage):
                 code = error.response.get("Error", {}).get("Code")
                 if code == "NotImplemented" and condition:
                     return self._put(path, payload)
-                if code in ("PreconditionFailed", "NoSuchKey"):
+                # After a conflict over an existing file, `update` reads it again anyway.
+                if code in ("PreconditionFailed", "NoSuchKey") or (_status_of(error) == 409 and "IfMatch" in condition):
                     return False
                 raise
             return True
@@ -123,10 +152,10 @@ class S3Storage(Storage):
                 return action()
             except exceptions.ClientError as error:
                 raise self._explain(error, path) from None
-            except (exceptions.NoCredentialsError, exceptions.CredentialRetrievalError):
+            except _NO_CREDENTIALS:
                 raise ForbiddenError(
-                    f"No AWS credentials were found for {self.location}. Set AWS_PROFILE or "
-                    f"AWS_ACCESS_KEY_ID, or read a public bucket as {self.url}."
+                    f"No valid AWS credentials were found for {self.location}. Set AWS_PROFILE or "
+                    f"AWS_ACCESS_KEY_ID, log in again, or read a public bucket as {self.url}."
                 ) from None
             except exceptions.ParamValidationError:
                 raise UsageError(f"{self.location} is not a valid bucket. Write s3://BUCKET/PREFIX.") from None
@@ -134,22 +163,32 @@ class S3Storage(Storage):
                 raise UnreachableError(f"TLS with {self.url} failed. Check AWS_CA_BUNDLE.") from None
             except (exceptions.ReadTimeoutError, exceptions.ConnectTimeoutError):
                 raise Transient(f"no answer within {self._timeout:g} s") from None
+            except exceptions.ProxyConnectionError:
+                raise Transient("the proxy failed (see HTTPS_PROXY, HTTP_PROXY and NO_PROXY)") from None
+            except exceptions.EndpointConnectionError:
+                raise Transient(f"the connection to {self.url} failed") from None
+            except (exceptions.IncompleteReadError, exceptions.ResponseStreamingError):
+                raise Transient(f"the download of {path} was cut short") from None
             except (exceptions.BotoCoreError, urllib3.exceptions.HTTPError) as error:
                 raise Transient(f"the request for {path} failed with {type(error).__name__}") from None
 
         return self._with_retries(attempt)
 
     def _explain(self, error: exceptions.ClientError, path: str) -> Exception:
-        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+        status = _status_of(error)
         code = error.response.get("Error", {}).get("Code", "")
-        answer = f"HTTP {status} {code} for {path}"
+        answer = f"HTTP {status}{f' {code}' * code.isalpha()} for {path}"
         if code == "NoSuchBucket":
             return UnreachableError(f"The bucket of {self.location} does not exist. Check its name, or create it.")
         if status == 507:
             return DiskError(f"The storage behind {self.location} is full ({answer}). Free some space.")
-        if status >= 500 or status in (408, 409, 429):
+        if status >= 500 or status in (408, 409, 429) or code == "RequestTimeout":
             return Transient(f"the server answered {answer}")
         return ForbiddenError(
             f"The cache at {self.location} refused access ({answer}). Check your AWS credentials and "
             "the bucket's policy."
         )
+
+
+def _status_of(error: exceptions.ClientError) -> int:
+    return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)

@@ -1,0 +1,108 @@
+"""Cleaning a cache: manifest before index before wheel, so that nothing that is listed is ever missing."""
+
+import re
+import time
+from collections.abc import Collection, Iterator
+
+from ...errors import CorruptError
+from ...model import document
+from ...model.wheel import WHEEL_PATTERN, Record, Wheel
+from .. import layout
+from ..reader import VERIFY_HINT, Cache
+from ..storage.base import Entry, Storage
+from ..storage.directory import DRAFTS
+from .derived import rebuild_derived
+from .inventory import Inventory, require_cache, take_inventory
+from .retention import GRACE_SECONDS, Candidate, Cleaning, Limits, Removal, choose
+
+_WHEEL_FILE = re.compile(rf"{layout.WHEELS}[0-9a-f]{{16}}/({WHEEL_PATTERN})(\.metadata)?")
+_WORK_IN_PROGRESS = {DRAFTS: "abandoned draft", layout.PENDING: "abandoned mark", layout.BUILDS: "old build lease"}
+_MARK = layout.pending("gc")
+
+
+def clean_cache(cache: Cache, limits: Limits, in_use: Collection[str] = (), *, delete: bool = False) -> Cleaning:
+    """`in_use` holds the ids of artifacts to spare. Revocations and dsprebuild's own wheels always stay."""
+    require_cache(cache)
+    storage, now = cache.storage, time.time()
+    # In the order in which a publisher writes, so that whatever one does meanwhile, its wheel has an owner.
+    wheels = {entry.path: entry for entry in storage.files(layout.WHEELS)}
+    in_flight = _in_flight(storage, now)
+    published = {entry.path: entry.modified for entry in storage.files(layout.MANIFESTS)}
+    inventory = take_inventory(cache)
+    if inventory.unreadable:
+        raise CorruptError(
+            f"{inventory.unreadable[0].removesuffix(VERIFY_HINT).strip()} Nothing was removed, since the wheel of an "
+            f"unreadable manifest would look abandoned. {VERIFY_HINT}"
+        )
+
+    def candidate(record: Record) -> Candidate:
+        artifact, when = record.artifact, published.get(layout.manifest(record.artifact))
+        is_spared = when is None or artifact.id in in_use or artifact.id in in_flight
+        return Candidate(artifact, _size(record.wheel), when or now, is_spared)
+
+    candidates = list(map(candidate, inventory.records))
+    reasons = choose(candidates, limits, now)
+    reasons |= {
+        record.artifact.id: "revoked"
+        for record in inventory.revoked
+        if layout.manifest(record.artifact) in published or not wheels.keys().isdisjoint(_files(record.wheel))
+    }
+    doomed = [record for record in inventory.records + inventory.revoked if record.artifact.id in reasons]
+    litter = [*_orphans(wheels, inventory, in_flight, now), *_abandoned(storage, now)]
+    if delete:
+        _remove(cache, doomed, [removal.what for removal in litter])
+    removals = [Removal(str(each.artifact), _size(each.wheel), reasons[each.artifact.id]) for each in doomed]
+    return Cleaning(str(cache), removals + litter, [each for each in candidates if each.artifact.id not in reasons])
+
+
+def _in_flight(storage: Storage, now: float) -> set[str]:
+    """The ids and hook versions that someone is publishing."""
+    marks = [entry.path for entry in storage.files(layout.PENDING) if now - entry.modified < GRACE_SECONDS]
+    return {path.removeprefix(layout.PENDING).removesuffix(".json") for path in marks}
+
+
+def _orphans(wheels: dict[str, Entry], inventory: Inventory, in_flight: set[str], now: float) -> Iterator[Removal]:
+    known = [record.wheel for record in inventory.records + inventory.revoked] + inventory.hooks
+    owned = {path for wheel in known for path in _files(wheel)}
+    for path, entry in wheels.items():
+        is_old = now - entry.modified >= GRACE_SECONDS
+        if is_old and path not in owned and _WHEEL_FILE.fullmatch(path) and _name_in_marks(path) not in in_flight:
+            yield Removal(path, entry.size, "no manifest")
+
+
+def _abandoned(storage: Storage, now: float) -> Iterator[Removal]:
+    for folder, reason in _WORK_IN_PROGRESS.items():
+        for entry in storage.files(folder):
+            if now - entry.modified >= GRACE_SECONDS:
+                yield Removal(entry.path, entry.size, reason)
+
+
+def _remove(cache: Cache, doomed: list[Record], litter: list[str]) -> None:
+    storage = cache.storage
+    if not doomed and not litter:
+        return
+    storage.write(_MARK, document.dump(updates=sorted({path for each in doomed for path in layout.indexes_of(each)})))
+    for record in doomed:
+        storage.delete(layout.manifest(record.artifact))
+    rebuild_derived(cache)  # which also finishes the work of the publishers whose marks are about to go
+    # Someone may be publishing the same wheel again, and counts on the file that it found in place.
+    in_flight, inventory = _in_flight(storage, time.time()), take_inventory(cache)
+    wheels = [record.wheel for record in inventory.records] + inventory.hooks
+    needed = {path for wheel in wheels for path in _files(wheel)}
+    for path in [path for record in doomed for path in _files(record.wheel)] + litter:
+        if path not in needed and not (path.startswith(layout.WHEELS) and _name_in_marks(path) in in_flight):
+            storage.delete(path)
+    storage.delete(_MARK)
+
+
+def _files(wheel: Wheel) -> tuple[str, str]:
+    return layout.wheel(wheel), layout.wheel_metadata(wheel)
+
+
+def _size(wheel: Wheel) -> int:
+    return wheel.content.size + wheel.metadata.size
+
+
+def _name_in_marks(wheel_path: str) -> str:
+    """An op's id, which is in its version, or the whole version of the hook."""
+    return wheel_path.split("-")[1].removeprefix("1+h")

@@ -1,0 +1,91 @@
+"""Which artifacts `gc` removes, from a cache or from a store. No I/O."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...errors import UsageError
+from ...model.manifest import Artifact
+
+# Unfinished work that is younger than this may still be going on.
+GRACE_SECONDS = 24 * 3600
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_NUMBER = r"([0-9]{1,15}(?:\.[0-9]{1,9})?) ?"
+
+
+class Limits(NamedTuple):
+    older_than: float | None = None  # seconds
+    max_size: int | None = None
+
+
+class Candidate(NamedTuple):
+    artifact: Artifact
+    size: int
+    time: float  # when it was published or last used
+    is_spared: bool = False
+
+
+class Removal(NamedTuple):
+    what: str
+    size: int
+    reason: str
+
+
+class Cleaning(NamedTuple):
+    """What `gc` removed from one place, or would."""
+
+    location: str
+    removals: list[Removal]
+    kept: list[Candidate]
+
+
+def parse_age(text: str) -> float:
+    if not (found := re.fullmatch(_NUMBER + r"([smhdw])", text.strip())):
+        raise UsageError(f"{text[:40]!r} is not an age. Give a number with s, m, h, d or w, as in --older-than 30d.")
+    return float(found[1]) * _SECONDS[found[2]]
+
+
+def parse_size(text: str) -> int:
+    """G and GB are powers of 1000, as in our output; GiB is a power of 1024."""
+    if not (found := re.fullmatch(_NUMBER + r"(?:([kmgt])(i?))?b?", text.strip().lower())):
+        raise UsageError(f"{text[:40]!r} is not a size. Give a number with K, M, G or T, as in --max-size 10G.")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+
+
+def choose(candidates: Sequence[Candidate], limits: Limits, now: float) -> dict[str, str]:
+    """The reason for each id that goes. The oldest go first, and no op goes before one that loads it first."""
+    times = _effective_times(candidates)
+    total, chosen = sum(candidate.size for candidate in candidates), {}
+    for candidate in sorted(candidates, key=lambda each: (times[each.artifact.id], -_depth(each))):
+        artifact = candidate.artifact
+        if times[artifact.id] == float("inf"):
+            break
+        if limits.older_than is not None and now - times[artifact.id] >= limits.older_than:
+            chosen[artifact.id] = "too old"
+        elif limits.max_size is not None and total > limits.max_size:
+            chosen[artifact.id] = "over the size limit"
+        else:
+            break
+        total -= candidate.size
+    return chosen
+
+
+def _depth(candidate: Candidate) -> int:
+    return len(candidate.artifact.manifest.loads_first)
+
+
+def _effective_times(candidates: Sequence[Candidate]) -> dict[str, float]:
+    """An op counts as young as the youngest that needs it, and a spared one as forever young."""
+    times = {each.artifact.id: float("inf") if each.is_spared else each.time for each in candidates}
+    builds = defaultdict(list)
+    for candidate in candidates:
+        builds[candidate.artifact.environment, candidate.artifact.op].append(candidate.artifact)
+    queue = [candidate.artifact for candidate in candidates]
+    for user in queue:
+        for first in (build for op in user.manifest.loads_first for build in builds[user.environment, op]):
+            if times[first.id] < times[user.id]:
+                times[first.id] = times[user.id]
+                queue.append(first)
+    return times

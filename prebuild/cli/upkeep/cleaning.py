@@ -1,0 +1,105 @@
+"""`dsprebuild gc`."""
+
+import os
+from typing import TYPE_CHECKING
+
+import click
+
+from ...errors import UsageError
+from ...model.words import count
+from ...node.store import Store, readable_stores
+from ...settings import Settings
+from .. import options
+from ..output import print_json, say, size, table
+
+if TYPE_CHECKING:
+    from ...cache.upkeep.retention import Cleaning, Limits
+
+
+@click.command()
+@click.option(
+    "--older-than", metavar="AGE", help="Remove what was published (in a store: last used) before, as in 30d."
+)
+@click.option("--max-size", metavar="SIZE", help="Remove the oldest until the rest fits, as in 10G.")
+@options.cache
+@click.option("--store", metavar="DIR", help="Clean this node store instead of the cache.")
+@click.option("--this-node", is_flag=True, help="Clean the stores that this node uses instead of the cache.")
+@options.python
+@click.option("--delete", is_flag=True, help="Really remove. Without it, only show what would go.")
+@options.as_json
+def gc(
+    older_than: str | None,
+    max_size: str | None,
+    cache: str | None,
+    store: str | None,
+    this_node: bool,
+    python: str | None,
+    delete: bool,
+    as_json: bool,
+) -> None:
+    """Clean a cache or a node store. It is a dry run unless --delete is given.
+
+    Revoked artifacts always go, and what killed processes left over a day ago. Uploads in flight and ops
+    that processes on this node have loaded always stay. --python only says whose settings to read.
+
+    \b
+    Examples:
+      dsprebuild gc --cache /shared/ops --older-than 180d
+      dsprebuild gc --this-node --max-size 2G --delete
+    """
+    from ...cache.reader import Cache
+    from ...cache.upkeep.gc import clean_cache
+    from ...cache.upkeep.retention import Limits, parse_age, parse_size
+    from ...node.cleaning import clean_store, ids_in_use
+
+    if (cache is not None) + (store is not None) + this_node > 1:
+        raise UsageError("Give only one of --cache, --store and --this-node.")
+    limits = Limits(
+        None if older_than is None else parse_age(older_than), None if max_size is None else parse_size(max_size)
+    )
+    settings, in_use = options.settings_of(python, cache=cache, store=store), ids_in_use()
+    if store or this_node:
+        stores = _own_stores(settings) if this_node else [_named_store(settings)]
+        cleanings = [clean_store(each, limits, in_use, delete=delete) for each in stores]
+    else:
+        cleanings = [clean_cache(Cache.open(settings), limits, in_use, delete=delete)]
+    if as_json:
+        print_json(deleted=delete, places=[_cleaning_json(cleaning) for cleaning in cleanings])
+        return
+    for cleaning in cleanings:
+        _print(cleaning, limits, delete=delete)
+    if not cleanings:
+        click.echo("This node has no store that you may clean.")
+    elif not delete and any(cleaning.removals for cleaning in cleanings):
+        say("This was a dry run. Add --delete to remove them.")
+
+
+def _own_stores(settings: Settings) -> list[Store]:
+    return [store for store in dict.fromkeys(readable_stores(settings)) if os.access(store.root, os.W_OK)]
+
+
+def _named_store(settings: Settings) -> Store:
+    if not settings.store or not settings.store.is_dir():
+        raise UsageError(f"There is no store at {settings.store}. Check the path, or use --this-node.")
+    return Store(settings.store)
+
+
+def _print(cleaning: "Cleaning", limits: "Limits", *, delete: bool) -> None:
+    removals, left = cleaning.removals, sum(each.size for each in cleaning.kept)
+    if removals:
+        click.echo(table((removal.what, size(removal.size), removal.reason) for removal in removals))
+    click.echo(
+        f"{'Removed' if delete else 'Would remove'} {count(len(removals), 'item')} "
+        f"({size(sum(removal.size for removal in removals))}) from {cleaning.location}, "
+        f"keeping {count(len(cleaning.kept), 'artifact')} ({size(left)})."
+    )
+    if limits.max_size is not None and left > limits.max_size:
+        say("That is over --max-size: the rest is in use or being published.")
+
+
+def _cleaning_json(cleaning: "Cleaning") -> dict[str, object]:
+    return {
+        "location": cleaning.location,
+        "removals": [removal._asdict() for removal in cleaning.removals],
+        "kept": [{"id": each.artifact.id, "size": each.size, "spared": each.is_spared} for each in cleaning.kept],
+    }

@@ -1,0 +1,39 @@
+"""`--python` and `--ops` as the upkeep commands take them: they choose a part of a cache."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import click
+
+from ...node.installation import Installation
+from ...settings import Settings, load_settings
+from ..options import together
+
+if TYPE_CHECKING:
+    from ...cache.upkeep.inventory import Inventory
+
+filters = together(
+    click.option("--python", metavar="PATH", help="Only the builds for this Python's environment."),
+    click.option("--ops", metavar="LIST", multiple=True, help="Only these ops, such as fused_adam,cpu_adam."),
+)
+
+
+class Part(NamedTuple):
+    prefix: Path  # whose configuration file counts
+    environment: str | None
+    ops: str | None
+
+    @classmethod
+    def of(cls, python: str | None, ops: tuple[str, ...]) -> "Part":
+        names = " ".join(ops) if ops else None
+        if python is None:
+            return cls(Path(sys.prefix), None, names)
+        installation = Installation.probe(python)
+        return cls(installation.prefix, installation.environment.key, names)
+
+    def settings(self, cache: str | None) -> Settings:
+        return load_settings(self.prefix, cache=cache)
+
+    def narrow(self, inventory: "Inventory", *, with_firsts: bool = False) -> "Inventory":
+        return inventory.narrowed(self.environment, self.ops, with_firsts=with_firsts)

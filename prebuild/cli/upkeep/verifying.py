@@ -1,0 +1,77 @@
+"""`dsprebuild verify`: of a cache's files or, with --run, of the ops on this node."""
+
+import click
+
+from ...errors import UsageError
+from ...model.target import ACCELERATORS
+from ...model.words import count
+from ...settings.keys import read_trusted_keys
+from .. import options
+from ..output import print_json, say
+from .part import Part, filters
+
+
+@click.command()
+@filters
+@options.cache
+@click.option("--repair", is_flag=True, help="Rebuild the indexes, pages and metadata files that are wrong.")
+@click.option("--run", is_flag=True, help="Instead, load and run the ops on this node, as `build` checks them.")
+@click.option(
+    "--accelerator",
+    type=click.Choice(ACCELERATORS, case_sensitive=False),
+    help="With --run. Default: DS_ACCELERATOR, else cuda for a CUDA torch.",
+)
+@click.option("--store", metavar="DIR", help="With --run: where this node keeps unpacked ops.")
+@options.as_json
+def verify(
+    python: str | None,
+    ops: tuple[str, ...],
+    cache: str | None,
+    repair: bool,
+    run: bool,
+    accelerator: str | None,
+    store: str | None,
+    as_json: bool,
+) -> None:
+    """Check every manifest, wheel, signature and index of a cache. Exits with 1 on a problem.
+
+    With --run, it proves that the ops work on this node: the GPU ops too, where there is a GPU.
+
+    \b
+    Examples:
+      dsprebuild verify --cache /shared/ops
+      dsprebuild verify --cache s3://bucket/ops --repair
+      srun --gpus 1 dsprebuild verify --run --python /opt/train/bin/python
+    """
+    if run and repair:
+        raise UsageError("--run checks this node, and --repair mends a cache. Give one at a time.")
+    if not run and (accelerator or store):
+        raise UsageError("--accelerator and --store only apply to --run. Add it, or leave them out.")
+    if run:
+        from .running import run_ops
+
+        scope = options.scope_of(
+            python=python, cache=cache, ops=ops, from_config=None, accelerator=accelerator, store=store
+        )
+        raise SystemExit(not run_ops(scope, as_json=as_json))
+    raise SystemExit(not _verify_cache(Part.of(python, ops), cache, repair=repair, as_json=as_json))
+
+
+def _verify_cache(part: Part, location: str | None, *, repair: bool, as_json: bool) -> bool:
+    from ...cache.reader import Cache
+    from ...cache.upkeep.verify import Verifier
+
+    settings = part.settings(location)
+    cache, keys = Cache.open(settings), read_trusted_keys(settings.trusted_keys)
+    report = Verifier(cache, keys, repair=repair).run(part.narrow)
+    if as_json:
+        print_json(ok=not report.problems, signatures_checked=bool(keys), **report._asdict())
+        return not report.problems
+    for label, lines in (("Repaired", report.repaired), ("Note", report.notes), ("Problem", report.problems)):
+        for line in lines:
+            click.echo(f"{label}: {line}")
+    verdict = count(len(report.problems), "problem") if report.problems else "no problems"
+    click.echo(f"Checked {count(report.artifacts, 'artifact')} in {cache}: {verdict}.")
+    if not keys:
+        say("Signatures were not checked, because TRUSTED_KEYS is not set.")
+    return not report.problems

@@ -1,0 +1,95 @@
+"""Cleaning a node's store. Notes and locks stay: they are tiny, and the notes hold revocations."""
+
+import os
+import re
+import shutil
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ..cache.upkeep.retention import GRACE_SECONDS, Candidate, Cleaning, Limits, Removal, choose
+from ..errors import CorruptError
+from ..model.manifest import MANIFEST_FILE
+from .store import DRAFT_PREFIX, Held, Store, names_in
+
+
+def ids_in_use() -> set[str]:
+    """Of the ops that processes on this node have loaded. Only root sees those of other users.
+
+    The id tells, not the path: a container can see the same store in another place.
+    """
+    found = set()
+    for maps in Path("/proc").glob("[0-9]*/maps"):
+        with suppress(OSError):
+            found.update(re.findall(rb"/([0-9a-f]{20})/[^/\n]+\.so", maps.read_bytes()))
+    return {name.decode() for name in found}
+
+
+def clean_store(store: Store, limits: Limits, in_use: Collection[str] = (), *, delete: bool = False) -> Cleaning:
+    now, everything = time.time(), _everything(store)
+    candidates = [
+        Candidate(each.artifact, _size(each.folder), _last_use(each), each.artifact.id in in_use) for each in everything
+    ]
+    reasons = {
+        each.artifact.id: "revoked"
+        for each in everything
+        if each.artifact.id not in in_use and _is_revoked(store, each)
+    }
+    reasons |= choose([each for each in candidates if each.artifact.id not in reasons], limits, now)
+    drafts = list(_old_drafts(store, now))
+    removals = [
+        Removal(str(each.artifact), each.size, reasons[each.artifact.id])
+        for each in candidates
+        if each.artifact.id in reasons
+    ]
+    removals += [Removal(str(draft.relative_to(store.root)), _size(draft), "abandoned draft") for draft in drafts]
+    if delete:
+        for draft in drafts:  # first, since a removal needs room for a folder on what may be a full disk
+            shutil.rmtree(draft)
+        for held in everything:
+            if held.artifact.id in reasons:
+                store.remove(held)
+    return Cleaning(str(store.root), removals, [each for each in candidates if each.artifact.id not in reasons])
+
+
+def _everything(store: Store) -> list[Held]:
+    folders = [
+        store.folder(environment, op, name)
+        for environment in names_in(store.folder())
+        for op in names_in(store.folder(environment))
+        for name in names_in(store.folder(environment, op))
+    ]
+    everything = list(store.everything())
+    for folder in sorted(set(folders).difference(held.folder for held in everything)):
+        if folder.is_dir():
+            raise CorruptError(
+                f"{folder / MANIFEST_FILE} is unreadable, so nothing was removed. Delete that folder, or have "
+                "`dsprebuild fetch` replace it."
+            )
+    return everything
+
+
+def _is_revoked(store: Store, held: Held) -> bool:
+    return held.artifact.id in (store.note("revoked", *held.folder.parts[-3:-1]) or ())
+
+
+def _last_use(held: Held) -> float:
+    """Every load reads the binary, and most mounts record a read once a day."""
+    try:
+        status = held.binary.stat()
+    except OSError:
+        return 0
+    return max(status.st_atime, status.st_mtime)
+
+
+def _size(folder: Path) -> int:
+    return sum(os.lstat(Path(parent, name)).st_size for parent, _, names in os.walk(folder) for name in names)
+
+
+def _old_drafts(store: Store, now: float) -> Iterator[Path]:
+    for depth in ("*", "*/*"):
+        for draft in sorted(store.folder().glob(f"{depth}/{DRAFT_PREFIX}*")):
+            with suppress(FileNotFoundError):
+                if now - draft.stat().st_mtime >= GRACE_SECONDS:
+                    yield draft
