@@ -1,11 +1,12 @@
 """`dsprebuild build`."""
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..errors import UsageError, needing_extra
+from ..errors import DsprebuildError, UsageError, needing_extra
 from ..model.cpu import level_name
 from ..model.gpu import format_archs, parse_archs
 from ..model.target import Target, combine
@@ -14,6 +15,7 @@ from ..node.catalog import resolve_request
 from ..node.cpuid import cpu_level
 from ..node.gpus import find_gpus
 from ..settings import Settings
+from ..slurm.commands import parse_options
 from . import options
 from .output import artifact_json, print_json, say, table
 
@@ -37,8 +39,25 @@ _DEFAULT_LEVELS = (3, 4)
 )
 @click.option("--dry-run", is_flag=True, help="Print the plan and stop.")
 @click.option("-j", "--jobs", type=click.IntRange(1), help="Compilers at once. Default: by cores and memory.")
+@click.option("--fleet", metavar="FILE", type=Path, help="Build the whole matrix of a dsprebuild.toml.")
+@click.option(
+    "--executor",
+    type=click.Choice(["local", "slurm"], case_sensitive=False),
+    default="local",
+    help="slurm compiles in a job array, an op to an element.",
+)
+@click.option("--sbatch", metavar="NAME=VALUE", multiple=True, help="An option for that array, such as partition=cpu.")
 @options.as_json
-def build(toolchain: str, dry_run: bool, jobs: int | None, as_json: bool, **given: Any) -> None:
+def build(
+    toolchain: str,
+    dry_run: bool,
+    jobs: int | None,
+    fleet: Path | None,
+    executor: str,
+    sbatch: tuple[str, ...],
+    as_json: bool,
+    **given: Any,
+) -> None:
     """Compile what the cache lacks, check it and publish it. No GPU is needed.
 
     Without --ops it takes the training set. Without --arch: TORCH_CUDA_ARCH_LIST, else the visible GPUs.
@@ -48,13 +67,24 @@ def build(toolchain: str, dry_run: bool, jobs: int | None, as_json: bool, **give
       dsprebuild build --arch '7.0;7.5;8.0'
       dsprebuild build --arch H100 --from-config ds_config.json --cache s3://bucket/ops
       dsprebuild build --python /opt/train/bin/python --arch A100 --ops all --dry-run
+      dsprebuild build --fleet dsprebuild.toml --executor slurm --sbatch partition=cpu
     """
     from ..builder.order import Order
 
+    if sbatch and executor != "slurm":
+        raise UsageError("--sbatch is for builds on the cluster. Add --executor slurm.")
+    array = parse_options(sbatch) if executor == "slurm" else None
+    if fleet:
+        from .fleet import build_fleet
+
+        raise SystemExit(not build_fleet(fleet, given, toolchain, jobs, array, dry_run=dry_run, as_json=as_json))
     scope = options.scope_of(**given)
     request = scope.request or resolve_request(scope.installation, scope.accelerator, None)
     order = Order(scope.installation, scope.accelerator, request, _targets(scope), toolchain, jobs)
-    outcome = run_order(order, scope.settings, dry_run=dry_run)
+    if array is None or dry_run:
+        outcome = run_order(order, scope.settings, dry_run=dry_run)
+    else:
+        outcome = _run_on_cluster(order, scope.settings, array)
     report = outcome_json(order, outcome, scope.settings, dry_run=dry_run)
     if as_json:
         print_json(**report)
@@ -81,6 +111,16 @@ def _targets(scope: options.Scope) -> tuple[Target, ...]:
                 "For nodes without GPUs, use --accelerator cpu."
             )
     return combine(levels, archs, mixed=mixed)
+
+
+def _run_on_cluster(order: "Order", settings: Settings, sbatch: dict[str, str]) -> "Outcome":
+    from ..fleet.matrix import Job
+    from .fleet import run_jobs
+
+    [result] = run_jobs([Job(order.accelerator, order, settings)], sbatch, dry_run=False)
+    if isinstance(result, DsprebuildError):
+        raise result
+    return result
 
 
 def run_order(order: "Order", settings: Settings, *, dry_run: bool) -> "Outcome":

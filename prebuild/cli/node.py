@@ -1,5 +1,6 @@
 """`dsprebuild status` and `dsprebuild fetch`."""
 
+from pathlib import Path
 from typing import Any
 
 import click
@@ -20,8 +21,9 @@ from .output import artifact_json, print_json, say, table
 @options.python
 @options.cache
 @options.store
+@click.option("--fleet", metavar="FILE", type=Path, help="Show the coverage of a dsprebuild.toml as a table.")
 @options.as_json
-def status(as_json: bool, **given: Any) -> None:
+def status(fleet: Path | None, as_json: bool, **given: Any) -> None:
     """Show what this node would load for each op, or why nothing. Exits with 1 on a miss.
 
     --arch and --cpu describe other nodes. Without --ops, it checks the ops that were built for this
@@ -31,7 +33,12 @@ def status(as_json: bool, **given: Any) -> None:
     Examples:
       dsprebuild status
       dsprebuild status --arch 8.6 --cpu x86-64-v3 --ops fused_adam,cpu_adam
+      dsprebuild status --fleet dsprebuild.toml
     """
+    if fleet:
+        from .fleet import fleet_status
+
+        raise SystemExit(not fleet_status(fleet, given, as_json=as_json))
     scope = options.scope_of(**given)
     supplies = supplies_for(scope)
     ops = scope.request.ops if scope.request else usual_ops(supplies[0], scope.accelerator)

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 from functools import cache
 from importlib.machinery import ExtensionFileLoader
 from importlib.util import module_from_spec, spec_from_loader
@@ -10,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..errors import CorruptError, DsprebuildError, UsageError
+from ..errors import CorruptError, DsprebuildError, MissError, UsageError
 from ..model import releases
 from ..model.selection import Want
 from ..model.target import ACCELERATORS
@@ -47,6 +48,7 @@ class Loader:
         self._journal = Journal(settings)
         self._modules: dict[Want, ModuleType] = {}  # some ops register with torch, and abort if loaded twice
         self._lock = threading.RLock()
+        self._started = time.time()
 
     def want(self, builder: Any) -> Want | None:
         """None for a builder that is not ours to serve: another project's, or another accelerator's."""
@@ -71,7 +73,7 @@ class Loader:
         with self._lock:
             if want not in self._modules:
                 try:
-                    held = self.supply.obtain(want)
+                    held = self._obtain(want)
                     self._modules[want] = self._import(held)
                 except DsprebuildError as error:
                     compiles = self.settings.on_miss == "jit" and not isinstance(error, UsageError)
@@ -81,6 +83,16 @@ class Loader:
                     raise error.with_traceback(None) from None  # our frames would only bury the message
                 self._journal.loaded(held)
             return self._modules[want]
+
+    def _obtain(self, want: Want) -> Held:
+        try:
+            return self.supply.obtain(want)
+        except MissError as miss:
+            if self.settings.on_miss != "build":
+                raise
+            from .on_miss import build_missing
+
+            return build_missing(self.supply, want, miss, self._started)
 
     def _import(self, held: Held) -> ModuleType:
         """Python takes the init symbol from a name's last part, so a bare `utils` stays out of sys.modules."""

@@ -1,0 +1,174 @@
+"""Letting one of many processes, on any nodes, do a build while the others wait.
+
+Each attempt is a numbered claim, `builds/KEY/NUMBER.json`, and whoever creates the file holds it. The holder
+keeps rewriting it, and at last writes how it ended. A waiter that sees no change for a while, by its own
+clock, goes on to the next number. At worst two processes build, which publishing is safe against.
+"""
+
+import os
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from ..errors import BuildError, CorruptError, DsprebuildError
+from ..model import document
+from .storage.base import Storage
+
+BUILDING, DONE, FAILED, ABANDONED = "building", "done", "failed", "abandoned"
+
+_MAX_BYTES = 16_000
+_MAX_ERROR_CHARACTERS = 1200  # JSON spells a character with up to 12 bytes
+_BEATS_PER_PATIENCE = 10
+_MAX_DEATHS = 3
+_LATE_SECONDS = 600  # how long a failure holds for processes that were running when it happened
+_SAME_JOB_SECONDS = 60  # and for those of its job that had not even started
+
+
+class Died(Exception):
+    """The work was killed from outside, so another attempt may well succeed."""
+
+
+class Claimant(NamedTuple):
+    name: str  # for people: the node and the process
+    job: str  # the same for all ranks of one launch; empty if unknown
+    started: float
+
+
+class Claim(NamedTuple):
+    state: str
+    holder: str = ""
+    token: str = ""
+    job: str = ""
+    patience: float = 0  # seconds of silence after which the holder counts as dead
+    time: float = 0  # of the last heartbeat, or of the end
+    error: str = ""
+
+    def concerns(self, claimant: Claimant, now: float) -> bool:
+        """Whether a failure is also that of a process that arrives after it. A later job tries again."""
+        age = abs(now - self.time)
+        is_same_job = bool(self.job) and self.job == claimant.job
+        return (claimant.started < self.time and age < _LATE_SECONDS) or (is_same_job and age < _SAME_JOB_SECONDS)
+
+
+class Lease:
+    def __init__(
+        self, storage: Storage, key: str, claimant: Claimant, *, patience: float, say: Callable[[str], None]
+    ) -> None:
+        self._storage = storage
+        self._key = key
+        self._claimant = claimant
+        self._patience = patience
+        self._say = say
+        self._has_waited = False
+
+    def once(self, what: str, work: Callable[[], None], is_done: Callable[[], bool], limit: float) -> None:
+        """Return when `what` is built, by `work` here or elsewhere. If that fails, all raise its error."""
+        deadline, number, deaths = time.monotonic() + limit, self._latest(), 0
+        while not is_done():
+            if deaths == _MAX_DEATHS:
+                raise BuildError(
+                    f"The build of {what} was killed {deaths} times, perhaps for lack of memory. "
+                    "Run `dsprebuild build` outside the job."
+                )
+            mine = self._claim(number)
+            claim = self._hold(number, mine, work) if mine else self._outcome(number, what, deadline)
+            if not claim:
+                raise BuildError(
+                    f"Waited {limit:g} s for another process to build {what}. Raise DSPREBUILD_BUILD_WAIT, or "
+                    "run `dsprebuild build` before the job."
+                )
+            is_ours = bool(mine) or self._has_waited or claim.concerns(self._claimant, time.time())
+            if claim.state == FAILED and is_ours and not is_done():
+                raise BuildError(f"The build of {what} by {claim.holder} failed:\n{claim.error}")
+            deaths += claim.state == ABANDONED
+            number += 1
+
+    def _latest(self) -> int:
+        number = 1
+        while self._read(number + 1):
+            number += 1
+        return number
+
+    def _claim(self, number: int) -> Claim | None:
+        if self._read(number):
+            return None
+        claim = Claim(BUILDING, self._claimant.name, os.urandom(8).hex(), self._claimant.job, self._patience)
+        is_new = self._storage.create(self._path(number), _stamped(claim))
+        # A repeated request loses against its own first try, and some stores let every racer win.
+        stored = self._read(number)
+        return claim if (stored.token == claim.token if stored else is_new) else None
+
+    def _hold(self, number: int, claim: Claim, work: Callable[[], None]) -> Claim:
+        ended = claim._replace(state=ABANDONED)
+        try:
+            with suppress(Died), self._beating(number, claim):
+                work()
+                ended = claim._replace(state=DONE)
+        except DsprebuildError as error:
+            ended = claim._replace(state=FAILED, error=str(error)[:_MAX_ERROR_CHARACTERS])
+        finally:
+            self._write(number, ended)
+        return ended
+
+    @contextmanager
+    def _beating(self, number: int, claim: Claim) -> Iterator[None]:
+        def beat() -> None:
+            while not stop.wait(self._patience / _BEATS_PER_PATIENCE):
+                self._write(number, claim)
+
+        stop, heart = threading.Event(), threading.Thread(target=beat, daemon=True)
+        heart.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            heart.join()
+
+    def _outcome(self, number: int, what: str, deadline: float) -> Claim | None:
+        """How another's claim ends, or None at the deadline."""
+        seen, arrived = Claim(""), time.monotonic()
+        changed = arrived
+        while (now := time.monotonic()) < deadline:
+            # A network filesystem may hide a new file for a while.
+            claim = self._read(number) or Claim(BUILDING, "another process", patience=self._patience)
+            if claim.state != BUILDING:
+                return claim
+            if claim.holder != seen.holder:
+                self._say(f"Waiting for {claim.holder} to build {what}, for at most {deadline - now:.0f} s.")
+                self._has_waited = True
+            if claim != seen:
+                seen, changed = claim, now
+            elif now - changed > claim.patience:
+                self._say(f"{claim.holder} has been silent for {claim.patience:g} s, so another takes over.")
+                return claim._replace(state=ABANDONED)
+            # Thousands of ranks may be asking, so a long build is asked about less often.
+            time.sleep(random.uniform(0.5, 1) * min(0.05 + (now - arrived) / 5, 5, claim.patience / 4))
+        return None
+
+    def _read(self, number: int) -> Claim | None:
+        """A damaged claim blocks nobody."""
+        path = self._path(number)
+        with suppress(CorruptError):
+            if (data := self._storage.read(path, _MAX_BYTES)) is None:
+                return None
+            with document.reading(data, self._storage.describe(path)) as fields:
+                state, holder, token, job = (document.printable(fields[name]) for name in Claim._fields[:4])
+                lines = document.typed(fields["error"], str).splitlines()
+                error = "\n".join("".join(filter(str.isprintable, line)) for line in lines)
+                return Claim(state, holder, token, job, abs(float(fields["patience"])), float(fields["time"]), error)
+        return Claim(ABANDONED)
+
+    def _write(self, number: int, claim: Claim) -> None:
+        """If this fails the claim goes silent, and another process takes over."""
+        with suppress(DsprebuildError):
+            self._storage.write(self._path(number), _stamped(claim))
+
+    def _path(self, number: int) -> str:
+        return f"builds/{self._key}/{number}.json"
+
+
+def _stamped(claim: Claim) -> bytes:
+    return document.dump(**claim._replace(time=time.time())._asdict())

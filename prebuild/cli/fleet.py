@@ -1,0 +1,120 @@
+"""`build` and `status` for a whole fleet, and `build` across the cluster."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..errors import DsprebuildError, UsageError, needing_extra
+from ..fleet.file import read_fleet
+from ..fleet.matrix import Cell, Gap, Job, coverage_of, jobs_of, lay_out
+from ..node.coverage import Answer
+from .build import outcome_json, print_outcome, run_order
+from .node import answer_json
+from .output import print_json, say, table
+
+if TYPE_CHECKING:
+    from ..builder.build import Outcome
+
+
+def build_fleet(
+    file: Path,
+    given: Mapping[str, Any],
+    toolchain: str,
+    compilers: int | None,
+    sbatch: Mapping[str, str] | None,
+    *,
+    dry_run: bool,
+    as_json: bool,
+) -> bool:
+    """False if any of it failed. The rest is built all the same."""
+    cells, gaps = lay_out(read_fleet(file), _cache_alone(given), say, may_install=not dry_run)
+    jobs = list(jobs_of(cells, toolchain, compilers))
+    results = list(zip(jobs, run_jobs(jobs, sbatch, dry_run=dry_run), strict=True))
+    if as_json:
+        builds = [{"name": job.name, **_result_json(job, result, dry_run)} for job, result in results]
+        print_json(builds=builds, gaps=[gap._asdict() for gap in gaps])
+    else:
+        for job, result in results:
+            click.echo(f"== {job.name}")
+            if isinstance(result, DsprebuildError):
+                say(f"Error: {result}")
+            else:
+                print_outcome(result, None, dry_run=dry_run)
+        _say_gaps(gaps)
+    return not gaps and all(not isinstance(result, DsprebuildError) and result.succeeded for _, result in results)
+
+
+def run_jobs(
+    jobs: Sequence[Job], sbatch: Mapping[str, str] | None, *, dry_run: bool
+) -> list["Outcome | DsprebuildError"]:
+    """Here, or with `sbatch` options on the cluster. Either way the plan is made here."""
+    if sbatch is None or dry_run:
+        return [_attempt(job, dry_run=dry_run) for job in jobs]
+    with needing_extra("build,slurm", "--executor slurm"):
+        from ..fleet.spread import spread
+
+    results = [_attempt(job, dry_run=True) for job in jobs]
+    plans = {number: result.plan for number, result in enumerate(results) if not isinstance(result, DsprebuildError)}
+    outcomes = dict(zip(plans, spread([(jobs[number], plans[number]) for number in plans], sbatch, say), strict=True))
+    return [outcomes.get(number, result) for number, result in enumerate(results)]
+
+
+def fleet_status(file: Path, given: Mapping[str, Any], *, as_json: bool) -> bool:
+    """False if there is a hole."""
+    cells, gaps = lay_out(read_fleet(file), _cache_alone(given), say, may_install=False)
+    covered = [(cell, coverage_of(cell, say)) for cell in cells]
+    if as_json:
+        print_json(cells=[_cell_json(*each) for each in covered], gaps=[gap._asdict() for gap in gaps])
+    else:
+        rows = [_row(*each) for each in covered] + [(gap.environment, gap.node, "-", "-", "all") for gap in gaps]
+        click.echo(table([("ENVIRONMENT", "NODES", "ACCELERATOR", "OPS", "MISSING"), *sorted(rows)]))
+        for cell, answers in covered:
+            for reason in dict.fromkeys(miss.reason for miss in _misses(answers)):
+                ops = ", ".join(miss.op for miss in _misses(answers) if miss.reason == reason)
+                say(f"{cell.environment} on {cell.node.name}: {ops}: {reason}")
+        _say_gaps(gaps)
+    return not gaps and not any(_misses(answers) for _, answers in covered)
+
+
+def _cache_alone(given: Mapping[str, Any]) -> str | None:
+    if others := [name for name, value in given.items() if value and name != "cache"]:
+        option = "--" + others[0].replace("_", "-")
+        raise UsageError(f"The fleet file names the environments, ops and nodes. Leave out {option}, or --fleet.")
+    cache: str | None = given["cache"]
+    return cache
+
+
+def _attempt(job: Job, *, dry_run: bool) -> "Outcome | DsprebuildError":
+    try:
+        return run_order(job.order, job.settings, dry_run=dry_run)
+    except DsprebuildError as error:
+        return error
+
+
+def _result_json(job: Job, result: "Outcome | DsprebuildError", dry_run: bool) -> dict[str, Any]:
+    if isinstance(result, DsprebuildError):
+        return {"error": str(result)}
+    return {"error": None, **outcome_json(job.order, result, job.settings, dry_run=dry_run)}
+
+
+def _misses(answers: Sequence[Answer]) -> list[Answer]:
+    return [answer for answer in answers if not answer.artifact]
+
+
+def _row(cell: Cell, answers: Sequence[Answer]) -> tuple[str, ...]:
+    missing = [miss.op for miss in _misses(answers)]
+    hits = f"{len(answers) - len(missing)}/{len(answers)}"
+    return cell.environment, cell.node.name, cell.order.accelerator, hits, ", ".join(missing) or "-"
+
+
+def _cell_json(cell: Cell, answers: Sequence[Answer]) -> dict[str, object]:
+    names = {"environment": cell.environment, "node": cell.node.name, "accelerator": cell.order.accelerator}
+    return {**names, "python": cell.order.installation.python, "ops": [answer_json(answer) for answer in answers]}
+
+
+def _say_gaps(gaps: Sequence[Gap]) -> None:
+    for environment, reason in dict.fromkeys((gap.environment, gap.reason) for gap in gaps):
+        nodes = ", ".join(gap.node for gap in gaps if (gap.environment, gap.reason) == (environment, reason))
+        say(f"Error: {environment} on {nodes}: {reason}")

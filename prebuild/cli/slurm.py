@@ -1,0 +1,210 @@
+"""`dsprebuild slurm ...`."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from ..errors import DsprebuildError, UsageError
+from ..model import document
+from ..model.words import count
+from ..node.catalog import resolve_request
+from ..node.installation import Installation
+from ..settings import SITE_FILE
+from ..slurm import scripts
+from ..slurm.commands import parse_options
+from . import options
+from .output import print_json, say, table
+
+_LOG = Path("/var/log/dsprebuild-prolog.log")
+_PATH = click.Path(readable=False, path_type=Path)
+_SCRIPT = click.Path(exists=True, dir_okay=False, path_type=Path)
+_SECONDS = click.FloatRange(0, 3600, min_open=True)
+
+_site_options = options.together(
+    click.option(
+        "--env", "prefixes", metavar="DIR", type=_PATH, multiple=True, help="An environment. Repeat for more."
+    ),
+    click.option("--config", metavar="FILE", type=_PATH, default=SITE_FILE, show_default=True, help="Root's settings."),
+    click.option("--log", metavar="FILE", type=_PATH, default=_LOG, show_default=True, help="The prolog's log."),
+)
+_job_options = options.together(
+    click.option("--ops", metavar="LIST", help="The ops that jobs need. Default: all that were built."),
+    click.option("--require", "must_hit", is_flag=True, help="Fail the job at once if one of them is missing."),
+)
+
+
+@click.group()
+def slurm() -> None:
+    """Stage ops before a job starts, and ask the nodes what they are.
+
+    \b
+    Examples:
+      dsprebuild slurm setup /etc/slurm/dsprebuild --env /opt/train
+      dsprebuild slurm setup ~/bin --user
+      dsprebuild slurm probe --python /opt/train/bin/python
+    """
+
+
+@slurm.command()
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@_site_options
+@click.option("--user", "is_user", is_flag=True, help="Write only a task prolog, for your own jobs.")
+@_job_options
+@click.option("--existing-prolog", metavar="FILE", type=_SCRIPT, help="The site's own prolog, to be run too.")
+@click.option("--existing-task-prolog", metavar="FILE", type=_SCRIPT, help="Likewise for its task prolog.")
+def setup(
+    folder: Path,
+    prefixes: tuple[Path, ...],
+    config: Path,
+    log: Path,
+    is_user: bool,
+    ops: str | None,
+    must_hit: bool,
+    existing_prolog: Path | None,
+    existing_task_prolog: Path | None,
+) -> None:
+    """Write the scripts into FOLDER, and print the lines that make Slurm run them. Slurm's files stay as they are.
+
+    Every node must have FOLDER, the environments and this dsprebuild at the same paths.
+
+    \b
+    Examples:
+      dsprebuild slurm setup /etc/slurm/dsprebuild --env /opt/train --existing-prolog /etc/slurm/prolog.sh
+      dsprebuild slurm setup ~/bin --user --require --ops fused_adam
+    """
+    if is_user and (len(prefixes) > 1 or existing_prolog):
+        raise UsageError("--user writes only a task prolog. Give it at most one --env, and no --existing-prolog.")
+    if not is_user and not prefixes:
+        raise UsageError("Name the site's environments, as in --env /opt/train. Without admin rights, use --user.")
+    prefixes = tuple(Path(os.path.abspath(prefix)) for prefix in prefixes)
+    _check_environments(prefixes, ops)
+    prolog, task = (Path(os.path.abspath(folder / name)) for name in (scripts.PROLOG, scripts.TASK_PROLOG))
+    own_prefix = prefixes[0] if is_user and prefixes else None
+    texts = {task: scripts.task_prolog_script(own_prefix, ops, must_hit, scripts.chained(existing_task_prolog))}
+    if is_user:
+        scripts.write_scripts(texts)
+        click.echo(shlex.join(["srun", f"--task-prolog={task}"]))
+        return
+    from ..slurm.prolog import site_settings
+
+    settings = site_settings(config.absolute())
+    texts[prolog] = scripts.prolog_script(prefixes, config.absolute(), log.absolute(), scripts.chained(existing_prolog))
+    lines = [scripts.conf_line("Prolog", prolog), scripts.conf_line("TaskProlog", task)]
+    scripts.write_scripts(texts)
+    trusted = [prolog, task, config, log.parent, settings.site_store, *scripts.code_that_root_runs()]
+    for path in scripts.open_to_others(trusted):
+        say(f"Warning: a user other than root can change {path}, and root will rely on it. Make it root's alone.")
+    say("Put these lines into slurm.conf, then run `scontrol reconfigure`. If it already has either, first run")
+    say("this again with --existing-prolog or --existing-task-prolog, and then replace the line.")
+    click.echo("\n".join(lines))
+
+
+def _check_environments(prefixes: Sequence[Path], ops: str | None) -> None:
+    """A script runs unattended, so its mistakes are best found now."""
+    for installation in map(Installation.at, prefixes):
+        if ops is not None:
+            resolve_request(installation, installation.default_accelerator, ops)
+        if not installation.has_hook:
+            say(f"Warning: {installation.prefix} lacks dsprebuild, so its jobs would still compile. Install it there.")
+
+
+@slurm.command()
+@_site_options
+@click.option("--time-limit", metavar="SECONDS", type=_SECONDS, default=scripts.PROLOG_SECONDS, show_default=True)
+def prolog(prefixes: tuple[Path, ...], config: Path, log: Path, time_limit: float) -> None:
+    """Stage this node's ops into the site store, as root. Whatever happens, it logs and exits with 0.
+
+    \b
+    Example:
+      dsprebuild slurm prolog --env /opt/train
+    """
+    from ..slurm.prolog import log_line, run_prolog
+
+    def tell(message: str) -> None:
+        log_line(log, message)
+        with suppress(OSError):
+            say(message)
+
+    run_prolog(prefixes, config, time_limit, tell)
+
+
+@slurm.command("task-prolog")
+@click.option("--python", metavar="PATH", help="The job's Python. Default: the first on PATH.")
+@_job_options
+@click.option("--time-limit", metavar="SECONDS", type=_SECONDS, default=scripts.TASK_PROLOG_SECONDS, show_default=True)
+def task_prolog(python: str | None, ops: str | None, must_hit: bool, time_limit: float) -> None:
+    """Stage the job's ops as its owner, and print `export` lines for Slurm. Only --require can fail the job.
+
+    \b
+    Example:
+      dsprebuild slurm task-prolog --require --ops fused_adam
+    """
+    from ..slurm.task_prolog import Task, run_task_prolog
+
+    raise SystemExit(not run_task_prolog(Task(python, ops, must_hit, time_limit), click.echo))
+
+
+@slurm.command()
+@click.option("--python", "pythons", metavar="PATH", multiple=True, help="An environment to list. Repeat for more.")
+@click.option("--partition", metavar="NAMES", help="Ask only these partitions' nodes.")
+@click.option("--nodes", metavar="LIST", help="Ask only these nodes, as in gpu[01-04].")
+@click.option("--wait", metavar="SECONDS", type=_SECONDS, default=60, show_default=True, help="For busy nodes.")
+@click.option("--srun", metavar="NAME=VALUE", multiple=True, help="An option for srun, such as account=ml.")
+@click.option("-o", "--output", metavar="FILE", type=_PATH, default="dsprebuild.toml", show_default=True)
+@options.as_json
+def probe(
+    pythons: tuple[str, ...],
+    partition: str | None,
+    nodes: str | None,
+    wait: float,
+    srun: tuple[str, ...],
+    output: Path,
+    as_json: bool,
+) -> None:
+    """Ask the nodes for their GPU arch, driver, CPU level and glibc, and write a fleet file.
+
+    Each node runs this dsprebuild in a job of a moment. Nodes that are down or stay busy are named and left out.
+
+    \b
+    Example:
+      dsprebuild slurm probe --python /opt/train/bin/python --partition gpu
+      dsprebuild build --fleet dsprebuild.toml
+    """
+    from ..fleet.draft import draft, node_types
+    from ..slurm.census import take_census
+
+    if os.path.lexists(output):
+        raise UsageError(f"{output} exists, and may hold your edits. Move it, or choose another with --output.")
+    installations = [Installation.probe(python) for python in pythons]
+    if not pythons:
+        with suppress(UsageError):
+            installations = [Installation.current()]
+    say(f"Asking the nodes, and waiting at most {wait:g} s for busy ones.")
+    census = take_census(partition, nodes, parse_options(srun), wait)
+    for host, reason in census.silent.items():
+        say(f"Left out {host}: {reason}")
+    if not (types := node_types(census)):
+        raise DsprebuildError("No node answered. Try a longer --wait, or give what Slurm asks for with --srun.")
+    with output.open("x", encoding="utf-8") as file:
+        file.write(draft(installations, types, census))
+    if as_json:
+        print_json(file=output, nodes=types, left_out=census.silent)
+        return
+    columns = ("arch", "driver", "cpu", "glibc", "hosts")
+    rows = [(name, *(facts.get(column, "-") for column in columns)) for name, facts in types.items()]
+    click.echo(table([("TYPE", *map(str.upper, columns)), *rows]))
+    step = "Next" if installations else "Add your environments to it, then"
+    command = shlex.join(["dsprebuild", "build", "--fleet", str(output)])
+    say(f"Wrote {count(len(types), 'node type')} to {output}. {step}: {command}")
+
+
+@slurm.command(hidden=True)
+def describe() -> None:
+    """Print what this node is. `probe` runs it on each."""
+    from ..slurm.census import describe_this_node
+
+    click.echo(document.dump(**describe_this_node()), nl=False)

@@ -1,0 +1,1 @@
+"""A fleet: several environments on several types of node, built and checked as one matrix."""

@@ -1,0 +1,130 @@
+"""Every environment of a fleet on every type of node: what to build for each pair, and what it would load."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ..builder.order import Order, check_order
+from ..errors import DsprebuildError, UsageError
+from ..model.ops import ALL
+from ..model.target import ACCELERATORS, Target
+from ..model.words import suggestion
+from ..node.catalog import Request, available_ops, resolve_request, training_ops
+from ..node.coverage import Answer, look_up, usual_ops
+from ..node.facts import Description, Node
+from ..node.installation import Installation
+from ..node.supply import Supply
+from ..settings import Settings, load_settings, variable_name
+from ..settings.keys import read_trusted_keys
+from .file import Fleet, FleetEnvironment, NodeType
+from .install import install, is_installed, prefix_of
+
+Say = Callable[[str], None]
+
+
+class Cell(NamedTuple):
+    environment: str
+    node: NodeType
+    order: Order  # for this type of node alone
+    settings: Settings
+
+
+class Gap(NamedTuple):
+    """A pair that can be neither built nor checked."""
+
+    environment: str
+    node: str
+    reason: str
+
+
+class Job(NamedTuple):
+    """One run of the builder."""
+
+    name: str
+    order: Order
+    settings: Settings
+
+
+class Matrix(NamedTuple):
+    cells: list[Cell]
+    gaps: list[Gap]
+
+
+def lay_out(fleet: Fleet, cache: str | None, say: Say, *, may_install: bool) -> Matrix:
+    """A broken environment costs only its own row."""
+    cache = cache or (None if os.environ.get(variable_name("cache")) else fleet.cache)
+    matrix, installations = Matrix([], []), {}
+    for environment in fleet.environments:
+        try:
+            installation = installations[environment] = _installation(environment, say, may_install)
+            settings = load_settings(installation.prefix, cache=cache)
+        except DsprebuildError as error:
+            matrix.gaps.extend(Gap(environment.name, node.name, str(error)) for node in environment.nodes)
+            continue
+        for node in environment.nodes:
+            try:
+                matrix.cells.append(Cell(environment.name, node, _order(installation, environment.ops, node), settings))
+            except UsageError as error:
+                matrix.gaps.append(Gap(environment.name, node.name, str(error)))
+    if len(installations) == len(fleet.environments) and matrix.cells:
+        _check_op_names(fleet, {cell.order.installation for cell in matrix.cells})
+    return matrix
+
+
+def jobs_of(cells: Sequence[Cell], toolchain: str, jobs: int | None) -> Iterator[Job]:
+    """One for each environment and accelerator, so that types of node share what they can."""
+    groups: dict[str, list[Cell]] = {}
+    for cell in cells:
+        groups.setdefault(f"{cell.environment}-{cell.order.accelerator}", []).append(cell)
+    for name, group in groups.items():
+        targets = tuple(dict.fromkeys(target for cell in group for target in cell.order.targets))
+        if group[0].order.request.ops:
+            yield Job(name, group[0].order._replace(targets=targets, toolchain=toolchain, jobs=jobs), group[0].settings)
+
+
+def coverage_of(cell: Cell, say: Say) -> list[Answer]:
+    """What such a node would take from the cache. Its libraries, glibc aside, are taken to be this machine's."""
+    installation, accelerator, request = cell.order.installation, cell.order.accelerator, cell.order.request
+    described = Description(cell.node.gpus, cell.node.cpu_level, cell.node.driver, cell.node.glibc)
+    node = Node(installation, read_trusted_keys(cell.settings.trusted_keys), described)
+    supply, ops = Supply(cell.settings, node, say, stores=[]), request.ops
+    if request.is_everything:  # some ops can't be built for some nodes, and `build` calls that no error
+        ops = tuple(sorted({*usual_ops(supply, accelerator), *training_ops(installation, accelerator), *request.named}))
+    return look_up(supply, accelerator, ops)
+
+
+def _installation(environment: FleetEnvironment, say: Say, may_install: bool) -> Installation:
+    if not environment.requirements:
+        return Installation.probe(environment.python)
+    prefix = prefix_of(environment, load_settings(Path(sys.prefix)).build_dir)
+    if not is_installed(prefix):
+        if not may_install:
+            raise DsprebuildError(f"It is not installed in {prefix.parent} yet. `dsprebuild build --fleet` does that.")
+        install(environment, prefix, say)
+    return Installation.probe(str(prefix))
+
+
+def _order(installation: Installation, ops: Sequence[str], node: NodeType) -> Order:
+    accelerator = "cuda" if node.gpus and installation.environment.cuda else "cpu"
+    target = Target(node.cpu_level, node.gpus if accelerator == "cuda" else ())
+    order = Order(installation, accelerator, _request(installation, accelerator, ops), (target,))
+    check_order(order)
+    return order
+
+
+def _request(installation: Installation, accelerator: str, ops: Sequence[str]) -> Request:
+    """One list serves the whole fleet, so an op is left out where DeepSpeed has no such op."""
+    if not ops:
+        return resolve_request(installation, accelerator, None)
+    available = [ALL, *available_ops(installation, accelerator)]
+    offered = [op for op in ops if op in available]
+    return resolve_request(installation, accelerator, " ".join(offered)) if offered else Request(())
+
+
+def _check_op_names(fleet: Fleet, installations: set[Installation]) -> None:
+    known = {op for each in installations for accelerator in ACCELERATORS for op in available_ops(each, accelerator)}
+    for op in (op for environment in fleet.environments for op in environment.ops):
+        if op != ALL and op not in known:
+            raise UsageError(f"{fleet.file}: no environment has an op {op[:64]!r}. {suggestion(op, known)}")

@@ -1,0 +1,94 @@
+"""Spreading builds over the cluster: an element of a job array for each op that the cache lacks."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ..builder.build import Build, Outcome
+from ..builder.capacity import default_jobs
+from ..builder.finishing import Failure
+from ..builder.order import Order
+from ..builder.plan import Part, Plan
+from ..builder.progress import Progress
+from ..cache.publisher import Publisher
+from ..cache.reader import Cache
+from ..node.catalog import Request
+from ..settings import load_settings
+from ..slurm.array import run_array
+from .matrix import Job
+
+_CPUS = 4
+_CACHE_VARIABLE = "DSPREBUILD_CACHE_OF_PART_{}"
+
+
+class Share(NamedTuple):
+    """What one element builds. It is saved to a file, so it holds no settings: they may hold secrets."""
+
+    job: int
+    name: str
+    order: Order
+    parts: list[Part]
+
+
+def spread(planned: Sequence[tuple[Job, Plan]], sbatch: Mapping[str, str], say: Callable[[str], None]) -> list[Outcome]:
+    """The outcome of each job, as if it had run here."""
+    outcomes = [Outcome(plan, [], []) for _, plan in planned]
+    shares = [share for number, (job, plan) in enumerate(planned) for share in _shares(number, job, plan)]
+    if not shares:
+        return outcomes
+    for job, _ in planned:
+        Publisher(Cache.open(job.settings)).prepare()  # a refusal is better had now than after the queue
+    caches = {_CACHE_VARIABLE.format(number): job.settings.cache for number, (job, _) in enumerate(planned)}
+    folder = load_settings(Path(sys.prefix)).build_dir / "slurm"
+    options = {"cpus-per-task": str(shares[0].order.jobs or _CPUS), **sbatch}
+    for done, ended in enumerate(run_array(_build_share, shares, folder, options, caches, say), 1):
+        share = shares[ended.item]
+        result = ended.value or Outcome(Plan([], [], []), [], [Failure(part, ended.error) for part in share.parts])
+        whole = outcomes[share.job]
+        whole.published.extend(result.published)
+        whole.failures.extend(Failure(part, f"{reason} (log: {ended.log})") for part, reason in result.failures)
+        whole.plan.refusals.extend(refusal for refusal in result.plan.refusals if refusal not in whole.plan.refusals)
+        say(f"[{done}/{len(shares)}] {share.name}: {'done' if result.succeeded else 'failed'}")
+    return outcomes
+
+
+def _shares(number: int, job: Job, plan: Plan) -> Iterator[Share]:
+    """An op is checked with those that it loads first, so they stay together."""
+    groups: list[set[str]] = []
+    for part in plan.parts:
+        ops = {part.op, *part.recipe.loads_first}
+        groups = [group for group in groups if not group & ops] + [ops.union(*(g for g in groups if g & ops))]
+    for group in groups:
+        parts = [part for part in plan.parts if part.op in group]
+        names = tuple(sorted({part.op for part in parts}))
+        request = Request(names, job.order.request.named & group)
+        yield Share(number, f"{job.name}-{names[0]}", job.order._replace(request=request), parts)
+
+
+class _Logging(Progress):
+    def note(self, message: str) -> None:
+        print(message, flush=True)
+
+    def step(self, done: int, total: int, label: str) -> None:
+        self.note(f"[{done}/{total}] {label}")
+
+
+def _build_share(share: Share) -> Outcome:
+    """Runs on the node."""
+    settings = load_settings(share.order.installation.prefix, cache=os.environ[_CACHE_VARIABLE.format(share.job)])
+    settings = settings._replace(build_dir=_own_folder(settings.build_dir, share.name))
+    jobs = min(default_jobs(), int(os.environ.get("SLURM_CPUS_PER_TASK", _CPUS)))
+    return Build(share.order._replace(jobs=jobs), settings, _Logging()).run()
+
+
+def _own_folder(build_dir: Path, name: str) -> Path:
+    """Builds that share a folder take turns, so each share has its own. The toolchains are common to all."""
+    folder = build_dir / "parts" / name
+    for each in (folder, build_dir / "toolchains"):
+        each.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        (folder / "toolchains").symlink_to("../../toolchains")
+    return folder

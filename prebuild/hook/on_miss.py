@@ -1,0 +1,104 @@
+"""`ON_MISS=build`: one process has a child build the missing op, and every other rank waits for it."""
+
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+
+from ..cache.lease import Claimant, Died, Lease
+from ..cache.storage import open_storage
+from ..errors import BuildError, ForbiddenError, MissError
+from ..model.document import fingerprint
+from ..model.selection import Want
+from ..node.store import Held
+from ..node.supply import Supply
+from ..settings import Settings, variable_name
+from .journal import say
+
+# A builder counts as dead once it has been silent for as long as a request, with its retries, may take.
+_TIMEOUTS_OF_SILENCE = 3
+
+# Asks for SIGTERM at the parent's death, then becomes the command. A `preexec_fn` would fork the whole rank.
+_TIED_TO_PARENT = """
+import ctypes, os, sys
+ctypes.CDLL(None).prctl(1, 15)
+if os.getppid() == int(sys.argv[1]):
+    os.execv(sys.argv[2], sys.argv[2:])
+"""
+
+
+def build_missing(supply: Supply, want: Want, miss: MissError, started: float) -> Held:
+    """`started` is when this process came to life, near enough."""
+    settings = supply.settings
+    # The cache goes by variable: the argument lacks its credentials, and must.
+    arguments = [*_without(miss.arguments, "--cache"), "--ops", want.op]
+
+    def work() -> None:
+        say(f"No prebuilt {want.op} fits this node: {miss.reason}. Building it once, for all ranks.")
+        _run_build(arguments, settings)
+        supply.published(want)  # if even this build does not fit, the others need not try
+
+    def is_published() -> bool:
+        try:
+            return bool(supply.published(want))
+        except MissError:
+            return False
+
+    installation = supply.node.installation
+    same_build = [installation.environment, installation.deepspeed_version, _without(arguments, "--python")]
+    key, patience = f"{want.op}-{fingerprint(same_build)}", _TIMEOUTS_OF_SILENCE * settings.timeout
+    lease = Lease(open_storage(settings), key, _claimant(started), patience=patience, say=say)
+    try:
+        lease.once(want.op, work, is_published, settings.build_wait)
+    except ForbiddenError as error:
+        raise ForbiddenError(f"{miss}\nON_MISS=build cannot do that from this job. {error}") from None
+    return supply.obtain(want)
+
+
+def _without(arguments: Sequence[str], option: str) -> list[str]:
+    position = arguments.index(option)
+    return [*arguments[:position], *arguments[position + 2 :]]
+
+
+def _claimant(started: float) -> Claimant:
+    node = os.environ.get("SLURMD_NODENAME") or os.uname().nodename
+    # All that people type into an interactive step shares its number.
+    is_launch = "SLURM_STEP_ID" in os.environ and "SLURM_PTY_PORT" not in os.environ
+    job = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ['SLURM_STEP_ID']}" if is_launch else ""
+    return Claimant(f"process {os.getpid()} on {node}", job, started)
+
+
+def _run_build(arguments: Sequence[str], settings: Settings) -> None:
+    command = [sys.executable, "-m", "dsprebuild", *arguments]
+    lines = []
+    with subprocess.Popen(
+        [sys.executable, "-I", "-S", "-c", _TIED_TO_PARENT, str(os.getpid()), *command],
+        env={**os.environ, variable_name("cache"): settings.cache},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        errors="replace",
+    ) as child:
+        limit = threading.Timer(settings.build_wait, child.terminate)
+        limit.start()
+        try:
+            for line in child.stderr or ():
+                lines.append(line.rstrip())
+                say(f"  {lines[-1]}")
+            child.wait()
+            is_late = limit.finished.is_set()
+        finally:
+            limit.cancel()
+            child.terminate()
+    if child.returncode and is_late:
+        raise BuildError(
+            f"It took over {settings.build_wait:g} s. Raise DSPREBUILD_BUILD_WAIT, or run `dsprebuild build` "
+            "before the job. What was compiled is kept."
+        )
+    if child.returncode:
+        first = next((number for number, line in enumerate(lines) if line.startswith(("Error: ", "Traceback"))), None)
+        if first is None:  # a signal ended it, with or without time to tidy up
+            say(f"The build was stopped from outside (status {child.returncode}).")
+            raise Died
+        raise BuildError("\n".join(lines[first:]))

@@ -1,0 +1,104 @@
+"""Asking Slurm's nodes what they are, each with a job of a moment."""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from ..errors import DsprebuildError, UsageError
+from ..model import document
+from ..model.cpu import level_name
+from ..model.gpu import format_archs
+from ..model.words import dotted
+from ..node.cpuid import cpu_level
+from ..node.gpus import find_gpus
+from .commands import SlurmError, ask
+
+_IN_SERVICE = ("idle", "mixed", "allocated", "completing", "planned")
+_AT_ONCE = 64
+_RUN_SECONDS = 30
+
+
+class Host(NamedTuple):
+    name: str
+    partition: str
+    state: str
+    gres: str
+
+    @property
+    def gpu_request(self) -> str:
+        """One GPU of each kind, because a job sees only those that it was given."""
+        kinds = re.findall(r"(?:^|,)(gpu(?::[^:,(]+)?):\d+", self.gres)
+        return ",".join(f"{kind}:1" for kind in dict.fromkeys(kinds))
+
+
+class Census(NamedTuple):
+    answers: dict[str, dict[str, str]]  # by node, in the words of a fleet file
+    silent: dict[str, str]  # by node, why it did not answer
+
+
+def describe_this_node() -> dict[str, str]:
+    gpus = find_gpus()
+    return {
+        "arch": format_archs(gpus.archs),
+        "driver": dotted(gpus.driver or ()),
+        "cpu": level_name(cpu_level()) if os.uname().machine == "x86_64" else os.uname().machine,
+        "glibc": (os.confstr("CS_GNU_LIBC_VERSION") or "").removeprefix("glibc "),
+    }
+
+
+def take_census(partition: str | None, nodes: str | None, options: Mapping[str, str], seconds: float) -> Census:
+    """`options` are srun's. A node that has no room for a job within `seconds` counts as silent."""
+    hosts, deadline = _hosts(partition, nodes), time.monotonic() + seconds
+    census = Census({}, {})
+
+    def visit(host: Host) -> None:
+        try:
+            census.answers[host.name] = _ask_node(host, options, deadline - time.monotonic())
+        except DsprebuildError as error:
+            census.silent[host.name] = str(error)
+
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        # Busy nodes come last, so that they keep no thread from those that would answer.
+        list(pool.map(visit, sorted(hosts, key=lambda host: host.state != "idle")))
+    return Census(dict(sorted(census.answers.items())), dict(sorted(census.silent.items())))
+
+
+def host_list(names: list[str]) -> str:
+    """As Slurm writes it: `gpu[01-16]`."""
+    return ask("scontrol", "show", "hostlistsorted", ",".join(names)).strip()
+
+
+def _hosts(partition: str | None, nodes: str | None) -> list[Host]:
+    filters = [f"--{name}={value}" for name, value in (("partition", partition), ("nodes", nodes)) if value]
+    lines = ask("sinfo", "--Node", "--noheader", "--format=%N|%P|%T|%G", *filters).split()
+    hosts = [Host(*line.split("|", 3)) for line in lines if line.count("|") >= 3]
+    if not hosts:
+        raise UsageError("Slurm lists no such nodes. `sinfo` shows the partitions and their nodes.")
+    # Of a node's partitions, the default one, marked with a star, is the likeliest to let us in.
+    hosts.sort(key=lambda host: host.partition.endswith("*"))
+    return list({host.name: host._replace(partition=host.partition.rstrip("*")) for host in hosts}.values())
+
+
+def _ask_node(host: Host, options: Mapping[str, str], seconds: float) -> dict[str, str]:
+    if host.state.endswith("*") or not host.state.startswith(_IN_SERVICE):
+        raise SlurmError(f"it is {host.state.replace('*', ' and not responding')}")
+    if seconds <= 0:
+        raise SlurmError("the time ran out before its turn")
+    chosen = {"job-name": "dsprebuild-probe", "partition": host.partition, "time": "1"}
+    chosen |= {"gres": host.gpu_request} if host.gpu_request else {}
+    chosen |= {**options, "nodelist": host.name, "nodes": "1", "ntasks": "1", "immediate": f"{max(seconds, 2):.0f}"}
+    flags = [f"--{name}={value}".removesuffix("=") for name, value in chosen.items()]
+    describe = [sys.executable, "-I", "-m", "dsprebuild", "slurm", "describe"]
+    output = ask("srun", "--quiet", "--chdir=/", *flags, *describe, seconds=seconds + _RUN_SECONDS)
+    # A site's task prolog may have printed before it.
+    with document.reading(output.strip().rpartition("\n")[2].encode(), "its answer") as fields:
+        facts = {name: document.printable(fields[name]) for name in ("arch", "driver", "cpu", "glibc")}
+    if not facts["cpu"].startswith("x86-64"):
+        raise SlurmError(f"it is {facts['cpu']}, which dsprebuild does not support")
+    if host.gpu_request and not facts["arch"]:
+        raise SlurmError("Slurm lists GPUs for it, but no NVIDIA driver there shows one")
+    return {name: value for name, value in facts.items() if value}

@@ -1,0 +1,40 @@
+"""Calling Slurm's own programs."""
+
+import re
+import subprocess
+from collections.abc import Iterable
+
+from ..errors import DsprebuildError, UsageError
+
+_SECONDS = 60
+
+
+class SlurmError(DsprebuildError):
+    """A program of Slurm's failed, or is not there."""
+
+
+def ask(*command: str, seconds: float = _SECONDS) -> str:
+    """What the command prints."""
+    try:
+        process = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=seconds
+        )
+    except FileNotFoundError:
+        raise SlurmError(f"{command[0]} is not on PATH. Run this on a machine that can submit Slurm jobs.") from None
+    except subprocess.TimeoutExpired:
+        raise SlurmError(f"{command[0]} gave no answer within {seconds:.0f} s.") from None
+    if process.returncode:
+        lines = process.stderr.strip().splitlines()
+        raise SlurmError("; ".join(lines[-2:]) or f"{command[0]} ended with status {process.returncode}.")
+    return process.stdout
+
+
+def parse_options(given: Iterable[str]) -> dict[str, str]:
+    """Each of `partition=cpu` or `--partition=cpu` as a name and a value. A switch has an empty value."""
+    options = {}
+    for text in given:
+        name, _, value = text.lstrip("-").partition("=")
+        if not re.fullmatch(r"[a-z][a-z-]+", name) or not value.isprintable():
+            raise UsageError(f"{text[:60]!r} is not one of Slurm's long options. Write NAME=VALUE, as in account=ml.")
+        options[name] = value
+    return options

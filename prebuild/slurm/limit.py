@@ -1,0 +1,65 @@
+"""Running work under a time limit that holds even when the work is stuck in the kernel, as on a dead NFS mount."""
+
+import os
+import select
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from ..errors import DsprebuildError
+
+Say = Callable[[str], None]
+
+_TIDYING_SECONDS = 1
+
+
+def run_limited(work: Callable[[Say], bool], seconds: float, say: Say) -> bool | None:
+    """Run `work` in a child, and pass each line that it says to `say`, its exception included.
+
+    Returns what `work` returned, False if it raised, and None if the time ran out.
+    """
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        _be_child(work, writer)
+    os.close(writer)
+    try:
+        if _relay(reader, seconds, say):
+            return os.waitpid(child, 0)[1] == 0
+        # SIGTERM lets it remove a half-written download. It is never waited for: it may be beyond killing.
+        os.kill(child, signal.SIGTERM)
+        _relay(reader, _TIDYING_SECONDS, say)
+        os.kill(child, signal.SIGKILL)
+        return None
+    finally:
+        os.close(reader)
+
+
+def _be_child(work: Callable[[Say], bool], pipe: int) -> NoReturn:
+    def say(message: str) -> None:
+        os.write(pipe, f"{message}\n".encode(errors="replace"))
+
+    succeeded = False
+    try:
+        # Slurm waits for whoever holds the script's output.
+        for stream in (0, 1, 2):
+            os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+        succeeded = work(say)
+    except Exception as error:
+        with suppress(OSError):
+            say(str(error) if isinstance(error, DsprebuildError) else f"{type(error).__name__}: {error}")
+    finally:
+        os._exit(not succeeded)
+
+
+def _relay(pipe: int, seconds: float, say: Say) -> bool:
+    """False if the pipe is still open after `seconds`."""
+    deadline, pending = time.monotonic() + seconds, b""
+    while (left := deadline - time.monotonic()) > 0 and select.select([pipe], [], [], left)[0]:
+        if not (data := os.read(pipe, 2**16)):
+            return True
+        *lines, pending = (pending + data).split(b"\n")
+        for line in lines:
+            say(line.decode(errors="replace"))
+    return False

@@ -1,0 +1,96 @@
+"""The prolog, which runs as root before a job starts on a node.
+
+Its only inputs are its arguments and the site's file. It reads environments as files and runs none of their
+code, and it takes no setting from a variable, from a job or from an environment's own configuration.
+"""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from ..errors import DsprebuildError, ForbiddenError, UnreachableError, UsageError
+from ..model.target import ACCELERATORS
+from ..model.words import count
+from ..node.coverage import usual_ops
+from ..node.facts import Node
+from ..node.installation import Installation
+from ..node.store import Store, why_unusable
+from ..node.supply import Supply
+from ..settings import Settings, merge_settings
+from ..settings.keys import read_trusted_keys
+from .limit import Say, run_limited
+from .staging import asking_cache, impatient, likely_accelerator, stage
+
+_LOG_BYTES = 2**20
+
+
+def run_prolog(prefixes: Sequence[Path], config: Path, seconds: float, say: Say) -> None:
+    """Whatever goes wrong is said, not raised."""
+    try:
+        if run_limited(partial(_stage_site, prefixes, config), seconds, say) is None:
+            say(f"Stopped at the limit of {seconds:g} s. The job fetches what it lacks.")
+    except OSError as error:
+        say(f"Cannot start: {error.strerror}.")
+
+
+def site_settings(config: Path) -> Settings:
+    settings = merge_settings({}, {}, [config] if os.path.lexists(config) else [])
+    if "cache" not in settings.origins:
+        raise UsageError(f"{config} names no cache. Run `dsprebuild init --file {config} --cache LOCATION`.")
+    return settings
+
+
+def log_line(file: Path, message: str) -> None:
+    """The log is kept to two files of 1 MiB. A log that can't be written stops nothing."""
+    node = os.environ.get("SLURMD_NODENAME") or os.uname().nodename
+    line = f"{time.strftime('%Y-%m-%dT%H:%M:%S%z')} {node} job {os.environ.get('SLURM_JOB_ID', '-')}: {message}\n"
+    with suppress(OSError):
+        if file.stat().st_size > _LOG_BYTES:
+            file.replace(f"{file}.1")
+    with suppress(OSError):
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+        with open(os.open(file, flags, 0o644), "w", encoding="utf-8", errors="replace") as log:
+            log.write(line)
+
+
+def _stage_site(prefixes: Sequence[Path], config: Path, say: Say) -> bool:
+    os.umask(0o022)
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # the store is for every job on the node
+    settings = impatient(site_settings(config))
+    if not prefixes:
+        raise UsageError("No environment is listed. Name the site's with --env.")
+    store, keys = _site_store(settings.site_store), read_trusted_keys(settings.trusted_keys)
+    for prefix in prefixes:
+        try:
+            supply = Supply(settings, Node(Installation.at(prefix), keys), say, stores=[store])
+            with asking_cache(supply, store):
+                _stage_environment(supply, store, say)
+        except UnreachableError:
+            raise
+        except (DsprebuildError, OSError) as error:
+            say(f"{prefix}: {error}")
+    return True
+
+
+def _site_store(root: Path) -> Store:
+    root.mkdir(parents=True, exist_ok=True)
+    if problem := why_unusable(root, is_chosen=False):
+        raise ForbiddenError(f"The site store {root} {problem}. Set site_store to a real folder that is root's alone.")
+    return Store(root, "site store")
+
+
+def _stage_environment(supply: Supply, store: Store, say: Say) -> None:
+    """Both accelerators where both were built: a job on a GPU node may have asked for no GPU."""
+    installation = supply.node.installation
+    built = [accelerator for accelerator in ACCELERATORS if supply.known_ops(accelerator)]
+    if (likely := likely_accelerator(supply.node)) not in built:
+        say(f"{installation.prefix}: nothing was built for {installation} on the {likely} accelerator.")
+    for accelerator in sorted(built, key=likely.__ne__):
+        answers = stage(supply, store, accelerator, usual_ops(supply, accelerator))
+        misses = [answer for answer in answers if not answer.artifact]
+        say(f"{installation.prefix}: {count(len(answers) - len(misses), f'{accelerator} op')} ready.")
+        for miss in misses:
+            say(f"{installation.prefix}: no {miss.op} fits: {miss.reason}.")

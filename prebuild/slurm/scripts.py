@@ -1,0 +1,145 @@
+"""The shell scripts that Slurm runs. They hold even when Python is missing, broken or on a dead mount."""
+
+import os
+import re
+import shlex
+import shutil
+import stat
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from ..errors import UsageError
+
+PROLOG = "dsprebuild-prolog"
+TASK_PROLOG = "dsprebuild-task-prolog"
+PROLOG_SECONDS = 10
+TASK_PROLOG_SECONDS = 60
+
+_HEADER = "#!/bin/sh\n# Written by `dsprebuild slurm setup` (format 1). Run that again to change it.\n"
+_SIGNATURE = _HEADER.partition("(")[0].encode()
+_SPARE_SECONDS = 3  # for Python to start and to tidy up
+
+_PROLOG = """
+# Slurm drains a node whose prolog fails or hangs, so nothing below may do either.
+cd /
+{env} -i SLURMD_NODENAME="$SLURMD_NODENAME" SLURM_JOB_ID="$SLURM_JOB_ID" \\
+    {timeout} -s KILL {seconds} {command} </dev/null >/dev/null 2>&1 ||
+    echo "$SLURMD_NODENAME job $SLURM_JOB_ID: dsprebuild ended with status $?" >>{log}
+exit 0
+"""
+
+_TASK_PROLOG = """
+has() {{
+    for file in "${{python%/bin/*}}"/lib*/python3*/*-packages/$1; do [ -e "$file" ] && return 0; done
+    return 1
+}}
+
+# A job whose Python lacks DeepSpeed or dsprebuild starts no program here.
+python={python}
+if has 'deepspeed*' && has dsprebuild_hook.pth; then
+    lines=$({timeout} -s KILL {seconds} "$python" -I -m dsprebuild slurm task-prolog --python "$python"{options})
+    status=$?
+    printf '%s\\n' "$lines"{verdict}
+fi
+{ending}
+"""
+_VERDICT = """
+    if [ $status = 1 ]; then
+        echo 'print dsprebuild: Stopping the job, because its task prolog was set up with --require.'
+        exit 1
+    fi"""
+
+
+def prolog_script(prefixes: Sequence[Path], config: Path, log: Path, existing: Path | None) -> str:
+    """The site's own prolog comes first, since it may mount the store's disk, and its failure stands."""
+    options = [word for prefix in prefixes for word in ("--env", prefix)] + ["--config", config, "--log", log]
+    command = _words(sys.executable, "-I", "-m", "dsprebuild", "slurm", "prolog", *options)
+    first = f'\n{_words(existing)} "$@" || exit\n' if existing else ""
+    fields = {"env": _tool("env"), "timeout": _tool("timeout"), "seconds": PROLOG_SECONDS + _SPARE_SECONDS}
+    return _HEADER + first + _PROLOG.format(command=command, log=_words(log), **fields)
+
+
+def task_prolog_script(prefix: Path | None, ops: str | None, must_hit: bool, existing: Path | None) -> str:
+    """The site's own task prolog comes last, so that its exports win and its status is the script's."""
+    options = [*(["--ops", ops] if ops else []), *["--require"] * must_hit]
+    return _HEADER + _TASK_PROLOG.format(
+        python=_words(prefix / "bin/python") if prefix else "$(command -v python || command -v python3)",
+        timeout=_tool("timeout"),
+        seconds=TASK_PROLOG_SECONDS + _SPARE_SECONDS,
+        options=f" {_words(*options)}".rstrip(),
+        verdict=_VERDICT if must_hit else "",
+        ending=f'exec {_words(existing)} "$@"' if existing else "exit 0",
+    )
+
+
+def chained(existing: Path | None) -> Path | None:
+    """A script of the site's own, checked: if Slurm could not run it, nodes would drain."""
+    if existing and not os.access(existing, os.X_OK):
+        raise UsageError(f"{existing} is not executable. Name the file that slurm.conf names now.")
+    if existing and _is_ours(existing):
+        raise UsageError(f"{existing} is dsprebuild's own script. Name the site's, or leave the option out.")
+    return existing and existing.absolute()
+
+
+def conf_line(name: str, script: Path) -> str:
+    if not re.fullmatch(r"[\w/.+@-]+", str(script)):
+        raise UsageError(f"slurm.conf gives some characters of {str(script)!r} a meaning. Choose a plainer folder.")
+    return f"{name}={script}"
+
+
+def write_scripts(scripts: dict[Path, str]) -> None:
+    """By rename, since a job may be starting. A file that is not ours is never replaced."""
+    for file in scripts:
+        if file.exists() and not _is_ours(file):
+            raise UsageError(f"{file} exists, and `setup` did not write it. Move it, or choose another folder.")
+    previous = os.umask(0o022)
+    try:
+        for file, text in scripts.items():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            draft = file.with_name(f".{file.name}.{os.getpid()}")
+            draft.write_bytes(os.fsencode(text))
+            draft.chmod(0o755)
+            draft.replace(file)
+    finally:
+        os.umask(previous)
+
+
+def _is_ours(script: Path) -> bool:
+    with script.open("rb") as file:
+        return file.read(len(_SIGNATURE)) == _SIGNATURE
+
+
+def code_that_root_runs() -> list[Path]:
+    """Our Python, its libraries, and dsprebuild's own files."""
+    package = Path(__file__).parent.parent
+    folders = [Path(entry) for entry in sys.path[1:] if os.path.isdir(entry)]  # `-I` leaves out the first
+    startup = [file for folder in folders for file in folder.glob("*.pth")]
+    return [Path(sys.executable), *folders, *startup, *package.rglob("*.py")]
+
+
+def open_to_others(paths: Iterable[Path]) -> list[Path]:
+    """The topmost files and folders, at or above `paths`, that someone other than root can change."""
+    chains = {chain for path in paths for chain in (path.absolute(), path.resolve())}
+    found = {next(filter(_is_open, [*reversed(path.parents), path]), None) for path in chains}
+    return sorted(path for path in found if path)
+
+
+def _is_open(path: Path) -> bool:
+    try:
+        status = path.stat()
+    except OSError:
+        return False
+    writers = 0 if status.st_mode & stat.S_ISVTX else 0o022 if status.st_gid else 0o002
+    return status.st_uid != 0 or bool(status.st_mode & writers)
+
+
+def _tool(name: str) -> str:
+    """A prolog has no PATH, and the PATH of whoever runs `setup` may lead anywhere."""
+    if not (path := shutil.which(name, path="/usr/bin:/bin")):
+        raise UsageError(f"The scripts need /usr/bin/{name}. Install coreutils.")
+    return path
+
+
+def _words(*words: object) -> str:
+    return shlex.join(map(str, words))

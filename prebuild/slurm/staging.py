@@ -1,0 +1,59 @@
+"""What the two prologs share: filling a store ahead of a job, and remembering that it was done."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from ..errors import DiskError, UnreachableError
+from ..model.document import fingerprint
+from ..node.coverage import Answer, fetch_ops
+from ..node.facts import Node
+from ..node.store import Store
+from ..node.supply import Supply
+from ..settings import Settings
+
+_REQUEST_SECONDS = 2
+_PAUSE_SECONDS = 60
+
+
+def impatient(settings: Settings) -> Settings:
+    """A job is waiting, and its ranks can still ask for themselves."""
+    return settings._replace(timeout=min(settings.timeout, _REQUEST_SECONDS))
+
+
+def likely_accelerator(node: Node) -> str:
+    """The one that DeepSpeed picks by itself."""
+    return "cuda" if node.environment.cuda and node.gpus else "cpu"
+
+
+def stage(supply: Supply, store: Store, accelerator: str, ops: Sequence[str]) -> list[Answer]:
+    """Fetch all that was built for the environment, and note that in the store."""
+    answers = fetch_ops(supply, accelerator, ops)
+    store.keep_note(_topic(supply.node, accelerator), [answer.op for answer in answers], supply.node.environment.key)
+    return answers
+
+
+def last_staged(node: Node, stores: Sequence[Store], accelerator: str) -> list[str]:
+    """The ops that `stage` went through, whether they fitted or not."""
+    notes = [store.note(_topic(node, accelerator), node.environment.key) or () for store in stores]
+    return sorted({op for note in notes for op in note})
+
+
+def _topic(node: Node, accelerator: str) -> str:
+    return f"staged-{accelerator}-{fingerprint(node.installation.deepspeed_version, 8)}"
+
+
+@contextmanager
+def asking_cache(supply: Supply, store: Store) -> Iterator[None]:
+    """A cache that is down delays one job a minute on this node, not each job by each of its ops."""
+    topic = f"unreachable-{fingerprint(str(supply.cache), 8)}"
+    match store.note(topic):
+        case [when, message] if when.isdecimal() and 0 <= time.time() - int(when) < _PAUSE_SECONDS:
+            raise UnreachableError(f"Not asking again within {_PAUSE_SECONDS} s. {message}")
+    try:
+        supply.cache.exists()
+        yield
+    except UnreachableError as error:
+        with suppress(DiskError):
+            store.keep_note(topic, [str(int(time.time())), str(error)])
+        raise

@@ -1,0 +1,133 @@
+"""The task prolog, which runs as the job's owner before every task. Slurm obeys the lines that it prints."""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable, Mapping, MutableMapping
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from ..cache.locks import best_effort_lock
+from ..errors import DsprebuildError, MissError, UsageError
+from ..model.selection import Want
+from ..node.catalog import resolve_request
+from ..node.coverage import Answer, fetch_ops, usual_ops
+from ..node.facts import Node
+from ..node.installation import Installation
+from ..node.store import Store, readable_stores, writable_store
+from ..node.supply import Supply
+from ..settings import is_disabled_by_variable, load_settings, variable_name
+from ..settings.keys import read_trusted_keys
+from .limit import Say, run_limited
+from .staging import asking_cache, impatient, last_staged, likely_accelerator, stage
+
+# The store that our exports were made from. Tasks inherit those of the batch script's node.
+_MARK = "DSPREBUILD_EXPORTED_FOR"
+_STORE = variable_name("store")
+_EXPORT = "\0"  # starts a line of the child's that no message can imitate
+
+
+class Task(NamedTuple):
+    python: str | None  # None for the first on the job's PATH
+    ops: str | None  # None for all that were built
+    must_hit: bool
+    seconds: float
+
+
+def run_task_prolog(task: Task, emit: Callable[[str], None]) -> bool:
+    """Emits Slurm's `export` and `print` lines. False if the job is to fail."""
+
+    def say(line: str) -> None:
+        emit(f"export {line[1:]}" if line.startswith(_EXPORT) else f"print dsprebuild: {line}")
+
+    if is_disabled_by_variable():
+        return True
+    succeeded = run_limited(partial(_prepare, task), task.seconds, say)
+    if succeeded is None:
+        say(f"Staging stopped at the limit of {task.seconds:g} s. The job fetches what it lacks.")
+    return succeeded is not False or not task.must_hit
+
+
+def _prepare(task: Task, say: Say) -> bool:
+    if not (installation := _job_installation(task.python)):
+        return True
+    _forget_inherited(os.environ)
+    settings = impatient(load_settings(installation.prefix))
+    if settings.disable:
+        return True
+    supply = Supply(settings, Node(installation, read_trusted_keys(settings.trusted_keys)), say)
+    accelerator = os.environ.get("DS_ACCELERATOR") or likely_accelerator(supply.node)
+    try:
+        installation.require_support(accelerator)
+    except UsageError:
+        return True  # the hook leaves such a job alone too
+    # A job that can compile gets over a miss.
+    task = task._replace(must_hit=task.must_hit and settings.on_miss == "error")
+    try:
+        _stage_job(task, supply, accelerator, say)
+    except DsprebuildError as error:
+        say(str(error))
+        return not task.must_hit
+    return True
+
+
+def _job_installation(python: str | None) -> Installation | None:
+    try:
+        return Installation.probe(python or shutil.which("python") or shutil.which("python3") or sys.executable)
+    except UsageError:
+        return None
+
+
+def _stage_job(task: Task, supply: Supply, accelerator: str, say: Say) -> None:
+    named = resolve_request(supply.node.installation, accelerator, task.ops).ops if task.ops else ()
+
+    def is_warm() -> bool:
+        ops = named or last_staged(supply.node, readable_stores(supply.settings), accelerator)
+        held = (supply.local(Want(op, accelerator)) for op in ops)
+        return bool(ops) and (all(held) if named or task.must_hit else any(held))
+
+    try:
+        store = writable_store(supply.settings)
+    except DsprebuildError:
+        if is_warm():
+            return
+        raise
+    for name, value in _exports(store.root, os.environ, has_store=bool(supply.settings.store)).items():
+        say(f"{_EXPORT}{name}={value}")
+    if is_warm():
+        return
+    with best_effort_lock(store.make_folder() / ".staging.lock", wait=task.seconds):
+        answers = [] if is_warm() else _fetch(task, supply, store, accelerator, named)
+    if task.must_hit and (misses := [answer for answer in answers if not answer.artifact]):
+        lines = [f"No prebuilt {miss.op} fits this node ({miss.node}): {miss.reason}." for miss in misses]
+        raise MissError("\n".join([*lines, *dict.fromkeys(miss.cure for miss in misses if miss.cure)]))
+
+
+def _fetch(task: Task, supply: Supply, store: Store, accelerator: str, named: tuple[str, ...]) -> list[Answer]:
+    with asking_cache(supply, store):
+        if named:
+            return fetch_ops(supply, accelerator, named)
+        if task.must_hit or supply.known_ops(accelerator):
+            return stage(supply, store, accelerator, usual_ops(supply, accelerator))
+        return []
+
+
+def _offered(root: Path) -> dict[str, str]:
+    return {"TRITON_CACHE_DIR": str(root / "triton"), _STORE: str(root)}
+
+
+def _exports(root: Path, variables: Mapping[str, str], *, has_store: bool) -> dict[str, str]:
+    """Only what the job has not chosen for itself."""
+    wanted = {name: value for name, value in _offered(root).items() if not variables.get(name)}
+    if has_store:
+        wanted.pop(_STORE, None)
+    return wanted and {**wanted, _MARK: str(root)}
+
+
+def _forget_inherited(variables: MutableMapping[str, str]) -> None:
+    """Each node chooses its folders afresh."""
+    if root := variables.pop(_MARK, None):
+        for name, value in _offered(Path(root)).items():
+            if variables.get(name) == value:
+                del variables[name]
