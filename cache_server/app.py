@@ -138,13 +138,15 @@ class _Handlers:
         if not isinstance(error, HTTPException):
             error = HTTPException(400, "The upload was cut short.")
         self._metrics.refusals.labels(error.status_code).inc()
+        if request.method == "PUT":
+            log.warning("Refused %r: %r", request.scope["path"][:300], error.detail)
         return PlainTextResponse(f"{error.detail}\n", error.status_code, error.headers)
 
     async def fault(self, request: Request, error: Exception) -> Response:
         """The details name our storage, so they go to the log and not to the client."""
         self._metrics.faults.inc()
         log.error("%s %r failed: %s", request.method, request.scope["path"], error)
-        if isinstance(error, DiskError) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        if isinstance(error, DiskError) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return PlainTextResponse("The server's disk or storage is full. Its log says which.\n", 507)
         return PlainTextResponse("The storage behind this server failed. The server's log has the cause.\n", 503)
 

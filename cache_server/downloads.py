@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from starlette.requests import Request
-from starlette.responses import FileResponse, Response
+from starlette.responses import Response
 
 from dsprebuild.cache.storage.base import Storage
 
 from .batching import Batched
 from .paths import Kind
+from .sending import FrugalFileResponse
 from .wheels import digest_in, wheels_of
 
 _BINARY = "application/octet-stream"
@@ -47,7 +48,8 @@ class Downloads:
         if not (file := await self._wheel(path)):
             return None
         headers = _headers(Kind.WHEEL, f'"{digest_in(path)}"')
-        return _unchanged(request, headers) or FileResponse(file.path, 200, headers, _BINARY, stat_result=file.stat)
+        whole = FrugalFileResponse(file.path, 200, headers, _BINARY, stat_result=file.stat)
+        return _unchanged(request, headers) or whole
 
     def _read(self, path: str) -> Body | None:
         data = self._storage.read(path)

@@ -49,11 +49,10 @@ def run(site: Site, listener: Listener, on_start: Callable[[], object]) -> None:
             port=listener.port,
             interface=Interfaces.ASGINL,
             http=HTTPModes.http1,
-            http1_settings=HTTP1Settings(max_buffer_size=2**16),  # each download in flight holds one
+            http1_settings=HTTP1Settings(max_buffer_size=2**15),  # each download in flight holds one
             websockets=False,
             backlog=_CONNECTIONS,
             backpressure=_affordable_connections(),
-            runtime_blocking_threads=4,
             ssl_cert=listener.certificate,
             ssl_key=listener.key,
             ssl_protocol_min=SSLProtocols.tls12,

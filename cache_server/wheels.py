@@ -1,4 +1,4 @@
-"""Wheels as local files, which granian sends without passing them through Python."""
+"""Wheels as local files, whether the cache is a directory or a bucket."""
 
 import os
 import tempfile
@@ -43,7 +43,7 @@ class InPlace:
     def find(self, path: str) -> LocalFile | None:
         file = self._root / path
         try:
-            with file.open("rb") as stream:  # granian would answer 404 for a file that we may not read
+            with file.open("rb") as stream:  # so that a file that we may not read fails before the answer begins
                 return LocalFile(file, os.fstat(stream.fileno()))
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
@@ -65,8 +65,9 @@ class Spool:
             return found
         if not self._copy(path, file):
             return None
+        found = self._use(file)
         self._make_room()
-        return self._use(file)
+        return found
 
     def _use(self, file: Path) -> LocalFile | None:
         with self._lock:

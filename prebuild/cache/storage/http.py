@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote, urlsplit
 import requests
 import urllib3
 
-from ...errors import CorruptError, ForbiddenError, UnreachableError, UsageError
+from ...errors import CorruptError, DiskError, ForbiddenError, UnreachableError, UsageError
 from ...settings import Settings
 from .base import CHUNK_BYTES, Entry, Payload, Storage, Transient, opened
 from .location import without_credentials
@@ -137,6 +137,8 @@ class HttpStorage(Storage):
                 f"The cache at {self.location} takes no uploads ({answer}). Publish to the directory or "
                 "bucket behind it, or to a `dsprebuild serve` that has a token."
             )
+        if status == 507:
+            raise DiskError(f"The cache at {self.location} is full ({answer}). Have its admin free some space.")
         if status >= 500 or status in (408, 429):
             raise Transient(f"the server answered {answer}")
         said = "".join(filter(str.isprintable, response.raw.read(300).decode(errors="replace")))

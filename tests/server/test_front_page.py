@@ -1,0 +1,89 @@
+"""The front page, in a real browser."""
+
+import shlex
+import shutil
+
+import pytest
+import requests
+from playwright.sync_api import expect, sync_playwright
+
+from dsprebuild.cache import layout
+from dsprebuild.cache.publisher import Publisher
+from support.artifacts import ENVIRONMENT, open_cache, publish
+from support.server import serving
+
+MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>\"'&amp;{{7*7}}"
+_OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=_OFFLINE)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def page(browser):
+    """Any dialog, script error or breach of the page's own security policy fails the test."""
+    page, complaints = browser.new_page(permissions=["clipboard-read", "clipboard-write"]), []
+    page.set_default_timeout(120_000)
+    for event in ("console", "dialog", "pageerror"):
+        page.on(event, lambda complaint: complaints.append(complaint))
+    yield page
+    page.context.close()
+    assert not complaints
+
+
+def test_coverage_filter_and_install_line(site, page, tmp_path, hook_wheel):
+    cache, cpu_only = site.cache, ENVIRONMENT._replace(torch="2.13.0+cpu", cuda="")
+    kept = [publish(cache, tmp_path, arch=arch) for arch in ("10.0", "8.0")]
+    kept.append(publish(cache, tmp_path, "cpu_adam", cpu=3, checks=("loaded", "ran fp32")))
+    Publisher(cache).revoke(publish(cache, tmp_path, arch="7.0"))
+    publish(cache, tmp_path, "async_io", environment=cpu_only, accelerator="cpu")
+    Publisher(cache).publish_hook(hook_wheel)
+
+    page.goto(site.url)
+    section = page.locator(".environment", has_text="torch 2.5.1+cu124")
+    expect(section.locator(".chip")).to_have_text(["x86-64-v3", "GPU 8.0", "GPU 10.0"])
+    expect(section.locator("tbody tr")).to_contain_text(["ran fp32", "loaded, not run"])
+
+    section.get_by_role("button").click()
+    page.get_by_text("Copied").wait_for()
+    pins = ["dsprebuild==0.1.0+h0123", *sorted(record.wheel.pin for record in kept)]
+    copied = shlex.split(page.evaluate("navigator.clipboard.readText()"))
+    assert copied == ["pip", "install", "--extra-index-url", f"{site.url}/simple", *pins]
+
+    page.get_by_label("Filter").fill("CU124 gpu")
+    expect(page.locator("tbody th:visible")).to_have_text(["fused_adam"])
+    page.get_by_label("Filter").fill("no such op")
+    expect(page.get_by_text("No build matches")).to_be_visible()
+
+    page.get_by_label("Filter").fill("")
+    page.set_viewport_size({"width": 380, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_markup_in_a_manifest_shows_as_text(site, page, tmp_path):
+    environment = ENVIRONMENT._replace(torch=MARKUP, cuda=MARKUP, torch_build="<b>x</b>")
+    publish(site.cache, tmp_path, "marked", environment=environment, deepspeed=MARKUP, checks=(f"ran {MARKUP}",))
+    page.goto(site.url)
+    section = page.locator(".environment", has_text="marked")
+    assert section.inner_text().count(MARKUP) == 4
+    assert section.locator("img, script, b").count() == 0
+
+
+def test_behind_a_proxy_with_a_damaged_index(tmp_path, hook_wheel):
+    cache = open_cache(tmp_path / "cache")
+    for op in ("cpu_adam", "fused_adam"):
+        publish(cache, tmp_path, op)
+    cache.storage.write(layout.op_index(ENVIRONMENT.key, "cpu_adam"), b"{")
+    with serving(tmp_path / "cache", "--public-url", "https://ops.example.org/team/") as url:
+        assert "No install line yet" in requests.get(url).text
+        Publisher(cache).publish_hook(hook_wheel)
+        text = requests.get(url).text
+    assert "--extra-index-url https://ops.example.org/team/simple dsprebuild==" in text
+    assert "cannot be read: cpu_adam in" in text
+    assert "dsprebuild-fused-adam" in text
