@@ -23,7 +23,7 @@ class Kind(Enum):
     MANIFEST = rf"{_ARTIFACT}\.json"
     REVOCATION = _ARTIFACT + re.escape(layout.REVOKED_SUFFIX)
     HOOK = rf"{layout.HOOKS}[0-9][a-z0-9.+]*\.json"
-    BUILD = rf"builds/{_NAME}/{_NAME}\.json"  # how nodes agree on who builds a missing op
+    BUILD = rf"{layout.BUILDS}{_NAME}/{_NAME}\.json"  # how nodes agree on who builds a missing op
 
     @property
     def label(self) -> str:
