@@ -59,12 +59,28 @@ def environment(name):
     version, requirements = ENVIRONMENTS[name]
 
     def make(prefix):
-        run(interpreter(version), "-m", "venv", prefix)
+        uv("venv", "--seed", "--python", interpreter(version), prefix)
+        if name != "cpu":
+            return install(prefix, "--compile-bytecode", *requirements)
+        # torch's CPU builds are not on the default index, and pip's own settings may know where they are.
         pip = [prefix / "bin/python", "-m", "pip", "install", "--quiet"]
         try:
-            run(*pip, *requirements)
-        except subprocess.CalledProcessError:  # an index without torch's CPU builds
-            run(*pip, *(requirement.removesuffix("+cpu") for requirement in requirements))
+            return run(*pip, *requirements)
+        except subprocess.CalledProcessError:
+            return run(*pip, *(requirement.removesuffix("+cpu") for requirement in requirements))
+
+    return once(ROOT / "envs" / name, make)
+
+
+def extended(base, name, *requirements):
+    """An environment with more packages than `base`, or other versions of some. Don't change it."""
+
+    def make(prefix):
+        replaced = [requirement.partition("==")[0] for requirement in requirements if "==" in requirement]
+        clone(environment(base), prefix)
+        for link in (link for package in replaced for link in site_packages(prefix).glob(f"{package}*")):
+            link.unlink()
+        install(prefix, *requirements)
 
     return once(ROOT / "envs" / name, make)
 
@@ -78,7 +94,7 @@ def clone(base, prefix, *, copy=()):
     run(base / "bin/python", "-m", "venv", "--without-pip", prefix)
     for entry in site_packages(base).iterdir():
         if entry.name in copy:
-            shutil.copytree(entry, site_packages(prefix) / entry.name)
+            shutil.copytree(entry, site_packages(prefix) / entry.name, ignore_dangling_symlinks=True)
         elif entry.name != "__pycache__":
             (site_packages(prefix) / entry.name).symlink_to(entry)
     for script in ("deepspeed", "ds_report", "pip", "torchrun"):
@@ -95,5 +111,5 @@ def build_wheel(folder):
 
 
 def install(prefix, *requirements):
-    uv("pip", "install", "--link-mode=copy", "--python", prefix / "bin/python", *requirements)
+    uv("pip", "install", "--python", prefix / "bin/python", *requirements)
     return prefix

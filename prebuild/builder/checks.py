@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..model.manifest import Artifact, Manifest
+from ..model.manifest import Artifact, Identity, Manifest
 from ..model.selection import Obstacle, Want, select
 from ..node.facts import Node
 from .scripts import run_script
@@ -59,9 +59,6 @@ def _describe(node: Node, subject: Subject) -> dict[str, object]:
         spares = (file for file in subject.spare_libraries if file.name.startswith(soname))
         if library := node.libraries.find(soname) or next(spares, None):
             libraries.append(str(library))
-    # An early cpu_adam takes any tensor that is not fp16 for fp32, and would write past the end of a bf16 one.
-    sources = [file for file in identity.inputs if "/includes/" not in file and not file.endswith(".py")]
-    dispatches = ("BFloat16", "DISPATCH_DOUBLE_FLOAT_AND_HALF")
     return {
         "op": identity.op,
         "file": str(subject.folder / manifest.binary),
@@ -69,5 +66,17 @@ def _describe(node: Node, subject: Subject) -> dict[str, object]:
         "loads_first": [str(binary) for binary in subject.loads_first],
         "run": not any(rejection.obstacle in (Obstacle.GPU, Obstacle.CPU) for rejection in rejections),
         "needs_gpu": bool(needs.gpu_code) or any(name.startswith("libcudart") for name in needs.libraries),
-        "types": ["fp32", "bf16"] if mentions(node.installation.deepspeed, sources, *dispatches) else ["fp32"],
+        "types": ["fp32", "bf16"] if _takes_bf16_parameters(node, identity) else ["fp32"],
     }
+
+
+def _takes_bf16_parameters(node: Node, identity: Identity) -> bool:
+    """An early cpu_adam takes any tensor that is not fp16 for fp32, and would write past the end of a bf16 one.
+
+    Reflow's optimizers take bf16 gradients, but keep their parameters in fp32.
+    """
+    sources = [file for file in identity.inputs if file.endswith((".cpp", ".cu"))]
+    headers = [file for file in identity.inputs if file.endswith("type_shim.h")]
+    root = node.installation.deepspeed
+    dispatches = mentions(root, sources, "DISPATCH_DOUBLE_FLOAT_AND_HALF") and mentions(root, headers, "BFloat16")
+    return not identity.op.startswith("reflow_") and (dispatches or mentions(root, sources, "c10::BFloat16"))

@@ -27,6 +27,9 @@ NINJA_FILE = f"{SCRATCH}/build.ninja"
 # Precompiling torch's header costs about 1.3 files and halves each, so it pays from three files.
 _FILES_PER_HEADER = 3
 
+# gcc collects its garbage from 128 MB on. Waiting until 1.5 GB saves a fifth of the time, and changes no output.
+_LAZY_COLLECTOR = ("--param=ggc-min-heapsize=1200000", "--param=ggc-min-expand=30")
+
 
 class Edge(NamedTuple):
     output: str
@@ -92,12 +95,12 @@ class Graph:
         if (self._workshop.root / output).exists():
             (self._workshop.root / output).touch()  # in use, so not to be swept
             return output
-        program: Flags = (self._compiler,)
+        program: Flags = (self._compiler, *_LAZY_COLLECTOR)
         header_flags: Flags = ()
         hardware = part.hardware if source.is_cuda else recipe.cpu_level and level_name(recipe.cpu_level)
         label = f"compile {Path(source.path).name}" + (f" ({hardware})" if hardware else "")
         if source.is_cuda and toolchain.toolkit:
-            program = (str(toolchain.toolkit.nvcc), "-ccbin", self._compiler)
+            program = (str(toolchain.toolkit.nvcc), "-ccbin", self._compiler, "-Xcompiler", ",".join(_LAZY_COLLECTOR))
         elif source.starts_with_torch:
             header_flags = tuple(flag for flag in flags.without_name(own) if not flag.startswith(("-I", "-W")))
             header_flags += tuple(word for folder in self._common_includes for word in ("-isystem", folder))
@@ -111,7 +114,7 @@ class Graph:
             if users[edge.header_flags] >= _FILES_PER_HEADER:
                 header = f"{SCRATCH}/{fingerprint(edge.header_flags)}.h"
                 (self._workshop.root / header).write_text(f"#include <{TORCH_HEADER}>\n")
-                command = (self._compiler, *edge.header_flags, "-x", "c++-header", header)
+                command = (self._compiler, *_LAZY_COLLECTOR, *edge.header_flags, "-x", "c++-header", header)
                 self._edges[f"{header}.gch"] = Edge(f"{header}.gch", command, f"precompile {TORCH_HEADER}")
                 command = (*edge.command, "-include", header, "-Winvalid-pch")
                 self._edges[edge.output] = edge._replace(command=command, inputs=(f"{header}.gch",))

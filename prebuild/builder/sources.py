@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 TORCH_HEADER = "torch/extension.h"
 _DIRECTIVE = re.compile(r'(?m)^[ \t]*#[ \t]*(?:include[ \t]*[<"]([^>"\n]+)[>"]|define[ \t]+(\w+))')
-_HARMLESS_MACROS = re.compile(r"NOMINMAX|\w+_H(PP)?_*")
+_HARMLESS_MACROS = re.compile(r"NOMINMAX|\w+_(H|HPP|)")  # one for Windows, and include guards
 
 
 class Source(NamedTuple):

@@ -102,7 +102,8 @@ class Supplies:
         # torch's own copy comes first, because that is the one that nodes will have.
         folders = [*self._installation.package_folders(*PACKAGED_LIBRARIES, "torch/lib"), *map(Path, listed)]
         folders += toolkit.library_folders if toolkit else ()
-        if found := _library_in(name, folders) or self._toolchain.compiler.library(f"lib{name}.so"):
+        found = _library_in(name, folders) or self._toolchain.compiler.library(f"lib{name}.so")
+        if found and self._may_come_from_host(package):
             return found.resolve()
         if found := _library_in(name, self._search(package, "lib")):
             return found.resolve()
@@ -110,8 +111,7 @@ class Supplies:
 
     def _search(self, package: Package, kind: str) -> Iterator[Path]:
         """The folders of a kind, `include` or `lib`, where the package may be. The last is an install."""
-        # The host's copy of a library that travels would tie the wheel to the host's glibc.
-        if not (package.travels and self._toolchain.compiler.is_managed):
+        if self._may_come_from_host(package):
             yield from self._installation.package_folders(f"nvidia/*/{kind}", f"cutlass_library/source/{kind}")
             roots = [os.environ.get(name) for name in ("CUTLASS_PATH", "CCL_ROOT")]
             yield from (Path(root, kind) for root in roots if root)
@@ -121,6 +121,10 @@ class Supplies:
         if self._conda and package.conda:
             prefix = self._install(self._conda, package, kind)
             yield from (prefix / "targets/x86_64-linux" / kind, prefix / kind)
+
+    def _may_come_from_host(self, package: Package) -> bool:
+        """The host's copy of a library that travels would tie a portable wheel to the host's glibc."""
+        return not (package.travels and self._toolchain.compiler.is_managed)
 
     def _install(self, conda: Conda, package: Package, kind: str) -> Path:
         cuda = parse_version(self._installation.environment.cuda)[:2]

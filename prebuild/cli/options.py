@@ -1,6 +1,5 @@
 """The options that several commands share, and what they come to."""
 
-import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -77,8 +76,7 @@ def scope_of(
     if archs and accelerator == "cpu":
         raise UsageError("--arch names GPUs, and --accelerator cpu uses none. Leave out one of the two.")
     installation = Installation.probe(python)
-    accelerator = accelerator or ("cuda" if archs else os.environ.get("DS_ACCELERATOR"))
-    accelerator = accelerator or installation.default_accelerator
+    accelerator = accelerator or ("cuda" if archs else installation.default_accelerator)
     installation.require_support(accelerator)
     request = None
     if ops or from_config is not None:

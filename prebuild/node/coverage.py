@@ -44,7 +44,8 @@ def _answers(find: Callable[[Want], Held | Located], node: str, accelerator: str
         except MissError as miss:
             answers.append(Answer(op, node, reason=miss.reason, cure=miss.cure))
         except UntrustedError as error:
-            answers.append(Answer(op, node, reason=" ".join(str(error).split())))
+            reason, _, cure = str(error).partition(". ")
+            answers.append(Answer(op, node, reason=reason, cure=cure))
         else:
             answers.append(Answer(op, node, found.artifact, found.source))
             queue += [first for first in found.artifact.manifest.loads_first if first not in queue]

@@ -125,7 +125,8 @@ class Installation(NamedTuple):
 
     @property
     def default_accelerator(self) -> str:
-        return "cuda" if self.environment.cuda else "cpu"
+        """cuda for a CUDA torch even with no GPU in sight, since login nodes have none."""
+        return os.environ.get("DS_ACCELERATOR") or ("cuda" if self.environment.cuda else "cpu")
 
     @property
     def has_hook(self) -> bool:

@@ -3,6 +3,7 @@
 import lab
 
 OP = "reflow_cpu_lion"  # it has a CPU level, and DeepSpeed never loads it unasked
+CUDA_OP = "spatial_inference"
 LOAD = "from deepspeed.ops.op_builder import ReflowCPULionBuilder as Builder; op = Builder().load()"
 
 _SOURCE = """
@@ -25,6 +26,16 @@ def plant(prefix):
     header(prefix).write_text("#define ANSWER 42\n")
     with builder(prefix).open("a") as file:
         file.write("\n    def sources(self):\n        return ['csrc/toy.cpp']\n")
+    return prefix
+
+
+def plant_cuda(prefix):
+    """The same for an op with a kernel, which every release has."""
+    source(prefix).write_text(_SOURCE)
+    source(prefix).with_suffix(".cu").write_text("__global__ void kernel(int* x) { *x = 1; }\n")
+    header(prefix).write_text("#define ANSWER 42\n")
+    with (builder(prefix).parent.parent.resolve() / f"{CUDA_OP}.py").open("a") as file:
+        file.write("\n    def sources(self):\n        return ['csrc/toy.cpp', 'csrc/toy.cu']\n")
     return prefix
 
 

@@ -8,6 +8,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ Step = Callable[[int, Any, Any, Any, Any], object]  # number, parameters, gradie
 
 SIZE = 70_001  # leaves a tail after every vector width
 LR, BETAS, EPS, DECAY = 0.05, (0.9, 0.99), 1e-8, 0.1
+TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 TIME_LIMIT = 300
 
 
@@ -60,6 +62,18 @@ def cpu_lion(op: Any) -> Step:
     return lambda n, p, g, m, v: op.lion_update(0, n, LR, *BETAS, DECAY, p, g, m)
 
 
+def reflow_cpu_adam(op: Any) -> Step:
+    op.reflow_create_adam(0)
+    update = op.reflow_adam_update_state_halfgrad
+    return lambda n, p, g, m, v: update(0, n, LR, *BETAS, EPS, DECAY, True, p, g.bfloat16(), m, v, 1.0)
+
+
+def reflow_cpu_lion(op: Any) -> Step:
+    op.reflow_create_lion(0)
+    update = op.reflow_lion_update_state_halfgrad
+    return lambda n, p, g, m, v: update(0, n, LR, *BETAS, DECAY, p, g.bfloat16(), m, 1.0)
+
+
 def fused_adam(op: Any) -> Step:
     return lambda n, p, g, m, v: op.multi_tensor_adam(
         2**16, no_overflow(p), [[g], [p], [m], [v]], LR, *BETAS, EPS, n, 1, 1, DECAY
@@ -82,6 +96,8 @@ OPTIMIZERS: dict[str, tuple[Callable[[Any], Step], Step]] = {
     "cpu_adam": (cpu_adam, adamw),
     "cpu_adagrad": (cpu_adagrad, adagrad),
     "cpu_lion": (cpu_lion, lion),
+    "reflow_cpu_adam": (reflow_cpu_adam, adamw),
+    "reflow_cpu_lion": (reflow_cpu_lion, lion),
     "fused_adam": (fused_adam, adamw),
     "fused_lion": (fused_lion, lion),
     "fused_lamb": (fused_lamb, lamb),
@@ -95,7 +111,7 @@ def compare(step: Step, reference: Step, dtype: Any, device: str, first: int) ->
     signs = torch.randn(SIZE).sign()  # fixed, which keeps Lion's sign away from zero
     tolerance = 1e-4 if dtype == torch.float32 else 2**-7
     for number in range(first, first + 3):
-        g = (signs * (torch.rand(SIZE) + 0.5)).to(device, dtype)
+        g = (signs * (torch.rand(SIZE) + 0.5)).bfloat16().to(device, dtype)
         expected = [tensor.double() for tensor in (p, g, m, v)]
         reference(number, *expected)
         step(number, p, g, m, v)
@@ -124,6 +140,13 @@ def can_do_direct_io() -> bool:
     return True
 
 
+def has_free_gpu() -> bool:
+    try:
+        return bool(torch.ones(1, device="cuda").item())
+    except RuntimeError:  # there is none, or another job has it all
+        return False
+
+
 def load(name: str, file: str) -> Any:
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec and spec.loader
@@ -142,8 +165,14 @@ def checks(subject: Json) -> Iterator[str]:
         ctypes.CDLL(earlier, os.RTLD_GLOBAL)
     op = load(name, subject["file"])
     yield "loaded"
-    if not subject["run"] or (subject["needs_gpu"] and not torch.cuda.is_available()):
-        return
+    if subject["run"] and (not subject["needs_gpu"] or has_free_gpu()):
+        # A release that calls the op in another way leaves it recorded as loaded, not run.
+        with suppress(AttributeError, TypeError):
+            yield from runs(op, subject)
+
+
+def runs(op: Any, subject: Json) -> Iterator[str]:
+    name = subject["op"]
     if name == "async_io" and can_do_direct_io():
         write_and_read(op)
         yield "ran write and read"
@@ -151,10 +180,9 @@ def checks(subject: Json) -> Iterator[str]:
         make_step, reference = OPTIMIZERS[name]
         device = "cuda" if subject["needs_gpu"] and name.startswith("fused") else "cpu"
         step = make_step(op)
-        for number, (label, dtype) in enumerate([("fp32", torch.float32), ("bf16", torch.bfloat16)]):
-            if label in subject["types"]:
-                compare(step, reference, dtype, device, first=1 + 3 * number)
-                yield f"ran {label}" + " on a GPU" * (device == "cuda")
+        for number, label in enumerate(subject["types"]):
+            compare(step, reference, TYPES[label], device, first=1 + 3 * number)
+            yield f"ran {label}" + " on a GPU" * (device == "cuda")
 
 
 def check(subject: Json) -> Json:

@@ -36,14 +36,19 @@ class ToolchainChooser:
         """Of the toolkit that will be used. Some recipes depend on it, and this downloads nothing."""
         return self._host_toolkit.version if self._host_toolkit else self._cuda
 
+    @property
+    def needs_host_toolkit(self) -> bool:
+        """Whether there is none to download for this torch, and the host has none that suits."""
+        return self._cuda < FIRST_NVCC and not self._host_toolkit
+
     def toolkit(self) -> Toolkit:
         if self._host_toolkit:
             return self._host_toolkit
-        if self._order.toolchain != "system" and self._cuda >= FIRST_NVCC:
+        if self._order.toolchain != "system" and not self.needs_host_toolkit:
             return managed_toolkit(self._conda, self._cuda)
         found = ", ".join(f"{toolkit.nvcc} is {dotted(toolkit.version)}" for toolkit in host_toolkits())
         looked = "CUDA_HOME has no bin/nvcc" if os.environ.get("CUDA_HOME") else "there is no nvcc"
-        other = ", or use --toolchain auto" if self._cuda >= FIRST_NVCC else " (conda-forge has no nvcc 11)"
+        other = " (conda-forge has no nvcc 11)" if self.needs_host_toolkit else ", or use --toolchain auto"
         raise BuildError(
             f"torch was built with CUDA {dotted(self._cuda)}, so it needs an nvcc {self._cuda[0]}.x that knows "
             f"the archs, and {found or looked}. Set CUDA_HOME to such a toolkit{other}."

@@ -116,4 +116,5 @@ def host_toolkits() -> list[Toolkit]:
     else:
         paths = [Path(os.path.abspath(path)) for path in [shutil.which("nvcc")] if path]
         paths += sorted(Path("/usr/local").glob("cuda*/bin/nvcc"))
-    return [found for path in paths if (found := toolkit_at(path))]
+    toolkits = [found for path in paths if (found := toolkit_at(path))]
+    return list({toolkit.headers.resolve(): toolkit for toolkit in toolkits}.values())

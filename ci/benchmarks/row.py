@@ -1,0 +1,13 @@
+"""One line of the table in docs/performance.md."""
+
+from typing import NamedTuple
+
+
+class Row(NamedTuple):
+    work: str
+    peer: str
+    target: str
+    ours: str
+    theirs: str
+    result: str
+    met: bool

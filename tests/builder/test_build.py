@@ -1,0 +1,178 @@
+"""Whole builds with real compilers, of an op that compiles in a second."""
+
+import os
+import signal
+import subprocess
+import zipfile
+
+import pytest
+
+import lab
+from dsprebuild.builder.audit import audit, read_binary
+from dsprebuild.errors import BuildError
+from dsprebuild.model.gpu import parse_archs
+from support import toy
+from support.processes import DSPREBUILD, dsprebuild, dsprebuild_json, run, start
+from support.scripts import BUILDERS_ONLY
+
+
+def arguments(prefix, *more):
+    return ["build", "--python", prefix, "--ops", toy.OP, "--cpu", "v3", *more]
+
+
+def answer(prefix, **options):
+    return run(prefix / "bin/python", "-c", f"{BUILDERS_ONLY}{toy.LOAD}; print(op.answer)", **options)
+
+
+def append(file, text):
+    file.write_text(file.read_text() + text)
+
+
+def test_the_life_of_an_op(toy_env, tmp_path):
+    plan = dsprebuild(*arguments(toy_env, "--dry-run"))
+    assert plan.stdout.split() == [toy.OP, "x86-64-v3", "compile"]
+    assert not (tmp_path / "cache").exists()
+
+    [first] = dsprebuild_json(*arguments(toy_env))["published"]
+    assert first["checks"] == ["audited", "loaded"]
+    assert "Nothing to compile" in dsprebuild(*arguments(toy_env)).stdout
+
+    append(toy.builder(toy_env), "\n# An upgrade that leaves the op's inputs and flags alone.\n")
+    dsprebuild("status", "--python", toy_env, status=1)
+    upgrade = dsprebuild_json(*arguments(toy_env))
+    assert ([each["compiles"] for each in upgrade["planned"]], upgrade["log"]) == ([False], None)
+    assert answer(toy_env).stdout == "42\n"
+
+    toy.header(toy_env).write_text("#define ANSWER 43\n")
+    assert "deepspeed/ops/csrc/includes/toy.h differs" in dsprebuild("status", "--python", toy_env, status=1).stdout
+    dsprebuild(*arguments(toy_env))
+    assert answer(toy_env).stdout == "43\n"
+
+
+def test_a_failed_compile_shows_its_error_and_keeps_the_other_ops(toy_env):
+    append(toy.source(toy_env), "#if __AVX512F__\n#error this op has no AVX-512 code\n#endif\n")
+    process = dsprebuild(*arguments(toy_env, "--cpu", "v4", "--ops", "deepspeed_ccl_comm"), status=1)
+    assert f"{toy.OP} (x86-64-v4) was not built: deepspeed/ops/csrc/toy.cpp:" in process.stderr
+    assert "#error this op has no AVX-512 code" in process.stderr
+    assert "Error: Cannot build deepspeed_ccl_comm: Didn't find CCL_ROOT" in process.stderr
+    assert "-isystem" not in process.stderr
+    assert "Published 1 build" in process.stdout
+    with open(process.stderr.split()[-1].rstrip(".")) as log:
+        assert "-isystem" in log.read()
+
+
+def test_an_op_that_does_not_import_is_not_published(toy_env):
+    append(toy.source(toy_env), "void absent(); void caller() { absent(); }\n")
+    assert "undefined symbol: _Z6absentv" in dsprebuild(*arguments(toy_env), status=1).stderr
+    dsprebuild("status", "--python", toy_env, status=1)
+
+
+def test_an_optimizer_that_computes_wrongly_is_not_published(toy_env):
+    functions = "lambda *arguments: None"
+    patch = f'PyRun_String("{functions}", Py_eval_input, PyEval_GetGlobals(), nullptr)'
+    added = "".join(
+        f'PyModule_AddObject(module, "{name}", {patch});'
+        for name in ("reflow_create_lion", "reflow_lion_update_state_halfgrad")
+    )
+    toy.source(toy_env).write_text(toy.source(toy_env).read_text().replace("return module;", added + "return module;"))
+    assert "differs from the reference" in dsprebuild(*arguments(toy_env), status=1).stderr
+
+
+def test_an_unknown_builder_is_refused(toy_env):
+    base = toy.builder(toy_env).parent.parent / "builder.py"
+    base.write_text(base.read_text().replace("def jit_load(self, verbose=True)", "def jit_load(self, options)"))
+    assert "will not guess" in dsprebuild(*arguments(toy_env), status=2).stderr
+
+
+def test_two_runs_at_once_both_succeed(toy_env, tmp_path):
+    elsewhere = {"DSPREBUILD_BUILD_DIR": tmp_path / "another host"}
+    command = [*DSPREBUILD, *arguments(toy_env, "--toolchain", "system")]
+    runs = [start(*command, variables=elsewhere), start(*command, variables=elsewhere), start(*command)]
+    outputs = [process.communicate() for process in runs]
+    assert [process.returncode for process in runs] == [0, 0, 0], outputs
+    assert len(list((tmp_path / "cache/manifests").rglob("*.json"))) == 1
+
+
+@pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_build_keeps_what_was_finished(toy_env, tmp_path, monkeypatch, blow):
+    compiler, gate = tmp_path / "g++", tmp_path / "gate"
+    compiler.write_text(
+        f'#!/bin/sh\ncase "$*" in *-shared*) while [ ! -e {gate} ]; do sleep .1; done;; esac\nexec g++ "$@"'
+    )
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("DSPREBUILD_BUILD_DIR", str(tmp_path / "build"))
+    command = arguments(toy_env, "--toolchain", "system")
+    with start(*DSPREBUILD, *command, stdout=subprocess.DEVNULL) as process:
+        assert any("compile toy.cpp" in line for line in process.stderr)
+        os.kill(process.pid, blow)
+        assert "Traceback" not in process.stderr.read()
+    gate.touch()
+    again = dsprebuild(*command)
+    assert "compile toy.cpp" not in again.stderr
+    assert "Published 1 build" in again.stdout
+
+
+def test_paths_with_spaces_quotes_and_other_alphabets(tmp_path, own_wheel, monkeypatch):
+    home = tmp_path / "Zoë's ops $HOME 数据"
+    prefix = toy.plant_cuda(lab.clone(lab.environment("cu124"), home / "env", copy=["deepspeed"]))
+    lab.install(prefix, own_wheel)
+    for name in ("BUILD_DIR", "CACHE", "STORE"):
+        monkeypatch.setenv(f"DSPREBUILD_{name}", str(tmp_path / "Zoë 数据" / name))
+    monkeypatch.setenv("DS_ACCELERATOR", "cuda")
+    (tmp_path / "Zoë 数据/BUILD_DIR/toolchains").mkdir(parents=True)
+    for downloads in ("packages", "repodata"):
+        (lab.BUILD_DIR / "toolchains" / downloads).mkdir(parents=True, exist_ok=True)
+        (tmp_path / "Zoë 数据/BUILD_DIR/toolchains" / downloads).symlink_to(lab.BUILD_DIR / "toolchains" / downloads)
+    report = dsprebuild_json("build", "--python", prefix, "--ops", toy.CUDA_OP, "--arch", "8.0 9.0a+PTX")
+    [needs] = [each["requirements"] for each in report["published"]]
+    assert (needs["cubins"], needs["ptx"], needs["ptx_cuda"]) == (["8.0", "9.0a"], ["9.0a"], "12.4")
+    load = "from deepspeed.ops.op_builder import SpatialInferenceBuilder as B; print(B().load().answer)"
+    assert run(prefix / "bin/python", "-c", BUILDERS_ONLY + load).stdout == "42\n"
+
+
+def test_the_audit_refuses_what_was_not_planned(tmp_path):
+    def binary(*flags, source="int f() { return 0; }"):
+        lab.run("g++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "op.so", *flags, input=source, text=True)
+        return tmp_path / "op.so"
+
+    with pytest.raises(BuildError, match="search path /opt/conda/lib"):
+        audit(binary("-Wl,-rpath,/opt/conda/lib"), [], [], None, (), must_be_portable=False)
+    with pytest.raises(BuildError, match=r"not for '8\.0' as planned"):
+        audit(binary(), [], parse_archs("8.0"), None, (), must_be_portable=False)
+    modern = binary(source="#include <vector>\nstd::vector<long> f(long n) { return std::vector<long>(n); }")
+    with pytest.raises(BuildError, match=r"GLIBCXX_3\.4\.29"):
+        audit(modern, [], [], None, (), must_be_portable=True)
+
+
+def test_the_training_set_is_portable_and_proven(cpu_cache, tmp_path):
+    ops = {
+        each["op"]: each["artifact"]
+        for each in dsprebuild_json("status", "--python", lab.environment("cpu"), "--cache", cpu_cache)["ops"]
+    }
+    for op in ("cpu_adagrad", "cpu_adam", "cpu_lion", "fused_adam"):
+        assert ops[op]["checks"] == ["audited", "loaded", "ran fp32", "ran bf16"]
+    assert [ops[op]["checks"][-1] for op in ("reflow_cpu_adam", "reflow_cpu_lion")] == ["ran fp32"] * 2
+    assert ops["async_io"]["checks"][-1] == "ran write and read"
+    assert "libaio.so.1" not in ops["async_io"]["requirements"]["libraries"]
+    for wheel in cpu_cache.glob("wheels/*/dsprebuild_*.whl"):
+        assert wheel.name.split("-")[-1].startswith(("manylinux_2_17", "manylinux_2_24", "manylinux_2_28"))
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(tmp_path / "unpacked")
+    binaries = list(tmp_path.glob("unpacked/**/*.so*"))
+    assert {file.name for file in binaries} == {f"{op}.so" for op in ops} | {"libaio.so.1"}
+    assert all(b"dsprebuild-ci" not in file.read_bytes() for file in binaries)
+    assert {path for file in binaries if file.suffix == ".so" for path in read_binary(file).search_paths} == {"$ORIGIN"}
+
+
+def test_the_same_inputs_give_the_same_wheel_from_other_folders(cpu_cache, tmp_path):
+    """The first was compiled with a precompiled header, beside other ops. This one is not."""
+    [first] = cpu_cache.glob("wheels/*/dsprebuild_cpu_adagrad_*.whl")
+    prefix = lab.clone(lab.environment("cpu"), tmp_path / "env", copy=["deepspeed"])
+    (tmp_path / "build").mkdir()
+    (tmp_path / "build/toolchains").symlink_to(lab.BUILD_DIR / "toolchains")
+    level = first.name.split("_")[3]
+    variables = {"DSPREBUILD_BUILD_DIR": tmp_path / "build", "TZ": "Asia/Tokyo"}
+    dsprebuild("build", "--python", prefix, "--ops", "cpu_adagrad", "--cpu", level, variables=variables, umask=0o077)
+    [second] = tmp_path.glob("cache/wheels/*/dsprebuild_cpu_adagrad_*.whl")
+    assert (second.name, second.read_bytes()) == (first.name, first.read_bytes())

@@ -1,0 +1,78 @@
+import pytest
+
+from dsprebuild.builder.order import Order
+from dsprebuild.builder.plan import Planner
+from dsprebuild.builder.recipe import Recipe, Survey
+from dsprebuild.builder.sources import Source
+from dsprebuild.cache.index import OpIndex
+from dsprebuild.model.gpu import parse_archs
+from dsprebuild.model.target import combine
+from dsprebuild.model.wheel import Record
+from dsprebuild.node.catalog import Request
+from dsprebuild.node.facts import Node
+from support.artifacts import SOURCE, make_artifact, make_installation
+
+OP = "fused_adam"
+
+
+def recipe_for(target):
+    """An op that needs 7.0, and has bf16 from 8.0 on."""
+    oldest = min(target.gpus).major
+    source = Source(SOURCE, (SOURCE,), frozenset(), True)
+    flags = ("-DBF16_AVAILABLE",) if oldest >= 8 else ("-O3",)
+    return Recipe(OP, "Builder", (), (), (source,), (), flags, (), None) if oldest >= 7 else "too old"
+
+
+@pytest.fixture
+def plan(tmp_path):
+    def make(archs, *cached, mixed=False, toolchain="auto", keys=()):
+        installation = make_installation(tmp_path)
+        targets = combine((3, 4), parse_archs(archs), mixed=mixed)
+        order = Order(installation, "cuda", Request((OP,), frozenset([OP])), targets, toolchain)
+        index = OpIndex(tuple(Record(artifact, None) for artifact in cached))
+        planner = Planner(order, Node(installation, keys), lambda op: index)
+        recipes = {target: recipe_for(target) for target in planner.targets_to_survey()}
+        return planner.without_recipes() or planner.with_recipes(Survey({OP: recipes}, tmp_path))
+
+    return make
+
+
+def hardware(plan):
+    return [part.hardware for part in plan.parts]
+
+
+def test_archs_share_a_binary_only_where_they_share_a_recipe(plan):
+    assert hardware(plan("7.0;7.5;8.0;9.0")) == ["GPU 7.0;7.5", "GPU 8.0;9.0"]
+
+
+def test_only_what_is_missing_is_built(plan):
+    assert hardware(plan("7.0;7.5", make_artifact(arch="7.0"))) == ["GPU 7.5"]
+    assert hardware(plan("7.0;7.5", make_artifact(arch="7.0;7.5"))) == []
+
+
+def test_a_build_that_merely_runs_there_does_not_count(plan):
+    assert hardware(plan("8.6", make_artifact(arch="8.0"))) == ["GPU 8.6"]
+    assert hardware(plan("8.0+PTX", make_artifact(arch="8.0"))) == ["GPU 8.0+PTX"]
+    assert hardware(plan("8.0", make_artifact(arch="7.5;8.0", mixed=True))) == ["GPU 8.0"]
+
+
+def test_a_mixed_node_gets_one_binary(plan):
+    [part] = plan("7.5;8.0", make_artifact(arch="7.5"), make_artifact(arch="8.0"), mixed=True).parts
+    assert (part.hardware, part.mixed) == ("GPU 7.5;8.0", True)
+    assert not plan("8.0;9.0", mixed=True).parts[0].mixed
+
+
+def test_asking_for_the_managed_toolchain_replaces_a_less_portable_build(plan):
+    local = make_artifact(arch="8.0", symbols={"GLIBCXX": (3, 4, 30)})
+    assert (hardware(plan("8.0", local)), hardware(plan("8.0", local, toolchain="managed"))) == ([], ["GPU 8.0"])
+
+
+def test_an_untrusted_build_is_neither_counted_nor_republished(plan):
+    digest = plan("8.0").parts[0].recipe_digest
+    [part] = plan("8.0", make_artifact(arch="8.0", recipe=digest), keys=[b"k" * 32]).parts
+    assert part.donor is None
+
+
+def test_a_named_op_is_an_error_only_if_no_target_can_have_it(plan):
+    assert [tuple(each) for each in plan("6.0;8.0").refusals] == [(OP, "GPU 6.0", "too old", False)]
+    assert [tuple(each) for each in plan("6.0").refusals] == [(OP, "", "too old", True)]

@@ -1,0 +1,174 @@
+import pytest
+
+import lab
+from dsprebuild.builder.capacity import default_jobs
+from dsprebuild.builder.compile import first_error
+from dsprebuild.builder.order import Order
+from dsprebuild.builder.recipe import Recipe
+from dsprebuild.builder.sources import Source
+from dsprebuild.builder.supplies import Supplies
+from dsprebuild.builder.toolchain import Toolchain, ToolchainChooser, rules
+from dsprebuild.builder.toolchain.conda import Conda, Unavailable
+from dsprebuild.builder.toolchain.tools import host_compilers
+from dsprebuild.errors import BuildError
+from dsprebuild.model.gpu import parse_archs
+from dsprebuild.model.target import Target
+from dsprebuild.node.catalog import Request
+from dsprebuild.node.installation import Installation
+from support.artifacts import ENVIRONMENT, make_installation, settings
+
+GIB = 2**30
+
+
+def program(file, output):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(f"#!/bin/sh\nprintf '{output}'\n")
+    file.chmod(0o755)
+    return file
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    """Gives the host compilers that only state their versions."""
+
+    def equip(nvcc=None, gcc=None):
+        monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
+        if nvcc:
+            program(tmp_path / "cuda/bin/nvcc", f"release {nvcc}, V{nvcc}.1")
+            program(tmp_path / "cuda/include/cuda_runtime.h", "")
+        if gcc:
+            macros = {"__GNUG__": gcc, "__GNUC__": gcc, "__GNUC_MINOR__": 1, "__GNUC_PATCHLEVEL__": 0}
+            text = "".join(f"#define {name} {value}\\n" for name, value in macros.items())
+            monkeypatch.setenv("CXX", str(program(tmp_path / "g++", text)))
+
+    return equip
+
+
+@pytest.fixture
+def chooser(tmp_path):
+    def make(mode, cuda="12.4", arch="8.0", notes=None, **flags):
+        installation = make_installation(tmp_path, ENVIRONMENT._replace(cuda=cuda))
+        order = Order(installation, "cuda", Request(()), (Target(3, parse_archs(arch)),), mode)
+        note = print if notes is None else notes.append
+        return ToolchainChooser(order, Conda(settings(**{"build_dir": lab.BUILD_DIR} | flags), note), note)
+
+    return make
+
+
+@pytest.mark.parametrize("nvcc", [None, "13.0", "11.8"])
+def test_auto_installs_torchs_nvcc_where_the_hosts_is_missing_or_another(host, chooser, nvcc):
+    host(nvcc)
+    toolkit = chooser("auto").toolkit()
+    assert (toolkit.version, toolkit.is_managed) == ((12, 4), True)
+
+
+def test_auto_takes_a_host_nvcc_that_suits(host, chooser):
+    host("12.6")
+    assert str(chooser("auto").toolkit()) == "nvcc 12.6.1 (system)"
+
+
+@pytest.mark.parametrize(
+    ("nvcc", "mode", "cuda", "arch", "message"),
+    [
+        (None, "system", "12.4", "8.0", "CUDA_HOME has no bin/nvcc"),
+        ("13.0", "system", "12.4", "8.0", "nvcc is 13.0"),
+        ("12.4", "system", "12.8", "12.0", "that knows the archs"),
+        ("12.4", "auto", "11.7", "8.0", "conda-forge has no nvcc 11"),
+    ],
+)
+def test_an_nvcc_that_cannot_be_had_is_named(host, chooser, nvcc, mode, cuda, arch, message):
+    host(nvcc)
+    with pytest.raises(BuildError, match=message):
+        chooser(mode, cuda, arch).toolkit()
+
+
+@pytest.mark.parametrize("gcc", [8, 14])
+def test_a_gcc_that_nvcc_or_torch_rejects_is_refused_or_replaced(host, chooser, gcc):
+    host("12.4", gcc)
+    toolkit = chooser("system").toolkit()
+    with pytest.raises(BuildError, match=rf"needs g\+\+ 9 to 13 .* is {gcc}\.1\.0\. Set CXX"):
+        chooser("system").compiler(toolkit)
+    assert chooser("auto").compiler(toolkit).is_managed
+
+
+@pytest.mark.parametrize(("nvcc", "gcc"), [((11, 1), 10), ((11, 8), 11), ((12, 1), 11), ((13, 0), 12), ((), 12)])
+def test_the_managed_gcc_suits_the_nvcc(nvcc, gcc):
+    assert rules.managed_gcc(nvcc) == gcc
+
+
+def test_auto_falls_back_to_the_hosts_compiler_with_a_warning(tmp_path, chooser):
+    notes, offline = [], {"build_dir": tmp_path / "build", "conda_channel": (tmp_path / "mirror").as_uri()}
+    assert not chooser("auto", notes=notes, **offline).compiler(None).is_managed
+    assert "may not load on older systems" in notes[-1]
+    with pytest.raises(Unavailable, match="DSPREBUILD_CONDA_CHANNEL"):
+        chooser("managed", **offline).compiler(None)
+
+
+def recipe(header, *link_flags):
+    source = Source("op.cu", ("op.cu",), frozenset([header]), False)
+    return Recipe("op", "Builder", (), (), (source,), (), ("-O3",), link_flags, None)
+
+
+@pytest.fixture
+def supplies(tmp_path):
+    def make(installation, conda=None):
+        (tmp_path / "Python.h").touch()
+        return Supplies(installation, Toolchain(host_compilers()[0], None), tmp_path, conda)
+
+    return make
+
+
+def test_cuda_libraries_come_from_torchs_own_packages(supplies):
+    provisions = supplies(Installation.probe(str(lab.environment("cu124")))).provide(recipe("curand.h", "-lcurand"))
+    assert provisions.libraries["curand"].name == "libcurand.so.10"
+    assert any((folder / "cusolverDn.h").is_file() for folder in provisions.include_folders)
+
+
+def test_what_is_missing_is_named_with_its_fix(tmp_path, supplies):
+    with pytest.raises(BuildError, match=r"the header cublas_v2\.h is missing: install .* or use --toolchain auto"):
+        supplies(make_installation(tmp_path)).provide(recipe("cuda.h"))
+    with pytest.raises(BuildError, match=r"libcufile\.so is missing: install the CUDA toolkit's libcufile"):
+        supplies(Installation.probe(str(lab.environment("cu124")))).provide(recipe("cuda.h", "-lcufile"))
+
+
+def test_missing_python_headers_are_named_or_supplied(tmp_path):
+    given = make_installation(tmp_path), Toolchain(host_compilers()[0], None), tmp_path / "include"
+    with pytest.raises(BuildError, match=r"Python\.h is missing .* python3-dev"):
+        Supplies(*given, None)
+    headers = Supplies(*given, Conda(settings(build_dir=lab.BUILD_DIR), print)).python_headers
+    assert '"3.11.' in (headers / "patchlevel.h").read_text()
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "jobs"),
+    [
+        ("0::/", {}, 32),
+        ("0::/slurm/job", {"slurm/memory.max": 9 * GIB, "slurm/job/memory.max": "max"}, 4),
+        ("0::/job", {"job/cpu.max": "250000 100000"}, 3),
+        ("0::/job", {"job/cpu.max": "max 100000", "job/memory.max": GIB}, 1),
+        ("4:memory:/job", {"memory/job/memory.limit_in_bytes": 12 * GIB}, 6),
+        ("2:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": 200, "cpu,cpuacct/cpu.cfs_period_us": 100}, 2),
+        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100}, 32),
+    ],
+)
+def test_jobs_fit_the_cores_and_the_memory(tmp_path, monkeypatch, groups, files, jobs):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(48))
+    files = {f"sys/fs/cgroup/{name}": value for name, value in files.items()}
+    for name, value in (files | {"proc/self/cgroup": groups, "proc/meminfo": f"MemAvailable: {64 * 2**20} kB"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{value}\n")
+    assert default_jobs(tmp_path) == jobs
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "a.h:1:10: fatal error: Python.h: No such file or directory",
+        'a.cu(12): error: identifier "x" is undefined',
+        "nvcc fatal   : Unsupported gpu architecture 'compute_70'",
+        "ld: cannot find -lcurand",
+    ],
+)
+def test_the_first_real_error_is_found_among_warnings(line):
+    lines = ["In file included from error.h:3:", "a.h:2: warning: unused variable 'error'", line, "b.h:1: error: next"]
+    assert first_error(lines) == line

@@ -1,0 +1,75 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dsprebuild.errors import UsageError
+from dsprebuild.model.cpu import features_of, level_of, parse_levels
+from dsprebuild.model.gpu import Arch, format_archs, parse_archs, why_cuda_cannot_build
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("7.0;7.5;8.0", "7.0;7.5;8.0"),
+        (" 8.0, 7.0  7.5; ", "7.0;7.5;8.0"),
+        ("sm_80 SM80 80 compute_80", "8.0"),
+        ("9.0a sm_90a 9.0", "9.0;9.0a"),
+        ("12.0+PTX 120 100", "10.0;12.0+PTX"),
+        ("8.6 + ptx", "8.6+PTX"),
+        ("A100,v100", "7.0;8.0"),
+        ("Ampere", "8.0;8.6"),
+        ('"7.5;8.0"\r\n', "7.5;8.0"),
+    ],
+)
+def test_archs_are_read_as_people_type_them(typed, meant):
+    assert format_archs(parse_archs(typed)) == meant
+
+
+@pytest.mark.parametrize("typed", ["", ";", "8", "8.", "8.00", "1.0", "8.0b", "gfx90a", "8.0+SASS", "٨.٠", "7.0-8.0"])
+def test_a_malformed_arch_is_refused(typed):
+    with pytest.raises(UsageError, match="GPU arch"):
+        parse_archs(typed)
+
+
+@given(st.lists(st.builds(Arch, st.integers(3, 20), st.integers(0, 9), st.booleans(), st.booleans()), min_size=1))
+def test_printed_archs_read_back(archs):
+    parsed = parse_archs(format_archs(archs))
+    assert {arch.cubin for arch in parsed} == {arch.cubin for arch in archs}
+    assert {arch for arch in parsed if arch.ptx} == {arch for arch in archs if arch.ptx}
+    assert parse_archs(format_archs(parsed)) == parsed
+
+
+@given(st.text() | st.text("0123456789.;+PTXsm_av- "), st.sampled_from([parse_archs, parse_levels]))
+def test_any_text_is_read_or_refused(text, parse):
+    try:
+        assert parse(text)
+    except UsageError as error:
+        assert str(error).endswith(".")
+
+
+@pytest.mark.parametrize(
+    ("cuda", "arch", "reason"),
+    [
+        ((13, 0), "7.0", "needs CUDA 12.x or older"),
+        ((12, 4), "12.0", "needs CUDA 12.8 or newer"),
+        ((11, 7), "9.0", "needs CUDA 11.8 or newer"),
+        ((12, 4), "8.1", "knows no GPU arch"),
+    ],
+)
+def test_a_cuda_that_cannot_build_an_arch_names_one_that_can(cuda, arch, reason):
+    assert reason in why_cuda_cannot_build(cuda, parse_archs(arch)[0])
+
+
+def test_cuda_12_builds_old_and_specific_archs():
+    assert [why_cuda_cannot_build((12, 4), arch) for arch in parse_archs("7.0 9.0a+PTX")] == [None, None]
+
+
+def test_cpu_levels_are_read_as_people_type_them():
+    assert parse_levels("X86_64-V4, avx2;v3 x86-64") == (1, 3, 4)
+
+
+def test_one_missing_feature_lowers_the_level():
+    assert level_of(features_of(4)) == 4
+    assert level_of(features_of(4) - {"avx512bw"}) == 3
+    assert level_of(features_of(4) - {"fma"}) == 2
+    assert level_of(set()) == 1

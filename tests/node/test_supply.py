@@ -1,0 +1,134 @@
+import os
+import shutil
+import sys
+
+import pytest
+
+from dsprebuild.errors import ForbiddenError, MissError
+from dsprebuild.model.gpu import parse_archs
+from dsprebuild.model.selection import Want
+from dsprebuild.node import store
+from dsprebuild.node.coverage import look_up
+from dsprebuild.node.facts import Description, Node
+from dsprebuild.node.supply import Supply
+from support.artifacts import ENVIRONMENT, make_installation, open_cache, publish, settings
+from support.processes import run
+
+WANT = Want("fused_adam", "cuda")
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return open_cache(tmp_path / "cache")
+
+
+@pytest.fixture
+def supply(tmp_path):
+    def make(gpus="8.0", level=4, environment=ENVIRONMENT, **flags):
+        node = Node(make_installation(tmp_path / "env", environment), (), Description(parse_archs(gpus), level))
+        places = {name: tmp_path / name for name in ("cache", "store", "site_store")}
+        return Supply(settings(**places | flags), node, print)
+
+    return make
+
+
+def snapshot(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+def test_a_warm_node_neither_asks_nor_writes(tmp_path, cache, supply):
+    publish(cache, tmp_path)
+    held, before = supply().obtain(WANT), snapshot(tmp_path / "store")
+    warm = supply(cache="http://127.0.0.1:9")
+    assert warm.obtain(WANT) == held
+    assert not warm.is_available(Want("quantizer", "cuda"))
+    assert "cache" not in vars(warm)
+    assert snapshot(tmp_path / "store") == before
+
+
+@pytest.mark.parametrize("file", ["fused_adam.so", "manifest.json"])
+def test_a_damaged_copy_in_the_store_is_replaced(tmp_path, cache, supply, file):
+    publish(cache, tmp_path)
+    (supply().obtain(WANT).folder / file).write_bytes(b"BINARY")
+    assert supply().obtain(WANT).binary.read_bytes() == b"binary"
+    assert supply().local(WANT)
+
+
+def test_fetch_takes_a_better_build_that_came_later(tmp_path, cache, supply):
+    slow = publish(cache, tmp_path, cpu=3).artifact
+    supply().obtain(WANT)
+    fast = publish(cache, tmp_path, cpu=4).artifact
+    assert supply().obtain(WANT).artifact == slow
+    assert supply().fetch(WANT).artifact == supply().obtain(WANT).artifact == fast
+
+
+def test_after_a_torch_upgrade_the_miss_names_it_and_both_builds_coexist(tmp_path, cache, supply):
+    upgraded = ENVIRONMENT._replace(torch="2.6.0+cu124")
+    old = publish(cache, tmp_path).artifact
+    with pytest.raises(MissError, match=r"torch differs: it is for '2.5.1\+cu124', and here it is '2.6.0"):
+        supply(environment=upgraded).obtain(WANT)
+    new = publish(cache, tmp_path, environment=upgraded).artifact
+    assert (supply().obtain(WANT).artifact, supply(environment=upgraded).obtain(WANT).artifact) == (old, new)
+
+
+@pytest.mark.parametrize(
+    ("traits", "gpus", "cure"),
+    [
+        ({"arch": "8.0"}, "9.0", "--accelerator cuda --cpu x86-64-v4 --arch 9.0 --ops fused_adam"),
+        ({"arch": "8.0"}, "7.5;8.0", "--arch '7.5;8.0' --mixed --ops fused_adam"),
+        ({"symbols": {"GLIBCXX": (3, 4, 99)}}, "8.0", "--toolchain managed --ops fused_adam"),
+        ({"libraries": ("libcufile.so.9",)}, "8.0", "add its folder to LD_LIBRARY_PATH."),
+    ],
+)
+def test_a_miss_ends_with_its_cure(tmp_path, cache, supply, traits, gpus, cure):
+    record = publish(cache, tmp_path, **traits)
+    with pytest.raises(MissError, match=record.artifact.id) as caught:
+        supply(gpus).obtain(WANT)
+    assert str(caught.value).endswith(cure)
+
+
+def test_an_answer_covers_what_the_op_loads_first(tmp_path, cache, supply):
+    publish(cache, tmp_path, "async_io", loads_first=("pin_memory",))
+    answers = look_up(supply(), "cuda", ["async_io"])
+    assert [(answer.op, bool(answer.artifact)) for answer in answers] == [("async_io", True), ("pin_memory", False)]
+
+
+def test_the_site_store_serves_users(tmp_path, cache, supply):
+    publish(cache, tmp_path)
+    supply(store=tmp_path / "site_store").obtain(WANT)
+    shutil.rmtree(tmp_path / "cache")
+    assert supply().obtain(WANT).source == "site store"
+
+
+def test_unsafe_default_folders_are_passed_over(tmp_path, monkeypatch):
+    link, open_to_all, impossible, good = (tmp_path / name for name in ("link", "open", "file/below", "good"))
+    link.symlink_to(tmp_path)
+    open_to_all.mkdir()
+    open_to_all.chmod(0o777)
+    impossible.parent.touch()
+    monkeypatch.setattr(store, "store_candidates", lambda _: [link, open_to_all, impossible, good])
+    assert store.writable_store(settings()).root == good
+    assert [each.root for each in store.readable_stores(settings(site_store=impossible))] == [good]
+    assert good.stat().st_mode & 0o777 == 0o700
+
+
+def test_another_users_folder_is_never_a_store(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "store_candidates", lambda _: [tmp_path])
+    monkeypatch.setattr(os, "geteuid", lambda: 54321)
+    with pytest.raises(ForbiddenError, match=r"belongs to another user\. Set DSPREBUILD_STORE"):
+        store.writable_store(settings())
+
+
+def test_a_user_with_no_name_and_no_home_gets_a_store_past_a_noexec_folder(tmp_path):
+    mounts = "mount -t tmpfs -o noexec none /var/tmp && mount -t tmpfs none /tmp"
+    program = f"""
+import os, subprocess
+from dsprebuild.node.store import writable_store
+from dsprebuild.settings import load_settings
+import pwd
+subprocess.run({mounts!r}, shell=True, check=True)
+os.environ.clear()
+os.seteuid(54321)
+print(writable_store(load_settings(None)).root)
+"""
+    assert run("unshare", "--mount", sys.executable, "-c", program).stdout == "/tmp/dsprebuild-54321\n"

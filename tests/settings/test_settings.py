@@ -1,0 +1,111 @@
+import codecs
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from dsprebuild.errors import UsageError
+from dsprebuild.settings import PARSERS, Settings, environment_file, load_settings, merge_settings
+from dsprebuild.settings.editing import write_settings
+from support.processes import dsprebuild
+
+TEXT = '# Les opérations\ncache = "/shared/ops"\non_miss = "jit"\n'
+
+
+def write(file, text):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return file
+
+
+def read(tmp_path, text):
+    return merge_settings({}, {}, [write(tmp_path / "config.toml", text)])
+
+
+def test_every_setting_has_a_parser():
+    assert set(PARSERS) == set(Settings._fields) - {"origins"}
+
+
+def test_a_flag_beats_a_variable_beats_each_file_in_turn(tmp_path, monkeypatch):
+    write(tmp_path / "config/dsprebuild/config.toml", 'cache = "/user"\ntimeout = 4\nlog = "info"\non_miss = "jit"')
+    write(environment_file(tmp_path), 'cache = "/environment"\ntimeout = 3\non_miss = "build"')
+    monkeypatch.setenv("DSPREBUILD_CONFIG", str(write(tmp_path / "named.toml", 'cache = "/named"\ntimeout = 2')))
+    monkeypatch.setenv("DSPREBUILD_CACHE", "/variable")
+    found = load_settings(tmp_path)
+    assert (found.cache, found.timeout, found.on_miss, found.log) == ("/variable", 2, "build", "info")
+    assert found.origins["on_miss"] == str(environment_file(tmp_path))
+    assert load_settings(tmp_path, cache="/flag").cache == "/flag"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        TEXT.replace("\n", "\r\n"),
+        TEXT.replace("\n", "\r"),
+        codecs.BOM_UTF8 + TEXT.encode(),
+        TEXT.encode("utf-16"),
+        'Version = 1\nCACHE = " /shared/ops "\nOn-Miss = "JIT"',
+    ],
+)
+def test_files_are_read_as_people_save_them(tmp_path, saved):
+    found = read(tmp_path, saved)
+    assert (found.cache, found.on_miss) == ("/shared/ops", "jit")
+
+
+def test_paths_are_relative_to_their_file_and_may_name_the_node(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURMD_NODENAME", "n7")
+    found = read(tmp_path, 'trusted_keys = ["keys/a.pub"]\nstore = "/local/{node}"')
+    assert (found.trusted_keys, found.store) == ((tmp_path / "keys/a.pub",), Path("/local/n7"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('cahce = "/x"', "unknown key 'cahce'. Did you mean 'cache'?"),
+        ("cache = 3", "'cache' must be one line of text"),
+        ('on_miss = "biuld"', "Did you mean 'build'?"),
+        ('timeout = "nan"', "'timeout' must be a number"),
+        ("\ncache = /x", "line 2"),
+        ('cache = "a"\nCache = "b"', "set twice"),
+        ("version = 2", "upgrade dsprebuild"),
+        (b"\n# caf\xe9", "line 2: this is not UTF-8"),
+        pytest.param("cache = " + "[" * 10**5, "nested", id="deep"),
+        pytest.param("#" * 2**21, "1 MiB", id="large"),
+    ],
+)
+def test_a_mistake_gives_the_file_and_the_place(tmp_path, text, message):
+    with pytest.raises(UsageError) as caught:
+        read(tmp_path, text)
+    assert str(tmp_path / "config.toml") in str(caught.value)
+    assert message in str(caught.value)
+
+
+def test_a_token_is_never_quoted():
+    with pytest.raises(UsageError) as caught:
+        merge_settings({}, {"DSPREBUILD_TOKEN": "two words"}, [])
+    assert "words" not in str(caught.value)
+    assert "hunter2" not in repr(merge_settings({"token": "hunter2"}, {}, []))
+
+
+def test_init_changes_only_what_it_is_given(tmp_path):
+    file = write(
+        tmp_path / "config.toml", '# ours\r\nCACHE = "/old"  # see the wiki\r\ntrusted-keys = [\r\n"a",\r\n]\r\n'
+    )
+    dsprebuild("init", "--file", file, "--cache", "ops", "--store", "/local/{node}", cwd=tmp_path)
+    assert file.read_text() == (
+        f'# ours\ncache = "{tmp_path}/ops"  # see the wiki\ntrusted-keys = [\n"a",\n]\nstore = "/local/{{node}}"\n'
+    )
+
+
+def test_init_leaves_a_file_alone_when_a_value_is_wrong(tmp_path):
+    file = write(tmp_path / "config.toml", TEXT)
+    assert "Did you mean 'jit'" in dsprebuild("init", "--file", file, "--on-miss", "jitt", status=2).stderr
+    assert file.read_text() == TEXT
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=40)
+@given(name=st.text().filter(str.isprintable))
+def test_what_init_writes_reads_back(tmp_path, name):
+    write_settings(tmp_path / "config.toml", {"cache": f"https://host/{name}x"}, "/default")
+    assert merge_settings({}, {}, [tmp_path / "config.toml"]).cache == f"https://host/{name}x"
