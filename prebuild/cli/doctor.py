@@ -1,0 +1,58 @@
+"""`dsprebuild doctor`."""
+
+import textwrap
+from typing import BinaryIO
+
+import click
+
+from . import options
+from .output import print_json, table
+
+
+@click.command()
+@click.option("--log", type=click.File("rb"), help="A failed job's output. Use - for standard input.")
+@options.python
+@options.cache
+@options.store
+@options.as_json
+def doctor(log: BinaryIO | None, python: str | None, as_json: bool, **flags: str | None) -> None:
+    """Diagnose this node, or a failed job's log. It changes nothing.
+
+    The check of the node exits with 1 if it finds something that would fail a job.
+
+    \b
+    Examples:
+      dsprebuild doctor
+      dsprebuild doctor --log slurm-1234.out
+      cat job.out job.err | dsprebuild doctor --log -
+    """
+    if log:
+        _diagnose(log, as_json)
+    else:
+        _check_up(python, flags, as_json)
+
+
+def _diagnose(log: BinaryIO, as_json: bool) -> None:
+    from ..doctor.log import diagnose, render, to_json
+
+    diagnosis = diagnose(log)
+    if as_json:
+        print_json(**to_json(diagnosis))
+    else:
+        click.echo(render(diagnosis))
+
+
+def _check_up(python: str | None, flags: dict[str, str | None], as_json: bool) -> None:
+    from ..doctor.checkup import check_up
+
+    checkup = check_up(python, **flags)
+    if as_json:
+        settings = {name: {"value": value, "origin": origin} for name, value, origin in checkup.settings}
+        print_json(settings=settings, findings=[finding._asdict() for finding in checkup.findings])
+    else:
+        click.echo(table([("SETTING", "VALUE", "FROM"), *checkup.settings]) + "\n")
+        for finding in checkup.findings:
+            click.echo(f"{finding.level.value:<9}{finding.topic}: {finding.text}")
+            if finding.fix:
+                click.echo(textwrap.indent(finding.fix, " " * 11))
+    raise SystemExit(not checkup.is_healthy)

@@ -1,0 +1,69 @@
+"""The check-up of this node and environment. It changes nothing, and shows no secret."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ...errors import DsprebuildError
+from ...node.facts import Node
+from ...node.installation import Installation
+from ...settings import load_settings, merge_settings
+from . import connection, environment, filesystems
+from .finding import Finding, Level
+
+
+class Checkup(NamedTuple):
+    settings: list[tuple[str, str, str]]  # name, value and origin
+    findings: list[Finding]
+
+    @property
+    def is_healthy(self) -> bool:
+        return all(finding.level is not Level.PROBLEM for finding in self.findings)
+
+
+def check_up(python: str | None, **flags: object) -> Checkup:
+    """A fault in one place is a finding, and the other checks still run."""
+    findings, installation, accelerator = [], None, ""
+    try:
+        probed = Installation.probe(python)
+        accelerator = probed.default_accelerator
+        probed.require_support(accelerator)
+        installation = probed
+        text = f"{probed} ({probed.python}); {accelerator} accelerator, {Node(probed).hardware(accelerator)}"
+        findings.append(Finding("environment", Level.OK, text))
+    except DsprebuildError as error:
+        findings.append(_problem("environment", error))
+    try:
+        settings = load_settings(installation.prefix if installation else Path(sys.prefix), **flags)
+    except DsprebuildError as error:
+        findings.append(_problem("settings", error))
+        settings = merge_settings({}, {}, [])
+
+    checks = {"settings": connection.check_variables(settings), "cache": connection.check_cache(settings)}
+    if installation:
+        checks["hook"] = environment.check_hook(installation, settings)
+        checks["ops"] = environment.check_ops(installation, settings, accelerator)
+        checks["libstdc++"] = environment.check_libstdcxx(installation)
+        checks["building"] = environment.check_toolchain(installation, settings, accelerator)
+    checks["store"] = filesystems.check_store(settings)
+    checks["JIT locks"] = filesystems.check_jit_locks()
+    checks["Triton"] = filesystems.check_triton()
+    for topic, check in checks.items():
+        findings += [found for found in _guarded(topic, check) if found[1:] not in [seen[1:] for seen in findings]]
+    return Checkup(connection.shown_settings(settings), findings)
+
+
+def _guarded(topic: str, check: Iterator[Finding]) -> Iterator[Finding]:
+    try:
+        yield from check
+    except DsprebuildError as error:
+        yield _problem(topic, error)
+    except OSError as error:
+        yield Finding(topic, Level.WARNING, f"could not be checked: {error}", "Check the rights of that path.")
+
+
+def _problem(topic: str, error: DsprebuildError) -> Finding:
+    """Our messages give the cause in their first sentence, and then the next step."""
+    cause, _, fix = str(error).partition(". ")
+    return Finding(topic, Level.PROBLEM, cause, fix)

@@ -1,0 +1,52 @@
+"""Checks of the settings, and of the cache that they name."""
+
+import os
+from collections.abc import Iterator
+
+from ...cache.reader import Cache
+from ...cache.storage.location import without_credentials
+from ...errors import ForbiddenError
+from ...model.words import count, suggestion
+from ...settings import PARSERS, SECRETS, Settings, variable_name
+from .finding import Finding, Level
+
+_NOT_SETTINGS = ("DSPREBUILD_CONFIG", "DSPREBUILD_READ_TOKENS", "DSPREBUILD_EXPORTED_FOR", "DSPREBUILD_LAB")
+
+
+def shown_settings(settings: Settings) -> list[tuple[str, str, str]]:
+    """Each setting's name, value and origin, with no secret among them."""
+
+    def shown(name: str) -> str:
+        value = getattr(settings, name)
+        if value in (None, ()):
+            return "-"
+        if name in SECRETS:
+            return "(hidden)"
+        return ", ".join(map(str, value)) if isinstance(value, tuple) else without_credentials(str(value))
+
+    return [(name, shown(name), settings.origins.get(name, "default")) for name in PARSERS]
+
+
+def check_variables(settings: Settings) -> Iterator[Finding]:
+    known = [*map(variable_name, PARSERS), *_NOT_SETTINGS]
+    for name in sorted(os.environ):
+        if name.upper().startswith("DSPREBUILD_") and name not in known:
+            nearest = suggestion(name[len("DSPREBUILD_") :], PARSERS)
+            yield Finding("settings", Level.WARNING, f"{name!r} is not a setting, so it does nothing", nearest)
+    if settings.origins.get("cache") == variable_name("cache"):
+        text = "the cache is set by a variable, which DeepSpeed's launcher does not pass to other nodes"
+        yield Finding("settings", Level.WARNING, text, "Run `dsprebuild init` to put it into the environment's file.")
+
+
+def check_cache(settings: Settings) -> Iterator[Finding]:
+    cache = Cache.open(settings)
+    if not cache.exists():
+        fix = "Run `dsprebuild build`, or `dsprebuild init --cache LOCATION` if your ops are elsewhere."
+        yield Finding("cache", Level.WARNING, f"{cache} is empty or does not exist", fix)
+        return
+    yield Finding("cache", Level.OK, f"{cache} answers, with {count(len(cache.environments()), 'environment')}")
+    try:
+        cache.storage.read("simple/a-package-that-is-not-ours/")
+    except ForbiddenError:
+        text = "it answers 403 for a package that it lacks. pip carries on, but uv stops"
+        yield Finding("cache", Level.WARNING, text, "Allow s3:ListBucket, which turns those answers into 404.")

@@ -1,0 +1,78 @@
+"""Checks of the training environment on this node."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ...errors import BuildError, DsprebuildError, needing_extra
+from ...model.target import Target
+from ...model.words import dotted
+from ...node.catalog import Request
+from ...node.coverage import look_up, usual_ops
+from ...node.facts import Node
+from ...node.installation import Installation
+from ...node.supply import Supply
+from ...settings import Settings
+from ...settings.keys import read_trusted_keys
+from .finding import Finding, Level
+
+
+def check_hook(installation: Installation, settings: Settings) -> Iterator[Finding]:
+    if not installation.has_hook:
+        text = f"dsprebuild is not installed for {installation.python}, so DeepSpeed compiles"
+        yield Finding("hook", Level.PROBLEM, text, "Install dsprebuild there; `dsprebuild pin` prints how.")
+    elif settings.disable:
+        text = f"it is turned off by {settings.origins['disable']}, so DeepSpeed compiles"
+        yield Finding("hook", Level.WARNING, text, "Remove that setting.")
+    else:
+        yield Finding("hook", Level.OK, f"active, with on_miss = {settings.on_miss}")
+    with suppress(OSError):
+        record = (installation.deepspeed / "git_version_info_installed.py").read_text("utf-8")
+        listed = "".join(re.findall(r"(?m)^installed_ops=.*", record))
+        if ops := re.findall(r"'(\w+)': (?:True|[1-9]|'1')", listed):
+            text = f"DeepSpeed was installed with {', '.join(ops)} compiled in, and loads those instead of ours"
+            yield Finding("hook", Level.WARNING, text, "If they fail, install DeepSpeed again without DS_BUILD_*.")
+
+
+def check_ops(installation: Installation, settings: Settings, accelerator: str) -> Iterator[Finding]:
+    supply = Supply(settings, Node(installation, read_trusted_keys(settings.trusted_keys)), say=lambda _: None)
+    answers = look_up(supply, accelerator, usual_ops(supply, accelerator))
+    if hits := [answer.op for answer in answers if answer.artifact]:
+        yield Finding("ops", Level.OK, f"this node can load {', '.join(hits)}")
+    level = Level.PROBLEM if settings.on_miss == "error" and not settings.disable else Level.WARNING
+    for cure in dict.fromkeys(answer.cure for answer in answers if not answer.artifact):
+        misses = [answer for answer in answers if not answer.artifact and answer.cure == cure]
+        yield Finding("ops", level, f"no {', '.join(miss.op for miss in misses)}: {misses[0].reason}", cure)
+
+
+def check_libstdcxx(installation: Installation) -> Iterator[Finding]:
+    libraries = Node(installation).libraries
+    if library := libraries.find("libstdc++.so.6"):
+        versions = (f"{family}_{dotted(libraries.symbol_version(family))}" for family in ("GLIBCXX", "GLIBC"))
+        yield Finding("libstdc++", Level.OK, f"{library}, with {' and '.join(versions)}")
+    else:
+        yield Finding("libstdc++", Level.PROBLEM, "none was found, and torch needs it", "Install libstdc++6.")
+
+
+def check_toolchain(installation: Installation, settings: Settings, accelerator: str) -> Iterator[Finding]:
+    """Nodes need none of this, so nothing here is a problem."""
+    try:
+        with needing_extra("build", "Building"):
+            from ...builder.order import Order
+            from ...builder.toolchain import Toolchain, ToolchainChooser
+            from ...builder.toolchain.conda import Conda
+    except DsprebuildError as error:
+        yield Finding("building", Level.OK, "not from this install, which a node does not need to", str(error))
+        return
+    node = Node(installation)
+    order = Order(installation, accelerator, Request(()), (Target(node.cpu_level, node.gpus),), "system")
+    chooser = ToolchainChooser(order, Conda(settings, print), print)
+    try:
+        toolkit = chooser.toolkit() if accelerator == "cuda" else None
+        toolchain = Toolchain(chooser.compiler(toolkit), toolkit)
+        yield Finding("building", Level.OK, f"this host could build with {toolchain}")
+    except BuildError as error:
+        if accelerator == "cuda" and chooser.needs_host_toolkit:
+            yield Finding("building", Level.WARNING, "this host could not build GPU ops", str(error))
+        else:
+            yield Finding("building", Level.OK, "this host could build, once `build` has downloaded a toolchain")

@@ -1,0 +1,17 @@
+"""One result of the check-up."""
+
+from enum import Enum
+from typing import NamedTuple
+
+
+class Level(str, Enum):
+    OK = "ok"
+    WARNING = "warning"  # jobs run, but something may bite
+    PROBLEM = "problem"  # jobs will fail
+
+
+class Finding(NamedTuple):
+    topic: str
+    level: Level
+    text: str
+    fix: str = ""

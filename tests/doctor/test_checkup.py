@@ -1,0 +1,97 @@
+import http.server
+import os
+import threading
+from pathlib import Path
+
+import pytest
+
+import lab
+from dsprebuild.doctor.checkup.filesystems import network_filesystem
+from support.processes import DSPREBUILD, dsprebuild, dsprebuild_json, run
+
+MOUNTS = "/dev/a / ext4 rw\nsrv:/h /home nfs4 rw\n/dev/b /home/local xfs rw\nmds:/ /my\\040scratch lustre rw"
+
+
+def troubles(*arguments, **options):
+    findings = dsprebuild_json("doctor", *arguments, status=None, **options)["findings"]
+    assert all(each["fix"] for each in findings if each["level"] != "ok")
+    return "\n".join("{level} {topic}: {text}".format(**each) for each in findings if each["level"] != "ok")
+
+
+def test_a_healthy_node_has_no_finding_and_is_left_as_it_was(cpu_env, cpu_cache, tmp_path):
+    process = run(cpu_env / "bin/dsprebuild", "doctor", "--cache", cpu_cache)
+    findings = process.stdout.partition("\n\n")[2]
+    assert "warning" not in findings
+    for expected in ("hook: active", "this node can load async_io", "libstdc++.so.6, with GLIBCXX_3.4."):
+        assert expected in findings
+    assert f"{cpu_cache} --cache" in " ".join(process.stdout.split())
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_each_fault_is_found_although_there_are_several(tmp_path):
+    (tmp_path / "store").mkdir()
+    (tmp_path / "store").chmod(0o777)
+    lock = tmp_path / "jit/py311_cu121/fused_adam/lock"
+    lock.parent.mkdir(parents=True)
+    lock.touch()
+    os.utime(lock, (0, 0))
+    found = troubles("--python", lab.environment("cpu"), variables={"DSPREBUILD_ONMISS": "jit"})
+    for expected in (
+        "problem hook: dsprebuild is not installed",
+        "problem ops: no async_io, cpu_adagrad",
+        "can be written by other users",
+        "warning JIT locks",
+        "'DSPREBUILD_ONMISS' is not a setting",
+        "is empty or does not exist",
+        "does not pass to other nodes",
+    ):
+        assert expected in found
+
+
+def test_it_works_without_torch_and_with_a_broken_file(tmp_path):
+    (tmp_path / "config.toml").write_text("cahce = 1")
+    found = troubles(variables={"DSPREBUILD_CONFIG": tmp_path / "config.toml", "XDG_DATA_HOME": tmp_path})
+    assert "has no torch" in found
+    assert "unknown key 'cahce'" in found
+
+
+def test_a_noexec_store(tmp_path):
+    script = f'mount -t tmpfs -o noexec none {tmp_path} && exec "$@"'
+    process = run("unshare", "--mount", "sh", "-c", script, "-", *DSPREBUILD, "doctor", status=1)
+    assert "store is on a filesystem mounted noexec" in process.stdout
+
+
+def test_no_secret_is_shown():
+    variables = {"DSPREBUILD_TOKEN": "hunter2", "DSPREBUILD_CONDA_CHANNEL": "https://me:hunter2@127.0.0.1/mirror"}
+    process = dsprebuild("doctor", "--cache", "http://me:hunter2@127.0.0.1:9/ops", variables=variables, status=1)
+    assert "http://127.0.0.1:9/ops is unreachable" in process.stdout
+    assert "hunter2" not in process.stdout + process.stderr
+
+
+def test_a_bucket_whose_403s_would_break_uv():
+    class Bucket(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            exists = self.path.endswith(".json")
+            self.send_response(200 if exists else 403)
+            self.end_headers()
+            self.wfile.write(b'{"format": 1, "names": []}' * exists)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Bucket) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        found = troubles("--cache", f"http://127.0.0.1:{server.server_port}")
+        server.shutdown()
+    assert "uv stops" in found
+
+
+@pytest.mark.parametrize(
+    ("path", "kind"),
+    [("/home/me/.triton", "nfs4"), ("/home/local/x", None), ("/homely", None), ("/my scratch/x", "lustre")],
+)
+def test_network_filesystems(path, kind):
+    assert network_filesystem(Path(path), MOUNTS) == kind
+
+
+def test_a_log_on_standard_input():
+    log = "op.cpp:1:10: fatal error: Python.h: No such file or directory\nError building extension 'cpu_adam'"
+    assert "dsprebuild build --ops cpu_adam" in dsprebuild("doctor", "--log", "-", input=log).stdout
+    assert dsprebuild_json("doctor", "--log", "-", input="step 1 loss 0.3\n")["causes"] == []
