@@ -3,13 +3,14 @@
 import hashlib
 import re
 from collections import defaultdict
+from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 from ..model.document import fingerprint
-from ..model.wheel import HOOK_PROJECT
+from ..model.wheel import HOOK_FILE, HOOK_PROJECT
 
 _PACKAGES = ("dsprebuild", "dsprebuild_server")
 
@@ -20,6 +21,7 @@ class OwnWheel(NamedTuple):
     metadata: dict[str, object]
 
 
+@cache
 def own_wheel() -> OwnWheel:
     files = {}
     for package in _PACKAGES:
@@ -27,10 +29,10 @@ def own_wheel() -> OwnWheel:
         assert spec and spec.origin
         root = Path(spec.origin).parent
         for file in sorted(root.rglob("*")):
-            if file.is_file() and "__pycache__" not in file.parts:
+            if file.is_file() and "__pycache__" not in file.parts and file.suffix != ".pth":
                 files[f"{package}/{file.relative_to(root)}"] = file.read_bytes()
-    files["dsprebuild_hook.pth"] = files["dsprebuild/hook/dsprebuild.pth"]
     installed = metadata.distribution(HOOK_PROJECT)
+    files[HOOK_FILE] = Path(str(installed.locate_file(HOOK_FILE))).read_bytes()
     digest = fingerprint({name: hashlib.sha256(data).hexdigest() for name, data in files.items()}, 12)
     version = f"{installed.version.partition('+')[0]}+h{digest}"
     requirements = defaultdict(list)

@@ -8,6 +8,7 @@ from .manifest import Artifact, Content, Requirements
 from .words import Version
 
 HOOK_PROJECT = "dsprebuild"
+HOOK_FILE = "dsprebuild_hook.pth"
 INSTALLED_FOLDER = "dsprebuild_ops"
 WHEEL_PATTERN = r"dsprebuild[a-z0-9_]{0,120}-[0-9][a-z0-9.]{0,30}\+[a-z0-9.]{1,40}(-[a-z0-9_]{1,30}){3}\.whl"
 

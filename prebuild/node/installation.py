@@ -14,6 +14,7 @@ from ..model import releases
 from ..model.document import fingerprint
 from ..model.manifest import Environment
 from ..model.target import ACCELERATORS
+from ..model.wheel import HOOK_FILE
 from ..model.words import parse_version
 from . import elf
 
@@ -130,7 +131,7 @@ class Installation(NamedTuple):
 
     @property
     def has_hook(self) -> bool:
-        return any((site / "dsprebuild_hook.pth").is_file() for site in self.path)
+        return any((site / HOOK_FILE).is_file() for site in self.path)
 
     def require_support(self, accelerator: str) -> None:
         environment = self.environment
