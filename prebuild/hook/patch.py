@@ -119,6 +119,7 @@ def _counting_prebuilt(is_compatible: Method) -> Method:
     def wrapper(builder: Any, *args: Any, **kwargs: Any) -> Any:
         if _thread.in_stock_code:
             return is_compatible(builder, *args, **kwargs)
+        stock = functools.partial(is_compatible, builder, *args, **kwargs)
         try:
             return _probe(
                 loader(),
@@ -127,7 +128,7 @@ def _counting_prebuilt(is_compatible: Method) -> Method:
                 any([*args, *kwargs.values()]),
             )
         except UsageError:
-            return _answer(lambda: is_compatible(builder, *args, **kwargs), has_tools=False)
+            return bool(_answer(stock, has_tools=False))
 
     return wrapper
 

@@ -1,0 +1,245 @@
+"""Each fault has its own error, leaves nothing behind, and is forgotten once it is gone."""
+
+import datetime
+import ipaddress
+import os
+import sys
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+import lab
+from dsprebuild.cache import layout
+from dsprebuild.cache.storage.base import ATTEMPTS
+from dsprebuild.errors import CorruptError, ForbiddenError, MissError, NewerFormatError, UnreachableError
+from dsprebuild.model.selection import Want
+from support.artifacts import ENVIRONMENT, open_cache
+from support.faults import BUCKET, faulty_server
+from support.nginx import HIDE_ABSENCE, nginx
+from support.processes import DSPREBUILD, dsprebuild, free_port, run
+
+WANT = Want("fused_adam", "cuda")
+SECRET = "hunter2hunter2"
+
+
+@pytest.fixture
+def record(cache, publish):
+    return publish(cache, arch="8.0")
+
+
+@pytest.fixture
+def server(cache, record):
+    with faulty_server(cache.storage.root) as server:
+        yield server
+
+
+@pytest.fixture(params=["http", "s3"])
+def location(request, server, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    return server.url if request.param == "http" else f"s3://{BUCKET}"
+
+
+@pytest.fixture(autouse=True)
+def no_pause_between_attempts(monkeypatch):
+    monkeypatch.setattr("dsprebuild.cache.storage.base.random.uniform", lambda low, high: 0)
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "words", "attempts"),
+    [
+        ("truncated", CorruptError, "is truncated", 1),
+        ("altered", CorruptError, "was altered", 1),
+        ("endless", CorruptError, "is larger than", 1),
+        (404, CorruptError, "is missing, although the index lists it", 1),
+        (403, ForbiddenError, r"refused access \(HTTP 403", 1),
+        (500, UnreachableError, "answered HTTP 500", ATTEMPTS),
+        ("cut", UnreachableError, "cut short", ATTEMPTS),
+        ("silent", UnreachableError, "no answer within 0.5 s", ATTEMPTS),
+        ("stalled", UnreachableError, "no answer within 0.5 s", ATTEMPTS),
+        ("trickling", UnreachableError, "slower than|no answer within", ATTEMPTS),
+    ],
+)
+def test_a_failed_download(fault, error, words, attempts, server, location, record, supply_from, tmp_path):
+    timeout = 0.5 if fault in ("silent", "stalled", "trickling") else 60
+    server.fail(fault)
+    with pytest.raises(error, match=words):
+        supply_from(location, timeout=timeout).fetch(WANT)
+    assert sum("/wheels/" in target for target, _ in server.requests) <= attempts
+    assert [file for file in (tmp_path / "store").rglob("*") if file.is_file() and file.name[0] != "."] == []
+
+    server.heal()
+    held = supply_from(location).fetch(WANT)
+    assert (held.artifact, held.binary.read_bytes()) == (record.artifact, b"binary")
+
+
+@pytest.mark.parametrize("fault", [500, "cut"])
+def test_a_passing_fault_is_not_noticed(fault, server, location, supply_from):
+    server.fail(fault, times=ATTEMPTS - 1)
+    assert supply_from(location).fetch(WANT).is_intact()
+
+
+@pytest.mark.parametrize(
+    ("fault", "error"), [(403, ForbiddenError), (500, UnreachableError), ("truncated", CorruptError)]
+)
+def test_an_unreadable_index_is_not_a_miss(fault, error, server, location, supply_from):
+    server.fail(fault, below="")
+    with pytest.raises(error):
+        supply_from(location).fetch(WANT)
+
+
+def test_a_closed_port(supply_from, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", url := f"http://127.0.0.1:{free_port()}")
+    for location in (url, f"s3://{BUCKET}"):
+        with pytest.raises(UnreachableError, match=r"the connection .*failed"):
+            supply_from(location).fetch(WANT)
+
+
+@pytest.mark.parametrize("has_our_indexes", [True, False])
+def test_a_newer_format(has_our_indexes, cache, record, supply_from, command):
+    files = {file: file.read_bytes() for file in cache.storage.root.rglob("*.json")}
+    for file, data in files.items():
+        file.write_bytes(data.replace(b'"format":1', b'"format":2'))
+        if not has_our_indexes and file.name != layout.MARKER:
+            file.unlink()
+    with pytest.raises(NewerFormatError, match=r"has format 2.*Upgrade dsprebuild"):
+        supply_from(cache).fetch(WANT)
+    for words in (["list"], ["verify", "--repair"], ["gc", "--delete"], ["revoke", record.artifact.id]):
+        assert "Upgrade dsprebuild" in command(*words, status=1).stderr
+
+    for file, data in files.items():
+        file.write_bytes(data)
+    assert supply_from(cache).fetch(WANT).artifact == record.artifact
+
+
+_FETCH = """
+import sys
+from pathlib import Path
+from dsprebuild.errors import DiskError
+from dsprebuild.model.selection import Want
+from dsprebuild.node.facts import Node
+from dsprebuild.node.supply import Supply
+from support.artifacts import make_installation, settings
+
+folder = Path(sys.argv[1])
+chosen = settings(cache=folder / "cache", store=folder / "small/store")
+supply = Supply(chosen, Node(make_installation(folder / "env")), print)
+for filled in (1024, 1000, 900, 700, 0):  # the disk fills at a folder, in the download, and in unpacking
+    (folder / "small/filler").write_bytes(bytes(filled * 1024))
+    try:
+        print(supply.fetch(Want("fused_adam", "cuda")).is_intact())
+    except DiskError as error:
+        print(error)
+"""
+
+
+def with_small_disk(folder):
+    folder.mkdir()
+    return ["bwrap", "--dev-bind", "/", "/", "--die-with-parent", "--size", 2**20, "--perms", 755, "--tmpfs", folder]
+
+
+def test_a_full_store(cache, publish, tmp_path):
+    publish(cache, binary=os.urandom(200_000))
+    script = [sys.executable, "-c", _FETCH, tmp_path]
+    output = run(*with_small_disk(tmp_path / "small"), *script, variables={"PYTHONPATH": lab.CHECKOUT / "tests"})
+    *failures, last = output.stdout.splitlines()
+    assert ["No space left on device. Free some space" in line for line in failures] == [True] * 4, failures
+    assert last == "True"
+
+
+def test_a_full_cache(cache, publish, tmp_path):
+    publish(cache, binary=os.urandom(200_000))
+    script = """cd "$0"; head -c 900000 /dev/zero > filler
+        "$@" copy ../cache copy; echo "exit $?"; rm filler; "$@" copy ../cache copy && "$@" verify --cache copy"""
+    output = run(*with_small_disk(tmp_path / "small"), "sh", "-c", script, tmp_path / "small", *DSPREBUILD)
+    assert "No space left on device. Free some space" in output.stderr
+    assert output.stdout.startswith("exit 1\nCopied 1 artifact")
+
+
+def test_a_bucket_that_answers_403_for_missing_keys(cache, record, supply_from, tmp_path):
+    denied = f"location /{layout.op_index(ENVIRONMENT.key, 'fused_adam')} {{ deny all; }}"
+    with nginx(cache.storage.root, tmp_path / "nginx", HIDE_ABSENCE + denied) as url:
+        with pytest.raises(MissError, match="the cache has no build of it"):
+            supply_from(url).fetch(Want("cpu_adam", "cuda"))
+        assert open_cache(url).index("another-environment", "fused_adam").records == ()
+        with pytest.raises(ForbiddenError):
+            supply_from(url).fetch(WANT)
+
+
+def test_a_plain_web_server_takes_no_uploads(cache, record, publish, tmp_path):
+    with nginx(cache.storage.root, tmp_path / "nginx") as url, pytest.raises(ForbiddenError, match="takes no uploads"):
+        publish(open_cache(url), "cpu_adam")
+
+
+@pytest.mark.parametrize("scheme", ["http", "s3"])
+def test_a_proxy_is_used_unless_it_is_waived(scheme, server, supply_from, monkeypatch):
+    closed = f"http://127.0.0.1:{free_port()}"
+    location = closed if scheme == "http" else f"s3://{BUCKET}"
+    monkeypatch.setenv("AWS_ENDPOINT_URL", closed)
+    monkeypatch.setenv("http_proxy", server.url)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with pytest.raises(UnreachableError):
+        supply_from(location).fetch(WANT)
+    monkeypatch.setenv("no_proxy", "elsewhere")
+    assert supply_from(location).fetch(WANT).is_intact()
+    assert all(target.startswith(closed) for target, _ in server.requests)
+
+    monkeypatch.setenv("http_proxy", closed.replace("//", f"//user:{SECRET}@"))
+    with pytest.raises(UnreachableError, match="the proxy failed") as raised:
+        open_cache(location).exists()
+    assert SECRET not in str(raised.value)
+
+
+def write_certificate(file):
+    """A self-signed one for 127.0.0.1, followed by its key."""
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=test")
+    now, day = datetime.datetime.now(datetime.timezone.utc), datetime.timedelta(days=1)
+    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    certificate = builder.add_extension(address, critical=False).sign(key, hashes.SHA256())
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    file.write_bytes(certificate.public_bytes(pem) + private)
+    return file
+
+
+@pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE"])
+def test_a_site_may_have_its_own_authority(variable, cache, record, monkeypatch, tmp_path):
+    certificate = write_certificate(tmp_path / "site.pem")
+    for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
+        monkeypatch.delenv(name, raising=False)
+    with nginx(tmp_path, tmp_path / "nginx", certificate=certificate) as url:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+        location = "s3://cache" if variable.startswith("AWS") else f"{url}/cache"
+        with pytest.raises(UnreachableError, match=r"TLS with .* failed"):
+            open_cache(location).exists()
+        monkeypatch.setenv(variable, str(certificate))
+        assert list(open_cache(location).records()) == [record]
+
+
+@pytest.mark.parametrize("fault", [None, 403, 500, "altered"])
+def test_credentials_are_in_no_output(fault, server, record, command, monkeypatch, tmp_path):
+    server.fail(fault, below="", times=float("inf") if fault else 0)
+    with_password = server.url.replace("//", f"//user:{SECRET}@")
+    monkeypatch.setenv("DSPREBUILD_TOKEN", SECRET)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    status = 1 if fault else 0
+    outputs = [
+        command("list", "--cache", with_password, status=status),
+        command("verify", "--cache", with_password, "--json", status=status),
+        command("copy", with_password, tmp_path / "copy", status=status),
+        command("gc", "--cache", with_password, status=status or 2),
+        command("verify", "--cache", f"s3://{BUCKET}/absent", status=1),
+        command("list", "--cache", f"{with_password}/?key={SECRET}", status=2),
+    ]
+    assert SECRET not in str(outputs)
+    assert not [file for file in tmp_path.glob("copy/**/*.json") if SECRET in file.read_text()]
+
+
+def test_a_password_in_an_s3_endpoint_is_not_shown(monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://user:{SECRET}@127.0.0.1:9")
+    assert open_cache("s3://bucket").storage.url == "http://127.0.0.1:9/bucket"
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://user:{SECRET}@")
+    assert SECRET not in dsprebuild("list", "--cache", "s3://bucket", status=2).stderr

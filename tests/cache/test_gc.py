@@ -1,0 +1,202 @@
+"""Cleaning caches and stores."""
+
+import mmap
+import os
+import time
+
+import pytest
+
+from dsprebuild.cache import layout
+from dsprebuild.cache.publisher import Publisher
+from dsprebuild.cache.upkeep import gc
+from dsprebuild.cache.upkeep.retention import Candidate, Limits, choose, parse_age, parse_size
+from dsprebuild.errors import UsageError
+from dsprebuild.model.selection import Want
+from support.artifacts import ENVIRONMENT, make_artifact, make_wheel
+
+DAY = 86400
+
+
+def backdate(path, days):
+    for each in (path, *path.rglob("*")):
+        os.utime(each, (time.time() - days * DAY,) * 2)
+
+
+def paths_in(cache):
+    return {entry.path for entry in cache.storage.files("") if not entry.path.startswith(".locks/")}
+
+
+def test_ages_and_sizes():
+    assert [parse_age(text) for text in ("30d", "1.5h", "2 w", "0s")] == [30 * DAY, 5400, 14 * DAY, 0]
+    assert [parse_size(text) for text in ("10G", "10gb", "1.5 MiB", "0")] == [10**10, 10**10, 3 * 2**19, 0]
+    for parse, text in [
+        (parse_age, "30"),
+        (parse_age, "6M"),
+        (parse_age, "-1d"),
+        (parse_size, ""),
+        (parse_size, "1e9"),
+    ]:
+        with pytest.raises(UsageError, match="Give a number"):
+            parse(text)
+
+
+@pytest.mark.parametrize(
+    ("limits", "spared", "removed"),
+    [
+        (Limits(), "", []),
+        (Limits(older_than=25), "", ["old"]),
+        (Limits(older_than=15), "", ["old", "user", "first"]),
+        (Limits(max_size=40), "", []),
+        (Limits(max_size=25), "", ["old", "user"]),
+        (Limits(max_size=25), "old", ["user", "first"]),
+        (Limits(older_than=25, max_size=10), "", ["old", "user", "first"]),
+        (Limits(max_size=0), "user", ["old", "new"]),
+    ],
+)
+def test_the_oldest_go_first_but_not_before_those_that_need_them(limits, spared, removed):
+    ages = {"first": 40, "old": 30, "user": 20, "new": 10}
+    made = {op: make_artifact(op, loads_first=("first",) * (op == "user")) for op in ages}
+    candidates = [Candidate(made[op], 10, 100 - age, op == spared) for op, age in ages.items()]
+    assert list(choose(candidates, limits, 100)) == [made[op].id for op in removed]
+
+
+def test_a_dry_run_comes_first_and_the_cache_stays_whole(listable_cache, publish, command):
+    cache = listable_cache
+    publish(cache)
+    publish(cache, environment=ENVIRONMENT._replace(python="cp312"))
+    before, words = paths_in(cache), ["gc", "--cache", cache, "--max-size", "0"]
+    output = command(*words)
+    assert "Would remove 2 items" in output.stdout and "--delete" in output.stderr
+    assert paths_in(cache) == before
+
+    assert "Removed 2 items" in command(*words, "--delete").stdout
+    assert paths_in(cache) == {layout.MARKER, layout.ENVIRONMENTS_INDEX}
+    assert cache.environments() == []
+    command("verify", "--cache", cache)
+
+
+def test_by_age(cache, publish, command):
+    old, new = publish(cache), publish(cache, binary=b"newer")
+    backdate(cache.storage.root / layout.manifest(old.artifact), 31)
+    command("gc", "--older-than", "30d", "--delete")
+    assert list(cache.records()) == [new]
+    assert not (cache.storage.root / layout.wheel(old.wheel)).parent.exists()
+    command("verify")
+
+
+def test_a_revoked_wheel_goes_and_its_revocation_stays(listable_cache, publish, command):
+    cache = listable_cache
+    Publisher(cache).revoke(record := publish(cache))
+    assert "revoked" in command("gc", "--cache", cache, "--delete").stdout
+    assert cache.storage.read(layout.wheel(record.wheel)) is None
+    assert cache.index(ENVIRONMENT.key, "fused_adam").revoked == {record.artifact.id}
+    assert "Would remove 0 items" in command("gc", "--cache", cache, "--max-size", "0").stdout
+    command("verify", "--cache", cache)
+
+
+def test_litter_goes_once_it_is_old_and_what_is_not_ours_stays(cache, publish, command, tmp_path):
+    publish(cache)
+    orphan, file = make_wheel(tmp_path / "outside", make_artifact("cpu_adam"))
+    litter = {layout.wheel(orphan.wheel), ".drafts/abc", layout.pending("0" * 20), "builds/key/1.json"}
+    for path in (*litter, "wheels/README", "notes.txt"):
+        cache.storage.write(path, b"")
+    (cache.storage.root / "builds/link").symlink_to(file.parent)
+    before = paths_in(cache)
+    command("gc", "--delete")
+    assert paths_in(cache) == before
+
+    backdate(tmp_path, 2)
+    command("gc", "--delete")
+    assert paths_in(cache) == before - litter
+    assert file.exists()
+
+
+def test_a_publisher_that_counts_on_an_old_wheel_keeps_it(cache, publish, command, monkeypatch):
+    record = publish(cache)
+    backdate(cache.storage.root, 40)
+    rebuild = gc.rebuild_derived
+    monkeypatch.setattr(gc, "rebuild_derived", lambda cache: (rebuild(cache), publish(cache)))
+    command("gc", "--older-than", "30d", "--delete")
+    assert list(cache.records()) == [record]
+    command("verify")
+
+
+def test_an_upload_in_flight_is_spared(cache, publish, command, monkeypatch):
+    create = cache.storage.create
+
+    def clean_before_each_write(path, payload):
+        if cache.storage.folders("wheels/"):
+            backdate(cache.storage.root / "wheels", 40)
+            command("gc", "--max-size", "0", "--delete")
+        return create(path, payload)
+
+    monkeypatch.setattr(cache.storage, "create", clean_before_each_write)
+    record = publish(cache)
+    assert list(cache.records()) == [record]
+    command("verify")
+
+
+def test_a_killed_gc_leaves_nothing_listed_that_is_missing(cache, publish, command, monkeypatch):
+    record = publish(cache)
+    monkeypatch.setattr(gc, "rebuild_derived", lambda cache: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        gc.clean_cache(cache, Limits(max_size=0), delete=True)
+    assert list(cache.records()) == [record]
+    assert cache.storage.read(layout.wheel(record.wheel))
+    assert command("verify", "--json").json["notes"]
+
+
+def test_an_unreadable_manifest_stops_it(cache, publish, command):
+    publish(cache, "cpu_adam")
+    cache.storage.write(path := layout.manifest(publish(cache).artifact), b"{")
+    backdate(cache.storage.root, 40)
+    before = paths_in(cache)
+    error = command("gc", "--max-size", "0", "--delete", status=1).stderr
+    assert path in error and "Nothing was removed" in error
+    assert paths_in(cache) == before
+
+
+@pytest.fixture
+def held(cache, publish, supply_from):
+    """Three ops in the store, last used 10, 20 and 30 days ago."""
+    found = []
+    for days, op in [(10, "fused_adam"), (20, "cpu_adam"), (30, "quantizer")]:
+        publish(cache, op)
+        found.append(supply_from(cache).fetch(Want(op, "cuda")))
+        backdate(found[-1].folder, 100)
+        os.utime(found[-1].binary, (time.time() - days * DAY, time.time() - 100 * DAY))
+    return found
+
+
+def surviving(held):
+    return [each.folder.exists() for each in held]
+
+
+def test_a_store_is_cleaned_by_last_use(held, command, tmp_path):
+    fresh, old = (held[0].folder.parent / f".draft-{name}" for name in "ab")
+    for draft in (fresh, old):
+        draft.mkdir()
+    backdate(old, 2)
+    command("gc", "--this-node", "--older-than", "15d")
+    assert surviving(held) == [True] * 3 and old.exists()
+    command("gc", "--store", tmp_path / "store", "--older-than", "15d", "--delete")
+    assert surviving(held) == [True, False, False]
+    assert fresh.exists() and not old.exists()
+
+
+def test_an_op_in_use_is_spared(held, command):
+    with held[2].binary.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ):
+        assert "the rest is in use" in command("gc", "--this-node", "--max-size", "0", "--delete").stderr
+    assert surviving(held) == [False, False, True]
+
+
+def test_an_unreadable_manifest_in_a_store_stops_it(held, command):
+    (held[0].folder / "manifest.json").write_text("{")
+    assert str(held[0].folder) in command("gc", "--this-node", "--max-size", "0", "--delete", status=1).stderr
+    assert surviving(held) == [True] * 3
+
+
+def test_bad_usage(command, tmp_path):
+    assert "only one of" in command("gc", "--cache", tmp_path, "--this-node", status=2).stderr
+    assert "There is no store" in command("gc", "--store", tmp_path / "typo", status=2).stderr
+    command("gc", "--store", "", status=2)

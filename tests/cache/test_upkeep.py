@@ -1,0 +1,245 @@
+"""`list`, `verify`, `copy` and `revoke`."""
+
+import shutil
+import zipfile
+from functools import partial
+from itertools import pairwise
+
+import pytest
+
+import lab
+from dsprebuild.cache import layout
+from dsprebuild.cache.publisher import Publisher
+from dsprebuild.cache.upkeep.inventory import Inventory
+from dsprebuild.cache.upkeep.verify import Verifier
+from dsprebuild.errors import MissError, UsageError
+from dsprebuild.model import trust
+from dsprebuild.model.selection import Want
+from dsprebuild.node.installation import Installation
+from support.artifacts import ENVIRONMENT, make_artifact, make_wheel, open_cache
+from support.faults import faulty_server
+from support.nginx import nginx
+
+WANT = Want("fused_adam", "cuda")
+
+
+@pytest.fixture
+def publish_hook(tmp_path):
+    def publish(cache):
+        with zipfile.ZipFile(file := tmp_path / "dsprebuild-0.1.0+h0123-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(zipfile.ZipInfo("dsprebuild-0.1.0+h0123.dist-info/METADATA"), "Name: dsprebuild\n")
+        Publisher(cache).publish_hook(file)
+
+    return publish
+
+
+def ids(*records):
+    return sorted(record.artifact.id for record in records)
+
+
+def test_list_says_what_was_proven_and_who_signed(cache, publish, make_key, command, monkeypatch):
+    key = make_key("site")
+    gpu = publish(cache, arch="8.0")
+    cpu = publish(cache, "cpu_adam", cpu=3, checks=("loaded", "ran fp32", "ran bf16"), key=key.private)
+    monkeypatch.setenv("DSPREBUILD_TRUSTED_KEYS", key.public_file)
+    output = command("list")
+    signer = trust.key_id(trust.public_key_of(key.private))
+    assert [" ".join(line.split()[:-2]) for line in output.stdout.splitlines()[1:]] == [
+        f"{cpu.artifact.id} {ENVIRONMENT.key} 0.15.4 cpu_adam x86-64-v3 ran fp32, bf16 {signer}",
+        f"{gpu.artifact.id} {ENVIRONMENT.key} 0.15.4 fused_adam GPU 8.0 loaded, not run unsigned (not trusted)",
+    ]
+    assert output.stderr.startswith("2 artifacts")
+
+
+def test_list_filters(any_cache, publish, command):
+    python = lab.environment("cpu")
+    ours = Installation.probe(str(python)).environment
+    first, second, third = publish(any_cache), publish(any_cache, environment=ours), publish(any_cache, "cpu_adam")
+
+    def listed(*flags):
+        return sorted(each["id"] for each in command("list", "--cache", any_cache, "--json", *flags).json["artifacts"])
+
+    assert listed() == listed("--ops", "all") == ids(first, second, third)
+    assert listed("--ops", "fused-adam") == ids(first, second)
+    assert listed("--python", python) == ids(second)
+    assert "Did you mean 'cpu_adam'?" in command("list", "--cache", any_cache, "--ops", "cpu_adm", status=2).stderr
+
+
+def test_where_there_is_no_cache_none_is_made(command, tmp_path):
+    assert "There is no cache" in command("list").stderr
+    for words in (
+        ["verify", "--repair"],
+        ["gc", "--delete"],
+        ["revoke", "abcd"],
+        ["copy", tmp_path / "a", tmp_path / "b"],
+    ):
+        assert "There is no cache" in command(*words, status=1).stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_verify_finds_and_repairs_each_derived_file(listable_cache, publish, publish_hook):
+    cache, storage = listable_cache, listable_cache.storage
+    record = publish(cache)
+    publish_hook(cache)
+    paths = [
+        *layout.indexes_of(record),
+        layout.wheel_metadata(record.wheel),
+        layout.HOOK_INDEX,
+        layout.page("dsprebuild"),
+    ]
+    for path in paths:
+        good = storage.read(path)
+        for damage in (storage.delete, partial(storage.write, data=b"{}")):
+            damage(path)
+            [problem] = Verifier(cache).run().problems
+            assert path in problem
+            assert Verifier(cache, repair=True).run().repaired == [path]
+            assert {storage.read(copy) for copy in storage.copies_of(path)} == {good}
+    assert Verifier(cache).run() == (1, [], [], [])
+
+
+def test_verify_checks_the_page_that_a_bucket_shows_to_pip(s3, publish, command):
+    cache = open_cache(s3.bucket())
+    page = f"simple/{publish(cache).wheel.project}/"
+    cache.storage.delete(page)
+    assert "is missing" in command("verify", "--cache", cache, status=1).stdout
+    command("verify", "--cache", cache, "--repair")
+    assert cache.storage.read(page) == cache.storage.read(f"{page}index.html")
+
+
+def test_repair_needs_only_wheels_and_manifests(cache, publish, command):
+    record, root = publish(cache), cache.storage.root
+    for folder in ("index", "simple"):
+        shutil.rmtree(root / folder)
+    (root / layout.MARKER).unlink()
+    command("verify", "--repair")
+    assert cache.exists()
+    assert list(cache.records()) == [record]
+
+
+@pytest.mark.parametrize("over_http", [False, True])
+def test_verify_names_each_damaged_file_and_its_cure(
+    over_http, cache, publish, make_key, command, monkeypatch, tmp_path
+):
+    key, root = make_key("site"), cache.storage.root
+    _, altered, missing, unreadable, unlinked = (publish(cache, f"op_{name}", key=key.private) for name in "abcde")
+    unsigned = publish(cache)
+    (root / layout.wheel(altered.wheel)).write_bytes(bytes(altered.wheel.content.size))
+    (root / layout.wheel(missing.wheel)).unlink()
+    (root / layout.manifest(unreadable.artifact)).write_text("{")
+    (root / layout.page(unlinked.wheel.project)).write_text("")
+    monkeypatch.setenv("DSPREBUILD_TRUSTED_KEYS", key.public_file)
+    with nginx(root, tmp_path / "nginx") as url:
+        problems = command("verify", "--cache", url if over_http else root, "--json", status=1).json["problems"]
+
+    def reported(*words):
+        return any(all(word in problem for word in words) for problem in problems)
+
+    assert reported("was altered", f"dsprebuild revoke {altered.artifact.id}")
+    assert reported("is missing", f"dsprebuild revoke {missing.artifact.id}")
+    assert reported(layout.manifest(unreadable.artifact), "Restore it from a copy")
+    assert reported(unlinked.wheel.project, "--repair")
+    assert reported(unsigned.artifact.id, "it is not signed")
+    assert not reported("op_a") and not reported("op-a")
+
+
+def test_an_unfinished_publisher_is_a_note_only_for_its_own_files(cache, publish, command, monkeypatch):
+    other = publish(cache, "cpu_adam")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Publisher, "reindex", lambda *arguments: 1 / 0)
+        publish(cache)
+    report = command("verify", "--json").json
+    assert report["notes"] and all("a publisher has not finished" in note for note in report["notes"])
+
+    cache.storage.delete(layout.page(other.wheel.project))
+    assert len(command("verify", "--json", status=1).json["problems"]) == 1
+    command("verify", "--repair")
+    assert command("verify", "--json").json["notes"] == []
+
+
+def test_copy_passes_through_every_home(cache, make_home, publish, publish_hook, command, tmp_path):
+    kept, doomed = publish(cache), publish(cache, "cpu_adam")
+    publish_hook(cache)
+    route = [str(cache), make_home("s3"), make_home("server"), make_home("s3"), str(tmp_path / "air-gapped")]
+
+    def copy_along():
+        return [command("copy", source, destination, "--json").json for source, destination in pairwise(route)]
+
+    assert all(step["copied"] == ids(kept, doomed) for step in copy_along())
+    command("revoke", doomed.artifact.id)
+    for step in copy_along():
+        assert (step["copied"], step["present"], step["revoked"]) == ([], ids(kept), ids(doomed))
+    for location in route:
+        command("verify", "--cache", location)
+        assert list(open_cache(location).records()) == [kept]
+        assert open_cache(location).hook_wheels() == cache.hook_wheels() != []
+
+
+def test_copy_of_a_part_brings_what_it_loads_first(cache, publish, command, tmp_path):
+    python = lab.environment("cpu")
+    ours = Installation.probe(str(python)).environment
+    wanted = [publish(cache, "async_io", loads_first=("pin_memory",), environment=ours)]
+    wanted.append(publish(cache, "pin_memory", environment=ours))
+    publish(cache, environment=ours)
+    publish(cache, "async_io")
+    command("copy", cache, tmp_path / "part", "--ops", "async_io", "--python", python)
+    assert ids(*open_cache(tmp_path / "part").records()) == ids(*wanted)
+
+
+def test_copy_leaves_out_the_damaged_and_the_untrusted(cache, publish, make_key, command, monkeypatch, tmp_path):
+    key = make_key("site")
+    good, damaged = publish(cache, key=key.private), publish(cache, "cpu_adam", key=key.private)
+    publish(cache, "quantizer")
+    cache.storage.write(layout.wheel(damaged.wheel), b"short")
+    monkeypatch.setenv("DSPREBUILD_TRUSTED_KEYS", key.public_file)
+    errors = command("copy", cache, tmp_path / "copy", status=1).stderr
+    assert "is truncated" in errors and "it is not signed" in errors
+    assert list(open_cache(tmp_path / "copy").records()) == [good]
+    command("verify", "--cache", tmp_path / "copy")
+
+
+def test_copy_does_not_bring_back_what_the_destination_revoked(cache, publish, command, tmp_path):
+    record, mirror = publish(cache), tmp_path / "mirror"
+    command("copy", cache, mirror)
+    command("revoke", record.artifact.id, "--cache", mirror)
+    assert command("copy", cache, mirror, "--json").json["withheld"] == ids(record)
+    assert list(open_cache(mirror).records()) == []
+
+
+def test_copy_shows_the_token_only_to_the_destination(cache, make_home, publish, command):
+    record, destination = publish(cache), make_home("server")
+    Publisher(cache).revoke(publish(cache, "cpu_adam"))  # which the destination never had
+    with faulty_server(cache.storage.root) as source:
+        assert command("copy", source.url, destination, "--json").json["copied"] == ids(record)
+    assert {headers["Authorization"] for _, headers in source.requests} == {None}
+
+
+def test_nodes_drop_a_revoked_artifact_at_their_next_fetch(any_cache, publish, supply_from, command):
+    record = publish(any_cache)
+    held = supply_from(any_cache).fetch(WANT)
+    assert "Revoked fused_adam" in command("revoke", record.artifact.id[:6].upper(), "--cache", any_cache).stdout
+    assert "already revoked" in command("revoke", record.artifact.id, "--cache", any_cache).stdout
+    with pytest.raises(MissError, match="1 revoked"):
+        supply_from(any_cache).fetch(WANT)
+    assert not held.folder.exists()
+    assert record.wheel.filename.encode() not in (any_cache.storage.read(layout.page(record.wheel.project)) or b"")
+
+    rebuilt = publish(any_cache, generation=1)
+    assert supply_from(any_cache).fetch(WANT).artifact == rebuilt.artifact
+    command("verify", "--cache", any_cache)
+
+
+def test_one_bad_id_revokes_nothing(cache, publish, command):
+    record = publish(cache)
+    assert "No artifact" in command("revoke", record.artifact.id, "0" * 20, status=1).stderr
+    assert "is not an id" in command("revoke", record.artifact.id, "", status=2).stderr
+    assert list(cache.records()) == [record]
+
+
+def test_an_ambiguous_prefix_is_refused(tmp_path):
+    record, _ = make_wheel(tmp_path, make_artifact())
+    twins = [record._replace(artifact=record.artifact._replace(id=name)) for name in ("abcd01", "abcd02")]
+    inventory = Inventory(twins, [], [], [])
+    with pytest.raises(UsageError, match=r"abcd01.*abcd02"):
+        inventory.find("abcd")
+    assert inventory.find("abcd02") == twins[1]
