@@ -23,7 +23,7 @@ from support import artifacts
 SMALL, LARGE = 100, 10_000
 OPS = ("async_io", "cpu_adam", "fused_adam", "pin_memory", "quantizer")
 ARCHS = ("7.0", "7.5", "8.0", "9.0")
-ROUNDS = 41
+ROUNDS = 60
 LIMIT = 1.5
 
 
@@ -47,8 +47,11 @@ def measure(scratch: Path) -> list[Row]:
 
 def compare(work, action, roots):
     """The two take turns, so that a busy machine slows both alike."""
-    rounds = [[action(root, turn) for root in roots] for turn in range(ROUNDS)]
-    large, small = map(statistics.median, zip(*rounds, strict=True))
+    times = {root: [] for root in roots}
+    for turn in range(ROUNDS):
+        for root in reversed(roots) if turn % 2 else roots:
+            times[root].append(action(root, turn))
+    large, small = map(statistics.median, times.values())
     return Row(
         work=f"{work} in a directory cache of {LARGE:,} artifacts",
         peer=f"a cache of {SMALL}",

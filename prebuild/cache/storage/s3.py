@@ -25,6 +25,7 @@ _NO_CREDENTIALS = (
     exceptions.TokenRetrievalError,
     exceptions.SSOError,
 )
+_CUT_SHORT = (exceptions.IncompleteReadError, exceptions.ResponseStreamingError, urllib3.exceptions.ProtocolError)
 T = TypeVar("T")
 
 
@@ -98,7 +99,11 @@ class S3Storage(Storage):
             except self._client.exceptions.NoSuchKey:
                 return None
             with closing(found["Body"]) as body:
-                self._receive(path, body.iter_chunks(CHUNK_BYTES // 4), sink, limit, self._timeout)
+                # urllib3's read1 returns what has arrived, so a server that trickles can't hold one read open.
+                read = getattr(getattr(body, "_raw_stream", None), "read1", body.read)
+                self._receive(path, iter(partial(read, CHUNK_BYTES), b""), sink, limit, self._timeout)
+            if sink.tell() < found.get("ContentLength", 0):
+                raise Transient(f"the download of {path} was cut short")
             return found.get("ETag", "")
 
         return self._call(path, attempt)
@@ -161,13 +166,13 @@ class S3Storage(Storage):
                 raise UsageError(f"{self.location} is not a valid bucket. Write s3://BUCKET/PREFIX.") from None
             except exceptions.SSLError:
                 raise UnreachableError(f"TLS with {self.url} failed. Check AWS_CA_BUNDLE.") from None
-            except (exceptions.ReadTimeoutError, exceptions.ConnectTimeoutError):
+            except (exceptions.ReadTimeoutError, exceptions.ConnectTimeoutError, urllib3.exceptions.TimeoutError):
                 raise Transient(f"no answer within {self._timeout:g} s") from None
             except exceptions.ProxyConnectionError:
                 raise Transient("the proxy failed (see HTTPS_PROXY, HTTP_PROXY and NO_PROXY)") from None
             except exceptions.EndpointConnectionError:
                 raise Transient(f"the connection to {self.url} failed") from None
-            except (exceptions.IncompleteReadError, exceptions.ResponseStreamingError):
+            except _CUT_SHORT:
                 raise Transient(f"the download of {path} was cut short") from None
             except (exceptions.BotoCoreError, urllib3.exceptions.HTTPError) as error:
                 raise Transient(f"the request for {path} failed with {type(error).__name__}") from None
