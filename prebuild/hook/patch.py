@@ -121,12 +121,7 @@ def _counting_prebuilt(is_compatible: Method) -> Method:
             return is_compatible(builder, *args, **kwargs)
         stock = functools.partial(is_compatible, builder, *args, **kwargs)
         try:
-            return _probe(
-                loader(),
-                builder,
-                lambda: is_compatible(builder, *args, **kwargs),
-                any([*args, *kwargs.values()]),
-            )
+            return _probe(loader(), builder, stock, verbose=any([*args, *kwargs.values()]))
         except UsageError:
             return bool(_answer(stock, has_tools=False))
 
