@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from ..errors import BuildError, CorruptError, DsprebuildError
 from ..model import document
+from . import layout
 from .storage.base import Storage
 
 BUILDING, DONE, FAILED, ABANDONED = "building", "done", "failed", "abandoned"
@@ -167,7 +168,7 @@ class Lease:
             self._storage.write(self._path(number), _stamped(claim))
 
     def _path(self, number: int) -> str:
-        return f"builds/{self._key}/{number}.json"
+        return f"{layout.BUILDS}{self._key}/{number}.json"
 
 
 def _stamped(claim: Claim) -> bytes:

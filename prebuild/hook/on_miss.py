@@ -97,8 +97,14 @@ def _run_build(arguments: Sequence[str], settings: Settings) -> None:
             "before the job. What was compiled is kept."
         )
     if child.returncode:
-        first = next((number for number, line in enumerate(lines) if line.startswith(("Error: ", "Traceback"))), None)
-        if first is None:  # a signal ended it, with or without time to tidy up
-            say(f"The build was stopped from outside (status {child.returncode}).")
-            raise Died
-        raise BuildError("\n".join(lines[first:]))
+        raise _failure(lines)
+
+
+def _failure(lines: Sequence[str]) -> Exception:
+    for number, line in enumerate(lines):
+        if line.startswith("Error: "):
+            return BuildError("\n".join(lines[number:]))
+    if any(line.startswith("Traceback") for line in lines):
+        return BuildError(f"It crashed: {lines[-1]}")
+    say("The build was stopped from outside.")  # by a signal, with or without time to tidy up
+    return Died()

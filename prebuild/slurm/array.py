@@ -53,8 +53,8 @@ def run_array(
     except submitit.core.utils.FailedJobError as error:
         raise SlurmError(f"Slurm refused the job: {error} Set what it asks for with --sbatch NAME=VALUE.") from None
     array = jobs[0].job_id.partition("_")[0]
-    say(f"Submitted {count(len(jobs), 'part')} as job {array}; waiting for Slurm to run them. Logs: {folder}")
     try:
+        say(f"Submitted {count(len(jobs), 'part')} as job {array}; waiting for Slurm to run them. Logs: {folder}")
         yield from _as_they_end(array, dict(enumerate(jobs)))
     except BaseException:
         with suppress(SlurmError):
