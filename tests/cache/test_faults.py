@@ -157,6 +157,15 @@ def test_a_full_cache(cache, publish, tmp_path):
     assert output.stdout.startswith("exit 1\nCopied 1 artifact")
 
 
+def test_gc_makes_room_in_a_cache_with_none(cache, publish, tmp_path):
+    for arch in ("7.0", "7.5", "8.0", "8.6", "8.9", "9.0"):  # an index that is larger than a manifest
+        publish(cache, arch=arch, binary=os.urandom(50_000))
+    script = """cd "$0"; cp -r ../cache .; cat /dev/zero > filler
+        "$@" gc --cache cache --max-size 280k --delete && "$@" verify --cache cache"""
+    output = run(*with_small_disk(tmp_path / "small"), "sh", "-c", script, tmp_path / "small", *DSPREBUILD)
+    assert "Removed 1 item" in output.stdout and "Checked 5 artifacts" in output.stdout
+
+
 def test_a_bucket_that_answers_403_for_missing_keys(cache, record, supply_from, tmp_path):
     denied = f"location /{layout.op_index(ENVIRONMENT.key, 'fused_adam')} {{ deny all; }}"
     with nginx(cache.storage.root, tmp_path / "nginx", HIDE_ABSENCE + denied) as url:

@@ -19,7 +19,7 @@ http {{
     {temporary}
     server {{
         listen 127.0.0.1:{port} {tls};
-        root {root};
+        root "{root}";
         {directives}
     }}
 }}

@@ -3,8 +3,9 @@
 import re
 import time
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 
-from ...errors import CorruptError
+from ...errors import CorruptError, DiskError
 from ...model import document
 from ...model.wheel import WHEEL_PATTERN, Record, Wheel
 from .. import layout
@@ -78,21 +79,32 @@ def _abandoned(storage: Storage, now: float) -> Iterator[Removal]:
 
 
 def _remove(cache: Cache, doomed: list[Record], litter: list[str]) -> None:
-    storage = cache.storage
     if not doomed and not litter:
         return
-    storage.write(_MARK, document.dump(updates=sorted({path for each in doomed for path in layout.indexes_of(each)})))
+    storage, files = cache.storage, [path for record in doomed for path in _files(record.wheel)] + litter
+    updates = sorted({path for record in doomed for path in layout.indexes_of(record)})
+    with suppress(DiskError):
+        storage.write(_MARK, document.dump(updates=updates))
     for record in doomed:
         storage.delete(layout.manifest(record.artifact))
-    rebuild_derived(cache)  # which also finishes the work of the publishers whose marks are about to go
-    # Someone may be publishing the same wheel again, and counts on the file that it found in place.
-    in_flight, inventory = _in_flight(storage, time.time()), take_inventory(cache)
+    try:
+        rebuild_derived(cache)  # which also finishes the work of the publishers whose marks are about to go
+    except DiskError:  # a full disk has no room for the new indexes until the wheels are gone
+        _delete_unless_needed(cache, files)
+        rebuild_derived(cache)
+    else:
+        _delete_unless_needed(cache, files)
+    storage.delete(_MARK)
+
+
+def _delete_unless_needed(cache: Cache, paths: list[str]) -> None:
+    """Someone may be publishing the same wheel again, and counts on the file that it found in place."""
+    in_flight, inventory = _in_flight(cache.storage, time.time()), take_inventory(cache)
     wheels = [record.wheel for record in inventory.records] + inventory.hooks
     needed = {path for wheel in wheels for path in _files(wheel)}
-    for path in [path for record in doomed for path in _files(record.wheel)] + litter:
+    for path in paths:
         if path not in needed and not (path.startswith(layout.WHEELS) and _name_in_marks(path) in in_flight):
-            storage.delete(path)
-    storage.delete(_MARK)
+            cache.storage.delete(path)
 
 
 def _files(wheel: Wheel) -> tuple[str, str]:
