@@ -32,7 +32,9 @@ def own_wheel() -> OwnWheel:
             if file.is_file() and "__pycache__" not in file.parts and file.suffix != ".pth":
                 files[f"{package}/{file.relative_to(root)}"] = file.read_bytes()
     installed = metadata.distribution(HOOK_PROJECT)
-    files[HOOK_FILE] = Path(str(installed.locate_file(HOOK_FILE))).read_bytes()
+    # Only a checkout has the source. The copy that its editable install made can be out of date.
+    source = Path(__file__).parent.parent / "hook/dsprebuild.pth"
+    files[HOOK_FILE] = (source if source.exists() else Path(str(installed.locate_file(HOOK_FILE)))).read_bytes()
     digest = fingerprint({name: hashlib.sha256(data).hexdigest() for name, data in files.items()}, 12)
     version = f"{installed.version.partition('+')[0]}+h{digest}"
     requirements = defaultdict(list)
