@@ -12,12 +12,14 @@ from pathlib import Path
 ROOT = Path(os.environ.get("DSPREBUILD_LAB", "/var/tmp/dsprebuild-ci"))
 CHECKOUT = Path(__file__).resolve().parent.parent
 BUILD_DIR = ROOT / "build"  # dsprebuild's toolchains and objects
+_PINS = "linked-packages.txt"
 
 ENVIRONMENTS = {
     "cpu": ("3.11", ["torch==2.13.0+cpu", "deepspeed==0.20.3", "numpy"]),
     "cu117": ("3.10", ["torch==2.0.1", "deepspeed==0.9.2", "numpy<2", "pydantic<2", "setuptools<70"]),
     "cu124": ("3.10", ["torch==2.5.1", "deepspeed==0.15.4", "numpy<2"]),
     "cu130": ("3.11", ["torch==2.14.1", "deepspeed==0.20.3", "numpy"]),
+    "cu132": ("3.11", ["torch==2.16.0", "deepspeed==0.20.3", "numpy"]),
 }
 
 
@@ -73,14 +75,11 @@ def environment(name):
 
 
 def extended(base, name, *requirements):
-    """An environment with more packages than `base`, or other versions of some. Don't change it."""
+    """An environment with more packages than `base`, or with another DeepSpeed. Don't change it."""
 
     def make(prefix):
-        replaced = [requirement.partition("==")[0] for requirement in requirements if "==" in requirement]
-        clone(environment(base), prefix)
-        for link in (link for package in replaced for link in site_packages(prefix).glob(f"{package}*")):
-            link.unlink()
-        install(prefix, *requirements)
+        without = ["deepspeed"] if any(each.startswith("deepspeed") for each in requirements) else []
+        install(clone(environment(base), prefix, without=without), *requirements)
 
     return once(ROOT / "envs" / name, make)
 
@@ -89,14 +88,22 @@ def site_packages(prefix):
     return next(prefix.glob("lib/python3*/site-packages"))
 
 
-def clone(base, prefix, *, copy=()):
-    """A new environment that has `base`'s packages as links, in a moment. Those in `copy` may be edited."""
+def clone(base, prefix, *, copy=(), without=()):
+    """A new environment that has `base`'s packages as links, in a moment. Those in `copy` may be edited.
+
+    An installer that replaced a linked package would write into `base`. So the metadata is copied, since uv
+    ignores linked metadata, and `install` holds every package to its version.
+    """
     run(base / "bin/python", "-m", "venv", "--without-pip", prefix)
     for entry in site_packages(base).iterdir():
-        if entry.name in copy:
-            shutil.copytree(entry, site_packages(prefix) / entry.name, ignore_dangling_symlinks=True)
-        elif entry.name != "__pycache__":
+        if entry.name.partition("-")[0] in (*without, "__pycache__"):
+            continue
+        if entry.name in copy or entry.suffix == ".dist-info":
+            shutil.copytree(entry, site_packages(prefix) / entry.name)
+        else:
             (site_packages(prefix) / entry.name).symlink_to(entry)
+    pins = [entry.stem.replace("-", "==") for entry in site_packages(prefix).glob("*.dist-info")]
+    (prefix / _PINS).write_text("\n".join(pins))
     for script in ("deepspeed", "ds_report", "pip", "torchrun"):
         body = (base / "bin" / script).read_text().partition("\n")[2]
         (prefix / "bin" / script).write_text(f"#!{prefix}/bin/python\n{body}")
@@ -111,5 +118,6 @@ def build_wheel(folder):
 
 
 def install(prefix, *requirements):
-    uv("pip", "install", "--python", prefix / "bin/python", *requirements)
+    pins = ["--constraint", _PINS] if (prefix / _PINS).exists() else []
+    uv("--directory", prefix, "pip", "install", "--python", prefix / "bin/python", *pins, *requirements)
     return prefix

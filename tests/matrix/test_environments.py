@@ -44,6 +44,11 @@ def test_training_set(name, arch, own_wheel, tmp_path):
     assert not refused
 
 
+def test_newest_torch(own_wheel, tmp_path):
+    ops, _ = build_and_load("cu132", ["--arch", "9.0", "--ops", "fused_adam,cpu_adam"], own_wheel, tmp_path)
+    assert ops == {"fused_adam", "cpu_adam"}
+
+
 def test_all_ops(own_wheel, tmp_path):
     ops, refused = build_and_load("cu130", ["--arch", "8.0", "--ops", "all"], own_wheel, tmp_path)
     assert {"dc", "evoformer_attn", "gds", "transformer_inference"} <= ops
