@@ -70,7 +70,7 @@ class Build:
         self._host = Node(order.installation, keys)
         self._conda = Conda(settings, progress.note)
         self._chooser = ToolchainChooser(order, self._conda, progress.note)
-        self._workshop = Workshop(settings.build_dir, order.installation)
+        self._workshop = Workshop(settings.build_dir, order.installation, order.workshop)
         self._survey: Survey | None = None
         self._cache = Cache.open(settings)
         if not dry_run:

@@ -17,6 +17,7 @@ class Order(NamedTuple):
     targets: tuple[Target, ...]
     toolchain: str = "auto"
     jobs: int | None = None
+    workshop: str = ""  # builds of one environment take turns unless this differs
 
     @property
     def archs(self) -> list[Arch]:

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..cache.locks import best_effort_lock
@@ -24,8 +24,8 @@ _SYSTEM_HEADERS = Path("/usr/include")
 class Workshop:
     """Its path is the same in every run, because nvcc hashes absolute paths into symbol names."""
 
-    def __init__(self, build_dir: Path, installation: Installation) -> None:
-        self.root = build_dir / installation.environment.key
+    def __init__(self, build_dir: Path, installation: Installation, name: str = "") -> None:
+        self.root = build_dir / "-".join(filter(None, [installation.environment.key, name]))
         self._installation = installation
         self.log = build_dir / "logs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
 
@@ -93,5 +93,6 @@ class Workshop:
     def _sweep(self) -> None:
         shutil.rmtree(self.root / SCRATCH, ignore_errors=True)
         for file in [*(self.root / OBJECTS).iterdir(), *self.log.parent.iterdir()]:
-            if file.suffix == ".part" or file.stat().st_mtime < time.time() - _KEEP_SECONDS:
-                file.unlink(missing_ok=True)
+            with suppress(FileNotFoundError):  # other workshops sweep the logs too
+                if file.suffix == ".part" or file.stat().st_mtime < time.time() - _KEEP_SECONDS:
+                    file.unlink()

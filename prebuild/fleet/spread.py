@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -79,16 +78,5 @@ class _Logging(Progress):
 def _build_share(share: Share) -> Outcome:
     """Runs on the node."""
     settings = load_settings(share.order.installation.prefix, cache=os.environ[_CACHE_VARIABLE.format(share.job)])
-    settings = settings._replace(build_dir=_own_folder(settings.build_dir, share.name))
     jobs = min(default_jobs(), int(os.environ.get("SLURM_CPUS_PER_TASK", _CPUS)))
-    return Build(share.order._replace(jobs=jobs), settings, _Logging()).run()
-
-
-def _own_folder(build_dir: Path, name: str) -> Path:
-    """Builds that share a folder take turns, so each share has its own. The toolchains are common to all."""
-    folder = build_dir / "parts" / name
-    for each in (folder, build_dir / "toolchains"):
-        each.mkdir(parents=True, exist_ok=True)
-    with suppress(FileExistsError):
-        (folder / "toolchains").symlink_to("../../toolchains")
-    return folder
+    return Build(share.order._replace(jobs=jobs, workshop=share.name), settings, _Logging()).run()

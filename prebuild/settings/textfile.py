@@ -47,7 +47,7 @@ def read_toml(path: Path) -> dict[str, Any]:
             f'{path} is not valid TOML: {error}. Lines look like `name = "text"`, with the quotes.'
         ) from None
     for key in [key for key in table if key.lower() == "version"]:
-        if (version := table.pop(key)) != VERSION:
+        if str(version := table.pop(key)) != str(VERSION):
             raise UsageError(
                 f"{path} has version {version!r}, and this dsprebuild reads version {VERSION}. "
                 "Correct the number, or upgrade dsprebuild."
