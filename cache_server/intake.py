@@ -78,7 +78,7 @@ class Intake:
             return False
         wheel_file = self._checked_wheel(record.wheel, file.parent)
         with _refusing():
-            contents.unpack(wheel_file, record.artifact, None)
+            contents.check_wheel(wheel_file, record.artifact)
         return self._publisher.add_record(record)
 
     def _add_revocation(self, path: str, file: Path) -> bool:

@@ -29,6 +29,7 @@ def pack_artifact(artifact: Artifact, folder: Path, destination: Path) -> Path:
         "description": f"DeepSpeed's {artifact}, for {artifact.environment}",
     }
     files = {f"{wheel.folder_in_wheel(artifact)}/{name}": data for name, data in contents.items()}
+    files[wheel.marker_in_wheel(artifact)] = b""
     return pack(files, wheel.wheel_tag(artifact), metadata, destination)
 
 

@@ -79,6 +79,8 @@ def survey(
         ],
     }
     variables = {name: value for name, value in os.environ.items() if not _STEERING_VARIABLES.fullmatch(name)}
+    if not releases.always_picks_cuda(release):
+        variables["DS_ACCELERATOR"] = accelerator
     answer = run_script(installation.python, "capture", question, variables)
     if not answer["recognised"]:
         raise UsageError(

@@ -10,7 +10,7 @@ from typing import IO
 
 from ..errors import CorruptError
 from ..model.manifest import MANIFEST_FILE, Artifact, Content
-from ..model.wheel import INSTALLED_FOLDER, folder_in_wheel, wheel_filename
+from ..model.wheel import folder_in_wheel, marker_in_wheel, wheel_filename
 
 # What zipfile raises for a damaged archive.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError)
@@ -57,7 +57,7 @@ def check_wheel(wheel: Path, artifact: Artifact) -> None:
     info = "-".join(wheel_filename(artifact).split("-")[:2]) + ".dist-info"
     allowed = [f"{folder_in_wheel(artifact)}/{name}" for name in (*artifact.manifest.files, MANIFEST_FILE)]
     allowed += [f"{info}/{name}" for name in _HARMLESS_METADATA]
-    allowed.append(f"{INSTALLED_FOLDER}/.{artifact.id}")  # an empty file, for which pip removes that folder too
+    allowed.append(marker_in_wheel(artifact))
     with zipfile.ZipFile(wheel) as archive:
         extra = Counter(archive.namelist()) - Counter(allowed)
     if extra:

@@ -117,11 +117,11 @@ class Loader:
 
     def _accelerator(self) -> str | None:
         name: str = _deepspeed_accelerator()._name
-        if name == "cuda" and releases.borrows_cuda_builders(self.release, "cpu"):
+        if releases.always_picks_cuda(self.release):
+            if name != "cuda":
+                return None  # such as Intel's extension, which has builders of its own
             has_gpu = self._has_cuda and (os.environ.get("DS_ACCELERATOR") == "cuda" or self.supply.node.gpus)
             return "cuda" if has_gpu else "cpu"
-        if name == "cpu" and releases.borrows_cuda_builders(self.release, "cpu"):
-            return None  # Intel's extension, which has builders of its own
         return name if name in ACCELERATORS else None
 
 

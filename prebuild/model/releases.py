@@ -32,9 +32,14 @@ def probes_at_install(release: str) -> bool:
     return _before(release, "0.14.1")
 
 
+def always_picks_cuda(release: str) -> bool:
+    """Even with no GPU. It must not be told to, either: DS_ACCELERATOR=cuda sends 0.12.6 into endless recursion."""
+    return _before(release, "0.14.1")
+
+
 def borrows_cuda_builders(release: str, accelerator: str) -> bool:
-    """Whether a node without a GPU still picks the cuda accelerator, whose builders then leave CUDA out."""
-    return accelerator == "cpu" and _before(release, "0.14.1")
+    """Whether a node without a GPU uses the cuda accelerator's builders, which then leave CUDA out."""
+    return accelerator == "cpu" and always_picks_cuda(release)
 
 
 def is_host_op(op: str) -> bool:

@@ -67,6 +67,11 @@ def folder_in_wheel(artifact: Artifact) -> str:
     return f"{INSTALLED_FOLDER}/{artifact.op}/{artifact.id}"
 
 
+def marker_in_wheel(artifact: Artifact) -> str:
+    """An empty file. pip removes a folder on uninstalling only if some package had a file directly in it."""
+    return f"{INSTALLED_FOLDER}/.{artifact.id}"
+
+
 class Wheel(NamedTuple):
     filename: str
     content: Content

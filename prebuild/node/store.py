@@ -94,8 +94,9 @@ class Store(NamedTuple):
         return held
 
     def remove(self, held: Held) -> None:
-        with self._explaining(), _draft_in(held.folder.parent) as draft, suppress(FileNotFoundError):
-            held.folder.rename(draft / "files")
+        """At a stroke, and with no need for free space."""
+        with self._explaining(), suppress(FileNotFoundError):
+            shutil.rmtree(held.folder.rename(_draft_name(held.folder.parent)), ignore_errors=True)
 
     def make_folder(self, *names: str) -> Path:
         """Readable by all: the root's own mode decides who gets this far."""
@@ -131,9 +132,13 @@ class Store(NamedTuple):
             ) from None
 
 
+def _draft_name(folder: Path) -> Path:
+    return folder / f"{DRAFT_PREFIX}{os.urandom(8).hex()}"
+
+
 @contextmanager
 def _draft_in(folder: Path) -> Iterator[Path]:
-    draft = folder / f"{DRAFT_PREFIX}{os.urandom(8).hex()}"
+    draft = _draft_name(folder)
     draft.mkdir(0o700)
     try:
         yield draft

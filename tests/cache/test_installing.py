@@ -85,7 +85,7 @@ def test_build_publish_install_and_train(home, trained, cpu_cache, make_home, re
     for name, prefix in prefixes.items():
         run(*installer(name, "uninstall", prefix), *(pin.partition("==")[0] for pin in pins))
         left = [*lab.site_packages(prefix).glob("*dsprebuild*"), *prefix.glob("bin/dsprebuild*")]
-        assert {entry.name for entry in left} <= ({"dsprebuild_ops"} if name == "pip" else set())
+        assert left == []
         assert our_files(prefix) == {}
         assert torch_and_deepspeed(prefix) == before
 

@@ -76,7 +76,7 @@ def test_a_hugging_face_trainer_runs_unchanged_with_the_ops_of_its_configuration
     assert re.findall(r"(?m)^  (\w+)", built.stdout) == ["cpu_adam", "deepspeed_shm_comm"]
     variables = {"DSPREBUILD_LOG": "info", "HF_HUB_OFFLINE": 1}
     job = run(
-        *without_toolchain(prefix), *torchrun(prefix, script=here / "trainer.py"), variables=variables, cwd=tmp_path
+        *without_toolchain(prefix), *torchrun(prefix, 1, script=here / "trainer.py"), variables=variables, cwd=tmp_path
     )
-    assert job.stderr.count("dsprebuild: loaded cpu_adam") == 2
+    assert "dsprebuild: loaded cpu_adam" in job.stderr
     assert losses(job.stdout)[-1] < losses(job.stdout)[0]

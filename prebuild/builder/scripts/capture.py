@@ -106,9 +106,12 @@ def import_builders_alone(root: str, accelerator: str) -> Any:
     return importlib.import_module(f"{BUILDERS}.builder")
 
 
-def is_recognised(base: Any) -> bool:
+def is_recognised(base: Any, accelerator: str) -> bool:
+    from deepspeed.accelerator import get_accelerator
+
     seam = getattr(getattr(base, "OpBuilder", None), "jit_load", None)
-    return seam is not None and list(inspect.signature(seam).parameters) == ["self", "verbose"]
+    has_seam = seam is not None and list(inspect.signature(seam).parameters) == ["self", "verbose"]
+    return has_seam and get_accelerator()._name == accelerator
 
 
 def builder_classes() -> dict[str, Any]:
@@ -168,12 +171,12 @@ def in_own_process(work: Callable[[], Json]) -> Json:
 
 
 def survey(request: Json) -> Json:
-    os.environ.update(DS_ACCELERATOR=request["accelerator"], TORCH_EXTENSIONS_DIR=os.path.abspath("jit"))
+    os.environ["TORCH_EXTENSIONS_DIR"] = os.path.abspath("jit")
     fake_cutlass()
     pretence = Pretence(request["cuda"])
     pretence.install_in_torch()
     base = import_builders_alone(request["deepspeed"], request["accelerator"])
-    if not is_recognised(base):
+    if not is_recognised(base, request["accelerator"]):
         return {"recognised": False}
     classes = builder_classes()
     pretence.install_in_builders(base)
