@@ -56,7 +56,10 @@ def _cuda(scratch):
     ours = _ours(base, scratch, "--ops", "fused_adam,cpu_adam", "--arch", ARCHS).wall
     variables = {
         **_toolkit_for_stock(base, scratch / "toolkit"),
-        **{"DS_BUILD_FUSED_ADAM": 1, "DS_BUILD_CPU_ADAM": 1, "DS_ACCELERATOR": "cuda", "TORCH_CUDA_ARCH_LIST": ARCHS},
+        "DS_BUILD_FUSED_ADAM": 1,
+        "DS_BUILD_CPU_ADAM": 1,
+        "DS_ACCELERATOR": "cuda",
+        "TORCH_CUDA_ARCH_LIST": ARCHS,
         "PATH": f"{base}/bin:{os.environ['PATH']}",
     }
     wheel = ["wheel", "--no-deps", "--no-build-isolation", "--no-cache-dir", "-w", scratch / "stock"]

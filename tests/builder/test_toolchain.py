@@ -62,6 +62,14 @@ def test_auto_installs_torchs_nvcc_where_the_hosts_is_missing_or_another(host, c
     assert (toolkit.version, toolkit.is_managed) == ((12, 4), True)
 
 
+def test_a_suitable_nvcc_is_found_behind_another_on_the_path(tmp_path, host, chooser, monkeypatch):
+    host("11.8")
+    other = program(tmp_path / "other/bin/nvcc", "release 13.0, V13.0.1")
+    monkeypatch.delenv("CUDA_HOME")
+    monkeypatch.setenv("PATH", f"{other.parent}:{tmp_path}/cuda/bin")
+    assert chooser("auto", cuda="11.7").toolkit().version == (11, 8)
+
+
 def test_auto_takes_a_host_nvcc_that_suits(host, chooser):
     host("12.6")
     assert str(chooser("auto").toolkit()) == "nvcc 12.6.1 (system)"

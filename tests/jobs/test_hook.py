@@ -90,7 +90,8 @@ import deepspeed, deepspeed.env_report
 from deepspeed.ops.op_builder import AsyncIOBuilder
 print(AsyncIOBuilder().is_compatible(), deepspeed.ops.__compatible_ops__["async_io"])
 deepspeed.env_report.op_report()
-print(AsyncIOBuilder().load().aio_handle().get_queue_depth(), *{line for line in open("/proc/self/maps") if "libaio" in line})
+AsyncIOBuilder().load().aio_handle()
+print(*{line for line in open("/proc/self/maps") if "libaio" in line})
 """
     output = run(*without_toolchain(cpu_env), python, "-c", program).stdout
     assert "True True\n" in output

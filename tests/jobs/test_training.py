@@ -47,7 +47,10 @@ def test_the_deepspeed_launcher_needs_only_the_file_and_ignores_a_stale_lock(
 def test_all_ranks_give_one_miss_whose_command_cures_it(cpu_env, tmp_path):
     variables = {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-        **{"WORLD_SIZE": 4, "LOCAL_SIZE": 4, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()},
+        "WORLD_SIZE": 4,
+        "LOCAL_SIZE": 4,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": free_port(),
     }
     ranks = [
         start(cpu_env / "bin/python", TRAIN, variables=variables | {"RANK": rank, "LOCAL_RANK": rank})

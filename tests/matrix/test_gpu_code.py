@@ -17,7 +17,8 @@ import subprocess, torch
 from torch.utils import cpp_extension
 torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 1
 torch.cuda.get_device_capability = lambda device=0: (8, 0)
-cpp_extension._run_ninja_build = lambda folder, *_, **__: exit(subprocess.call(["ninja", "multi_tensor_adam.cuda.o"], cwd=folder))
+ninja = ["ninja", "multi_tensor_adam.cuda.o"]
+cpp_extension._run_ninja_build = lambda folder, *_, **__: exit(subprocess.call(ninja, cwd=folder))
 from deepspeed.ops.op_builder import FusedAdamBuilder
 FusedAdamBuilder().load()
 """

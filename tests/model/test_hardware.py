@@ -25,7 +25,9 @@ def test_archs_are_read_as_people_type_them(typed, meant):
     assert format_archs(parse_archs(typed)) == meant
 
 
-@pytest.mark.parametrize("typed", ["", ";", "8", "8.", "8.00", "1.0", "8.0b", "gfx90a", "8.0+SASS", "٨.٠", "7.0-8.0"])
+@pytest.mark.parametrize(
+    "typed", ["", ";", "8", "8.", "8.00", "1.0", "8.0b", "gfx90a", "8.0+SASS", "\u0668.\u0660", "7.0-8.0"]
+)
 def test_a_malformed_arch_is_refused(typed):
     with pytest.raises(UsageError, match="GPU arch"):
         parse_archs(typed)

@@ -114,7 +114,8 @@ def host_toolkits() -> list[Toolkit]:
     if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
         paths = [Path(home, "bin/nvcc").absolute()]
     else:
-        paths = [Path(os.path.abspath(path)) for path in [shutil.which("nvcc")] if path]
+        paths = [Path(folder, "nvcc").absolute() for folder in os.get_exec_path()]
         paths += sorted(Path("/usr/local").glob("cuda*/bin/nvcc"))
-    toolkits = [found for path in paths if (found := toolkit_at(path))]
-    return list({toolkit.headers.resolve(): toolkit for toolkit in toolkits}.values())
+    toolkits = [found for path in paths if os.path.isfile(path) and (found := toolkit_at(path))]
+    first = {toolkit.headers.resolve(): toolkit for toolkit in reversed(toolkits)}
+    return list(dict.fromkeys(toolkit for toolkit in toolkits if toolkit in first.values()))
