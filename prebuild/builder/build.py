@@ -115,6 +115,7 @@ class Build:
         toolchain, toolkit_problem = self._toolchain(parts)
         conda = None if self._order.toolchain == "system" else self._conda
         supplies = Supplies(self._order.installation, toolchain, self._survey.python_headers, conda)
+        self._workshop.copy_sources({file: each for part in parts for file, each in part.source_digests.items()})
         graph = Graph(self._workshop, toolchain, supplies.python_headers)
         queued = []
         for part in parts:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..errors import UsageError
-from ..model.gpu import Arch, why_cuda_cannot_build
+from ..model.gpu import Arch, buildable_for, why_cuda_cannot_build
 from ..model.target import Target
 from ..model.words import parse_version
 from ..node.catalog import Request
@@ -27,9 +27,12 @@ class Order(NamedTuple):
 def check_order(order: Order) -> None:
     order.installation.require_support(order.accelerator)
     environment = order.installation.environment
+    cuda = parse_version(environment.cuda)
     for arch in order.archs:
-        if reason := why_cuda_cannot_build(parse_version(environment.cuda), arch):
+        if reason := why_cuda_cannot_build(cuda, arch):
+            other = buildable_for(cuda, arch)
+            advice = f"Build arch {other}, whose code runs there" if other else "Leave that arch out"
             raise UsageError(
                 f"torch {environment.torch} uses CUDA {environment.cuda}, and {reason}. "
-                "Leave that arch out, or use a torch that was built with such a CUDA."
+                f"{advice}, or use a torch that was built with such a CUDA."
             )

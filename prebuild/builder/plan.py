@@ -31,12 +31,15 @@ class Part(NamedTuple):
         return self.recipe.op
 
     @property
+    def source_digests(self) -> dict[str, str]:
+        return {file: self.identity.inputs[file] for file in self.recipe.source_files}
+
+    @property
     def recipe_digest(self) -> str:
         """Leaves out the builder's files: a release that changes only those gives the same binary."""
         recipe = self.recipe
-        contents = {file: self.identity.inputs[file] for file in recipe.source_files}
         order = [source.path for source in recipe.sources]
-        return fingerprint([order, contents, recipe.cxx_flags, recipe.nvcc_flags, recipe.link_flags])
+        return fingerprint([order, self.source_digests, recipe.cxx_flags, recipe.nvcc_flags, recipe.link_flags])
 
     @property
     def hardware(self) -> str:
@@ -111,7 +114,7 @@ class Planner:
             if (
                 needs.cpu_level in (None, target.cpu_level)
                 and (not needs.gpu_code or all(_has(record, arch) for arch in target.gpus))
-                and (len(target.gpus) > 1 or not manifest.provenance.mixed)
+                and (not manifest.provenance.mixed or min(target.gpus).cubin == needs.cubins[0])
                 and not any(identity_misfits(want, self._host, manifest.identity))
             ):
                 return record

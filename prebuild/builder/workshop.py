@@ -4,10 +4,11 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ..cache.contents import content_of
 from ..cache.locks import best_effort_lock
 from ..errors import BuildError, DiskError
 from ..model.document import fingerprint
@@ -57,10 +58,20 @@ class Workshop:
     def fresh_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch()))
 
+    def copy_sources(self, inputs: Mapping[str, str]) -> None:
+        """Compilers read a copy that has the planned digests, so an upgrade meanwhile can't mislabel a binary."""
+        copy = self.scratch() / "deepspeed"
+        shutil.copytree(
+            self._installation.deepspeed, copy, ignore=shutil.ignore_patterns("*.py", "__pycache__", "*.so")
+        )
+        self.link("deepspeed", copy)
+        for file, digest in inputs.items():
+            if not (copy / file).is_file() or content_of(copy / file).sha256 != digest:
+                raise BuildError(f"deepspeed/{file} changed after the build was planned. Run the command again.")
+
     def link_roots(self, toolchain: Toolchain, python_headers: Path) -> list[str]:
         """Make the roots that recipes name. Returns the include folders that every compile needs besides."""
         installation = self._installation
-        self.link("deepspeed", installation.deepspeed)
         self.link("torch", installation.torch)
         self.link("site", installation.torch.parent)
         self.link("python", python_headers)

@@ -8,10 +8,10 @@ import click
 
 from ..errors import DsprebuildError, UsageError, needing_extra
 from ..model.cpu import level_name
-from ..model.gpu import format_archs, parse_archs
+from ..model.gpu import buildable_for, format_archs, parse_archs
 from ..model.target import Target, combine
-from ..model.words import count
-from ..node.catalog import resolve_request
+from ..model.words import count, parse_version
+from ..node.catalog import resolve_request, unasked_ops
 from ..node.cpuid import cpu_level
 from ..node.gpus import find_gpus
 from ..settings import Settings
@@ -90,7 +90,16 @@ def build(
         print_json(**report)
     else:
         print_outcome(outcome, report["install"], dry_run=dry_run)
+        _warn_of_unasked(order, scope.settings)
     raise SystemExit(not outcome.succeeded)
+
+
+def _warn_of_unasked(order: "Order", settings: Settings) -> None:
+    from ..cache.reader import Cache
+
+    for op in unasked_ops(order.installation, order.accelerator):
+        if op not in order.request.ops and op not in Cache.open(settings).ops(order.installation.environment.key):
+            say(f"Warning: DeepSpeed loads {op} in every job, and the cache lacks it. Add it to --ops.")
 
 
 def _targets(scope: options.Scope) -> tuple[Target, ...]:
@@ -104,13 +113,15 @@ def _targets(scope: options.Scope) -> tuple[Target, ...]:
             except UsageError as error:
                 raise UsageError(f"TORCH_CUDA_ARCH_LIST: {error}") from None
         else:
-            archs, mixed = find_gpus().archs, True
+            cuda = parse_version(scope.installation.environment.cuda)
+            archs, mixed = tuple(sorted({buildable_for(cuda, gpu) or gpu for gpu in find_gpus().archs})), True
         if not archs:
             raise UsageError(
                 "No GPU is visible here, so say which to build for, as in --arch '7.0;7.5;8.0' or --arch A100. "
                 "For nodes without GPUs, use --accelerator cpu."
             )
-    return combine(levels, archs, mixed=mixed)
+    # A rank on a mixed node may be shown just one of its GPUs.
+    return tuple(dict.fromkeys(combine(levels, archs) + combine(levels, archs, mixed=mixed)))
 
 
 def _run_on_cluster(order: "Order", settings: Settings, sbatch: dict[str, str]) -> "Outcome":
@@ -177,8 +188,8 @@ def print_outcome(outcome: "Outcome", install: str | None, *, dry_run: bool) -> 
         click.echo(table(sorted(rows), indent="  "))
     elif outcome.succeeded:
         click.echo(f"Nothing to compile: the cache has {count(len(outcome.plan.cached), 'build')} for this.")
-    if install:
-        click.echo(f"Nodes that read this cache need nothing more. To put the ops into an environment:\n{install}")
+    if install and outcome.succeeded:
+        click.echo(f"Jobs now find them in the cache. To put them into an environment instead:\n{install}")
     for refusal in outcome.plan.refusals:
         say("Error: " * refusal.is_error + refusal_line(refusal))
     for part, reason in outcome.failures:

@@ -1,12 +1,14 @@
 """`dsprebuild doctor`."""
 
+import os
+import stat
 import textwrap
 from typing import BinaryIO
 
 import click
 
 from . import options
-from .output import print_json, table
+from .output import print_json, say, table
 
 
 @click.command()
@@ -50,9 +52,12 @@ def _check_up(python: str | None, flags: dict[str, str | None], as_json: bool) -
         settings = {name: {"value": value, "origin": origin} for name, value, origin in checkup.settings}
         print_json(settings=settings, findings=[finding._asdict() for finding in checkup.findings])
     else:
-        click.echo(table([("SETTING", "VALUE", "FROM"), *checkup.settings]) + "\n")
+        if checkup.settings:
+            click.echo(table([("SETTING", "VALUE", "FROM"), *checkup.settings]) + "\n")
         for finding in checkup.findings:
             click.echo(f"{finding.level.value:<9}{finding.topic}: {finding.text}")
             if finding.fix:
                 click.echo(textwrap.indent(finding.fix, " " * 11))
+        if stat.S_ISFIFO(os.fstat(0).st_mode):
+            say("Standard input was not read. To diagnose a log that is piped in, add `--log -`.")
     raise SystemExit(not checkup.is_healthy)

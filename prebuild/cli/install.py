@@ -1,15 +1,16 @@
 """`dsprebuild pin` and `dsprebuild init`: the two ways to connect an environment to its ops."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ..errors import MissError
+from ..errors import MissError, UsageError
 from ..model.selection import Want
 from ..node.installation import Installation
-from ..settings import environment_file, load_settings
+from ..settings import Settings, config_files, environment_file, merge_settings
 from . import options
 from .node import supplies_for
 from .output import print_json, say
@@ -70,13 +71,34 @@ def init(python: str | None, file: Path | None, **flags: str | None) -> None:
       dsprebuild init --cache /shared/ops
       dsprebuild init --python /opt/train/bin/python --cache s3://bucket/ops --trusted-keys site.pub
     """
+    from ..cache.storage.location import without_credentials
     from ..settings.editing import write_settings
 
     installation = Installation.probe(python) if python else None
     prefix = installation.prefix if installation else Path(sys.prefix)
     file = file or environment_file(prefix)
     given = {name: value for name, value in flags.items() if value is not None}
-    write_settings(file, given, default_cache=load_settings(prefix).cache)
+    settings = _checked(given, file, prefix)
+    write_settings(file, given, default_cache=without_credentials(settings.cache))
+    if (cache := given.get("cache")) and cache != without_credentials(cache):
+        say(f"Warning: whoever can read {file} can now read the credentials in the cache's URL.")
     click.echo(file)
     if installation and not installation.has_hook:
         say(f"{installation.python} does not have dsprebuild yet. Install it there: that adds the hook.")
+
+
+def _checked(given: dict[str, str], file: Path, prefix: Path) -> Settings:
+    """The settings as they will be. What would break every job is refused now."""
+    from ..cache.storage import open_storage
+    from ..settings.keys import read_trusted_keys
+
+    others = [each for each in config_files(prefix) if each.absolute() != file.absolute()]
+    try:
+        settings = merge_settings(given, os.environ, [file, *others])
+    except UsageError:  # the file is new, or this is its repair
+        settings = merge_settings(given, os.environ, others)
+    if "trusted_keys" in given:
+        read_trusted_keys(settings.trusted_keys)
+    if "cache" in given and not settings.cache.startswith("s3://"):  # that would look for credentials
+        open_storage(settings)
+    return settings

@@ -9,6 +9,7 @@ from ..model.target import combine
 from ..node.catalog import training_ops
 from ..node.coverage import Answer, fetch_ops, look_up, usual_ops
 from ..node.facts import Description, Node
+from ..node.miss import NO_GPU, merged_cures
 from ..node.supply import Supply
 from ..settings.keys import read_trusted_keys
 from . import options
@@ -48,6 +49,8 @@ def status(fleet: Path | None, as_json: bool, **given: Any) -> None:
         unbuilt = [op for op in training_ops(scope.installation, scope.accelerator) if op not in ops]
         if unbuilt and not scope.request:
             say(f"Not built, so a job that needs one would fail: {', '.join(unbuilt)}")
+        if scope.accelerator == "cuda" and not supplies[0].node.gpus:
+            say(NO_GPU)
     _report(answers, as_json)
 
 
@@ -94,7 +97,7 @@ def _report(answers: list[Answer], as_json: bool) -> None:
         print_json(ops=[answer_json(answer) for answer in answers])
     elif answers:
         click.echo(table([("OP", "NODE", "RESULT", "DETAILS"), *map(_row, answers)]))
-        for cure in dict.fromkeys(answer.cure for answer in answers if answer.cure):
+        for cure in merged_cures(answer.cure for answer in answers):
             say(cure)
     raise SystemExit(not all(answer.artifact for answer in answers))
 

@@ -11,9 +11,10 @@ from ..errors import UsageError
 from ..model.cpu import parse_levels
 from ..model.gpu import Arch, parse_archs
 from ..model.target import ACCELERATORS
-from ..node.catalog import Request, resolve_request
+from ..node.catalog import Request, available_ops, resolve_request
 from ..node.installation import Installation
 from ..settings import Settings, load_settings
+from .output import say
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -33,7 +34,9 @@ store = click.option("--store", metavar="DIR", help="Where this node keeps unpac
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 ops = together(
     click.option("--ops", metavar="LIST", multiple=True, help="Op names such as fused_adam,cpu_adam, or all."),
-    click.option("--from-config", metavar="FILE", help="Take the ops that this DeepSpeed configuration needs."),
+    click.option(
+        "--from-config", metavar="FILE", multiple=True, help="Take the ops that this DeepSpeed configuration needs."
+    ),
     click.option(
         "--accelerator",
         type=click.Choice(ACCELERATORS, case_sensitive=False),
@@ -64,7 +67,7 @@ def scope_of(
     python: str | None,
     cache: str | None,
     ops: tuple[str, ...],
-    from_config: str | None,
+    from_config: tuple[str, ...] | None,
     accelerator: str | None,
     store: str | None = None,
     arch: tuple[str, ...] = (),
@@ -79,10 +82,22 @@ def scope_of(
     accelerator = accelerator or ("cuda" if archs else installation.default_accelerator)
     installation.require_support(accelerator)
     request = None
-    if ops or from_config is not None:
-        request = resolve_request(installation, accelerator, " ".join(ops) if ops else None, from_config)
+    if ops or from_config:
+        implied = _implied_ops(from_config, installation, accelerator) if from_config else None
+        request = resolve_request(installation, accelerator, " ".join(ops) if ops else None, implied)
     settings = load_settings(installation.prefix, cache=cache, store=store)
     return Scope(installation, settings, accelerator, request, archs, levels, mixed)
+
+
+def _implied_ops(configs: tuple[str, ...], installation: Installation, accelerator: str) -> set[str]:
+    from ..node.ds_config import ops_of, read_config
+
+    implied = {op for config in configs for op in ops_of(read_config(config), installation.deepspeed_version)}
+    needs = ", ".join(sorted(implied)) or "no op"
+    say(f"The configuration needs {needs}. If your script creates an optimizer of DeepSpeed's, add its op with --ops.")
+    if lacking := implied.difference(available_ops(installation, accelerator)):
+        say(f"Warning: this DeepSpeed has no {', '.join(sorted(lacking))} on the {accelerator} accelerator.")
+    return implied
 
 
 def settings_of(python: str | None, **flags: object) -> Settings:

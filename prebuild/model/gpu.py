@@ -57,6 +57,7 @@ _CUDA_RANGE: dict[str, tuple[Version, Version | None]] = {
     **dict.fromkeys(["10.3", "10.3a", "12.1", "12.1a"], ((12, 9), None)),
     **dict.fromkeys(["11.0", "11.0a"], ((13, 0), None)),
 }
+_EMBEDDED = ("5.3", "6.2", "7.2", "8.7", "8.8", "10.1")  # their code is for those systems alone
 
 # Products, and the family names that TORCH_CUDA_ARCH_LIST may hold.
 _NAMES = {
@@ -79,7 +80,7 @@ _NAMES = {
 
 def parse_archs(text: str) -> tuple[Arch, ...]:
     """Read a list such as `7.0;sm_75, A100 9.0a 12.0+PTX`. The result is sorted, each arch once."""
-    words = split_list(re.sub(r"\s*\+\s*", "+", text))
+    words = split_list(re.sub(r"(?i)\b(nvidia|geforce|tesla)\b|(?<=rtx) +(?=\d)|\s+(?=\+)|(?<=\+)\s+", "", text))
     if not words:
         raise UsageError("The list of GPU archs is empty. Name some, as in --arch '7.0;7.5;8.0'.")
     archs = {arch for word in words for arch in _parse_word(word)}
@@ -88,7 +89,8 @@ def parse_archs(text: str) -> tuple[Arch, ...]:
 
 def _parse_word(word: str) -> list[Arch]:
     name = word.lower().removesuffix("+ptx")
-    spellings = next((archs for archs, names in _NAMES.items() if name in names.split()), name)
+    model = name.partition("-")[0]  # nvidia-smi says A100-SXM4-80GB
+    spellings = next((archs for archs, names in _NAMES.items() if model in names.split()), name)
     archs = []
     for spelling in spellings.split():
         found = re.fullmatch(r"(?:sm_?|compute_)?([1-9][0-9]?)\.?([0-9])(a?)", spelling)
@@ -103,6 +105,13 @@ def _parse_word(word: str) -> list[Arch]:
 
 def format_archs(archs: Iterable[Arch]) -> str:
     return ";".join(map(str, archs))
+
+
+def buildable_for(cuda: Version, gpu: Arch) -> Arch | None:
+    """The newest arch that this CUDA builds and whose code runs on `gpu`: 8.6 for an 8.9 under CUDA 11.7."""
+    archs = (Arch(gpu.major, minor) for minor in range(gpu.minor, -1, -1))
+    archs = (arch for arch in archs if arch == gpu or str(arch) not in _EMBEDDED)
+    return next((arch for arch in archs if not why_cuda_cannot_build(cuda, arch)), None)
 
 
 def why_cuda_cannot_build(cuda: Version, arch: Arch) -> str | None:

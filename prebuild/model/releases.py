@@ -27,6 +27,11 @@ def loaded_in_every_run(release: str) -> tuple[str, ...]:
     return ("utils",) if _before(release, "0.9.5") else ("deepspeed_shm_comm",)
 
 
+def loaded_by_partial_offload(release: str) -> tuple[str, ...]:
+    """For the share of the optimizer that stays on the accelerator. Later releases take torch's Adam."""
+    return ("fused_adam",) if _before(release, "0.13.5") else ()
+
+
 def probes_at_install(release: str) -> bool:
     """Whether `__compatible_ops__` holds what was true on the machine that installed DeepSpeed."""
     return _before(release, "0.14.1")

@@ -79,13 +79,16 @@ def select(want: Want, node: Facts, artifacts: Iterable[Artifact]) -> Selection:
             choice = artifact
             break
         rejections.append(Rejection(artifact, Obstacle.TRUST, reason))
-    rejections.sort(key=lambda rejection: rejection.obstacle, reverse=True)
+    rejections.sort(key=lambda each: (-each.obstacle, each.artifact.manifest.requirements.cpu_level or 0))
     return Selection(choice, rejections)
 
 
 def _misfits(want: Want, node: Facts, artifact: Artifact) -> Iterator[tuple[Obstacle, str]]:
     yield from identity_misfits(want, node, artifact.manifest.identity)
-    yield from _unmet(artifact.manifest.requirements, node)
+    needs = artifact.manifest.requirements
+    if artifact.manifest.provenance.mixed and node.gpus and any(min(node.gpus) >= each for each in needs.cubins[1:2]):
+        yield Obstacle.GPU, f"it is for nodes that also have arch {needs.cubins[0]}, and lacks newer GPUs' features"
+    yield from _unmet(needs, node)
 
 
 _FIELD_LABELS = {

@@ -5,12 +5,12 @@ ask, and the version matrix checks that both agree.
 """
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import UsageError
 from ..model import ops, releases
-from .ds_config import ops_of, read_config
 from .installation import Installation
 
 
@@ -23,25 +23,30 @@ class Request(NamedTuple):
 
 
 def resolve_request(
-    installation: Installation, accelerator: str, text: str | None, config: str | None = None
+    installation: Installation, accelerator: str, text: str | None, implied: Collection[str] | None = None
 ) -> Request:
-    """What `--ops` and `--from-config` mean here. Without either, the training set."""
-    if text is None and config is None:
+    """What `--ops` means here, with the ops that configurations imply. Without either, the training set."""
+    if text is None and implied is None:
         return Request(tuple(training_ops(installation, accelerator)))
     available = available_ops(installation, accelerator)
     owner = f"DeepSpeed {installation.deepspeed_version} on the {accelerator} accelerator"
     names = [] if text is None else ops.parse_ops(text, available, owner)
-    if config is not None:
-        needed = {*ops_of(read_config(config)), *releases.loaded_in_every_run(installation.deepspeed_version)}
-        names += sorted(needed.intersection(available).difference(names))
+    if implied is not None:
+        names += sorted({*implied, *unasked_ops(installation, accelerator)}.intersection(available).difference(names))
     named = frozenset(names) - {ops.ALL}
     return Request(tuple(available if ops.ALL in names else names), named, ops.ALL in names)
 
 
+def unasked_ops(installation: Installation, accelerator: str) -> list[str]:
+    """Those that `deepspeed.initialize` loads whatever the configuration says."""
+    available = available_ops(installation, accelerator)
+    return [op for op in releases.loaded_in_every_run(installation.deepspeed_version) if op in available]
+
+
 def training_ops(installation: Installation, accelerator: str) -> list[str]:
     """The optimizers, `async_io`, and what they or `deepspeed.initialize` load unasked."""
-    wanted = {*ops.TRAINING, *releases.loaded_in_every_run(installation.deepspeed_version)}
-    return sorted(wanted.intersection(available_ops(installation, accelerator)))
+    optimizers = set(ops.TRAINING).intersection(available_ops(installation, accelerator))
+    return sorted({*optimizers, *unasked_ops(installation, accelerator)})
 
 
 def available_ops(installation: Installation, accelerator: str) -> list[str]:

@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError, needing_extra
+from ..model import releases
 from ..settings.textfile import read_text
 
 _AUTO = "auto"
+_USUAL_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "optimizer", "fp16", "bf16")
 
 # An optimizer's op on the accelerator, and with offload.
 _OPTIMIZERS = {
@@ -54,9 +56,18 @@ def read_config(source: str) -> dict[str, Any]:
         raise UsageError(f"{source[:200]} is nested too deeply to be a DeepSpeed configuration.") from None
     except (ValueError, IndexError, OverflowError) as error:
         raise UsageError(f"DeepSpeed could not read {source[:200]}: {error}. Correct the file.") from None
-    if not isinstance(config, dict) or not config:
-        raise UsageError(f"{source[:200]} is not a DeepSpeed configuration: it must hold an object with keys.")
-    return config
+    keys = set(config) if isinstance(config, dict) else set()
+    if keys & {"deepspeed_config", "compute_environment"}:
+        raise UsageError(
+            f"{source[:200]} is accelerate's configuration, not DeepSpeed's. Give the file that its "
+            "deepspeed_config_file names, or name the ops: --ops cpu_adam with offload, else fused_adam."
+        )
+    if not keys & {*_USUAL_KEYS, *(path.partition(".")[0] for path in _SWITCHES)}:
+        raise UsageError(
+            f"{source[:200]} is not a DeepSpeed configuration: it must hold an object with a key such as "
+            "train_batch_size, optimizer or zero_optimization."
+        )
+    return dict(config)
 
 
 def _decoded(source: str) -> str | None:
@@ -67,7 +78,7 @@ def _decoded(source: str) -> str | None:
     return None
 
 
-def ops_of(config: dict[str, Any]) -> set[str]:
+def ops_of(config: dict[str, Any], release: str) -> set[str]:
     def value(path: str) -> Any:
         found: Any = config
         for key in path.split("."):
@@ -81,7 +92,7 @@ def ops_of(config: dict[str, Any]) -> set[str]:
     if value("zero_optimization.reflow") is not None:
         ops |= {f"reflow_{op}" for op in ops & {"cpu_adam", "cpu_lion"}}
     if value("zero_optimization.offload_optimizer.ratio") not in (None, 1) and "cpu_adam" in ops:
-        ops.add("fused_adam")  # for the share that stays on the accelerator
+        ops.update(releases.loaded_by_partial_offload(release))
     if "nvme" in devices or _AUTO in devices:
         ops.add("async_io")
     if str(value("checkpoint.writer.type")).lower() == "fast":

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..errors import UsageError
 from ..model import releases
-from ..model.document import fingerprint
+from ..model.document import fingerprint, typed
 from ..model.manifest import Environment
 from ..model.target import ACCELERATORS
 from ..model.wheel import HOOK_FILE
@@ -23,8 +23,9 @@ _TORCH_CUDA_LIBRARIES = ("libc10_cuda.so", "libtorch_cuda.so")
 
 # Runs in the target's Python, which needs nothing of ours.
 _PROBE = """
-import importlib.machinery, importlib.util, json, os, sys
-sys.path[:] = filter(None, sys.path)
+import sys
+sys.path[:] = filter(None, sys.path)  # before any import that the current folder could satisfy
+import importlib.machinery, importlib.util, json, os
 def folder(name):
     spec = importlib.util.find_spec(name)
     return spec and spec.origin and os.path.dirname(spec.origin)
@@ -60,7 +61,7 @@ class Installation(NamedTuple):
         """The environment of a Python, or of its folder; ours if there is none."""
         import subprocess
 
-        if python is None:
+        if not python:
             return cls.current()
         python = os.path.expanduser(python)
         if os.path.isdir(python):
@@ -69,8 +70,9 @@ class Installation(NamedTuple):
             output = subprocess.run(
                 [python, "-c", _PROBE], stdin=subprocess.DEVNULL, capture_output=True, timeout=60, check=True
             ).stdout
-            found = json.loads(output.splitlines()[-1])
-        except (OSError, subprocess.SubprocessError, ValueError, IndexError) as error:
+            found = typed(json.loads(output.splitlines()[-1]), dict)
+            typed(found["suffix"], str)
+        except (OSError, subprocess.SubprocessError, ValueError, LookupError, TypeError) as error:
             reason = error.strerror if isinstance(error, OSError) else "it does not behave as a Python 3"
             raise UsageError(
                 f"Cannot run {python}: {reason}. Give --python the interpreter of your training "

@@ -1,20 +1,27 @@
 """Saying why nothing fits, and the command that cures it. Every rank of a job gets the same words."""
 
 import difflib
+import re
 import shlex
 import shutil
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 
 from ..cache.reader import Cache
 from ..errors import CorruptError, DsprebuildError, MissError, UntrustedError
 from ..model.cpu import level_name
-from ..model.gpu import Arch, format_archs
+from ..model.gpu import Arch, buildable_for, format_archs, why_cuda_cannot_build
 from ..model.manifest import Artifact
 from ..model.selection import Obstacle, Rejection, Want, select
+from ..model.words import parse_version
 from .catalog import training_ops
 from .facts import Node
 
+NO_GPU = (
+    "No GPU is visible here, so any arch counts as a hit: name your nodes' with --arch. "
+    "A job on this very node would use the ops of --accelerator cpu."
+)
 _ENVIRONMENTS_TO_TRY = 5
 
 
@@ -24,7 +31,7 @@ def explain_miss(want: Want, node: Node, cache: Cache, nearby: list[Artifact], r
     nearest = rejections[0] if rejections else None
     # A job that finds nothing at all would only miss its next op next.
     is_first = not cache.ops(node.environment.key) and want.op in training_ops(node.installation, want.accelerator)
-    arguments = build_arguments(want, node, str(cache), nearest)
+    arguments = _build_arguments(want, node, str(cache), nearest)
     command = shlex.join([*_program(), *arguments, *([] if is_first else ["--ops", want.op])])
     if nearest and nearest.obstacle is Obstacle.TRUST:
         return UntrustedError(
@@ -38,10 +45,7 @@ def explain_miss(want: Want, node: Node, cache: Cache, nearby: list[Artifact], r
     else:
         reason = "the cache is empty or does not exist; if your ops are elsewhere, set DSPREBUILD_CACHE"
     reason += f" ({revoked} revoked)" if revoked else ""
-    if nearest and nearest.obstacle is Obstacle.LIBRARY:
-        cure = "Install that library on this node, or add its folder to LD_LIBRARY_PATH."
-    else:
-        cure = f"Build it once, on any machine with this environment:\n  {command}"
+    cure = _cure(want, node, nearest, command)
     message = (
         f"No prebuilt {want.op} fits this node.\n"
         f"  node:  {node.installation}, {want.accelerator} accelerator, {node.hardware(want.accelerator)}\n"
@@ -51,13 +55,36 @@ def explain_miss(want: Want, node: Node, cache: Cache, nearby: list[Artifact], r
     return MissError(message, reason, arguments, cure)
 
 
-def build_arguments(want: Want, node: Node, cache: str, nearest: Rejection | None) -> list[str]:
+def merged_cures(cures: Iterable[str]) -> list[str]:
+    """One command for all the ops that the same command, less `--ops`, would build."""
+    ops: dict[str, list[str]] = {}
+    for cure in filter(None, cures):
+        found = re.fullmatch(r"(?s)(.*?)(?: --ops (\w+))?", cure)
+        assert found
+        ops.setdefault(found[1], []).extend(filter(None, [found[2]]))
+    return [f"{start} --ops {','.join(dict.fromkeys(names))}" if names else start for start, names in ops.items()]
+
+
+def _cure(want: Want, node: Node, nearest: Rejection | None, command: str) -> str:
+    if nearest and nearest.obstacle is Obstacle.LIBRARY:
+        return "Install that library on this node, or add its folder to LD_LIBRARY_PATH."
+    cuda, is_cuda = parse_version(node.environment.cuda), want.accelerator == "cuda"
+    for gpu in node.gpus if is_cuda else ():
+        if not buildable_for(cuda, gpu):
+            return f"This torch's {why_cuda_cannot_build(cuda, gpu)}. Use a torch that was built with such a CUDA."
+    guess = " (no GPU is visible, so --arch is a guess)" if is_cuda and not node.gpus else ""
+    return f"Build it once, on any machine with this environment{guess}:\n  {command}"
+
+
+def _build_arguments(want: Want, node: Node, cache: str, nearest: Rejection | None) -> list[str]:
     """For this very node, less the ops."""
     arguments = ["build", "--python", node.installation.python, "--cache", cache]
     arguments += ["--accelerator", want.accelerator, "--cpu", level_name(node.cpu_level)]
     if want.accelerator == "cuda":
         # With no GPU in sight any arch will load, and every CUDA builds 8.0.
-        arguments += ["--arch", format_archs(node.gpus or [Arch(8, 0)]), *["--mixed"] * (len(node.gpus) > 1)]
+        cuda = parse_version(node.environment.cuda)
+        archs = sorted({buildable_for(cuda, gpu) or gpu for gpu in node.gpus}) or [Arch(8, 0)]
+        arguments += ["--arch", format_archs(archs), *["--mixed"] * (len(archs) > 1)]
     if nearest and nearest.obstacle is Obstacle.SYMBOLS:
         arguments += ["--toolchain", "managed"]
     return arguments

@@ -102,7 +102,12 @@ def config_files(prefix: Path | None) -> list[Path]:
     named = os.environ.get("DSPREBUILD_CONFIG")
     usual = [environment_file(prefix)] if prefix else []
     usual += [user_folder("XDG_CONFIG_HOME", ".config") / "config.toml", SITE_FILE]
-    return ([Path(named)] if named else []) + [file for file in usual if os.path.exists(file)]
+    return ([Path(named)] if named else []) + [file for file in usual if _is_there(file)]
+
+
+def _is_there(file: Path) -> bool:
+    """A site's folder that we may not enter is an error to report: it may hold trusted keys."""
+    return os.path.exists(file) or (file == SITE_FILE and file.parent.is_dir() and not os.access(file.parent, os.X_OK))
 
 
 def user_folder(variable: str, default: str) -> Path:

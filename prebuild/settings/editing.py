@@ -27,10 +27,13 @@ def write_settings(file: Path, flags: Mapping[str, str], default_cache: str) -> 
         text = _with_line(text, name, f"{name} = {toml_value(value)}")
     draft = file.with_name(f".{file.name}.{os.getpid()}")
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
+        # Whatever the umask: a job that can't read the file would go without its cache and its trusted keys.
+        for folder in [folder for folder in reversed(file.absolute().parents) if not folder.exists()]:
+            folder.mkdir()
+            folder.chmod(0o755)
+        draft.touch(0o600)
         draft.write_text(text, "utf-8")
-        if file.exists():
-            draft.chmod(file.stat().st_mode)
+        draft.chmod(file.stat().st_mode if file.exists() else 0o644)
         if not _keeps(draft, {name: value for name, value in expected.items() if name not in changes}):
             raise UsageError(f"{file} is written in a way that `init` can't change safely. Edit it by hand.")
         draft.replace(file.resolve())

@@ -1,6 +1,7 @@
 """One parser for each kind of setting. Each takes text or a TOML value, and the folder it is relative to."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def token(value: object, base: Path) -> str:
 
 
 def path(value: object, base: Path) -> Path:
-    return Path(os.path.abspath(base / os.path.expanduser(text(value, base))))
+    return Path(os.path.abspath(base / os.path.expanduser(os.path.expandvars(text(value, base)))))
 
 
 def node_path(value: object, base: Path) -> Path:
@@ -45,6 +46,8 @@ def paths(value: object, base: Path) -> tuple[Path, ...]:
 def location(value: object, base: Path) -> str:
     """A URL as it is, and a directory as an absolute path."""
     given = text(value, base)
+    if re.match(r"(?i)(s3|https?|file):(?!//)", given):
+        raise ValueError("needs two slashes after the colon, as in s3://BUCKET/PREFIX.")
     return given if "://" in given else str(path(given, base))
 
 
@@ -73,3 +76,8 @@ def choice(*valid: str) -> Parser:
         return word
 
     return parse
+
+
+def shown_channel(channel: str) -> str:
+    """A conda channel, whose token goes into its path as well as before its host."""
+    return re.sub(r"://.*@", "://", re.sub(r"/t/[^/]+", "/t/***", channel)).partition("?")[0]

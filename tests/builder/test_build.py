@@ -93,6 +93,18 @@ def test_two_runs_at_once_both_succeed(toy_env, tmp_path):
     assert len(list((tmp_path / "cache/manifests").rglob("*.json"))) == 1
 
 
+def test_a_source_that_changes_after_planning_is_not_published_under_its_old_digest(toy_env, tmp_path):
+    compiler = tmp_path / "g++"
+    compiler.write_text(f"#!/bin/sh\necho '#define ANSWER 44' > {toy.header(toy_env)}\nexec g++ \"$@\"")
+    compiler.chmod(0o755)
+    process = dsprebuild(*arguments(toy_env, "--toolchain", "system"), variables={"CXX": compiler}, status=1)
+    assert "toy.h changed after the build was planned" in process.stderr
+
+
+def as_on_a_terminal():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell makes its background jobs ignore it
+
+
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_build_keeps_what_was_finished(toy_env, tmp_path, monkeypatch, blow):
     compiler, gate = tmp_path / "g++", tmp_path / "gate"
@@ -103,7 +115,7 @@ def test_an_interrupted_build_keeps_what_was_finished(toy_env, tmp_path, monkeyp
     monkeypatch.setenv("CXX", str(compiler))
     monkeypatch.setenv("DSPREBUILD_BUILD_DIR", str(tmp_path / "build"))
     command = arguments(toy_env, "--toolchain", "system")
-    with start(*DSPREBUILD, *command, stdout=subprocess.DEVNULL) as process:
+    with start(*DSPREBUILD, *command, stdout=subprocess.DEVNULL, preexec_fn=as_on_a_terminal) as process:
         assert any("compile toy.cpp" in line for line in process.stderr)
         os.kill(process.pid, blow)
         assert "Traceback" not in process.stderr.read()

@@ -59,7 +59,7 @@ def test_a_build_that_merely_runs_there_does_not_count(plan):
 def test_a_mixed_node_gets_one_binary(plan):
     [part] = plan("7.5;8.0", make_artifact(arch="7.5"), make_artifact(arch="8.0"), mixed=True).parts
     assert (part.hardware, part.mixed) == ("GPU 7.5;8.0", True)
-    assert not plan("8.0;9.0", mixed=True).parts[0].mixed
+    assert not plan("8.0;9.0", make_artifact(arch="7.0;8.0;9.0", mixed=True), mixed=True).parts[0].mixed
 
 
 def test_asking_for_the_managed_toolchain_replaces_a_less_portable_build(plan):

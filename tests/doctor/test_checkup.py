@@ -62,7 +62,10 @@ def test_a_noexec_store(tmp_path):
 
 
 def test_no_secret_is_shown():
-    variables = {"DSPREBUILD_TOKEN": "hunter2", "DSPREBUILD_CONDA_CHANNEL": "https://me:hunter2@127.0.0.1/mirror"}
+    variables = {
+        "DSPREBUILD_TOKEN": "hunter2",
+        "DSPREBUILD_CONDA_CHANNEL": "https://me:hunter2@127.0.0.1/t/hunter2/mirror",
+    }
     process = dsprebuild("doctor", "--cache", "http://me:hunter2@127.0.0.1:9/ops", variables=variables, status=1)
     assert "http://127.0.0.1:9/ops is unreachable" in process.stdout
     assert "hunter2" not in process.stdout + process.stderr

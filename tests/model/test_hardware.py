@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from dsprebuild.errors import UsageError
 from dsprebuild.model.cpu import features_of, level_of, parse_levels
-from dsprebuild.model.gpu import Arch, format_archs, parse_archs, why_cuda_cannot_build
+from dsprebuild.model.gpu import Arch, buildable_for, format_archs, parse_archs, why_cuda_cannot_build
 
 
 @pytest.mark.parametrize(
@@ -17,6 +17,7 @@ from dsprebuild.model.gpu import Arch, format_archs, parse_archs, why_cuda_canno
         ("12.0+PTX 120 100", "10.0;12.0+PTX"),
         ("8.6 + ptx", "8.6+PTX"),
         ("A100,v100", "7.0;8.0"),
+        ("NVIDIA GeForce RTX 4090, Tesla V100-SXM2-32GB", "7.0;8.9"),
         ("Ampere", "8.0;8.6"),
         ('"7.5;8.0"\r\n', "7.5;8.0"),
     ],
@@ -60,6 +61,10 @@ def test_any_text_is_read_or_refused(text, parse):
 )
 def test_a_cuda_that_cannot_build_an_arch_names_one_that_can(cuda, arch, reason):
     assert reason in why_cuda_cannot_build(cuda, parse_archs(arch)[0])
+
+
+def test_a_gpu_newer_than_the_cuda_takes_an_older_arch_of_its_family():
+    assert [buildable_for((11, 7), gpu) for gpu in parse_archs("8.0 8.9 9.0")] == [Arch(8, 0), Arch(8, 6), None]
 
 
 def test_cuda_12_builds_old_and_specific_archs():

@@ -68,6 +68,8 @@ def test_each_cpu_gets_the_best_level_that_it_runs(level, chosen):
 def test_a_gpu_prefers_its_own_recipe_to_a_mixed_nodes():
     own, mixed = make_artifact(arch="8.0"), make_artifact(arch="7.5;8.0", mixed=True)
     assert select(WANT, Facts("8.0"), [mixed, own]).choice == own
+    assert "lacks newer GPUs' features" in select(WANT, Facts("8.0"), [mixed]).rejections[0].reason
+    assert select(WANT, Facts("7.5;8.6"), [mixed, own]).choice == mixed
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def config(optimizer=None, device=None, **zero):
     ],
 )
 def test_ops_of_a_configuration(given, ops):
-    assert ops_of(given) == set(ops.split())
+    assert ops_of(given, "0.20.3") == set(ops.split())
 
 
 def test_it_is_read_as_deepspeed_reads_it(tmp_path):
@@ -49,6 +49,8 @@ def test_it_is_read_as_deepspeed_reads_it(tmp_path):
     [
         ('{"a": 1, "a": 2}', "twice"),
         ('{\n"a": [1}', "line 2"),
+        ('{"name": "x"}', "must hold an object"),
+        ("compute_environment: LOCAL_MACHINE\n", "is accelerate's configuration"),
         ("[1]", "must hold an object"),
         ("", "must hold an object"),
         pytest.param('{"a":' * 10**4, "nested too deeply", id="deep"),

@@ -63,6 +63,12 @@ def test_files_tell_what_torch_itself_would(name):
     assert f"Build ID: {elf.build_id(c10)}" in run("readelf", "-n", c10, status=None).stdout
 
 
+def test_the_probe_runs_no_code_from_the_current_folder(tmp_path, monkeypatch):
+    (tmp_path / "json.py").write_text("raise SystemExit")
+    monkeypatch.chdir(tmp_path)
+    assert Installation.probe(str(lab.environment("cpu"))).deepspeed_version == "0.20.3"
+
+
 def test_the_training_set_follows_the_release_and_the_accelerator():
     installation = Installation.probe(str(lab.environment("cu124")))
     cuda = ["async_io", "cpu_adagrad", "cpu_adam", "cpu_lion", "fused_adam", "fused_lamb", "fused_lion"]

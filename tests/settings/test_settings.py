@@ -98,9 +98,31 @@ def test_init_changes_only_what_it_is_given(tmp_path):
     )
 
 
-def test_init_leaves_a_file_alone_when_a_value_is_wrong(tmp_path):
+def test_init_writes_for_every_user_and_saves_no_password_unasked(tmp_path):
+    file = tmp_path / "etc/config.toml"
+    dsprebuild("init", "--file", file, variables={"DSPREBUILD_CACHE": "https://me:hunter2@ops.example"}, umask=0o077)
+    assert [path.stat().st_mode & 0o777 for path in (file.parent, file)] == [0o755, 0o644]
+    assert 'cache = "https://ops.example"' in file.read_text()
+
+
+def test_init_repairs_a_wrong_value(tmp_path):
+    file = write(tmp_path / "config/dsprebuild/config.toml", TEXT.replace("jit", "jti"))
+    dsprebuild("init", "--file", file, "--on-miss", "jit")
+    assert file.read_text() == TEXT
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--on-miss=jitt", "Did you mean 'jit'"),
+        ("--cache=ftp://host/ops", "not a cache location"),
+        ("--cache=s3:/bucket", "two slashes"),
+        ("--trusted-keys=nothing.pub", "Cannot read"),
+    ],
+)
+def test_init_leaves_a_file_alone_when_a_value_is_wrong(tmp_path, flag, message):
     file = write(tmp_path / "config.toml", TEXT)
-    assert "Did you mean 'jit'" in dsprebuild("init", "--file", file, "--on-miss", "jitt", status=2).stderr
+    assert message in dsprebuild("init", "--file", file, flag, status=2).stderr
     assert file.read_text() == TEXT
 
 

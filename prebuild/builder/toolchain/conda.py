@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ...cache.locks import best_effort_lock
-from ...cache.storage.location import without_credentials
 from ...errors import BuildError
 from ...settings import Settings
+from ...settings.values import shown_channel
 
 _COMPLETE = ".dsprebuild-complete"
 _SOLVE_SECONDS = 300
@@ -45,7 +45,7 @@ class Conda:
         waiting = f"Waiting for another build to install {name}."
         with best_effort_lock(self._root / f"{name}.lock", wait=_INSTALL_SECONDS, on_wait=lambda: self._note(waiting)):
             if not (prefix / _COMPLETE).exists():
-                self._note(f"Installing {name} from {without_credentials(self._channel)} into {prefix}, once.")
+                self._note(f"Installing {name} from {shown_channel(self._channel)} into {prefix}, once.")
                 shutil.rmtree(prefix, ignore_errors=True)
                 self._install(name, prefix, choices, alone)
                 finish(prefix)
@@ -75,6 +75,6 @@ class Conda:
                 problem = re.sub(r"\S+://\S+", "the channel", str(error).partition("\n")[0]) or "it took too long"
                 break
         raise Unavailable(
-            f"Cannot install {name} from {without_credentials(self._channel)}: {problem}. Set "
+            f"Cannot install {name} from {shown_channel(self._channel)}: {problem}. Set "
             "DSPREBUILD_CONDA_CHANNEL to a mirror of conda-forge, or use --toolchain system."
         )

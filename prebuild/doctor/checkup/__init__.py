@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...errors import DsprebuildError
 from ...node.facts import Node
 from ...node.installation import Installation
-from ...settings import load_settings, merge_settings
+from ...settings import load_settings
 from . import connection, environment, filesystems
 from .finding import Finding, Level
 
@@ -23,7 +23,7 @@ class Checkup(NamedTuple):
 
 
 def check_up(python: str | None, **flags: object) -> Checkup:
-    """A fault in one place is a finding, and the other checks still run."""
+    """A fault in one place is a finding, and the checks that don't depend on it still run."""
     findings, installation, accelerator = [], None, ""
     try:
         probed = Installation.probe(python)
@@ -37,8 +37,7 @@ def check_up(python: str | None, **flags: object) -> Checkup:
     try:
         settings = load_settings(installation.prefix if installation else Path(sys.prefix), **flags)
     except DsprebuildError as error:
-        findings.append(_problem("settings", error))
-        settings = merge_settings({}, {}, [])
+        return Checkup([], [*findings, _problem("settings", error)])  # the rest would judge the wrong cache
 
     checks = {"settings": connection.check_variables(settings), "cache": connection.check_cache(settings)}
     if installation:

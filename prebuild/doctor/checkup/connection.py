@@ -8,6 +8,7 @@ from ...cache.storage.location import without_credentials
 from ...errors import ForbiddenError
 from ...model.words import count, suggestion
 from ...settings import PARSERS, SECRETS, Settings, variable_name
+from ...settings.values import shown_channel
 from .finding import Finding, Level
 
 _NOT_SETTINGS = ("DSPREBUILD_CONFIG", "DSPREBUILD_READ_TOKENS", "DSPREBUILD_EXPORTED_FOR", "DSPREBUILD_LAB")
@@ -22,6 +23,8 @@ def shown_settings(settings: Settings) -> list[tuple[str, str, str]]:
             return "-"
         if name in SECRETS:
             return "(hidden)"
+        if name == "conda_channel":
+            return shown_channel(value)
         return ", ".join(map(str, value)) if isinstance(value, tuple) else without_credentials(str(value))
 
     return [(name, shown(name), settings.origins.get(name, "default")) for name in PARSERS]

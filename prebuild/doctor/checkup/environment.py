@@ -7,10 +7,11 @@ from contextlib import suppress
 from ...errors import BuildError, DsprebuildError, needing_extra
 from ...model.target import Target
 from ...model.words import dotted
-from ...node.catalog import Request
+from ...node.catalog import Request, training_ops, unasked_ops
 from ...node.coverage import look_up, usual_ops
 from ...node.facts import Node
 from ...node.installation import Installation
+from ...node.miss import merged_cures
 from ...node.supply import Supply
 from ...settings import Settings
 from ...settings.keys import read_trusted_keys
@@ -36,13 +37,20 @@ def check_hook(installation: Installation, settings: Settings) -> Iterator[Findi
 
 def check_ops(installation: Installation, settings: Settings, accelerator: str) -> Iterator[Finding]:
     supply = Supply(settings, Node(installation, read_trusted_keys(settings.trusted_keys)), say=lambda _: None)
-    answers = look_up(supply, accelerator, usual_ops(supply, accelerator))
+    ops = sorted({*usual_ops(supply, accelerator), *unasked_ops(installation, accelerator)})
+    answers = look_up(supply, accelerator, ops)
     if hits := [answer.op for answer in answers if answer.artifact]:
         yield Finding("ops", Level.OK, f"this node can load {', '.join(hits)}")
-    level = Level.PROBLEM if settings.on_miss == "error" and not settings.disable else Level.WARNING
-    for cure in dict.fromkeys(answer.cure for answer in answers if not answer.artifact):
-        misses = [answer for answer in answers if not answer.artifact and answer.cure == cure]
-        yield Finding("ops", level, f"no {', '.join(miss.op for miss in misses)}: {misses[0].reason}", cure)
+    if misses := [answer for answer in answers if not answer.artifact]:
+        level = Level.PROBLEM if settings.on_miss == "error" and not settings.disable else Level.WARNING
+        text = f"no {', '.join(miss.op for miss in misses)} fits; for {misses[0].op}, {misses[0].reason}"
+        yield Finding("ops", level, text, "\n".join(merged_cures(miss.cure for miss in misses)))
+    if unbuilt := [op for op in training_ops(installation, accelerator) if op not in ops]:
+        text = f"not built, so a job that needs one would fail: {', '.join(unbuilt)}"
+        yield Finding("ops", Level.WARNING, text, "`dsprebuild build` without --ops builds them.")
+    if accelerator == "cuda" and not supply.node.gpus:
+        text = "no GPU is visible, so no arch was checked, and a job here would need the cpu accelerator's ops"
+        yield Finding("ops", Level.WARNING, text, "Run this on a GPU node, or try `dsprebuild status --arch ARCH`.")
 
 
 def check_libstdcxx(installation: Installation) -> Iterator[Finding]:
