@@ -22,6 +22,11 @@ class Access:
     def __init__(self, publish_token: str | None, read_tokens: Iterable[str]) -> None:
         self._publishers = {_digest(publish_token)} if publish_token else set()
         self._readers = set(map(_digest, read_tokens))
+        if self._publishers & self._readers:
+            raise UsageError(
+                "DSPREBUILD_TOKEN is also a read token, so those readers could publish. Make a new one for it, "
+                "as with `openssl rand -hex 32`."
+            )
         self.takes_uploads = bool(self._publishers)
         self.is_private = bool(self._readers)
 

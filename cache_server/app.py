@@ -22,6 +22,7 @@ from dsprebuild.errors import DiskError, DsprebuildError
 from . import simple
 from .access import Access
 from .batching import Batched
+from .confined import confined
 from .downloads import Downloads, body_response
 from .front import front_page, survey
 from .intake import Intake
@@ -43,7 +44,7 @@ class Site(NamedTuple):
 
 
 def make_app(site: Site, scratch: Path) -> Starlette:
-    handlers = _Handlers(site, scratch)
+    handlers = _Handlers(site._replace(cache=confined(site.cache)), scratch)
     routes = [
         Route("/simple/{name}/", handlers.project),
         Route("/simple/{name}", handlers.add_slash),

@@ -9,10 +9,11 @@ from typing import NamedTuple, Protocol
 
 from dsprebuild.cache.contents import content_of
 from dsprebuild.cache.storage.base import Storage
-from dsprebuild.cache.storage.directory import DirectoryStorage
 from dsprebuild.errors import CorruptError
 from dsprebuild.model.document import fingerprint
 from dsprebuild.model.manifest import MAX_ARTIFACT_BYTES
+
+from .confined import ConfinedDirectory
 
 _SPOOL_BYTES = 2 * 10**9
 _IN_USE_SECONDS = 30  # between finding a copy and opening it
@@ -28,7 +29,7 @@ class Wheels(Protocol):
 
 
 def wheels_of(storage: Storage, scratch: Path) -> Wheels:
-    return InPlace(storage.root) if isinstance(storage, DirectoryStorage) else Spool(storage, scratch)
+    return InPlace(storage) if isinstance(storage, ConfinedDirectory) else Spool(storage, scratch)
 
 
 def digest_in(path: str) -> str:
@@ -37,11 +38,13 @@ def digest_in(path: str) -> str:
 
 
 class InPlace:
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, storage: ConfinedDirectory) -> None:
+        self._storage = storage
 
     def find(self, path: str) -> LocalFile | None:
-        file = self._root / path
+        if self._storage.leads_outside(path):
+            return None
+        file = self._storage.root / path
         try:
             with file.open("rb") as stream:  # so that a file that we may not read fails before the answer begins
                 return LocalFile(file, os.fstat(stream.fileno()))

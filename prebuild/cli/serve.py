@@ -48,8 +48,8 @@ def serve(
 ) -> None:
     """Serve a cache over HTTP: to nodes, to pip and uv, and to browsers. Prints its address.
 
-    It is read-only unless DSPREBUILD_TOKEN is set; builders publish with the same token. Everyone who can
-    reach it may read, unless --read-tokens-file or DSPREBUILD_READ_TOKENS names tokens for that.
+    It is read-only unless the variable DSPREBUILD_TOKEN is set; builders publish with the same token. Everyone
+    who can reach it may read, unless --read-tokens-file or DSPREBUILD_READ_TOKENS names other tokens for that.
 
     \b
     Examples:
@@ -57,6 +57,7 @@ def serve(
       dsprebuild serve --cache s3://bucket/ops --host 0.0.0.0 --tls-cert cert.pem --tls-key key.pem
     """
     from ..cache.reader import Cache
+    from ..cache.storage.credentials import has_token_from_file
     from ..settings.keys import read_trusted_keys
 
     with needing_extra("server", "`dsprebuild serve`"):
@@ -68,6 +69,9 @@ def serve(
     if public_url and not re.fullmatch(r"https?://[^\s@?#/]+(/[^\s@?#]*)?", public_url):
         raise UsageError("--public-url must look like https://ops.example.org/PATH, with no password or query.")
     settings = options.settings_of(None, **flags)
+    if has_token_from_file(settings):  # which nodes read too
+        say(f"The token in {settings.origins['token']} is for clients. Only DSPREBUILD_TOKEN lets anyone publish here.")
+        settings = settings._replace(token=None)
     site = Site(
         Cache.open(settings),
         Access(settings.token, read_tokens(read_tokens_file, os.environ.get(READ_TOKENS_VARIABLE))),

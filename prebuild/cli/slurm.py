@@ -16,6 +16,7 @@ from ..node.installation import Installation
 from ..settings import SITE_FILE
 from ..slurm import scripts
 from ..slurm.commands import parse_options
+from ..slurm.ownership import open_to_others
 from . import options
 from .output import print_json, say, table
 
@@ -56,6 +57,7 @@ def slurm() -> None:
 @_job_options
 @click.option("--existing-prolog", metavar="FILE", type=_SCRIPT, help="The site's own prolog, to be run too.")
 @click.option("--existing-task-prolog", metavar="FILE", type=_SCRIPT, help="Likewise for its task prolog.")
+@click.option("--drop-existing", is_flag=True, help="Stop running the site's scripts that an earlier setup chained.")
 def setup(
     folder: Path,
     prefixes: tuple[Path, ...],
@@ -66,6 +68,7 @@ def setup(
     must_hit: bool,
     existing_prolog: Path | None,
     existing_task_prolog: Path | None,
+    drop_existing: bool,
 ) -> None:
     """Write the scripts into FOLDER, and print the lines that make Slurm run them. Slurm's files stay as they are.
 
@@ -84,7 +87,8 @@ def setup(
     _check_environments(prefixes, ops)
     prolog, task = (Path(os.path.abspath(folder / name)) for name in (scripts.PROLOG, scripts.TASK_PROLOG))
     own_prefix = prefixes[0] if is_user and prefixes else None
-    texts = {task: scripts.task_prolog_script(own_prefix, ops, must_hit, scripts.chained(existing_task_prolog))}
+    existing_task_prolog = _to_chain(task, existing_task_prolog, drop_existing)
+    texts = {task: scripts.task_prolog_script(own_prefix, ops, must_hit, existing_task_prolog)}
     if is_user:
         scripts.write_scripts(texts)
         click.echo(shlex.join(["srun", f"--task-prolog={task}"]))
@@ -92,15 +96,25 @@ def setup(
     from ..slurm.prolog import site_settings
 
     settings = site_settings(config.absolute())
-    texts[prolog] = scripts.prolog_script(prefixes, config.absolute(), log.absolute(), scripts.chained(existing_prolog))
+    existing_prolog = _to_chain(prolog, existing_prolog, drop_existing)
+    texts[prolog] = scripts.prolog_script(prefixes, config.absolute(), log.absolute(), existing_prolog)
     lines = [scripts.conf_line("Prolog", prolog), scripts.conf_line("TaskProlog", task)]
     scripts.write_scripts(texts)
-    trusted = [prolog, task, config, log.parent, settings.site_store, *scripts.code_that_root_runs()]
-    for path in scripts.open_to_others(trusted):
+    run = [*filter(None, [prolog, task, existing_prolog, existing_task_prolog]), *scripts.code_that_root_runs()]
+    for path in open_to_others([*run, config, *settings.trusted_keys, log, log.parent, settings.site_store]):
         say(f"Warning: a user other than root can change {path}, and root will rely on it. Make it root's alone.")
     say("Put these lines into slurm.conf, then run `scontrol reconfigure`. If it already has either, first run")
     say("this again with --existing-prolog or --existing-task-prolog, and then replace the line.")
     click.echo("\n".join(lines))
+
+
+def _to_chain(ours: Path, named: Path | None, drop_existing: bool) -> Path | None:
+    """By now slurm.conf names only our script, so a site's script that it forgot would never run again."""
+    if named or drop_existing:
+        return scripts.chained(named)
+    if kept := scripts.chained(scripts.chained_by(ours)):
+        say(f"{ours.name} still runs {kept}. To stop that, use --drop-existing.")
+    return kept
 
 
 def _check_environments(prefixes: Sequence[Path], ops: str | None) -> None:

@@ -77,6 +77,9 @@ class _Logging(Progress):
 
 def _build_share(share: Share) -> Outcome:
     """Runs on the node."""
-    settings = load_settings(share.order.installation.prefix, cache=os.environ[_CACHE_VARIABLE.format(share.job)])
+    prefix, cache = share.order.installation.prefix, os.environ[_CACHE_VARIABLE.format(share.job)]
+    settings = load_settings(prefix)
+    if settings.cache != cache:  # a cache that the files name keeps its claim to their token
+        settings = load_settings(prefix, cache=cache)
     jobs = min(default_jobs(), int(os.environ.get("SLURM_CPUS_PER_TASK", _CPUS)))
     return Build(share.order._replace(jobs=jobs, workshop=share.name), settings, _Logging()).run()

@@ -60,7 +60,8 @@ def _everything(store: Store) -> list[Held]:
         for op in names_in(store.folder(environment))
         for name in names_in(store.folder(environment, op))
     ]
-    everything = list(store.everything())
+    folders = [folder for folder in folders if not _is_linked(store, folder)]
+    everything = [held for held in store.everything() if not _is_linked(store, held.folder)]
     for folder in sorted(set(folders).difference(held.folder for held in everything)):
         if folder.is_dir():
             raise CorruptError(
@@ -68,6 +69,11 @@ def _everything(store: Store) -> list[Held]:
                 "`dsprebuild fetch` replace it."
             )
     return everything
+
+
+def _is_linked(store: Store, path: Path) -> bool:
+    """What lies behind a symbolic link is not ours to remove."""
+    return Path(os.path.realpath(path)) != store.root.resolve() / path.relative_to(store.root)
 
 
 def _is_revoked(store: Store, held: Held) -> bool:
@@ -89,7 +95,7 @@ def _size(folder: Path) -> int:
 
 def _old_drafts(store: Store, now: float) -> Iterator[Path]:
     for depth in ("*", "*/*"):
-        for draft in sorted(store.folder().glob(f"{depth}/{DRAFT_PREFIX}*")):
+        for draft in sorted(store.folder().glob(f"{depth}/{DRAFT_PREFIX}{'[0-9a-f]' * 16}")):
             with suppress(FileNotFoundError):
-                if now - draft.stat().st_mtime >= GRACE_SECONDS:
+                if not _is_linked(store, draft) and draft.is_dir() and now - draft.stat().st_mtime >= GRACE_SECONDS:
                     yield draft

@@ -1,15 +1,16 @@
 """Questions about several ops at once. Each answer also covers the ops that DeepSpeed loads first."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
-from ..errors import MissError, UntrustedError
+from ..errors import MissError, UnreachableError, UntrustedError
 from ..model.manifest import Artifact
 from ..model.selection import Want, identity_misfits
 from ..model.wheel import Record, is_portable
 from .catalog import available_ops, training_ops
 from .store import Held
-from .supply import Located, Supply
+from .supply import FAULTS_OF_ONE_OP, Located, Supply
 
 
 class Answer(NamedTuple):
@@ -19,6 +20,7 @@ class Answer(NamedTuple):
     source: str = ""
     reason: str = ""  # why there is no artifact
     cure: str = ""
+    is_fault: bool = False  # a file is unreadable, and `reason` is that error's whole message
 
 
 def usual_ops(supply: Supply, accelerator: str) -> list[str]:
@@ -33,6 +35,9 @@ def look_up(supply: Supply, accelerator: str, ops: Iterable[str]) -> list[Answer
 
 
 def fetch_ops(supply: Supply, accelerator: str, ops: Iterable[str]) -> list[Answer]:
+    """Revocations come first, so that no download that fails or drags on keeps a revoked op in service."""
+    with suppress(UnreachableError):  # each op's own fetch reports that
+        supply.drop_revoked()
     return _answers(supply.fetch, supply.node.hardware(accelerator), accelerator, ops)
 
 
@@ -46,6 +51,8 @@ def _answers(find: Callable[[Want], Held | Located], node: str, accelerator: str
         except UntrustedError as error:
             reason, _, cure = str(error).partition(". ")
             answers.append(Answer(op, node, reason=reason, cure=cure))
+        except FAULTS_OF_ONE_OP as error:
+            answers.append(Answer(op, node, reason=str(error), is_fault=True))
         else:
             answers.append(Answer(op, node, found.artifact, found.source))
             queue += [first for first in found.artifact.manifest.loads_first if first not in queue]

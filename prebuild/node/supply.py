@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..errors import CorruptError, DiskError, DsprebuildError, UnreachableError
+from ..errors import CorruptError, DiskError, DsprebuildError, ForbiddenError, NewerFormatError, UnreachableError
 from ..model.manifest import Artifact
 from ..model.selection import Selection, Want, select
 from ..model.wheel import INSTALLED_FOLDER, Record
@@ -22,6 +22,8 @@ _WAIT_SECONDS = 600
 _PROBE_SECONDS = 2
 _SHARED_FAULTS = {kind.__name__: kind for kind in (UnreachableError, CorruptError)}
 
+FAULTS_OF_ONE_OP = (CorruptError, NewerFormatError)  # they say nothing about the other ops
+
 
 class Located(NamedTuple):
     artifact: Artifact
@@ -34,7 +36,7 @@ class Supply:
     def __init__(
         self, settings: Settings, node: Node, say: Callable[[str], None], stores: list[Store] | None = None
     ) -> None:
-        """`stores` replaces the ones that the settings give; the last is written to."""
+        """`stores` replaces the ones that the settings give; the last is written to. Another node has none."""
         self.settings = settings
         self.node = node
         self._say = say
@@ -48,8 +50,8 @@ class Supply:
         return Cache.open(self.settings)
 
     def local(self, want: Want) -> Held | None:
-        """With no lock, network, subprocess or write."""
-        candidates = self._held(want.op)
+        """With no lock, subprocess or write and, unless the node is another, no network."""
+        candidates = self._usable(want.op)
         while choice := select(want, self.node, [held.artifact for held in candidates]).choice:
             held = next(held for held in candidates if held.artifact is choice)
             if held.is_intact():
@@ -93,6 +95,23 @@ class Supply:
             self._say(f"Keeping this node's {want.op}. {error}")
             return held
 
+    def drop_revoked(self) -> None:
+        """For every op on this node. One whose index can't be read keeps no other in service."""
+        store = self._writable_store()
+        for op in sorted(self._local_ops()):
+            with suppress(*FAULTS_OF_ONE_OP, ForbiddenError, DiskError):
+                self._apply_revocations(store, op, self.cache.index(self._environment, op))
+
+    def was_checked_within(self, seconds: float) -> bool:
+        """Whether every op on this node was checked for revocations that recently. This makes no request."""
+
+        def is_recent(store: Store, op: str) -> bool:
+            words = store.note("checked", self._environment, op) or ()
+            return any(when.isdecimal() and 0 <= time.time() - int(when) < seconds for when in words)
+
+        stores = self._readable_stores()
+        return all(any(is_recent(store, op) for store in stores) for op in self._local_ops())
+
     def is_available(self, want: Want) -> bool:
         """For DeepSpeed's probes, which run in every process. A warm node makes no request for them."""
         with suppress(DsprebuildError):
@@ -104,26 +123,25 @@ class Supply:
         return False
 
     def known_ops(self, accelerator: str) -> list[str]:
-        """The ops of which this node or the cache has some build for this environment."""
-        local = self._local_ops()
+        """The ops of which this node or the cache has some build for this environment, or may have."""
+        local, unreadable = self._local_ops(), set()
         artifacts = [held.artifact for op in local for held in self._held(op)]
         artifacts = [artifact for artifact in artifacts if artifact.environment == self.node.environment]
         try:
             for op in self.cache.ops(self._environment):
-                artifacts += self.cache.index(self._environment, op).artifacts
+                try:
+                    artifacts += self.cache.index(self._environment, op).artifacts
+                except FAULTS_OF_ONE_OP:
+                    unreadable.add(op)
         except UnreachableError as error:
             if not artifacts:
                 raise
             self._say(f"Going by this node's own ops. {error}")
-        return sorted({each.op for each in artifacts if each.manifest.identity.accelerator == accelerator})
+        return sorted({each.op for each in artifacts if each.manifest.identity.accelerator == accelerator} | unreadable)
 
     def _refresh(self, store: Store, want: Want) -> Held:
         index = self.cache.index(self._environment, want.op)
-        if index.revoked:
-            store.keep_note("revoked", sorted(index.revoked), self._environment, want.op)
-        for held in store.held(self._environment, want.op):
-            if held.artifact.id in index.revoked:
-                store.remove(held)
+        self._apply_revocations(store, want.op, index)
         best_held = self.local(want)
         choice = self._choose(want, index, [best_held.artifact] if best_held else [])
         if best_held and best_held.artifact.id == choice.id:
@@ -134,6 +152,15 @@ class Supply:
                 store.keep_note("listed", self._ops_listed, self._environment)
         return held
 
+    def _apply_revocations(self, store: Store, op: str, index: "OpIndex") -> None:
+        for held in store.held(self._environment, op):  # first, since this works on a full disk
+            if held.artifact.id in index.revoked:
+                store.remove(held)
+        if index.revoked:
+            store.keep_note("revoked", sorted(index.revoked), self._environment, op)
+        with suppress(DiskError):
+            store.keep_note("checked", [str(int(time.time()))], self._environment, op)
+
     def _select(self, want: Want, index: "OpIndex", others: list[Artifact]) -> Selection:
         return select(want, self.node, index.artifacts + others)
 
@@ -142,8 +169,14 @@ class Supply:
             return choice
         from .miss import explain_miss
 
-        nearby = index.artifacts + [held.artifact for held in self._held(want.op) if held.is_intact()]
+        nearby = index.artifacts + [held.artifact for held in self._usable(want.op) if held.is_intact()]
         raise explain_miss(want, self.node, self.cache, nearby, len(index.revoked))
+
+    def _usable(self, op: str) -> list[Held]:
+        """Another node's notes of revocations are out of reach, so for it the cache is asked."""
+        candidates = self._held(op)
+        revoked = self.cache.index(self._environment, op).revoked if candidates and self._stores == [] else ()
+        return [held for held in candidates if held.artifact.id not in revoked]
 
     def _held(self, op: str) -> list[Held]:
         stores = self._readable_stores()

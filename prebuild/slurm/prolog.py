@@ -22,6 +22,7 @@ from ..node.supply import Supply
 from ..settings import Settings, merge_settings
 from ..settings.keys import read_trusted_keys
 from .limit import Say, run_limited
+from .ownership import first_open
 from .staging import asking_cache, impatient, likely_accelerator, stage
 
 _LOG_BYTES = 2**20
@@ -48,7 +49,7 @@ def log_line(file: Path, message: str) -> None:
     node = os.environ.get("SLURMD_NODENAME") or os.uname().nodename
     line = f"{time.strftime('%Y-%m-%dT%H:%M:%S%z')} {node} job {os.environ.get('SLURM_JOB_ID', '-')}: {message}\n"
     with suppress(OSError):
-        if file.stat().st_size > _LOG_BYTES:
+        if file.lstat().st_size > _LOG_BYTES:
             file.replace(f"{file}.1")
     with suppress(OSError):
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
@@ -76,7 +77,15 @@ def _stage_site(prefixes: Sequence[Path], config: Path, say: Say) -> bool:
 
 
 def _site_store(root: Path) -> Store:
-    root.mkdir(parents=True, exist_ok=True)
+    """A folder at a time, so that root makes nothing in a place that a user chose."""
+    for folder in [*reversed(root.parents), root]:
+        with suppress(FileExistsError):
+            folder.mkdir()
+        if place := first_open(folder, is_passage=True):
+            raise ForbiddenError(
+                f"A user other than root can change {place}, and so the site store {root}. Set site_store to a "
+                "real folder that is root's alone, as are those above it."
+            )
     if problem := why_unusable(root, is_chosen=False):
         raise ForbiddenError(f"The site store {root} {problem}. Set site_store to a real folder that is root's alone.")
     return Store(root, "site store")
@@ -93,4 +102,5 @@ def _stage_environment(supply: Supply, store: Store, say: Say) -> None:
         misses = [answer for answer in answers if not answer.artifact]
         say(f"{installation.prefix}: {count(len(answers) - len(misses), f'{accelerator} op')} ready.")
         for miss in misses:
-            say(f"{installation.prefix}: no {miss.op} fits: {miss.reason}.")
+            problem = miss.reason if miss.is_fault else f"no {miss.op} fits: {miss.reason}."
+            say(f"{installation.prefix}: {problem}")

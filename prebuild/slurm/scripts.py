@@ -1,12 +1,12 @@
 """The shell scripts that Slurm runs. They hold even when Python is missing, broken or on a dead mount."""
 
+import json
 import os
 import re
 import shlex
 import shutil
-import stat
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import UsageError
@@ -18,14 +18,19 @@ TASK_PROLOG_SECONDS = 60
 
 _HEADER = "#!/bin/sh\n# Written by `dsprebuild slurm setup` (format 1). Run that again to change it.\n"
 _SIGNATURE = _HEADER.partition("(")[0].encode()
+_CHAINS = "# Chains: "
 _SPARE_SECONDS = 3  # for Python to start and to tidy up
+_LOG_SECONDS = 2
 
 _PROLOG = """
 # Slurm drains a node whose prolog fails or hangs, so nothing below may do either.
+# The shell's own >> would follow a link, and hang on a dead mount.
 cd /
+umask 022
 {env} -i SLURMD_NODENAME="$SLURMD_NODENAME" SLURM_JOB_ID="$SLURM_JOB_ID" \\
     {timeout} -s KILL {seconds} {command} </dev/null >/dev/null 2>&1 ||
-    echo "$SLURMD_NODENAME job $SLURM_JOB_ID: dsprebuild ended with status $?" >>{log}
+    echo "$SLURMD_NODENAME job $SLURM_JOB_ID: dsprebuild ended with status $?" |
+    {timeout} -s KILL {log_seconds} {dd} of={log} oflag=append,nofollow,nonblock conv=notrunc >/dev/null 2>&1
 exit 0
 """
 
@@ -57,13 +62,14 @@ def prolog_script(prefixes: Sequence[Path], config: Path, log: Path, existing: P
     command = _words(sys.executable, "-I", "-m", "dsprebuild", "slurm", "prolog", *options)
     first = f'\n{_words(existing)} "$@" || exit\n' if existing else ""
     fields = {"env": _tool("env"), "timeout": _tool("timeout"), "seconds": PROLOG_SECONDS + _SPARE_SECONDS}
-    return _HEADER + first + _PROLOG.format(command=command, log=_words(log), **fields)
+    fields |= {"dd": _tool("dd"), "log": _words(log), "log_seconds": _LOG_SECONDS}
+    return _header(existing) + first + _PROLOG.format(command=command, **fields)
 
 
 def task_prolog_script(prefix: Path | None, ops: str | None, must_hit: bool, existing: Path | None) -> str:
     """The site's own task prolog comes last, so that its exports win and its status is the script's."""
     options = [*(["--ops", ops] if ops else []), *["--require"] * must_hit]
-    return _HEADER + _TASK_PROLOG.format(
+    return _header(existing) + _TASK_PROLOG.format(
         python=_words(prefix / "bin/python") if prefix else "$(command -v python || command -v python3)",
         timeout=_tool("timeout"),
         seconds=TASK_PROLOG_SECONDS + _SPARE_SECONDS,
@@ -73,10 +79,26 @@ def task_prolog_script(prefix: Path | None, ops: str | None, must_hit: bool, exi
     )
 
 
+def _header(existing: Path | None) -> str:
+    return _HEADER + (f"{_CHAINS}{json.dumps(str(existing))}\n" if existing else "")
+
+
+def chained_by(script: Path) -> Path | None:
+    """The site's own script, as an earlier `setup` noted it in ours."""
+    if not script.is_file() or not _is_ours(script):
+        return None
+    if not (found := re.search(f"(?m)^{_CHAINS}(.*)", script.read_text(errors="replace"))):
+        return None
+    try:
+        return Path(json.loads(found[1]))
+    except (TypeError, ValueError):
+        raise UsageError(f"{script} was edited. Name the site's scripts again, with --drop-existing.") from None
+
+
 def chained(existing: Path | None) -> Path | None:
     """A script of the site's own, checked: if Slurm could not run it, nodes would drain."""
     if existing and not os.access(existing, os.X_OK):
-        raise UsageError(f"{existing} is not executable. Name the file that slurm.conf names now.")
+        raise UsageError(f"{existing} is not executable. Name the site's own script, or use --drop-existing.")
     if existing and _is_ours(existing):
         raise UsageError(f"{existing} is dsprebuild's own script. Name the site's, or leave the option out.")
     return existing and existing.absolute()
@@ -116,22 +138,6 @@ def code_that_root_runs() -> list[Path]:
     folders = [Path(entry) for entry in sys.path[1:] if os.path.isdir(entry)]  # `-I` leaves out the first
     startup = [file for folder in folders for file in folder.glob("*.pth")]
     return [Path(sys.executable), *folders, *startup, *package.rglob("*.py")]
-
-
-def open_to_others(paths: Iterable[Path]) -> list[Path]:
-    """The topmost files and folders, at or above `paths`, that someone other than root can change."""
-    chains = {chain for path in paths for chain in (path.absolute(), path.resolve())}
-    found = {next(filter(_is_open, [*reversed(path.parents), path]), None) for path in chains}
-    return sorted(path for path in found if path)
-
-
-def _is_open(path: Path) -> bool:
-    try:
-        status = path.stat()
-    except OSError:
-        return False
-    writers = 0 if status.st_mode & stat.S_ISVTX else 0o022 if status.st_gid else 0o002
-    return status.st_uid != 0 or bool(status.st_mode & writers)
 
 
 def _tool(name: str) -> str:

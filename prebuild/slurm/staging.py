@@ -44,10 +44,15 @@ def _topic(node: Node, accelerator: str) -> str:
 
 
 @contextmanager
-def asking_cache(supply: Supply, store: Store) -> Iterator[None]:
-    """A cache that is down delays one job a minute on this node, not each job by each of its ops."""
+def asking_cache(supply: Supply, store: Store, *, insist: bool = False) -> Iterator[None]:
+    """A cache that is down delays one job a minute on this node, not each job by each of its ops.
+
+    `insist` asks all the same, for a job that would otherwise fail.
+    """
     topic = f"unreachable-{fingerprint(str(supply.cache), 8)}"
     match store.note(topic):
+        case _ if insist:
+            pass
         case [when, message] if when.isdecimal() and 0 <= time.time() - int(when) < _PAUSE_SECONDS:
             raise UnreachableError(f"Not asking again within {_PAUSE_SECONDS} s. {message}")
     try:

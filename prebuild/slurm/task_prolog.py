@@ -4,12 +4,13 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from ..cache.locks import best_effort_lock
-from ..errors import DsprebuildError, MissError, UsageError
+from ..errors import CorruptError, DsprebuildError, MissError, UsageError
 from ..model.selection import Want
 from ..node.catalog import resolve_request
 from ..node.coverage import Answer, fetch_ops, usual_ops
@@ -26,6 +27,7 @@ from .staging import asking_cache, impatient, last_staged, likely_accelerator, s
 _MARK = "DSPREBUILD_EXPORTED_FOR"
 _STORE = variable_name("store")
 _EXPORT = "\0"  # starts a line of the child's that no message can imitate
+_FRESH_SECONDS = 600  # how long a node goes without asking for revocations
 
 
 class Task(NamedTuple):
@@ -53,17 +55,18 @@ def _prepare(task: Task, say: Say) -> bool:
     if not (installation := _job_installation(task.python)):
         return True
     _forget_inherited(os.environ)
-    settings = impatient(load_settings(installation.prefix))
+    settings = load_settings(installation.prefix)
     if settings.disable:
         return True
-    supply = Supply(settings, Node(installation, read_trusted_keys(settings.trusted_keys)), say)
+    # A job that can compile gets over a miss.
+    task = task._replace(must_hit=task.must_hit and settings.on_miss == "error")
+    node = Node(installation, read_trusted_keys(settings.trusted_keys))
+    supply = Supply(settings if task.must_hit else impatient(settings), node, say)
     accelerator = os.environ.get("DS_ACCELERATOR") or likely_accelerator(supply.node)
     try:
         installation.require_support(accelerator)
     except UsageError:
         return True  # the hook leaves such a job alone too
-    # A job that can compile gets over a miss.
-    task = task._replace(must_hit=task.must_hit and settings.on_miss == "error")
     try:
         _stage_job(task, supply, accelerator, say)
     except DsprebuildError as error:
@@ -84,7 +87,7 @@ def _stage_job(task: Task, supply: Supply, accelerator: str, say: Say) -> None:
 
     def is_warm() -> bool:
         ops = named or last_staged(supply.node, readable_stores(supply.settings), accelerator)
-        held = (supply.local(Want(op, accelerator)) for op in ops)
+        held = (_holds(supply, Want(op, accelerator)) for op in ops)
         return bool(ops) and (all(held) if named or task.must_hit else any(held))
 
     try:
@@ -95,20 +98,49 @@ def _stage_job(task: Task, supply: Supply, accelerator: str, say: Say) -> None:
         raise
     for name, value in _exports(store.root, os.environ, has_store=bool(supply.settings.store)).items():
         say(f"{_EXPORT}{name}={value}")
-    if is_warm():
+    if is_warm() and supply.was_checked_within(_FRESH_SECONDS):
         return
     with best_effort_lock(store.make_folder() / ".staging.lock", wait=task.seconds):
-        answers = [] if is_warm() else _fetch(task, supply, store, accelerator, named)
+        if is_warm() and not supply.was_checked_within(_FRESH_SECONDS):
+            _refresh(supply, store, accelerator, named, say)
+        answers = [] if is_warm() else _fetch(supply, store, accelerator, named, task.must_hit)
+    _say_faults(answers, say)
     if task.must_hit and (misses := [answer for answer in answers if not answer.artifact]):
-        lines = [f"No prebuilt {miss.op} fits this node ({miss.node}): {miss.reason}." for miss in misses]
+        lines = map(_why_missing, misses)
         raise MissError("\n".join([*lines, *dict.fromkeys(miss.cure for miss in misses if miss.cure)]))
 
 
-def _fetch(task: Task, supply: Supply, store: Store, accelerator: str, named: tuple[str, ...]) -> list[Answer]:
-    with asking_cache(supply, store):
+def _why_missing(miss: Answer) -> str:
+    if miss.is_fault:
+        return f"{miss.op} could not be staged."
+    return f"No prebuilt {miss.op} fits this node ({miss.node}): {miss.reason}."
+
+
+def _say_faults(answers: list[Answer], say: Say) -> None:
+    for message in dict.fromkeys(answer.reason for answer in answers if answer.is_fault):
+        say(message)
+
+
+def _holds(supply: Supply, want: Want) -> bool:
+    with suppress(CorruptError):  # a damaged installed wheel, which fetching reports as that op's answer
+        return bool(supply.local(want))
+    return False
+
+
+def _refresh(supply: Supply, store: Store, accelerator: str, named: tuple[str, ...], say: Say) -> None:
+    """The job has its ops, so a cache that fails now must neither stop it nor hold it up for long."""
+    hurried = Supply(impatient(supply.settings), supply.node, say)
+    try:
+        _say_faults(_fetch(hurried, store, accelerator, named, must_hit=False), say)
+    except DsprebuildError as error:
+        say(f"Keeping this node's ops. {error}")
+
+
+def _fetch(supply: Supply, store: Store, accelerator: str, named: tuple[str, ...], must_hit: bool) -> list[Answer]:
+    with asking_cache(supply, store, insist=must_hit):
         if named:
             return fetch_ops(supply, accelerator, named)
-        if task.must_hit or supply.known_ops(accelerator):
+        if must_hit or supply.known_ops(accelerator):
             return stage(supply, store, accelerator, usual_ops(supply, accelerator))
         return []
 

@@ -11,10 +11,12 @@ from dsprebuild.cache.publisher import Publisher
 from dsprebuild.cache.upkeep import gc
 from dsprebuild.cache.upkeep.retention import Candidate, Limits, choose, parse_age, parse_size
 from dsprebuild.errors import UsageError
+from dsprebuild.model.document import fingerprint
 from dsprebuild.model.selection import Want
 from support.artifacts import ENVIRONMENT, make_artifact, make_wheel
 
 DAY = 86400
+DRAFT, LEASE = f".drafts/{'a' * 24}", f"builds/cpu_adam-{fingerprint('a build')}/1.json"
 
 
 def backdate(path, days):
@@ -97,8 +99,9 @@ def test_a_revoked_wheel_goes_and_its_revocation_stays(listable_cache, publish, 
 def test_litter_goes_once_it_is_old_and_what_is_not_ours_stays(cache, publish, command, tmp_path):
     publish(cache)
     orphan, file = make_wheel(tmp_path / "outside", make_artifact("cpu_adam"))
-    litter = {layout.wheel(orphan.wheel), ".drafts/abc", layout.pending("0" * 20), "builds/key/1.json"}
-    for path in (*litter, "wheels/README", "notes.txt"):
+    litter = {layout.wheel(orphan.wheel), DRAFT, LEASE, *map(layout.pending, ["0" * 20, "gc", "0.1.0+h0123"])}
+    theirs = ["builds/llama/model.ckpt", "builds/llama/1.json", "pending/2024.json", ".drafts/abc", "wheels/README"]
+    for path in (*litter, *theirs, "notes.txt"):
         cache.storage.write(path, b"")
     (cache.storage.root / "builds/link").symlink_to(file.parent)
     before = paths_in(cache)
@@ -109,6 +112,40 @@ def test_litter_goes_once_it_is_old_and_what_is_not_ours_stays(cache, publish, c
     command("gc", "--delete")
     assert paths_in(cache) == before - litter
     assert file.exists()
+
+
+def move_behind_link(path, outside):
+    path.symlink_to(path.rename(outside))
+
+
+@pytest.mark.parametrize("path", [DRAFT, LEASE, layout.pending("0" * 20), "simple/dsprebuild-gone/index.html"])
+def test_a_top_folder_that_is_a_link_is_not_cleaned(cache, publish, command, tmp_path, path):
+    publish(cache)
+    cache.storage.write(path, b"")
+    move_behind_link(cache.storage.root / path.split("/")[0], tmp_path / "outside")
+    backdate(tmp_path, 2)
+    command("gc", "--max-size", "0", "--delete")
+    assert cache.storage.read(path) == b"" and list(cache.records()) == []
+
+
+@pytest.mark.parametrize(
+    ("link", "status"),
+    [
+        ("manifests", 1),
+        ("manifests/*", 1),
+        ("manifests/*/*", 1),
+        ("manifests/*/*/*", 1),
+        ("wheels", 2),
+        ("wheels/*", 2),
+    ],
+)
+def test_a_link_among_the_manifests_or_wheels_stops_it(cache, publish, command, tmp_path, link, status):
+    record = publish(cache)
+    move_behind_link(next(cache.storage.root.glob(link)), tmp_path / "outside")
+    backdate(tmp_path, 2)
+    error = command("gc", "--max-size", "0", "--delete", status=status).stderr
+    assert "symbolic link" in error and "Nothing was removed" in error
+    assert list(cache.records()) == [record] and cache.storage.read(layout.wheel(record.wheel))
 
 
 def test_a_publisher_that_counts_on_an_old_wheel_keeps_it(cache, publish, command, monkeypatch):
@@ -173,7 +210,7 @@ def surviving(held):
 
 
 def test_a_store_is_cleaned_by_last_use(held, command, tmp_path):
-    fresh, old = (held[0].folder.parent / f".draft-{name}" for name in "ab")
+    fresh, old = (held[0].folder.parent / f".draft-{name * 16}" for name in "ab")
     for draft in (fresh, old):
         draft.mkdir()
     backdate(old, 2)
@@ -182,6 +219,17 @@ def test_a_store_is_cleaned_by_last_use(held, command, tmp_path):
     command("gc", "--store", tmp_path / "store", "--older-than", "15d", "--delete")
     assert surviving(held) == [True, False, False]
     assert fresh.exists() and not old.exists()
+
+
+def test_a_stores_links_and_strangers_stay(held, command, tmp_path):
+    theirs, linked = held[0].folder.parent / ".draft-thesis", held[1].folder.parent / f".draft-{'a' * 16}"
+    for folder in (theirs, linked):
+        folder.mkdir()
+    move_behind_link(linked.parent, tmp_path / "outside")
+    backdate(tmp_path, 2)
+    command("gc", "--this-node", "--max-size", "0", "--delete")
+    assert surviving(held) == [False, True, False]
+    assert theirs.exists() and linked.exists()
 
 
 def test_an_op_in_use_is_spared(held, command):

@@ -1,14 +1,17 @@
 import os
 import shutil
 import sys
+import zipfile
 
 import pytest
 
-from dsprebuild.errors import ForbiddenError, MissError
+from dsprebuild.cache import layout
+from dsprebuild.cache.publisher import Publisher
+from dsprebuild.errors import ForbiddenError, MissError, UnreachableError
 from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.selection import Want
 from dsprebuild.node import store
-from dsprebuild.node.coverage import look_up
+from dsprebuild.node.coverage import fetch_ops, look_up, usual_ops
 from dsprebuild.node.facts import Description, Node
 from dsprebuild.node.supply import Supply
 from support.artifacts import ENVIRONMENT, make_installation, open_cache, publish, settings
@@ -91,6 +94,41 @@ def test_an_answer_covers_what_the_op_loads_first(tmp_path, cache, supply):
     publish(cache, tmp_path, "async_io", loads_first=("pin_memory",))
     answers = look_up(supply(), "cuda", ["async_io"])
     assert [(answer.op, bool(answer.artifact)) for answer in answers] == [("async_io", True), ("pin_memory", False)]
+
+
+@pytest.mark.parametrize(("damaged", "words"), [("wheel", "is truncated"), ("index", "async_io.json")])
+def test_a_damaged_op_is_its_own_answer(tmp_path, cache, supply, damaged, words):
+    bad, good = publish(cache, tmp_path, "async_io"), publish(cache, tmp_path)
+    path = layout.wheel(bad.wheel) if damaged == "wheel" else layout.op_index(ENVIRONMENT.key, "async_io")
+    cache.storage.write(path, b"{")
+    first, second = fetch_ops(supply(), "cuda", usual_ops(supply(), "cuda"))
+    assert (first.op, first.artifact, first.is_fault) == ("async_io", None, True) and words in first.reason
+    assert second.artifact == good.artifact
+
+
+def test_revocations_come_before_any_download(tmp_path, cache, supply, monkeypatch):
+    def download(*arguments):
+        raise UnreachableError("The network broke.")
+
+    record = publish(cache, tmp_path)
+    held = supply().obtain(WANT)
+    Publisher(cache).revoke(record)
+    publish(cache, tmp_path, "async_io")
+    monkeypatch.setattr(type(cache), "download", download)
+    with pytest.raises(UnreachableError):
+        fetch_ops(supply(), "cuda", ["async_io", "fused_adam"])
+    assert not held.folder.exists()
+
+
+def test_a_revoked_installed_wheel_is_no_hit_for_a_described_node(tmp_path, cache, supply):
+    record, here = publish(cache, tmp_path), supply()
+    with zipfile.ZipFile(tmp_path / record.wheel.filename) as wheel:
+        wheel.extractall(here.node.installation.path[0])
+    described = Supply(here.settings, here.node, print, stores=[])
+    assert described.locate(WANT).source == "installed wheel"
+    Publisher(cache).revoke(record)
+    [answer] = look_up(described, "cuda", usual_ops(described, "cuda"))
+    assert (answer.op, answer.artifact) == ("fused_adam", None) and "revoked" in answer.reason
 
 
 def test_the_site_store_serves_users(tmp_path, cache, supply):

@@ -10,7 +10,7 @@ import requests
 from dsprebuild.cache import layout
 from dsprebuild.errors import CorruptError, ForbiddenError, UnreachableError, UsageError
 from dsprebuild.settings.keys import generate_keys, read_signing_key
-from dsprebuild_server.access import read_tokens
+from dsprebuild_server.access import Access, read_tokens
 from dsprebuild_server.listener import plan_listener
 from support.artifacts import ENVIRONMENT, open_cache, publish
 from support.processes import dsprebuild, run
@@ -84,6 +84,20 @@ def test_unusable_read_tokens_never_open_the_cache(tmp_path, text, variable):
     with pytest.raises(UsageError, match="token") as caught:
         read_tokens(tmp_path / "tokens", variable)
     assert "secret-words" not in str(caught.value)
+
+
+def test_the_token_that_nodes_read_from_a_file_cannot_publish(tmp_path):
+    (tmp_path / "site.toml").write_text('token = "of-the-nodes"')
+    with running_server(tmp_path / "cache", variables={"DSPREBUILD_CONFIG": tmp_path / "site.toml"}) as server:
+        with pytest.raises(ForbiddenError, match="takes no uploads"):
+            publish(open_cache(server.url, token="of-the-nodes"), tmp_path)
+        assert "site.toml is for clients" in server.log.read_text()
+
+
+def test_the_publish_token_cannot_be_a_read_token():
+    with pytest.raises(UsageError, match="also a read token") as caught:
+        Access("hunter2", ["other", "hunter2"])
+    assert "hunter2" not in str(caught.value)
 
 
 def test_tls_and_trusted_keys(tmp_path, monkeypatch):

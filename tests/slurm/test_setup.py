@@ -4,8 +4,11 @@ import os
 import sys
 
 import pytest
+from click.testing import CliRunner
 
+from dsprebuild.cli import slurm
 from dsprebuild.slurm import scripts
+from dsprebuild.slurm.ownership import open_to_others
 from support.processes import run
 from support.slurm import USER
 
@@ -71,4 +74,55 @@ def test_root_runs_dsprebuilds_files_and_a_link_to_a_users_file_is_no_safer(tmp_
     (tmp_path / "theirs").touch()
     os.chown(tmp_path / "theirs", USER.pw_uid, USER.pw_gid)
     (tmp_path / "link").symlink_to("theirs")
-    assert tmp_path / "theirs" in scripts.open_to_others([tmp_path / "link"])
+    assert tmp_path / "theirs" in open_to_others([tmp_path / "link"])
+
+
+@pytest.mark.parametrize("kind", ["link", "fifo"])
+def test_the_scripts_last_words_follow_no_link_and_wait_for_nobody(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(sys, "executable", "/bin/false")
+    log = tmp_path / "the log"
+    log.symlink_to(tmp_path / "precious") if kind == "link" else os.mkfifo(log)
+    scripts.write_scripts({tmp_path / "prolog": scripts.prolog_script([], tmp_path, log, None)})
+    run("env", "-i", tmp_path / "prolog", timeout=60)
+    assert not (tmp_path / "precious").exists()
+
+
+@pytest.fixture
+def set_up(tmp_path, monkeypatch):
+    """`setup` in this process, with no environment to check. Returns what it said."""
+    monkeypatch.setattr(slurm, "_check_environments", lambda *arguments: None)
+    monkeypatch.setattr(scripts, "code_that_root_runs", list)
+    (tmp_path / "site.toml").write_text('cache = "cache"\nsite_store = "site"\ntrusted_keys = ["site.pub"]')
+    (tmp_path / "logs").mkdir(0o755)
+
+    def set_up(*flags):
+        own = [tmp_path / "bin", "--env", tmp_path, "--config", tmp_path / "site.toml", "--log", tmp_path / "logs/log"]
+        result = CliRunner().invoke(slurm.setup, list(map(str, [*own, *flags])), catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.output
+
+    return set_up
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), [("own", 0o777), ("task", 0o1777), ("site.pub", 0o666), ("logs", 0o777), ("logs", 0o1777)]
+)
+def test_it_warns_of_the_sites_scripts_the_keys_and_the_logs_folder(set_up, tmp_path, name, mode):
+    own, task, _ = (executable(tmp_path / name, "") for name in ("own", "task", "site.pub"))
+    assert "Warning" not in set_up("--existing-prolog", own, "--existing-task-prolog", task)
+    (tmp_path / name).chmod(mode)
+    assert f"can change {tmp_path / name}," in set_up()
+
+
+def test_the_sites_scripts_stay_chained_until_they_are_dropped(set_up, tmp_path):
+    def texts():
+        return [(tmp_path / "bin" / name).read_text() for name in (scripts.PROLOG, scripts.TASK_PROLOG)]
+
+    set_up()
+    plain, own = texts(), executable(tmp_path / "site's\n€.sh", "")
+    set_up("--existing-prolog", own, "--existing-task-prolog", own)
+    chaining = texts()
+    assert set_up().count(f"still runs {own}") == 2
+    assert texts() == chaining != plain
+    set_up("--drop-existing")
+    assert texts() == plain

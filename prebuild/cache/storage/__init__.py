@@ -20,8 +20,9 @@ def open_storage(settings: Settings) -> Storage:
         is_valid = url.port != 0 and "@" not in url.path + url.fragment and not url.query
     except ValueError:
         url, is_valid = urlsplit(""), False
-    if url.scheme == "file" and url.netloc in ("", "localhost") and url.path:
-        return DirectoryStorage(Path(unquote(url.path)))
+    folder = unquote(url.path)
+    if url.scheme == "file" and url.netloc in ("", "localhost") and folder.startswith("/") and folder.isprintable():
+        return DirectoryStorage(Path(folder))
     if is_valid and url.scheme in ("http", "https") and url.hostname:
         from .http import HttpStorage
 

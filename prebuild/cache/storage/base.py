@@ -75,6 +75,14 @@ class Storage(ABC):
         """Every name under which this home keeps a file."""
         return [path]
 
+    def links(self, folder: str) -> Iterator[str]:
+        """The symbolic links at or below a folder. Only a directory has any."""
+        return iter(())
+
+    def is_linked(self, path: str) -> bool:
+        """Whether a file is a symbolic link, or lies behind one."""
+        return False
+
     def describe(self, path: str) -> str:
         return f"{self.location.rstrip('/')}/{path}"
 

@@ -15,6 +15,7 @@ from ..locks import best_effort_lock
 from .base import ATTEMPTS, CHUNK_BYTES, Entry, Payload, Storage, opened
 
 DRAFTS = ".drafts/"
+DRAFT_PATTERN = r"\.drafts/[0-9a-f]{24}"
 _LOCKS = ".locks/"
 T = TypeVar("T")
 
@@ -71,6 +72,21 @@ class DirectoryStorage(Storage):
     def folders(self, folder: str) -> list[str]:
         with self._explaining("list"):
             return [item.name for item in self._scan(folder) if item.is_dir(follow_symlinks=False)]
+
+    def links(self, folder: str) -> Iterator[str]:
+        if self.is_linked(folder):
+            yield folder.rstrip("/")
+            return
+        with self._explaining("list"):
+            for item in self._scan(folder):
+                if item.is_symlink():
+                    yield folder + item.name
+                elif item.is_dir():
+                    yield from self.links(f"{folder}{item.name}/")
+
+    def is_linked(self, path: str) -> bool:
+        names = path.rstrip("/").split("/")
+        return any(os.path.islink("/".join([self.location, *names[: end + 1]])) for end in range(len(names)))
 
     def _scan(self, folder: str) -> list[os.DirEntry[str]]:
         try:

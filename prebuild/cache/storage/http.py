@@ -6,7 +6,7 @@ import os
 import ssl
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, NoReturn, TypeVar
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote_to_bytes, urlsplit
 
 import requests
 import urllib3
@@ -14,6 +14,7 @@ import urllib3
 from ...errors import CorruptError, DiskError, ForbiddenError, UnreachableError, UsageError
 from ...settings import Settings
 from .base import CHUNK_BYTES, Entry, Payload, Storage, Transient, opened
+from .credentials import token_for_cache
 from .location import without_credentials
 
 DIGEST_HEADER = "X-Content-SHA256"
@@ -32,10 +33,16 @@ class HttpStorage(Storage):
         self._session = requests.Session()
         self._session.headers["Accept-Encoding"] = "identity"
         parts = urlsplit(url)
-        if settings.token:
-            self._session.auth = _Bearer(settings.token)
-        elif parts.username is not None:
-            self._session.auth = (unquote(parts.username), unquote(parts.password or ""))
+        self._token_note = ""
+        if parts.username or parts.password:
+            # As bytes, since requests would encode text as Latin-1.
+            credentials = unquote_to_bytes(parts.username or ""), unquote_to_bytes(parts.password or "")
+            self._session.auth = requests.auth.HTTPBasicAuth(*credentials)
+            self._token_note = " The credentials in its URL were sent, and no token." * bool(settings.token)
+        elif token := token_for_cache(settings):
+            self._session.auth = _Bearer(token)
+        elif settings.token:
+            self._token_note = f" The token in {settings.origins['token']} goes only to the cache named with it."
 
     def download(self, path: str, sink: BinaryIO, limit: int) -> bool:
         def receive(response: requests.Response) -> bool:
@@ -121,6 +128,11 @@ class HttpStorage(Storage):
             raise Transient(f"the download of {path} was cut short") from None
         except requests.RequestException:
             raise Transient("the connection failed") from None
+        except UnicodeError:
+            raise UsageError(
+                f"Cannot ask the cache at {self.location}: an address, or a password for a proxy or in ~/.netrc, "
+                "has characters that can't be sent. Use ASCII there."
+            ) from None
 
     def _require_success(self, response: requests.Response, path: str) -> None:
         status, is_upload = response.status_code, response.request.method == "PUT"
@@ -131,6 +143,7 @@ class HttpStorage(Storage):
             raise ForbiddenError(
                 f"The cache at {self.location} refused access ({answer}). Set DSPREBUILD_TOKEN to a token "
                 f"that may {'publish' if is_upload else 'read'}, or check the server's access rules."
+                f"{self._token_note}"
             )
         if is_upload and (status < 400 or status in (404, 405, 501)):
             raise ForbiddenError(

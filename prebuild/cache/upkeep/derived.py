@@ -104,5 +104,5 @@ def _expected(storage: Storage, inventory: Inventory) -> Iterator[_Derived]:
 
 def _leftovers(storage: Storage, expected: set[str]) -> list[_Derived]:
     paths = [entry.path for folder in (layout.INDEXES, layout.PAGES) for entry in storage.files(folder)]
-    paths = [path for path in paths if path not in expected and _OURS.fullmatch(path)]
+    paths = [path for path in paths if path not in expected and _OURS.fullmatch(path) and not storage.is_linked(path)]
     return [_Derived(path, None, partial(storage.delete, path)) for path in paths]

@@ -5,19 +5,24 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
-from ...errors import CorruptError, DiskError
+from ...errors import CorruptError, DiskError, UsageError
 from ...model import document
 from ...model.wheel import WHEEL_PATTERN, Record, Wheel
 from .. import layout
 from ..reader import VERIFY_HINT, Cache
 from ..storage.base import Entry, Storage
-from ..storage.directory import DRAFTS
+from ..storage.directory import DRAFT_PATTERN, DRAFTS
 from .derived import rebuild_derived
 from .inventory import Inventory, require_cache, take_inventory
 from .retention import GRACE_SECONDS, Candidate, Cleaning, Limits, Removal, choose
 
 _WHEEL_FILE = re.compile(rf"{layout.WHEELS}[0-9a-f]{{16}}/({WHEEL_PATTERN})(\.metadata)?")
-_WORK_IN_PROGRESS = {DRAFTS: "abandoned draft", layout.PENDING: "abandoned mark", layout.BUILDS: "old build lease"}
+# Only names that we write: a cache's folder may also hold its users' files.
+_WORK_IN_PROGRESS = [
+    (DRAFTS, DRAFT_PATTERN, "abandoned draft"),
+    (layout.PENDING, rf"{layout.PENDING}([0-9a-f]{{20}}|gc|\d[a-z0-9.]*\+h[0-9a-f]+)\.json", "abandoned mark"),
+    (layout.BUILDS, rf"{layout.BUILDS}\w+-[0-9a-f]{{20}}/\d+\.json", "old build lease"),
+]
 _MARK = layout.pending("gc")
 
 
@@ -49,11 +54,22 @@ def clean_cache(cache: Cache, limits: Limits, in_use: Collection[str] = (), *, d
         if layout.manifest(record.artifact) in published or not wheels.keys().isdisjoint(_files(record.wheel))
     }
     doomed = [record for record in inventory.records + inventory.revoked if record.artifact.id in reasons]
+    _refuse_links(storage, doomed)
     litter = [*_orphans(wheels, inventory, in_flight, now), *_abandoned(storage, now)]
+    litter = [removal for removal in litter if not storage.is_linked(removal.what)]
     if delete:
         _remove(cache, doomed, [removal.what for removal in litter])
     removals = [Removal(str(each.artifact), _size(each.wheel), reasons[each.artifact.id]) for each in doomed]
     return Cleaning(str(cache), removals + litter, [each for each in candidates if each.artifact.id not in reasons])
+
+
+def _refuse_links(storage: Storage, doomed: list[Record]) -> None:
+    for path in (layout.wheel(record.wheel) for record in doomed):
+        if storage.is_linked(path):
+            raise UsageError(
+                f"{storage.describe(path)} is reached through a symbolic link, and `gc` follows none. Nothing was "
+                "removed. Put what the link leads to in its place, or mount it there."
+            )
 
 
 def _in_flight(storage: Storage, now: float) -> set[str]:
@@ -72,9 +88,9 @@ def _orphans(wheels: dict[str, Entry], inventory: Inventory, in_flight: set[str]
 
 
 def _abandoned(storage: Storage, now: float) -> Iterator[Removal]:
-    for folder, reason in _WORK_IN_PROGRESS.items():
+    for folder, pattern, reason in _WORK_IN_PROGRESS:
         for entry in storage.files(folder):
-            if now - entry.modified >= GRACE_SECONDS:
+            if now - entry.modified >= GRACE_SECONDS and re.fullmatch(pattern, entry.path):
                 yield Removal(entry.path, entry.size, reason)
 
 

@@ -120,6 +120,11 @@ class _Reading:
 
     def _documents(self, folder: str) -> set[str]:
         """Less what file servers and copying tools leave behind, which starts with a dot."""
+        self.unreadable += [
+            f"{self._storage.describe(link)} is a symbolic link. Put what it leads to in its place."
+            for link in self._storage.links(folder)
+            if "/." not in link
+        ]
         paths = (entry.path for entry in self._storage.files(folder))
         return {path for path in paths if path.endswith(".json") and "/." not in path}
 
