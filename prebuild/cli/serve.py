@@ -57,7 +57,6 @@ def serve(
       dsprebuild serve --cache s3://bucket/ops --host 0.0.0.0 --tls-cert cert.pem --tls-key key.pem
     """
     from ..cache.reader import Cache
-    from ..cache.storage.credentials import has_token_from_file
     from ..settings.keys import read_trusted_keys
 
     with needing_extra("server", "`dsprebuild serve`"):
@@ -69,7 +68,7 @@ def serve(
     if public_url and not re.fullmatch(r"https?://[^\s@?#/]+(/[^\s@?#]*)?", public_url):
         raise UsageError("--public-url must look like https://ops.example.org/PATH, with no password or query.")
     settings = options.settings_of(None, **flags)
-    if has_token_from_file(settings):  # which nodes read too
+    if settings.token_home is not None:  # which nodes read too
         say(f"The token in {settings.origins['token']} is for clients. Only DSPREBUILD_TOKEN lets anyone publish here.")
         settings = settings._replace(token=None)
     site = Site(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import CorruptError, DiskError, DsprebuildError, ForbiddenError, NewerFormatError, UnreachableError
 from ..model.manifest import Artifact
-from ..model.selection import Selection, Want, select
+from ..model.selection import Want, select
 from ..model.wheel import INSTALLED_FOLDER, Record
 from ..settings import Settings
 from .facts import Node
@@ -113,13 +113,9 @@ class Supply:
         return all(any(is_recent(store, op) for store in stores) for op in self._local_ops())
 
     def is_available(self, want: Want) -> bool:
-        """For DeepSpeed's probes, which run in every process. A warm node makes no request for them."""
+        """For DeepSpeed's probes, which run in every process. A warm node never touches the cache for them."""
         with suppress(DsprebuildError):
-            if self.local(want):
-                return True
-            if self.settings.cache.lower().startswith(("http:", "https:", "s3:")):
-                return want.op in self._ops_last_listed
-            return bool(self._select(want, self.cache.index(self._environment, want.op), []).choice)
+            return bool(self.local(want)) or want.op in self._ops_last_listed
         return False
 
     def known_ops(self, accelerator: str) -> list[str]:
@@ -144,13 +140,11 @@ class Supply:
         self._apply_revocations(store, want.op, index)
         best_held = self.local(want)
         choice = self._choose(want, index, [best_held.artifact] if best_held else [])
-        if best_held and best_held.artifact.id == choice.id:
-            return best_held
-        held = store.add(self.cache, index.record_of(choice))
-        if self.cache.storage.is_remote:
-            with suppress(DsprebuildError):
-                store.keep_note("listed", self._ops_listed, self._environment)
-        return held
+        if not best_held or best_held.artifact.id != choice.id:
+            best_held = store.add(self.cache, index.record_of(choice))
+        with suppress(DsprebuildError):
+            store.keep_note("listed", self._ops_listed, self._environment)
+        return best_held
 
     def _apply_revocations(self, store: Store, op: str, index: "OpIndex") -> None:
         for held in store.held(self._environment, op):  # first, since this works on a full disk
@@ -161,11 +155,8 @@ class Supply:
         with suppress(DiskError):
             store.keep_note("checked", [str(int(time.time()))], self._environment, op)
 
-    def _select(self, want: Want, index: "OpIndex", others: list[Artifact]) -> Selection:
-        return select(want, self.node, index.artifacts + others)
-
     def _choose(self, want: Want, index: "OpIndex", others: list[Artifact]) -> Artifact:
-        if choice := self._select(want, index, others).choice:
+        if choice := select(want, self.node, index.artifacts + others).choice:
             return choice
         from .miss import explain_miss
 
@@ -197,7 +188,7 @@ class Supply:
 
     @cached_property
     def _ops_last_listed(self) -> list[str]:
-        """What a remote cache had at the last download. Only a node with no ops at all asks it now."""
+        """What the cache had at the last fetch. Only a node with no ops at all asks it now."""
         from ..cache.reader import Cache
 
         if self._local_ops():

@@ -17,6 +17,7 @@ class Settings(NamedTuple):
     cache: str
     build_dir: Path
     origins: dict[str, str]  # where each setting that is not a default came from
+    token_home: str | None = None  # the cache that a token from a file is for; None if any may have it
     store: Path | None = None
     site_store: Path = Path("/var/cache/dsprebuild")
     on_miss: str = "error"
@@ -63,6 +64,7 @@ def merge_settings(flags: Mapping[str, object], variables: Mapping[str, str], fi
     """The settings from just these sources. Of the files, the first that sets a name wins."""
     origins: dict[str, str] = {}
     chosen: dict[str, Any] = {}
+    urls: dict[str, str] = {}  # the caches that files name, by file
     for name, value, origin, base in _given(flags, variables, files):
         try:
             parsed = PARSERS[name](value, base)
@@ -70,6 +72,10 @@ def merge_settings(flags: Mapping[str, object], variables: Mapping[str, str], fi
             raise UsageError(f"{origin}: {name!r} {error}") from None
         chosen.setdefault(name, parsed)
         origins.setdefault(name, origin)
+        if name == "cache" and origin in map(str, files) and "://" in str(parsed):
+            urls[origin] = str(parsed)
+    if origins.get("token") in map(str, files):
+        chosen["token_home"] = urls.get(origins["token"]) or next(iter(urls.values()), "")
     chosen.setdefault("cache", str(user_folder("XDG_DATA_HOME", ".local/share") / "cache"))
     chosen.setdefault("build_dir", user_folder("XDG_CACHE_HOME", ".cache") / "build")
     return Settings(origins=origins, **chosen)

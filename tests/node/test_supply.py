@@ -49,6 +49,16 @@ def test_a_warm_node_neither_asks_nor_writes(tmp_path, cache, supply):
     assert snapshot(tmp_path / "store") == before
 
 
+def test_a_warm_node_knows_from_its_last_fetch_what_else_the_cache_has(tmp_path, cache, supply):
+    publish(cache, tmp_path)
+    supply().obtain(WANT)
+    publish(cache, tmp_path, "async_io")
+    assert not supply().is_available(Want("async_io", "cuda"))
+    supply().fetch(WANT)
+    shutil.rmtree(tmp_path / "cache")
+    assert supply().is_available(Want("async_io", "cuda"))
+
+
 @pytest.mark.parametrize("file", ["fused_adam.so", "manifest.json"])
 def test_a_damaged_copy_in_the_store_is_replaced(tmp_path, cache, supply, file):
     publish(cache, tmp_path)

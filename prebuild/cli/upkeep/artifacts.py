@@ -134,11 +134,10 @@ def revoke(ids: tuple[str, ...], cache: str | None, python: str | None, as_json:
 def _open_both(source: Settings, destination: Settings) -> tuple["Cache", "Cache"]:
     """A token that may publish to one server is never shown to another."""
     from ...cache.reader import Cache
-    from ...cache.storage.credentials import has_token_from_file
 
     target = Cache.open(destination)
     origin = Cache.open(source)
-    if has_token_from_file(source):  # it goes only to the cache that the files name, on either side
+    if source.token_home is not None:  # it goes only to the cache that the files name, on either side
         return origin, target
     if target.storage.is_managed and urlsplit(origin.storage.url)[:2] != urlsplit(target.storage.url)[:2]:
         origin = Cache.open(source._replace(token=None))
