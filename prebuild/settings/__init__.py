@@ -74,7 +74,7 @@ def merge_settings(flags: Mapping[str, object], variables: Mapping[str, str], fi
         origins.setdefault(name, origin)
         if name == "cache" and origin in map(str, files) and "://" in str(parsed):
             urls[origin] = str(parsed)
-    if origins.get("token") in map(str, files):
+    if origins.get("token", "") in map(str, files):
         chosen["token_home"] = urls.get(origins["token"]) or next(iter(urls.values()), "")
     chosen.setdefault("cache", str(user_folder("XDG_DATA_HOME", ".local/share") / "cache"))
     chosen.setdefault("build_dir", user_folder("XDG_CACHE_HOME", ".cache") / "build")
