@@ -122,9 +122,10 @@ def compare(step: Step, reference: Step, dtype: Any, device: str, first: int) ->
 
 
 def write_and_read(op: Any) -> None:
-    handle = op.aio_handle(2**16, 4, False, False, 1)
-    written, read = (handle.new_cpu_locked_tensor(2**16, torch.empty(0)) for _ in range(2))
-    written.normal_()
+    """In bytes, since early releases oversize any other locked tensor; and few, since little may be locked."""
+    handle = op.aio_handle(2**12, 4, False, False, 1)
+    written, read = (handle.new_cpu_locked_tensor(2**14, torch.empty(0, dtype=torch.uint8)) for _ in range(2))
+    written.random_()
     with tempfile.TemporaryDirectory(dir=".") as folder:
         handle.sync_pwrite(written, f"{folder}/tensor")
         handle.sync_pread(read, f"{folder}/tensor")
