@@ -56,7 +56,7 @@ def _describe(node: Node, subject: Subject) -> dict[str, object]:
     rejections = select(Want(identity.op, identity.accelerator), node, [Artifact.of(manifest)]).rejections
     libraries = []
     for soname in needs.libraries:
-        spares = (file for file in subject.spare_libraries if file.name.startswith(soname))
+        spares = (file for file in subject.spare_libraries if file.name.partition(".")[0] == soname.partition(".")[0])
         if library := node.libraries.find(soname) or next(spares, None):
             libraries.append(str(library))
     return {

@@ -138,7 +138,7 @@ class Graph:
         for flag in part.recipe.link_flags:
             if flag.startswith("-l") and flag[2:] in provisions.libraries:
                 linking.append(self._workshop.alias(provisions.libraries[flag[2:]]))
-            elif not flag.startswith("-L") and flag != "-lcuda":
+            elif not flag.startswith("-L"):
                 linking.append(flag)
         # Before glibc 2.34 these are libraries of their own, and an unversioned call gets their oldest code.
         return [*linking, "-lpthread", "-lrt", "-ldl"]

@@ -39,6 +39,8 @@ _CUDA_PACKAGES = (
     _cuda_library("curand", "curand.h"),
     _cuda_library("curand", "curand_kernel.h"),
     _cuda_library("cufile", "cufile.h"),
+    Package("", "cuda", "cuda-driver-dev_linux-64", "install the CUDA toolkit's stub of the driver"),
+    Package("cuda_profiler_api.h", "", "cuda-profiler-api", "install the CUDA toolkit's profiler API"),
     Package("nccl.h", "nccl", "nccl", "install NCCL's development files"),
 )
 _CUTLASS = Package("cutlass/cutlass.h", "", "cutlass", "set CUTLASS_PATH to a checkout of CUTLASS 3.1 or newer")
@@ -49,8 +51,7 @@ _OTHER_PACKAGES = (
 )
 _PACKAGES = _CUDA_PACKAGES + _OTHER_PACKAGES
 
-# The compiler or torch has these. `cuda` is the driver's, which no op calls: one that did fails its import.
-_ALWAYS_THERE = ("c10", "torch", "pthread", "rt", "dl", "cuda")
+_ALWAYS_THERE = ("c10", "torch", "pthread", "rt", "dl")  # torch or the compiler has these
 
 
 class Provisions(NamedTuple):
@@ -120,7 +121,7 @@ class Supplies:
             yield from (prefix / "targets/x86_64-linux" / kind, prefix / kind)
         if self._conda and package.conda:
             prefix = self._install(self._conda, package, kind)
-            yield from (prefix / "targets/x86_64-linux" / kind, prefix / kind)
+            yield from (prefix / "targets/x86_64-linux" / kind, prefix / kind, *prefix.glob("targets/*/lib/stubs"))
 
     def _may_come_from_host(self, package: Package) -> bool:
         """The host's copy of a library that travels would tie a portable wheel to the host's glibc."""

@@ -90,7 +90,8 @@ def build(
         print_json(**report)
     else:
         print_outcome(outcome, report["install"], dry_run=dry_run)
-        _warn_of_unasked(order, scope.settings)
+        if outcome.succeeded:
+            _warn_of_unasked(order, scope.settings)
     raise SystemExit(not outcome.succeeded)
 
 

@@ -27,6 +27,9 @@ def build_and_load(name, arguments, own_wheel, tmp_path):
     report = json.loads(run(*with_debian_nvcc() if name == "cu117" else (), *command).stdout)
     ops = {each["op"] for each in report["published"]}
     variables = {"DS_ACCELERATOR": "cpu" if name == "cpu" else "cuda", "DSPREBUILD_LOG": "info"}
+    if "gds" in ops:  # it calls the driver, for which the toolkit's stub stands in
+        (tmp_path / "libcuda.so.1").symlink_to(next(lab.BUILD_DIR.glob("toolchains/cuda-driver-*/**/libcuda.so")))
+        variables["LD_LIBRARY_PATH"] = tmp_path
     process = run(*without_toolchain(prefix), prefix / "bin/python", "-c", LOAD_ALL, *ops, variables=variables)
     assert process.stderr.count("dsprebuild: loaded") == len(ops)
     print()
