@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..model.manifest import Artifact, Identity, Manifest
+from ..model import releases
+from ..model.manifest import KNOWN_DEFECT, Artifact, Identity, Manifest
 from ..model.selection import Obstacle, Want, select
 from ..node.facts import Node
 from .scripts import run_script
@@ -46,7 +47,9 @@ def check(node: Node, subjects: Sequence[Subject]) -> list[Verdict]:
         # Even an import can execute instructions that this host lacks. That says nothing about the op.
         is_too_new = (subject.manifest.requirements.cpu_level or 0) > node.cpu_level
         excused = is_too_new and "SIGILL" in answer["error"]
-        verdicts.append(Verdict(tuple(answer["passed"]), "" if excused else answer["error"]))
+        verdicts.append(
+            Verdict((*answer["passed"], *_known_defects(node, subject.manifest)), "" if excused else answer["error"])
+        )
     return verdicts
 
 
@@ -54,6 +57,7 @@ def _describe(node: Node, subject: Subject) -> dict[str, object]:
     manifest = subject.manifest
     identity, needs = manifest.identity, manifest.requirements
     rejections = select(Want(identity.op, identity.accelerator), node, [Artifact.of(manifest)]).rejections
+    is_foreign = any(rejection.obstacle in (Obstacle.GPU, Obstacle.CPU) for rejection in rejections)
     libraries = []
     for soname in needs.libraries:
         spares = (file for file in subject.spare_libraries if file.name.partition(".")[0] == soname.partition(".")[0])
@@ -64,10 +68,16 @@ def _describe(node: Node, subject: Subject) -> dict[str, object]:
         "file": str(subject.folder / manifest.binary),
         "libraries": libraries,
         "loads_first": [str(binary) for binary in subject.loads_first],
-        "run": not any(rejection.obstacle in (Obstacle.GPU, Obstacle.CPU) for rejection in rejections),
+        "run": not is_foreign and not _known_defects(node, manifest),
         "needs_gpu": bool(needs.gpu_code) or any(name.startswith("libcudart") for name in needs.libraries),
         "types": ["fp32", "bf16"] if _takes_bf16_parameters(node, identity) else ["fp32"],
     }
+
+
+def _known_defects(node: Node, manifest: Manifest) -> list[str]:
+    sign, defect = releases.KNOWN_DEFECTS.get(manifest.identity.op, ("", ""))
+    is_there = sign and mentions(node.installation.deepspeed, list(manifest.identity.inputs), sign)
+    return [KNOWN_DEFECT + defect] if is_there else []
 
 
 def _takes_bf16_parameters(node: Node, identity: Identity) -> bool:

@@ -11,6 +11,7 @@ from .words import Version, dotted, parse_version
 OP_PATTERN = r"[a-z][a-z0-9_]{0,63}"
 FILE_PATTERN = r"\w[\w.+-]{0,199}"
 SHA256_PATTERN = r"[0-9a-f]{64}"
+KNOWN_DEFECT = "known defect: "
 MANIFEST_FILE = "manifest.json"
 MAX_ARTIFACT_BYTES = 2**30
 
@@ -128,7 +129,7 @@ class Provenance(NamedTuple):
     compiler: str
     nvcc: str
     flags: dict[str, list[str]]
-    checks: tuple[str, ...]  # "audited", "loaded", then what was run, such as "ran fp32"
+    checks: tuple[str, ...]  # "audited", "loaded", then what was run, such as "ran fp32", or a known defect
     mixed: bool = False  # built for a node that mixes GPUs, so with the features of the oldest
     generation: int = 0  # how many builds of this op had been revoked, so that a rebuild gets a new id
 
@@ -136,9 +137,10 @@ class Provenance(NamedTuple):
     def proof(self) -> str:
         """The most that was shown to work."""
         ran = [check.removeprefix("ran ") for check in self.checks if check.startswith("ran ")]
+        defects = [check for check in self.checks if check.startswith(KNOWN_DEFECT)]
         if ran:
             return f"ran {', '.join(ran)}"
-        return "loaded, not run" if "loaded" in self.checks else "not loaded"
+        return "; ".join(["loaded, not run" if "loaded" in self.checks else "not loaded", *defects])
 
     @classmethod
     def parse(cls, fields: Document) -> "Provenance":

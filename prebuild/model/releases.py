@@ -11,6 +11,13 @@ PLACEHOLDER_OP = "deepspeed_not_implemented"
 # Their callers catch a failed load and carry on with slower code (0.20.2 and newer).
 OPS_WITH_SILENT_CALLERS = ("custom_collective", "fused_glu")
 
+# Ops that fail our reference as DeepSpeed wrote them: the text that shows it, and what is wrong. They are published
+# all the same, since the JIT would give that very code, and they are labelled.
+KNOWN_DEFECTS = {
+    # It masks with -1.0 where it means the sign bit alone.
+    "cpu_lion": ("neg1 = -1.0f", "this DeepSpeed's AVX code takes wrong steps, also under JIT; upgrade DeepSpeed"),
+}
+
 
 def _before(release: str, other: str) -> bool:
     """A checkout with no version counts as the newest."""

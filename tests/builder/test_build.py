@@ -78,6 +78,14 @@ def test_an_optimizer_that_computes_wrongly_is_not_published(toy_env):
     assert "differs from the reference" in dsprebuild(*arguments(toy_env), status=1).stderr
 
 
+def test_a_defect_of_deepspeeds_own_is_published_with_its_label(toy_env):
+    lion = toy.builder(toy_env).with_name("cpu_lion.py")
+    append(lion, "\n    def sources(self):\n        return ['csrc/toy.cpp']\n")
+    append(toy.source(toy_env), "constexpr float neg1 = -1.0f;\n")
+    built = dsprebuild("build", "--python", toy_env, "--ops", "cpu_lion", "--cpu", "v3")
+    assert "loaded, not run; known defect: this DeepSpeed's AVX code takes wrong steps" in built.stdout
+
+
 def test_an_unknown_builder_is_refused(toy_env):
     base = toy.builder(toy_env).parent.parent / "builder.py"
     base.write_text(base.read_text().replace("def jit_load(self, verbose=True)", "def jit_load(self, options)"))
