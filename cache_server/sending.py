@@ -5,7 +5,7 @@ from typing import ClassVar
 from starlette.responses import FileResponse
 from starlette.types import Receive, Scope, Send
 
-_SHARED_BYTES = 12 * 2**20
+_SHARED_BYTES = 6 * 2**20
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 2**14, 2**18
 
 

@@ -52,7 +52,7 @@ for op in ("cpu_adam", "cpu_lion"):
 def measure(scratch):
     base = lab.environment("cpu")
     prefix = lab.install(lab.clone(base, scratch / "env"), "--compile-bytecode", f"{lab.build_wheel(scratch)}[build]")
-    plain = lab.clone(base, scratch / "plain")
+    plain = lab.clone(prefix, scratch / "plain", without=["dsprebuild_hook.pth"])
     command = prefix / "bin/dsprebuild"
     run(command, "keygen", scratch / "key")
     run(command, "init", "--cache", scratch / "cache", "--store", scratch / "store")

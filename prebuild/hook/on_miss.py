@@ -14,6 +14,7 @@ from ..model.selection import Want
 from ..node.store import Held
 from ..node.supply import Supply
 from ..settings import Settings, variable_name
+from ..settings.values import node_name
 from .journal import say
 
 # A builder counts as dead once it has been silent for as long as a request, with its retries, may take.
@@ -62,11 +63,10 @@ def _without(arguments: Sequence[str], option: str) -> list[str]:
 
 
 def _claimant(started: float) -> Claimant:
-    node = os.environ.get("SLURMD_NODENAME") or os.uname().nodename
     # All that people type into an interactive step shares its number.
     is_launch = "SLURM_STEP_ID" in os.environ and "SLURM_PTY_PORT" not in os.environ
     job = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ['SLURM_STEP_ID']}" if is_launch else ""
-    return Claimant(f"process {os.getpid()} on {node}", job, started)
+    return Claimant(f"process {os.getpid()} on {node_name()}", job, started)
 
 
 def _run_build(arguments: Sequence[str], settings: Settings) -> None:

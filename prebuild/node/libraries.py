@@ -17,6 +17,10 @@ _PROVIDERS = {"GLIBCXX": "libstdc++.so.6", "CXXABI": "libstdc++.so.6", "GCC": "l
 _RTLD_DI_LINKMAP = 2
 
 
+def glibc_version() -> Version:
+    return parse_version((os.confstr("CS_GNU_LIBC_VERSION") or "").removeprefix("glibc "))
+
+
 class Libraries:
     """Predicts the loader's choice from files, for a process that is not ours."""
 
@@ -36,7 +40,7 @@ class Libraries:
     def symbol_version(self, family: str) -> Version:
         """The newest version of GLIBC, GLIBCXX, CXXABI or GCC that is there. Empty if none is."""
         if family == "GLIBC":
-            return parse_version((os.confstr("CS_GNU_LIBC_VERSION") or "").removeprefix("glibc "))
+            return glibc_version()
         soname = _PROVIDERS.get(family, "")
         if soname not in self._versions:
             library = self.find(soname) if soname else None

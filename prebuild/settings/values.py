@@ -29,10 +29,13 @@ def path(value: object, base: Path) -> Path:
     return Path(os.path.abspath(base / os.path.expanduser(os.path.expandvars(text(value, base)))))
 
 
+def node_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or os.uname().nodename
+
+
 def node_path(value: object, base: Path) -> Path:
     """A path in which `{node}` stands for this node's name, for nodes that share a disk."""
-    node = os.environ.get("SLURMD_NODENAME") or os.uname().nodename
-    return Path(str(path(value, base)).replace("{node}", node.replace("/", "_")))
+    return Path(str(path(value, base)).replace("{node}", node_name().replace("/", "_")))
 
 
 def paths(value: object, base: Path) -> tuple[Path, ...]:

@@ -15,6 +15,7 @@ from ..model.gpu import format_archs
 from ..model.words import dotted
 from ..node.cpuid import cpu_level
 from ..node.gpus import find_gpus
+from ..node.libraries import glibc_version
 from .commands import SlurmError, ask
 
 _IN_SERVICE = ("idle", "mixed", "allocated", "completing", "planned")
@@ -46,7 +47,7 @@ def describe_this_node() -> dict[str, str]:
         "arch": format_archs(gpus.archs),
         "driver": dotted(gpus.driver or ()),
         "cpu": level_name(cpu_level()) if os.uname().machine == "x86_64" else os.uname().machine,
-        "glibc": (os.confstr("CS_GNU_LIBC_VERSION") or "").removeprefix("glibc "),
+        "glibc": dotted(glibc_version()),
     }
 
 

@@ -21,6 +21,7 @@ from ..node.store import Store, why_unusable
 from ..node.supply import Supply
 from ..settings import Settings, merge_settings
 from ..settings.keys import read_trusted_keys
+from ..settings.values import node_name
 from .limit import Say, run_limited
 from .ownership import first_open
 from .staging import asking_cache, impatient, likely_accelerator, stage
@@ -46,8 +47,9 @@ def site_settings(config: Path) -> Settings:
 
 def log_line(file: Path, message: str) -> None:
     """The log is kept to two files of 1 MiB. A log that can't be written stops nothing."""
-    node = os.environ.get("SLURMD_NODENAME") or os.uname().nodename
-    line = f"{time.strftime('%Y-%m-%dT%H:%M:%S%z')} {node} job {os.environ.get('SLURM_JOB_ID', '-')}: {message}\n"
+    line = (
+        f"{time.strftime('%Y-%m-%dT%H:%M:%S%z')} {node_name()} job {os.environ.get('SLURM_JOB_ID', '-')}: {message}\n"
+    )
     with suppress(OSError):
         if file.lstat().st_size > _LOG_BYTES:
             file.replace(f"{file}.1")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ...model.wheel import is_portable
 from ...model.words import Version, dotted, parse_version
 from ...node import elf
+from ...node.libraries import glibc_version
 
 
 class Compiler(NamedTuple):
@@ -42,8 +43,7 @@ class Compiler(NamedTuple):
         symbols = elf.defined_versions(runtime) if runtime else {}
         # 3.4.25, which RHEL 8 has, adds one function that no op calls.
         glibcxx = (3, 4, 24) if symbols.get("GLIBCXX") == (3, 4, 25) else symbols.get("GLIBCXX", ())
-        glibc = parse_version((os.confstr("CS_GNU_LIBC_VERSION") or "").removeprefix("glibc "))
-        return is_portable({"GLIBC": glibc, "GLIBCXX": glibcxx})
+        return is_portable({"GLIBC": glibc_version(), "GLIBCXX": glibcxx})
 
 
 class Toolkit(NamedTuple):
