@@ -32,7 +32,8 @@ def resolve_request(
     owner = f"DeepSpeed {installation.deepspeed_version} on the {accelerator} accelerator"
     names = [] if text is None else ops.parse_ops(text, available, owner)
     if implied is not None:
-        names += sorted({*implied, *unasked_ops(installation, accelerator)}.intersection(available).difference(names))
+        wanted = {*implied, *releases.loaded_in_every_run(installation.deepspeed_version)}
+        names += sorted(wanted.intersection(available).difference(names))
     named = frozenset(names) - {ops.ALL}
     return Request(tuple(available if ops.ALL in names else names), named, ops.ALL in names)
 
@@ -45,8 +46,8 @@ def unasked_ops(installation: Installation, accelerator: str) -> list[str]:
 
 def training_ops(installation: Installation, accelerator: str) -> list[str]:
     """The optimizers, `async_io`, and what they or `deepspeed.initialize` load unasked."""
-    optimizers = set(ops.TRAINING).intersection(available_ops(installation, accelerator))
-    return sorted({*optimizers, *unasked_ops(installation, accelerator)})
+    wanted = {*ops.TRAINING, *releases.loaded_in_every_run(installation.deepspeed_version)}
+    return sorted(wanted.intersection(available_ops(installation, accelerator)))
 
 
 def available_ops(installation: Installation, accelerator: str) -> list[str]:
