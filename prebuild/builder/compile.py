@@ -12,7 +12,7 @@ from pathlib import Path
 import ninja
 
 from ..errors import BuildError
-from .graph import NINJA_FILE, Graph
+from .graph import NINJA_FILE, SECOND_TRY, Graph
 from .progress import Progress
 from .workshop import Workshop
 
@@ -70,6 +70,7 @@ def compile_all(graph: Graph, workshop: Workshop, jobs: int, is_managed: bool, p
 
 def first_error(lines: Sequence[str]) -> str:
     """From a compiler's output, without the command that ninja prints before it."""
+    lines = lines[lines.index(SECOND_TRY) + 1 :] if SECOND_TRY in lines else lines
     line = next(filter(_ERROR.search, lines), None) or next(filter(None, lines), "the compiler printed nothing")
     hint = " (out of memory? Try a lower -j)" if "Killed" in line else ""
     return line.strip()[:500] + hint

@@ -32,6 +32,10 @@ _BF16_SWITCH = re.compile(r"-DBF16_AVAILABLE|-U__CUDA_NO_BFLOAT16\w+")
 BF16_WORDS = ("BF16_AVAILABLE", "nv_bfloat16", "cuda_bf16.h")
 NAME_WORD = "TORCH_EXTENSION_NAME"
 
+# The parts of torch's C++ frontend that are for writing models. They take a third of a compile, and ops don't use
+# them. So a file is first tried with these empty, and compiled with the real ones only if that fails.
+FRONTEND_HEADERS = tuple(f"torch/{name}.h" for name in ("autograd", "data", "jit", "nn", "optim", "serialize"))
+
 
 def depends_on_cpu(flags: Sequence[str]) -> bool:
     return _NATIVE in flags

@@ -23,6 +23,7 @@ from .toolchain import Toolchain
 from .workshop import OBJECTS, SCRATCH, Workshop
 
 NINJA_FILE = f"{SCRATCH}/build.ninja"
+SECOND_TRY = "Trying again with all of the torch headers."
 
 # Precompiling torch's header costs about 1.3 files and halves each, so it pays from three files.
 _FILES_PER_HEADER = 3
@@ -37,6 +38,14 @@ class Edge(NamedTuple):
     label: str
     inputs: tuple[str, ...] = ()
     header_flags: Flags = ()  # those of the precompiled header that it could use
+    shortcut: Flags = ()  # flags that only save time; if the command fails with them, it runs without
+
+    @property
+    def script(self) -> str:
+        draft = f"{self.output}.part"
+        first, second = (shlex.join([*self.command, *more, "-o", draft]) for more in (self.shortcut, ()))
+        tries = f"{first} || {{ echo {SECOND_TRY}; {second}; }}" if self.shortcut else first
+        return f"{tries} && {shlex.join(['mv', draft, self.output])}"
 
 
 class Graph:
@@ -45,6 +54,7 @@ class Graph:
         self._toolchain = toolchain
         self._common_includes = workshop.link_roots(toolchain, python_headers)
         self._compiler = str(toolchain.compiler.path)
+        self._no_frontend = (f"-I{workshop.empty_headers(flags.FRONTEND_HEADERS)}",)
         self._edges: dict[str, Edge] = {}
 
     def add(self, part: Part, provisions: Provisions) -> str:
@@ -68,18 +78,18 @@ class Graph:
         return self._edges[output].label
 
     def command(self, output: str) -> str:
-        return shlex.join(self._edges[output].command)
+        return self._edges[output].script
 
     def write(self) -> None:
         self._precompile_headers()
         with (self._workshop.root / NINJA_FILE).open("w", errors="surrogateescape") as file:
             ninja = ninja_syntax.Writer(file, width=10**6)  # type: ignore[arg-type]
             ninja.variable("builddir", SCRATCH)
-            ninja.rule("make", "$run -o $out.part && mv $out.part $out", description="$out")
+            ninja.rule("make", "$run", description="$out")
             # nvcc's edges are the longest, so they start first.
             for edge in sorted(self._edges.values(), key=lambda edge: not edge.output.endswith(".cu.o")):
-                run = ninja_syntax.escape(self.command(edge.output))
-                ninja.build([edge.output], "make", list(edge.inputs), variables={"run": run})
+                variables = {"run": ninja_syntax.escape(edge.script)}
+                ninja.build([edge.output], "make", list(edge.inputs), variables=variables)
 
     def _compile(self, part: Part, source: Source, extra: Flags) -> str:
         recipe, toolchain = part.recipe, self._toolchain
@@ -90,7 +100,7 @@ class Graph:
             own = flags.for_old_gcc(own)
         tools = str(toolchain if recipe.uses_cuda else toolchain.compiler)
         contents = [part.identity.inputs[file] for file in source.files]
-        digest = fingerprint([tools, own, source.path, contents, part.generation])
+        digest = fingerprint([tools, own, flags.FRONTEND_HEADERS, source.path, contents, part.generation])
         output = f"{OBJECTS}/{digest}-{Path(source.path).name}.o"
         if (self._workshop.root / output).exists():
             (self._workshop.root / output).touch()  # in use, so not to be swept
@@ -105,7 +115,8 @@ class Graph:
             header_flags = tuple(flag for flag in flags.without_name(own) if not flag.startswith(("-I", "-W")))
             header_flags += tuple(word for folder in self._common_includes for word in ("-isystem", folder))
         command = (*program, *own, *extra, "-c", f"deepspeed/{source.path}")
-        self._edges[output] = Edge(output, command, label, header_flags=header_flags)
+        shortcut = self._no_frontend if source.includes_torch else ()
+        self._edges[output] = Edge(output, command, label, header_flags=header_flags, shortcut=shortcut)
         return output
 
     def _precompile_headers(self) -> None:
@@ -115,9 +126,10 @@ class Graph:
                 header = f"{SCRATCH}/{fingerprint(edge.header_flags)}.h"
                 (self._workshop.root / header).write_text(f"#include <{TORCH_HEADER}>\n")
                 command = (self._compiler, *_LAZY_COLLECTOR, *edge.header_flags, "-x", "c++-header", header)
-                self._edges[f"{header}.gch"] = Edge(f"{header}.gch", command, f"precompile {TORCH_HEADER}")
-                command = (*edge.command, "-include", header, "-Winvalid-pch")
-                self._edges[edge.output] = edge._replace(command=command, inputs=(f"{header}.gch",))
+                output = f"{header}.gch"
+                self._edges[output] = Edge(output, command, f"precompile {TORCH_HEADER}", shortcut=self._no_frontend)
+                shortcut = (*edge.shortcut, "-include", header, "-Winvalid-pch")
+                self._edges[edge.output] = edge._replace(shortcut=shortcut, inputs=(output,))
 
     def _link_flags(self, part: Part, provisions: Provisions) -> Sequence[str]:
         compiler = self._toolchain.compiler

@@ -27,6 +27,10 @@ class Source(NamedTuple):
     def is_cuda(self) -> bool:
         return self.path.endswith(".cu")
 
+    @property
+    def includes_torch(self) -> bool:
+        return any(header.startswith("torch/") for header in self.outside_headers)
+
 
 def scan(root: Path, path: str, include_folders: Sequence[str]) -> Source:
     files = [path]

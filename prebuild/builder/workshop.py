@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -89,6 +89,12 @@ class Workshop:
             if not any((folder / entry.name).exists() for folder in folders):
                 (lent / entry.name).symlink_to(entry)
         return [str(lent.relative_to(self.root))]
+
+    def empty_headers(self, names: Iterable[str]) -> str:
+        """An include folder that hides the headers of these names."""
+        for name in names:
+            (self.scratch("hidden", os.path.dirname(name)) / os.path.basename(name)).touch()
+        return f"{SCRATCH}/hidden"
 
     def alias(self, path: Path) -> str:
         """A plain relative name for a file or folder elsewhere, whatever characters its path has."""
