@@ -59,15 +59,7 @@ class Build:
         self._progress = progress
         self._jobs = order.jobs or default_jobs()
         self._signing_key = read_signing_key(settings.signing_key) if settings.signing_key else None
-        # What nobody trusted has signed neither counts as built nor gets our signature.
-        keys = read_trusted_keys(settings.trusted_keys)
-        keys += [trust.public_key_of(self._signing_key)] if self._signing_key else []
-        if keys and not self._signing_key:
-            raise BuildError(
-                "TRUSTED_KEYS is set and SIGNING_KEY is not, so nodes would refuse what this build makes. "
-                "Set DSPREBUILD_SIGNING_KEY to a trusted key, or ask its holder to run this command."
-            )
-        self._host = Node(order.installation, keys)
+        self._host = Node(order.installation, self._keys_that_count(read_trusted_keys(settings.trusted_keys)))
         self._conda = Conda(settings, progress.note)
         self._chooser = ToolchainChooser(order, self._conda, progress.note)
         self._workshop = Workshop(settings.build_dir, order.installation, order.workshop)
@@ -80,10 +72,38 @@ class Build:
         plan = self._plan()
         self._progress.planned(plan)
         if self._dry_run:
+            self._forecast([part for part in plan.parts if not part.donor])
             return Outcome(plan, [], [])
         outcome = self._carry_out() if plan.parts else Outcome(plan, [], [])
         publish_own_wheel(self._cache)
         return outcome
+
+    def _keys_that_count(self, trusted: list[bytes]) -> list[bytes]:
+        """What none of these has signed neither counts as built nor gets our signature."""
+        if not self._signing_key:
+            if trusted:
+                raise BuildError(
+                    "TRUSTED_KEYS is set and SIGNING_KEY is not, so nodes would refuse what this build makes. "
+                    "Set DSPREBUILD_SIGNING_KEY to a trusted key, or ask its holder to run this command."
+                )
+            return []
+        own = trust.public_key_of(self._signing_key)
+        if trusted and own not in trusted:
+            self._progress.note(
+                f"Warning: the signing key {trust.key_id(own)} is not among TRUSTED_KEYS, so nodes with these "
+                "settings will refuse what it signs. Add its .pub file there."
+            )
+        return [*trusted, own]
+
+    def _forecast(self, parts: list[Part]) -> None:
+        """No error, since the build itself may be meant for another host."""
+        if not parts:
+            return
+        try:
+            tools = self._chooser.forecast(with_toolkit=any(part.recipe.uses_cuda for part in parts))
+            self._progress.note(f"Toolchain:   {tools}")
+        except BuildError as error:
+            self._progress.note(f"Warning: this host cannot compile all of the plan. {error}")
 
     def _plan(self) -> Plan:
         order = self._order

@@ -110,8 +110,17 @@ class Finisher:
         return self.unpacked(index.record_of(artifact)) / artifact.manifest.binary
 
     def _pack(self, subject: Subject) -> tuple[Record, Path]:
-        artifact = Artifact.of(subject.manifest)
-        if self._signing_key:
-            artifact = trust.sign(artifact, self._signing_key)
+        artifact = self._sealed(subject.manifest)
         file = pack_artifact(artifact, subject.folder, self._workshop.scratch("wheels"))
         return Record(artifact, describe_wheel(file)), file
+
+    def _sealed(self, manifest: Manifest) -> Artifact:
+        """Signed, and never with an id that the cache has revoked: it would not be listed."""
+        revoked = self._cache.index(self._host.environment.key, manifest.identity.op).revoked
+        while True:
+            artifact = Artifact.of(manifest)
+            artifact = trust.sign(artifact, self._signing_key) if self._signing_key else artifact
+            if artifact.id not in revoked:
+                return artifact
+            later = manifest.provenance._replace(generation=manifest.provenance.generation + 1)
+            manifest = manifest._replace(provenance=later)

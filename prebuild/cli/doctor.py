@@ -12,32 +12,36 @@ from .output import print_json, say, table
 
 
 @click.command()
-@click.option("--log", type=click.File("rb"), help="A failed job's output. Use - for standard input.")
+@click.option("--log", type=click.File("rb"), multiple=True, help="A failed job's output. Use - for standard input.")
+@click.argument("more", metavar="[FILE]...", type=click.File("rb"), nargs=-1)
 @options.python
 @options.cache
 @options.store
 @options.as_json
-def doctor(log: BinaryIO | None, python: str | None, as_json: bool, **flags: str | None) -> None:
+def doctor(
+    log: tuple[BinaryIO, ...], more: tuple[BinaryIO, ...], python: str | None, as_json: bool, **flags: str | None
+) -> None:
     """Diagnose this node, or a failed job's log. It changes nothing.
 
-    The check of the node exits with 1 if it finds something that would fail a job.
+    FILEs are more logs of the same job. The check of the node exits with 1 if it finds what would fail a job.
 
     \b
     Examples:
       dsprebuild doctor
       dsprebuild doctor --log slurm-1234.out
-      cat job.out job.err | dsprebuild doctor --log -
+      dsprebuild doctor --log job.out job.err
+      zcat job.out.gz | dsprebuild doctor --log -
     """
-    if log:
-        _diagnose(log, as_json)
+    if log or more:
+        _diagnose(log + more, as_json)
     else:
         _check_up(python, flags, as_json)
 
 
-def _diagnose(log: BinaryIO, as_json: bool) -> None:
+def _diagnose(logs: tuple[BinaryIO, ...], as_json: bool) -> None:
     from ..doctor.log import diagnose, render, to_json
 
-    diagnosis = diagnose(log)
+    diagnosis = diagnose(*logs)
     if as_json:
         print_json(**to_json(diagnosis))
     else:

@@ -93,7 +93,8 @@ def _parse_word(word: str) -> list[Arch]:
     spellings = next((archs for archs, names in _NAMES.items() if model in names.split()), name)
     archs = []
     for spelling in spellings.split():
-        found = re.fullmatch(r"(?:sm_?|compute_)?([1-9][0-9]?)\.?([0-9])(a?)", spelling)
+        # A family's code (10.0f) runs where the plain arch's does, and the JIT never builds any.
+        found = re.fullmatch(r"(?:sm_?|compute_)?([1-9][0-9]?)\.?([0-9])(?:(a)|f)?", spelling)
         if not found or int(found[1]) < 3:
             raise UsageError(
                 f"{word[:40]!r} is not a GPU arch. Write a compute capability (8.0, sm_80, 9.0a, 12.0+PTX) "

@@ -4,11 +4,13 @@ import os
 import signal
 import subprocess
 import zipfile
+from pathlib import Path
 
 import pytest
 
 import lab
 from dsprebuild.builder.audit import audit, read_binary
+from dsprebuild.builder.graph import SECOND_TRY
 from dsprebuild.errors import BuildError
 from dsprebuild.model.gpu import parse_archs
 from support import toy
@@ -31,6 +33,7 @@ def append(file, text):
 def test_the_life_of_an_op(toy_env, tmp_path):
     plan = dsprebuild(*arguments(toy_env, "--dry-run"))
     assert plan.stdout.split() == [toy.OP, "x86-64-v3", "compile"]
+    assert "Toolchain:   g++ 12 (managed)" in plan.stderr
     assert not (tmp_path / "cache").exists()
 
     [first] = dsprebuild_json(*arguments(toy_env))["published"]
@@ -59,6 +62,42 @@ def test_a_failed_compile_shows_its_error_and_keeps_the_other_ops(toy_env):
     assert "Published 1 build" in process.stdout
     with open(process.stderr.split()[-1].rstrip(".")) as log:
         assert "-isystem" in log.read()
+
+
+def test_torchs_frontend_is_left_out_unless_the_op_needs_it(toy_env, tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/nn.h").write_text("constexpr int layers = 7;\n")  # the real one takes half a minute
+    variables = {"CPATH": tmp_path, "DSPREBUILD_BUILD_DIR": tmp_path / "build"}
+
+    def build(value, **options):
+        toy.header(toy_env).write_text(f"#include <torch/nn.h>\n#define ANSWER {value}\n")
+        report = dsprebuild_json(*arguments(toy_env, "--toolchain", "system"), variables=variables, **options)
+        return SECOND_TRY in Path(report["log"]).read_text().splitlines(), report["failed"]
+
+    assert build("42") == (False, [])
+    assert build("layers") == (True, [])
+    assert "'typo' was not declared" in build("layers + typo", status=1)[1][0]["reason"]
+
+
+def test_a_projects_own_build_py_is_not_imported(toy_env, tmp_path):
+    (tmp_path / "build.py").write_text("raise SystemExit('the wrong build')")
+    assert "Published 1 build" in dsprebuild(*arguments(toy_env), cwd=tmp_path).stdout
+
+
+def test_a_rebuild_never_takes_a_revoked_id_and_an_untrusted_signer_is_warned(toy_env, tmp_path, monkeypatch):
+    for name in ("old", "new"):
+        dsprebuild("keygen", tmp_path / name)
+    monkeypatch.setenv("DSPREBUILD_SIGNING_KEY", str(tmp_path / "new"))
+    ids = []
+    for _ in range(2):
+        ids += [each["id"] for each in dsprebuild_json(*arguments(toy_env))["published"]]
+        dsprebuild("revoke", ids[-1])
+    for file in tmp_path.glob(f"cache/manifests/*/*/{ids[0]}*"):  # as in a mirror that never had the first
+        file.unlink()
+    dsprebuild("verify", "--repair")
+    again = dsprebuild(*arguments(toy_env), variables={"DSPREBUILD_TRUSTED_KEYS": tmp_path / "old.pub"})
+    assert "is not among TRUSTED_KEYS" in again.stderr
+    dsprebuild("status", "--python", toy_env)
 
 
 def test_an_op_that_does_not_import_is_not_published(toy_env):

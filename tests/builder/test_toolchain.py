@@ -180,3 +180,13 @@ def test_jobs_fit_the_cores_and_the_memory(tmp_path, monkeypatch, groups, files,
 def test_the_first_real_error_is_found_among_warnings(line):
     lines = ["In file included from error.h:3:", "a.h:2: warning: unused variable 'error'", line, "b.h:1: error: next"]
     assert first_error(lines) == line
+
+
+def test_a_forecast_names_the_tools_and_installs_none(host, chooser, tmp_path):
+    host("13.0", gcc=14)
+    empty = {"build_dir": tmp_path / "build"}
+    assert chooser("auto", **empty).forecast(with_toolkit=True) == "g++ 12 (managed), nvcc 12.4 (managed)"
+    assert chooser("system", **empty).forecast(with_toolkit=False) == "g++ 14.1.0 (system)"
+    with pytest.raises(BuildError, match=r"nvcc is 13\.0"):
+        chooser("system", **empty).forecast(with_toolkit=True)
+    assert not (tmp_path / "build").exists()

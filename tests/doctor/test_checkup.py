@@ -98,3 +98,25 @@ def test_a_log_on_standard_input():
     log = "op.cpp:1:10: fatal error: Python.h: No such file or directory\nError building extension 'cpu_adam'"
     assert "dsprebuild build --ops cpu_adam" in dsprebuild("doctor", "--log", "-", input=log).stdout
     assert dsprebuild_json("doctor", "--log", "-", input="step 1 loss 0.3\n")["causes"] == []
+
+
+@pytest.mark.parametrize("between", [[], ["--log"]])
+def test_several_logs_are_one_job(tmp_path, between):
+    (tmp_path / "job.out").write_text("step 1\nop.cpp:1:10: fatal error: Python.h: No such file or directory\n")
+    (tmp_path / "job.err").write_text("Error building extension 'cpu_adam'\n")
+    report = dsprebuild("doctor", "--log", "job.out", *between, "job.err", cwd=tmp_path).stdout
+    assert "job.out, line 2: op.cpp" in report and "job.err, line 1: Error" in report
+
+
+def test_what_would_stop_a_build_on_a_miss_or_a_write_is_found(cpu_env, tmp_path):
+    (tmp_path / "file").touch()
+    variables = {
+        "DSPREBUILD_ON_MISS": "build",
+        "DSPREBUILD_SIGNING_KEY": tmp_path / "absent",
+        "DSPREBUILD_AUDIT_LOG": tmp_path / "file/audit",
+        "TRITON_CACHE_DIR": tmp_path / "file/triton",
+    }
+    found = troubles("--python", cpu_env, variables=variables)
+    assert "problem building: Cannot read" in found and found.count("cannot be written") == 2
+    base_install = run(cpu_env / "bin/dsprebuild", "doctor", variables=variables, status=1)
+    assert "problem  building: Building needs the 'build' extra" in base_install.stdout

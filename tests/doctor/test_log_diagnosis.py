@@ -11,7 +11,7 @@ import pytest
 from dsprebuild import errors
 from dsprebuild.doctor.log import Diagnosis, diagnose, render, to_json
 from dsprebuild.doctor.log.pattern import FIELDS
-from dsprebuild.doctor.log.rule import Role, Rule
+from dsprebuild.doctor.log.rule import UNFINISHED_LOAD, Role, Rule
 from dsprebuild.doctor.log.rules import RULES
 
 ROOT = Path(__file__).parents[2]
@@ -77,12 +77,63 @@ def test_another_projects_extension_gets_no_command() -> None:
     [
         ("--arch '8.0;9.0a;12.0+PTX'", "--arch '8.0;9.0a;12.0+PTX'"),
         ("--cpu x86-64-v2 --accelerator cpu", "--cpu x86-64-v2 --accelerator cpu"),
+        ("--arch '7.0;8.0' --mixed --toolchain managed", "--arch '7.0;8.0' --mixed --toolchain managed"),
         ("--arch '8.0'; echo $(oops)", "--arch '8.0'"),
     ],
 )
 def test_only_valid_words_of_a_miss_reach_the_command(suggested: str, kept: str) -> None:
     diagnosis = of("No prebuilt new_op fits this node.", f"dsprebuild build --ops new_op {suggested}")
     assert str(diagnosis.command) == f"dsprebuild build --ops new_op {kept}"
+
+
+def test_a_miss_that_no_build_cures_gets_no_command() -> None:
+    diagnosis = of("No prebuilt gds fits this node.", "Install that library on this node, or add its folder")
+    assert diagnosis.causes and diagnosis.command is None
+
+
+BUILD_FAILED = "RuntimeError: Error building extension 'cpu_adam'"
+LOADED = "Loading extension module fused_adam...\nTime to load fused_adam op: 0.4 seconds"
+
+
+@pytest.mark.parametrize(
+    ("log", "rule"),
+    [
+        ("dsprebuild: No prebuilt cpu_adam fits this node (x86-64-v4): the cache has none.", "dsprebuild-miss"),
+        ("No such file or directory: ':/usr/local/cuda/bin/nvcc'", "no-nvcc"),
+        ("No such file or directory: '/opt/cuda-11:/opt/cuda-12/bin/nvcc'", "no-nvcc"),
+        ("Permission denied: '/usr/local/cuda/bin/nvcc'", "no-nvcc"),
+        ("/bin/sh: line 1: nvcc: command not found", "no-nvcc"),
+        ("sh: 1: cicc: not found", "no-nvcc"),
+        ("No such file or directory: 'c++'", "no-compiler"),
+        ("version `GLIBCXX_3.4.30' not found (required by /runs/10:30/cpu_adam/cpu_adam.so)", "old-libstdcxx"),
+        (f"ld: cannot find -lgomp\n{BUILD_FAILED}", "compiler-error"),
+        (f"ld: cannot find -laio\n{BUILD_FAILED}", "build-failed"),
+        (f"cc1plus: error: bad value 'znver4' for '-march=' switch\n{BUILD_FAILED}", "compiler-error"),
+        (f"/tmp/cc1.s:12: Error: no such instruction: vmovw\n{BUILD_FAILED}", "compiler-error"),
+        ("No such file or directory: '/jit/fused_adam/lock'", "shared-folder"),
+        ("failed (exitcode: -4) local_rank: 0", "illegal-instruction"),
+        (
+            "as PyTorch extensions root...\nTraceback (most recent call last):\nKeyboardInterrupt",
+            "silent-after-jit-start",
+        ),
+        (f"{LOADED}\nImportError: libGL.so.1: cannot open shared object file", None),
+        ("CUDA out of memory.\nException ignored in <function matmul_ext_update_autotune_table>", None),
+    ],
+)
+def test_other_wordings(log: str, rule: str | None) -> None:
+    assert [cause.rule for cause in of(log).causes] == [rule] * bool(rule)
+
+
+def test_the_op_of_an_inference_job_is_seen_in_its_traceback() -> None:
+    diagnosis = of(
+        'File "deepspeed/ops/transformer/inference/op_binding/base.py"', "No such file or directory: 'ninja'"
+    )
+    assert str(diagnosis.command) == "dsprebuild build --ops transformer_inference"
+
+
+def test_a_build_on_a_miss_keeps_the_compilers_error() -> None:
+    error = "Error: cpu_adam (x86-64-v4) was not built: a.h:1:10: fatal error: b.h: No such file"
+    assert of("dsprebuild.errors.BuildError: The build failed:", error).causes[0].rest == (error,)
 
 
 @pytest.mark.parametrize("error", [errors.DsprebuildError, *errors.DsprebuildError.__subclasses__()])
@@ -127,7 +178,7 @@ def test_control_characters_are_not_printed() -> None:
 def test_a_rule_is_consistent(rule: Rule) -> None:
     names = [other.name for other in RULES]
     assert names.count(rule.name) == 1
-    assert {name.partition(":")[0] for name in rule.needs + rule.unless + rule.hides} <= set(names)
+    assert {name.partition(":")[0] for name in rule.needs + rule.unless + rule.hides} <= {*names, UNFINISHED_LOAD}
     used = {name for _, name, _, _ in string.Formatter().parse(rule.summary + rule.fix) if name}
     for message in rule.messages:
         fields = "".join(FIELDS[name] for name in re.findall(r"\{(\w+)\}", message))

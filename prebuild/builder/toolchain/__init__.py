@@ -36,47 +36,57 @@ class ToolchainChooser:
         """Of the toolkit that will be used. Some recipes depend on it, and this downloads nothing."""
         return self._host_toolkit.version if self._host_toolkit else self._cuda
 
-    @property
-    def needs_host_toolkit(self) -> bool:
-        """Whether there is none to download for this torch, and the host has none that suits."""
-        return self._cuda < FIRST_NVCC and not self._host_toolkit
+    def forecast(self, *, with_toolkit: bool) -> str:
+        """The tools that a build would use, or the error that it would raise. This downloads nothing."""
+        nvcc = self.cuda_version if with_toolkit else ()
+        toolkit = with_toolkit and (self._toolkit_at_hand() or f"nvcc {dotted(nvcc)} (managed)")
+        host = self._host_compiler(nvcc)
+        compiler = host if host and self._prefers(host) else f"g++ {rules.managed_gcc(nvcc)} (managed)"
+        return ", ".join(str(tool) for tool in (compiler, toolkit) if tool)
 
     def toolkit(self) -> Toolkit:
-        if self._host_toolkit:
-            return self._host_toolkit
-        if self._order.toolchain != "system" and not self.needs_host_toolkit:
-            return managed_toolkit(self._conda, self._cuda)
-        found = ", ".join(f"{toolkit.nvcc} is {dotted(toolkit.version)}" for toolkit in host_toolkits())
-        looked = "CUDA_HOME has no bin/nvcc" if os.environ.get("CUDA_HOME") else "there is no nvcc"
-        other = " (conda-forge has no nvcc 11)" if self.needs_host_toolkit else ", or use --toolchain auto"
-        raise BuildError(
-            f"torch was built with CUDA {dotted(self._cuda)}, so it needs an nvcc {self._cuda[0]}.x that knows "
-            f"the archs, and {found or looked}. Set CUDA_HOME to such a toolkit{other}."
-        )
+        return self._toolkit_at_hand() or managed_toolkit(self._conda, self._cuda)
 
     def compiler(self, toolkit: Toolkit | None) -> Compiler:
-        oldest = rules.oldest_gcc(self._torch)
-        newest = rules.newest_gcc(toolkit.version) if toolkit else 99
-        mode = self._order.toolchain
-        found = host_compilers() if mode != "managed" else []
-        host = next((compiler for compiler in found if oldest <= compiler.version[0] <= newest), None)
-        if host and (mode == "system" or host.gives_portable_binaries()):
+        nvcc = toolkit.version if toolkit else ()
+        host = self._host_compiler(nvcc)
+        if host and self._prefers(host):
             return host
-        if mode == "system":
-            wanted = f"g++ {oldest} to {newest} for {toolkit}" if toolkit else f"g++ {oldest} or newer"
-            here = ", ".join(f"{compiler.path} is {dotted(compiler.version)}" for compiler in found)
-            looked = "CXX names no working g++" if os.environ.get("CXX") else "there is none"
-            raise BuildError(
-                f"This torch needs {wanted}, and {here or looked}. Set CXX to one, or use --toolchain auto."
-            )
-        major = rules.managed_gcc(toolkit.version if toolkit else ())
         try:
-            return managed_compiler(self._conda, major, rules.managed_glibc(self._torch))
+            return managed_compiler(self._conda, rules.managed_gcc(nvcc), rules.managed_glibc(self._torch))
         except Unavailable as error:
             if not host:
                 raise
             self._note(f"Warning: using {host.path}, whose binaries may not load on older systems. {error}")
             return host
+
+    def _toolkit_at_hand(self) -> Toolkit | None:
+        """None if one is to be installed."""
+        is_installable = self._cuda >= FIRST_NVCC
+        if self._host_toolkit or (is_installable and self._order.toolchain != "system"):
+            return self._host_toolkit
+        found = ", ".join(f"{toolkit.nvcc} is {dotted(toolkit.version)}" for toolkit in host_toolkits())
+        looked = "CUDA_HOME has no bin/nvcc" if os.environ.get("CUDA_HOME") else "there is no nvcc"
+        other = ", or use --toolchain auto" if is_installable else " (conda-forge has no nvcc 11)"
+        raise BuildError(
+            f"torch was built with CUDA {dotted(self._cuda)}, so it needs an nvcc {self._cuda[0]}.x that knows "
+            f"the archs, and {found or looked}. Set CUDA_HOME to such a toolkit{other}."
+        )
+
+    def _host_compiler(self, nvcc: Version) -> Compiler | None:
+        """The first that suits torch and, if there is one, that nvcc."""
+        oldest, newest = rules.oldest_gcc(self._torch), rules.newest_gcc(nvcc) if nvcc else 99
+        found = host_compilers() if self._order.toolchain != "managed" else []
+        host = next((compiler for compiler in found if oldest <= compiler.version[0] <= newest), None)
+        if host or self._order.toolchain != "system":
+            return host
+        wanted = f"g++ {oldest} to {newest} for nvcc {dotted(nvcc)}" if nvcc else f"g++ {oldest} or newer"
+        here = ", ".join(f"{compiler.path} is {dotted(compiler.version)}" for compiler in found)
+        looked = "CXX names no working g++" if os.environ.get("CXX") else "there is none"
+        raise BuildError(f"This torch needs {wanted}, and {here or looked}. Set CXX to one, or use --toolchain auto.")
+
+    def _prefers(self, host: Compiler) -> bool:
+        return self._order.toolchain == "system" or host.gives_portable_binaries()
 
     @cached_property
     def _host_toolkit(self) -> Toolkit | None:

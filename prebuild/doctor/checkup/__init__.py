@@ -48,6 +48,7 @@ def check_up(python: str | None, **flags: object) -> Checkup:
     checks["store"] = filesystems.check_store(settings)
     checks["JIT locks"] = filesystems.check_jit_locks()
     checks["Triton"] = filesystems.check_triton()
+    checks["audit log"] = filesystems.check_audit_log(settings)
     for topic, check in checks.items():
         findings += [found for found in _guarded(topic, check) if found[1:] not in [seen[1:] for seen in findings]]
     return Checkup(connection.shown_settings(settings), findings)

@@ -14,7 +14,7 @@ from ...node.installation import Installation
 from ...node.miss import merged_cures
 from ...node.supply import Supply
 from ...settings import Settings
-from ...settings.keys import read_trusted_keys
+from ...settings.keys import read_signing_key, read_trusted_keys
 from .finding import Finding, Level
 
 
@@ -63,24 +63,28 @@ def check_libstdcxx(installation: Installation) -> Iterator[Finding]:
 
 
 def check_toolchain(installation: Installation, settings: Settings, accelerator: str) -> Iterator[Finding]:
-    """Nodes need none of this, so nothing here is a problem."""
+    """A node needs none of this, unless it is to build on a miss."""
+    must_build = settings.on_miss == "build"
     try:
         with needing_extra("build", "Building"):
             from ...builder.order import Order
-            from ...builder.toolchain import Toolchain, ToolchainChooser
+            from ...builder.toolchain import ToolchainChooser
             from ...builder.toolchain.conda import Conda
     except DsprebuildError as error:
+        if must_build:
+            raise
         yield Finding("building", Level.OK, "not from this install, which a node does not need to", str(error))
         return
+    if must_build and settings.signing_key:
+        read_signing_key(settings.signing_key)
+    elif must_build and settings.trusted_keys:
+        text = "on_miss = build cannot sign what it builds, and unsigned ops are refused"
+        yield Finding("building", Level.PROBLEM, text, "Set signing_key, or on_miss = error.")
     node = Node(installation)
-    order = Order(installation, accelerator, Request(()), (Target(node.cpu_level, node.gpus),), "system")
-    chooser = ToolchainChooser(order, Conda(settings, print), print)
+    order = Order(installation, accelerator, Request(()), (Target(node.cpu_level, node.gpus),))
     try:
-        toolkit = chooser.toolkit() if accelerator == "cuda" else None
-        toolchain = Toolchain(chooser.compiler(toolkit), toolkit)
-        yield Finding("building", Level.OK, f"this host could build with {toolchain}")
+        tools = ToolchainChooser(order, Conda(settings, print), print).forecast(with_toolkit=accelerator == "cuda")
+        yield Finding("building", Level.OK, f"this host could build with {tools}")
     except BuildError as error:
-        if accelerator == "cuda" and chooser.needs_host_toolkit:
-            yield Finding("building", Level.WARNING, "this host could not build GPU ops", str(error))
-        else:
-            yield Finding("building", Level.OK, "this host could build, once `build` has downloaded a toolchain")
+        level = Level.PROBLEM if must_build else Level.WARNING
+        yield Finding("building", level, "this host could not build GPU ops", str(error))

@@ -1,4 +1,4 @@
-"""Checks of the folders that jobs write to: the store, torch's JIT folder and Triton's cache."""
+"""Checks of the places that jobs write to: the store, torch's JIT folder, Triton's cache and the audit log."""
 
 import os
 import re
@@ -36,10 +36,19 @@ def _why_unfit(root: Path, is_chosen: bool) -> str | None:
     """What `writable_store` would find, without making the folder."""
     if os.path.lexists(root):
         return why_unusable(root, is_chosen=is_chosen)
-    parent = next(filter(os.path.exists, root.parents))
-    if os.statvfs(parent).f_flag & os.ST_NOEXEC:
+    if os.statvfs(_nearest(root)).f_flag & os.ST_NOEXEC:
         return "is on a filesystem mounted noexec"
-    return None if os.access(parent, os.W_OK) else "cannot be made"
+    return None if _is_writable(root) else "cannot be made"
+
+
+def _nearest(path: Path) -> Path:
+    """Itself, or the first folder above it that exists."""
+    return next(filter(os.path.exists, [path, *path.absolute().parents]))
+
+
+def _is_writable(path: Path) -> bool:
+    nearest = _nearest(path)
+    return os.access(nearest, os.W_OK) and (nearest == path or nearest.is_dir())
 
 
 def check_store(settings: Settings) -> Iterator[Finding]:
@@ -74,8 +83,17 @@ def check_jit_locks() -> Iterator[Finding]:
 
 def check_triton() -> Iterator[Finding]:
     folder = Path(os.environ.get("TRITON_CACHE_DIR") or os.path.expanduser("~/.triton"))
-    if kind := _on_network(folder):
+    fix = "Set TRITON_CACHE_DIR to a node-local folder of your own."
+    if not _is_writable(folder):
+        yield Finding("Triton", Level.WARNING, f"its cache {folder} cannot be written", fix)
+    elif kind := _on_network(folder):
         text = f"its cache {folder} is on {kind}, which can hang a job as it exits"
-        yield Finding("Triton", Level.WARNING, text, "Set TRITON_CACHE_DIR to a node-local folder.")
+        yield Finding("Triton", Level.WARNING, text, fix)
     else:
         yield Finding("Triton", Level.OK, f"its cache {folder} is local")
+
+
+def check_audit_log(settings: Settings) -> Iterator[Finding]:
+    if settings.audit_log and not _is_writable(settings.audit_log):
+        text = f"{settings.audit_log} cannot be written, so loads go unrecorded"
+        yield Finding("audit log", Level.WARNING, text, "Set audit_log to a file that jobs may append to.")

@@ -29,12 +29,13 @@ def build_command(hits: Mapping[str, Hit], reported: Sequence[Hit]) -> Command |
     if not root.rule.prebuilding_helps:
         return None
     if root.rule.name == "dsprebuild-miss":
-        return _suggested(hits, root)
+        return None if "suggested-no-build" in hits else _suggested(hits, root)
     ops = {op for hit in reported for op in hit.values("op")}
-    ops.update(_values(hits, "op", "step-failed", "adam-kernel-failed"))
+    ops.update(_values(hits, "op", "step-failed", "adam-kernel-failed", "inference-code"))
     if not ops and "any-build-failed" in hits:
         return None  # another project's extension
-    return Command(tuple(sorted(ops or _ops_in_use(hits))), _archs(hits, root))
+    ops = ops or unfinished_loads(hits) or set(_values(hits, "op", "op-loaded"))
+    return Command(tuple(sorted(ops)), _archs(hits, root))
 
 
 def _suggested(hits: Mapping[str, Hit], miss: Hit) -> Command:
@@ -44,15 +45,13 @@ def _suggested(hits: Mapping[str, Hit], miss: Hit) -> Command:
         options += ["--cpu", ",".join(sorted(levels))]
     if accelerators := _values(hits, "accelerator", "suggested-accelerator"):
         options += ["--accelerator", accelerators[0]]
+    options += ["--mixed"] * ("suggested-mixed" in hits) + ["--toolchain", "managed"] * ("suggested-managed" in hits)
     archs = _sorted_archs(_values(hits, "arch", "suggested-arch"))
     return Command(tuple(sorted(miss.values("op"))), archs, tuple(options))
 
 
-def _ops_in_use(hits: Mapping[str, Hit]) -> set[str]:
-    """The ops whose load never finished, or else all that the job loaded."""
-    begun = set(_values(hits, "op", "op-building", "op-loading"))
-    finished = set(_values(hits, "op", "op-loaded"))
-    return begun - finished or finished
+def unfinished_loads(hits: Mapping[str, Hit]) -> set[str]:
+    return set(_values(hits, "op", "op-building", "op-loading")).difference(_values(hits, "op", "op-loaded"))
 
 
 def _archs(hits: Mapping[str, Hit], root: Hit) -> tuple[str, ...]:

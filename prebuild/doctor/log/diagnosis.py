@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from .command import Command, build_command
+from .command import Command, build_command, unfinished_loads
 from .reader import windows
-from .rule import Role
+from .rule import UNFINISHED_LOAD, Role
 from .rules import RULES
 from .scan import Hit, scan
 
@@ -15,6 +15,7 @@ from .scan import Hit, scan
 class Finding:
     rule: str
     summary: str
+    file: str  # empty unless there are several
     line: int
     text: str
     rest: tuple[str, ...]  # the later lines of dsprebuild's own messages
@@ -30,9 +31,9 @@ class Diagnosis:
     conclusive: bool = False
 
 
-def diagnose(stream: BinaryIO) -> Diagnosis:
-    """Read a log to its end. Raises UsageError if it is compressed."""
-    hits = scan(windows(stream))
+def diagnose(*streams: BinaryIO) -> Diagnosis:
+    """Read the logs of one job to their ends. Raises UsageError if one is compressed."""
+    hits = scan((stream.name if len(streams) > 1 else "", windows(stream)) for stream in streams)
     standing = _standing(hits)
     causes = (
         _having(standing, Role.OWN, Role.CAUSE)
@@ -53,6 +54,7 @@ def diagnose(stream: BinaryIO) -> Diagnosis:
 def _standing(hits: Mapping[str, Hit]) -> list[Hit]:
     """The hits whose conditions hold and that no other hides, in the table's order."""
     seen = {*hits, *(f"{name}:{op}" for name, hit in hits.items() for op in hit.values("op"))}
+    seen |= {UNFINISHED_LOAD} if unfinished_loads(hits) else set()
     rules = [
         rule
         for rule in RULES
@@ -71,6 +73,7 @@ def _finding(hit: Hit) -> Finding:
     return Finding(
         rule=rule.name,
         summary=rule.summary.format_map(fields),
+        file=hit.file,
         line=quote.line,
         text=quote.text,
         rest=quote.rest,

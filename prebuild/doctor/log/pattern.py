@@ -25,7 +25,7 @@ _LEVEL = r"x86-64(?:-v[2-4])?"
 # `op` and `arch` reach the command too, so they must never match more than a name or a number.
 FIELDS = {
     "gap": r".{0,300}?",
-    "path": r"[^:,()]{0,300}?",
+    "path": r"(?:[^:,()]|:(?=[/\d])){0,300}?",  # people put lists into CUDA_HOME, and times into names
     "number": r"\d{1,6}",
     "word": r"\w{1,80}?",
     "version": r"(?P<version>\d{1,3}(?:\.\d{1,3}){1,3})",
@@ -40,6 +40,7 @@ FIELDS = {
     "cuda_header": r"(?P<header>(?:cu(?:da|blas|solver|sparse|rand|file)\w{0,20}|crt/\w{1,20})\.h"
     r"|nv/target|(?:thrust|cub|cuda/std)/[\w/]{1,40}?(?:\.h|\.cuh|(?=:)))",
     "cuda_link": r"(?P<library>-lcu(?:rand|dart|blas|sparse|solver))",
+    "other_link": r"-l(?!aio|cufile)",  # healthy runs probe for those two
     # gcc translates "fatal error", so a place in a source file and a few words count as well.
     "fatal": r"(?:error:|\.(?:h|cu|cpp):\d[^/<]{0,40}?)",
     # C files are left out: those are DeepSpeed's probes, which fail in healthy runs.
@@ -57,10 +58,14 @@ FIELDS = {
 # No match is longer.
 _REACH = 1000
 
-# Where a message is mentioned and did not happen: in source code that a traceback shows, and inside
-# the warning with which DeepSpeed 0.19+ carries on.
+# What stands just before a message that did not stop an op.
 _MENTION = re.compile(
-    rb"(?:raise\w{1,40}\(f?|assert\w{1,40}isnotNone,|compatibilitycheckfailed\((?:(?!treating).){0,300})\Z"
+    rb"""(?: raise\w{1,40}\(f? | assert\w{1,40}isnotNone,           # source code that a traceback shows
+           | compatibilitycheckfailed\((?:(?!treating).){0,300}    # DeepSpeed 0.19+ carries on
+           | DeepSpeedwillcompile\w{1,64}\.                        # and so does ON_MISS=jit
+           | (?:slurm_script|\.s(?:h|batch)):line\d+:[\w/.]{0,100}  # a job script's own `nvcc --version`
+        )\Z""",
+    re.VERBOSE,
 )
 
 

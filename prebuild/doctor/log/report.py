@@ -30,7 +30,8 @@ def render(diagnosis: Diagnosis) -> str:
 
 
 def _evidence(finding: Finding, indent: str) -> list[str]:
-    return [f"{indent}line {finding.line}: {finding.text}", *(f"{indent}  {line}" for line in finding.rest)]
+    place = f"{finding.file and f'{finding.file}, '}line {finding.line}"
+    return [f"{indent}{place}: {finding.text}", *(f"{indent}  {line}" for line in finding.rest)]
 
 
 def _listing(title: str, findings: list[Finding]) -> list[str]:

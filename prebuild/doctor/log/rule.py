@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+# For `needs`: the log shows an op that began to load, and not that it ended.
+UNFINISHED_LOAD = "unfinished-load"
+
 
 class Role(Enum):
     OWN = auto()  # an error of dsprebuild's, whose message holds the next step

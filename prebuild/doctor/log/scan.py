@@ -20,6 +20,7 @@ class Hit:
     """A rule's first match, and what its fields captured there and later."""
 
     rule: Rule
+    file: str
     quote: Quote
     variants: list[dict[str, str]] = field(default_factory=list)
 
@@ -27,13 +28,14 @@ class Hit:
         return [variant[name] for variant in self.variants if name in variant]
 
 
-def scan(windows: Iterable[Window]) -> dict[str, Hit]:
-    """The hits by rule name."""
+def scan(logs: Iterable[tuple[str, Iterable[Window]]]) -> dict[str, Hit]:
+    """The hits by rule name, in some files that are given by name and windows."""
     hits: dict[str, Hit] = {}
-    for window in windows:
-        for rule in RULES:
-            for match in _distinct_matches(rule, window):
-                _record(hits, rule, match, window)
+    for file, windows in logs:
+        for window in windows:
+            for rule in RULES:
+                for match in _distinct_matches(rule, window):
+                    _record(hits, rule, match, file, window)
     return hits
 
 
@@ -51,12 +53,12 @@ def _distinct_matches(rule: Rule, window: Window) -> list[re.Match[bytes]]:
     return sorted(distinct.values(), key=lambda match: match.start())
 
 
-def _record(hits: dict[str, Hit], rule: Rule, match: re.Match[bytes], window: Window) -> None:
+def _record(hits: dict[str, Hit], rule: Rule, match: re.Match[bytes], file: str, window: Window) -> None:
     variant = _captured(rule, match)
     if variant is None:
         return
     if rule.name not in hits:
-        hits[rule.name] = Hit(rule, window.quote(*match.span(), whole_message=rule.role is Role.OWN))
+        hits[rule.name] = Hit(rule, file, window.quote(*match.span(), whole_message=rule.role is Role.OWN))
     variants = hits[rule.name].variants
     if variant not in variants and len(variants) < _MAX_VARIANTS:
         variants.append(variant)

@@ -33,7 +33,7 @@ _SPELLED_ESCAPES = [f"{escape}[".encode() for escape in ("^[", "\u241b", "\ufffd
 _ESCAPES = re.compile(rb"\x1b(?:\[[0-9;?]{0,40}[@-~]|\][^\a\x1b\r\n]{0,999}(?:\a|\x1b\\)|\(B)")
 _BARE_COLOURS = re.compile(rb"\[(?:\d\d?(?:;\d{1,3}){0,9}m(?!s\]|in\])(?:\[K)?|m\[K)")
 
-_NEXT_RECORD = re.compile(rb"\s*(?:$|Traceback|\[?[EWI]?\d{4}|\S*Error\b|srun:)")
+_NEXT_RECORD = re.compile(rb"\s*(?:$|Traceback|\[?[EWI]?\d{4}|\S+Error\b|srun:)")
 _MAX_MESSAGE_LINES = 12
 
 

@@ -18,10 +18,26 @@ SUSPECTS = (
     Rule(
         "compiler-error",
         Role.SUSPECT,
-        ("{source_line} error", "{source_line} fatal error", "nvcc fatal :", "ninja: error:"),
+        (
+            "{source_line} error",
+            "{source_line} fatal error",
+            "nvcc fatal :",
+            "ninja: error:",
+            "cc1plus: error:",
+            ".s:{number}: Error:",
+            "cannot find {other_link}",
+        ),
         summary="The build failed. This is its first error; later ones often follow from it.",
         fix="Check that this DeepSpeed release supports this torch, CUDA and gcc.",
         needs=("build-failed", "step-failed", "ninja-stopped"),
+    ),
+    Rule(
+        "link-failed",
+        Role.SUSPECT,
+        ("FAILED: {op}.so", "FAILED: [code={number}] {op}.so"),
+        summary="{op} compiled, but could not be linked. The linker's message follows this line.",
+        fix="If it names a library, install that or add its folder to LIBRARY_PATH.",
+        unless=("compiler-error",),
     ),
     Rule(
         "op-not-installed",
@@ -50,14 +66,16 @@ SUSPECTS = (
         summary="A JIT load began and neither compiled nor finished. If the job hung, a killed job left "
         "torch's lock file.",
         fix=_DELETE_LOCKS,
-        unless=("jit-progress", "op-building", "op-loading", "traceback", "missing-op-file", "build-failed"),
+        unless=("jit-progress", "op-building", "op-loading", "exception", "missing-op-file", "build-failed"),
     ),
     Rule(
         "triton-cache",
         Role.SUSPECT,
         ("matmul_ext_update_autotune_table",),
-        summary="DeepSpeed hung or failed at exit while saving Triton's cache, as it does on a network filesystem.",
+        summary="DeepSpeed hung or failed at exit while saving Triton's cache, as it does on a network filesystem. "
+        "An error before the exit has another cause.",
         fix="Set TRITON_CACHE_DIR to a node-local folder that exists.",
+        unless=("out-of-memory",),
         prebuilding_helps=False,
     ),
 )

@@ -1,6 +1,6 @@
 """Why an op that was compiled could not be loaded or run."""
 
-from ..rule import Role, Rule
+from ..rule import UNFINISHED_LOAD, Role, Rule
 
 LOADING = (
     Rule(
@@ -31,7 +31,7 @@ LOADING = (
         ("ImportError: {library}: cannot open shared object file",),
         summary="The op needs {library}, which the node lacks.",
         fix="Install it, or add its folder to LD_LIBRARY_PATH. If it is of another CUDA than torch's, rebuild the op.",
-        needs=("deepspeed-loader-code", "op-loading"),
+        needs=("deepspeed-loader-code", UNFINISHED_LOAD),
     ),
     Rule(
         "noexec-folder",
@@ -88,7 +88,13 @@ RUNNING = (
     Rule(
         "illegal-instruction",
         Role.CAUSE,
-        ("Illegal instruction", "Signal 4 (SIGILL)", "Signals.SIGILL", "exits with return code = -4"),
+        (
+            "Illegal instruction",
+            "Signal 4 (SIGILL)",
+            "Signals.SIGILL",
+            "exits with return code = -4",
+            "(exitcode: -4)",
+        ),
         summary="Code built for a newer CPU ran on an older one. DeepSpeed builds its CPU ops with -march=native.",
         fix="Give each kind of node its own TORCH_EXTENSIONS_DIR, or build on the oldest CPU.",
     ),

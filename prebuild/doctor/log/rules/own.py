@@ -6,7 +6,7 @@ OWN_ERRORS = (
     Rule(
         "dsprebuild-miss",
         Role.OWN,
-        ("No prebuilt {any_op} fits this node.",),
+        ("No prebuilt {any_op} fits this node.", "No prebuilt {any_op} fits this node ("),
         summary="The cache holds no build of {op} that fits the node.",
         fix="Set DSPREBUILD_ON_MISS=jit to let DeepSpeed compile it, on a node that has a toolchain.",
     ),
