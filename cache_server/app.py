@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import logging
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from starlette.routing import Route
 
 from dsprebuild.cache import layout
 from dsprebuild.cache.reader import Cache
-from dsprebuild.errors import DiskError, DsprebuildError
+from dsprebuild.errors import DiskError, DsprebuildError, UnreachableError
 
 from . import simple
 from .access import Access
@@ -28,6 +27,7 @@ from .front import front_page, survey
 from .intake import Intake
 from .metrics import Metrics
 from .paths import Kind, kind_of
+from .scratch import draft_folder
 from .uploads import Upload
 
 log = logging.getLogger(__package__)
@@ -76,8 +76,9 @@ class _Handlers:
         self._intake = Intake(site.cache, site.trusted_keys)
         self._publishing = ThreadPoolExecutor(8)  # of its own, so that publishers can't hold up readers
         self._folders = Batched(site.cache.storage.folders)
-        self._coverage = Batched(lambda _: survey(site.cache))
+        self._coverage = Batched(lambda _: survey(site.cache, site.trusted_keys))
         self._probe = Batched(lambda _: site.cache.exists())
+        self._has_existed = site.cache.exists()
 
     async def front(self, request: Request) -> Response:
         self._site.access.require_reader(request)
@@ -85,7 +86,10 @@ class _Handlers:
         return await asyncio.to_thread(front_page, self._site.cache, await self._coverage(), url, self._site.access)
 
     async def health(self, request: Request) -> Response:
-        await self._probe()
+        if await self._probe():
+            self._has_existed = True
+        elif self._has_existed:
+            raise UnreachableError(f"The cache at {self._site.cache} is gone. Check that its disk is mounted.")
         return PlainTextResponse("ok\n", headers={"Cache-Control": "no-store"})
 
     async def metrics(self, request: Request) -> Response:
@@ -153,7 +157,7 @@ class _Handlers:
 
     async def _publish(self, upload: Upload, kind: Kind) -> str:
         run = asyncio.get_running_loop().run_in_executor
-        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+        with draft_folder(self._scratch) as folder:
             file = Path(folder, upload.path.rpartition("/")[2])
             await upload.save(file, kind, self._site.wheel_limit)
             if upload.may_replace:

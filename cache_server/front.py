@@ -4,6 +4,8 @@ import copy
 import secrets
 import shlex
 from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import jinja2
@@ -13,7 +15,8 @@ from dsprebuild.cache.pins import install_command, pins_of
 from dsprebuild.cache.reader import Cache
 from dsprebuild.errors import CorruptError, MissError, NewerFormatError
 from dsprebuild.model.manifest import Environment
-from dsprebuild.model.wheel import Record, is_portable
+from dsprebuild.model.trust import distrust
+from dsprebuild.model.wheel import Record
 from dsprebuild.model.words import count, parse_version
 
 from .access import Access
@@ -44,20 +47,31 @@ class Section(NamedTuple):
 
 class Coverage(NamedTuple):
     sections: list[Section]
-    unreadable: list[str]  # the ops whose index is damaged
+    unreadable: list[str]  # the ops and environments whose index is damaged
 
 
-def survey(cache: Cache) -> Coverage:
-    sections, unreadable = [], []
+def survey(cache: Cache, trusted_keys: Collection[bytes]) -> Coverage:
+    sections: list[Section] = []
+    unreadable = []
+
+    @contextmanager
+    def reading(what: str) -> Iterator[None]:
+        try:
+            yield
+        except (CorruptError, NewerFormatError):
+            unreadable.append(what)
+
     for environment in cache.environments():
+        records: list[Record] = []
+        with reading(environment):
+            for op in cache.ops(environment):
+                with reading(f"{op} in {environment}"):
+                    records += cache.index(environment, op).records
         by_accelerator = defaultdict(list)
-        for op in cache.ops(environment):
-            try:
-                for record in cache.index(environment, op).records:
-                    by_accelerator[record.artifact.manifest.identity.accelerator].append(record)
-            except (CorruptError, NewerFormatError):
-                unreadable.append(f"{op} in {environment}")
-        sections += [_section(cache, accelerator, records) for accelerator, records in by_accelerator.items()]
+        for record in records:
+            if not distrust(record.artifact, trusted_keys):
+                by_accelerator[record.artifact.manifest.identity.accelerator].append(record)
+        sections += [_section(cache, accelerator, group) for accelerator, group in by_accelerator.items()]
     sections.sort(key=lambda section: (parse_version(section.environment.torch), section.environment), reverse=True)
     return Coverage(sections, unreadable)
 
@@ -78,16 +92,10 @@ def front_page(cache: Cache, coverage: Coverage, url: str, access: Access) -> HT
 
 def _section(cache: Cache, accelerator: str, records: list[Record]) -> Section:
     try:
-        pins = pins_of(cache, sorted(records, key=_preference))
+        pins = pins_of(cache, records)
     except MissError:
         pins = []
     return Section(records[0].artifact.environment, accelerator, _rows(records), len(records), pins)
-
-
-def _preference(record: Record) -> tuple[object, ...]:
-    """An environment holds one build of a project, and the last one given is pinned."""
-    manifest = record.artifact.manifest
-    return is_portable(manifest.requirements.symbols), manifest.provenance.generation, len(record.artifact.signatures)
 
 
 def _rows(records: list[Record]) -> list[Row]:

@@ -85,9 +85,8 @@ class Intake:
         with _parsing(file) as fields:
             record = Record.parse(fields)
         _require_path(path, layout.revocation(record.artifact))
-        was_revoked = self._storage.read(path) is not None  # `gc` may have removed its manifest since
-        if not was_revoked and self._storage.read(layout.manifest(record.artifact)) is None:
-            raise _refusal(f"{record.artifact} is not in this cache, so it cannot be revoked.")
+        # Also of what this cache never had, which an older mirror could otherwise bring in.
+        was_revoked = self._storage.read(path) is not None
         return self._publisher.revoke(record) and not was_revoked
 
     def _add_hook(self, path: str, file: Path) -> bool:

@@ -1,7 +1,6 @@
 """Wheels as local files, whether the cache is a directory or a bucket."""
 
 import os
-import tempfile
 import threading
 import time
 from pathlib import Path
@@ -14,6 +13,7 @@ from dsprebuild.model.document import fingerprint
 from dsprebuild.model.manifest import MAX_ARTIFACT_BYTES
 
 from .confined import ConfinedDirectory
+from .scratch import draft_folder
 
 _SPOOL_BYTES = 2 * 10**9
 _IN_USE_SECONDS = 30  # between finding a copy and opening it
@@ -78,11 +78,13 @@ class Spool:
                 stat = file.stat()
             except FileNotFoundError:
                 return None
+            if stat.st_uid != os.geteuid():  # in a folder that took the place of ours
+                return None
             self._uses[file] = time.monotonic(), stat.st_size
             return LocalFile(file, stat)
 
     def _copy(self, path: str, file: Path) -> bool:
-        with tempfile.TemporaryDirectory(dir=self._folder) as drafts:
+        with draft_folder(self._folder) as drafts:
             draft = Path(drafts, file.name)
             with draft.open("wb", buffering=0) as sink:
                 if not self._storage.download(path, sink, MAX_ARTIFACT_BYTES):

@@ -78,7 +78,9 @@ class Indexer:
 
     def derive_index(self, environment: str, op: str) -> OpIndex:
         folder = layout.manifests(environment, op)
-        names = [entry.path.removeprefix(folder) for entry in self._storage.files(folder)]
+        names = [
+            entry.path.removeprefix(folder) for entry in self._storage.files(folder) if layout.is_document(entry.path)
+        ]
         revoked = frozenset(name.split(".")[0] for name in names if name.endswith(layout.REVOKED_SUFFIX))
         paths = [folder + name for name in names if name.split(".")[0] not in revoked]
         for path in paths:

@@ -43,6 +43,11 @@ def revocation(artifact: Artifact) -> str:
     return manifest(artifact).removesuffix(".json") + REVOKED_SUFFIX
 
 
+def is_document(path: str) -> bool:
+    """Not what file servers and copying tools leave beside ours, which starts with a dot."""
+    return path.endswith(".json") and "/." not in path
+
+
 def indexes_of(record: Record) -> list[str]:
     """The derived files that change when this artifact comes or goes."""
     environment, op = record.artifact.environment.key, record.artifact.op

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..errors import CorruptError, ForbiddenError
 from ..model import document
+from ..model.document import VERIFY_HINT
 from ..model.wheel import Record, Wheel
 from ..settings import Settings
 from . import layout
@@ -12,8 +13,6 @@ from .contents import content_of
 from .index import OpIndex, load_names, load_wheels
 from .storage import open_storage
 from .storage.base import Storage
-
-VERIFY_HINT = "`dsprebuild verify` checks the whole cache."
 
 
 class Cache:

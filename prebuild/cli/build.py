@@ -39,7 +39,7 @@ _DEFAULT_LEVELS = (3, 4)
 )
 @click.option("--dry-run", is_flag=True, help="Print the plan and stop.")
 @click.option("-j", "--jobs", type=click.IntRange(1), help="Compilers at once. Default: by cores and memory.")
-@click.option("--fleet", metavar="FILE", type=Path, help="Build the whole matrix of a dsprebuild.toml.")
+@click.option("--fleet", metavar="FILE", type=options.PATH, help="Build the whole matrix of a dsprebuild.toml.")
 @click.option(
     "--executor",
     type=click.Choice(["local", "slurm"], case_sensitive=False),
@@ -91,15 +91,19 @@ def build(
     else:
         print_outcome(outcome, report["install"], dry_run=dry_run)
         if outcome.succeeded:
-            _warn_of_unasked(order, scope.settings)
+            _warn(order, scope.settings, has_install_line=bool(report["install"]))
     raise SystemExit(not outcome.succeeded)
 
 
-def _warn_of_unasked(order: "Order", settings: Settings) -> None:
+def _warn(order: "Order", settings: Settings, *, has_install_line: bool) -> None:
+    from ..cache.pins import install_caveat
     from ..cache.reader import Cache
 
+    cache = Cache.open(settings)
+    if has_install_line and (caveat := install_caveat(cache)):
+        say(caveat)
     for op in unasked_ops(order.installation, order.accelerator):
-        if op not in order.request.ops and op not in Cache.open(settings).ops(order.installation.environment.key):
+        if op not in order.request.ops and op not in cache.ops(order.installation.environment.key):
             say(f"Warning: DeepSpeed loads {op} in every job, and the cache lacks it. Add it to --ops.")
 
 

@@ -28,14 +28,24 @@ def together(*options: Callable[[Command], Command]) -> Callable[[Command], Comm
     return decorate
 
 
-python = click.option("--python", metavar="PATH", help="The training environment's Python. Default: our own.")
-cache = click.option("--cache", metavar="LOCATION", help="A directory, or a file://, s3:// or http(s):// URL.")
-store = click.option("--store", metavar="DIR", help="Where this node keeps unpacked ops.")
+# These check nothing. They make shells complete file names.
+LOCATION = click.Path(readable=False)
+PATH = click.Path(readable=False, path_type=Path)
+
+python = click.option("--python", type=LOCATION, help="The training environment's Python. Default: our own.")
+cache = click.option(
+    "--cache", metavar="LOCATION", type=LOCATION, help="A directory, or a file://, s3:// or http(s):// URL."
+)
+store = click.option("--store", metavar="DIR", type=LOCATION, help="Where this node keeps unpacked ops.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 ops = together(
     click.option("--ops", metavar="LIST", multiple=True, help="Op names such as fused_adam,cpu_adam, or all."),
     click.option(
-        "--from-config", metavar="FILE", multiple=True, help="Take the ops that this DeepSpeed configuration needs."
+        "--from-config",
+        metavar="FILE",
+        type=LOCATION,
+        multiple=True,
+        help="Take the ops that this DeepSpeed configuration needs.",
     ),
     click.option(
         "--accelerator",

@@ -27,7 +27,12 @@ _MB = 10**6
 @click.option("--tls-cert", type=_FILE, help="Serve HTTPS with this PEM certificate chain.")
 @click.option("--tls-key", type=_FILE, help="Its private key.")
 @click.option("--read-tokens-file", type=_FILE, help="Let only these tokens read; one a line.")
-@click.option("--trusted-keys", metavar="FILES", help="Take only artifacts that one of these public keys signed.")
+@click.option(
+    "--trusted-keys",
+    metavar="FILES",
+    type=options.LOCATION,
+    help="Take only artifacts that one of these public keys signed.",
+)
 @click.option(
     "--max-upload",
     type=click.IntRange(1, MAX_ARTIFACT_BYTES // _MB),
@@ -84,7 +89,7 @@ def serve(
 
 
 def _announce(site: "Site", listener: "Listener") -> None:
-    from ..cache.storage.http import is_loopback
+    from ..cache.storage.location import is_loopback
 
     readers = "needs a token" if site.access.is_private else "is open to all who can connect"
     publishers = "needs the token" if site.access.takes_uploads else "is off, since DSPREBUILD_TOKEN is not set"

@@ -11,6 +11,7 @@ from ..errors import CorruptError, NewerFormatError, UsageError
 
 FORMAT = 1
 MAX_BYTES = 32 * 2**20
+VERIFY_HINT = "`dsprebuild verify` checks the whole cache."  # which itself puts a cure in place of this
 
 Document = dict[str, Any]
 T = TypeVar("T")
@@ -42,7 +43,7 @@ def reading(data: bytes, origin: object) -> Iterator[Document]:
         yield document
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, UsageError) as error:
         problem = f"no field {error}" if isinstance(error, KeyError) else str(error)[:200]
-        raise CorruptError(f"{origin} is corrupt ({problem}). `dsprebuild verify` checks the whole cache.") from None
+        raise CorruptError(f"{origin} is corrupt ({problem}). {VERIFY_HINT}") from None
 
 
 def typed(value: object, kind: type[T]) -> T:

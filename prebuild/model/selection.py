@@ -155,7 +155,11 @@ def _merit(artifact: Artifact, node: Facts) -> tuple[object, ...]:
         fits,
         needs.cpu_level or 0,
         needs.cubins[-1:],  # with no GPU in sight, the recipe with the most features
-        is_portable(needs.symbols),
-        provenance.generation,
-        len(provenance.checks),
+        standing(artifact),
     )
+
+
+def standing(artifact: Artifact) -> tuple[bool, int, int, int]:
+    """Orders the builds that are for the same hardware: the greater is the better."""
+    needs, provenance = artifact.manifest.requirements, artifact.manifest.provenance
+    return is_portable(needs.symbols), provenance.generation, len(artifact.signatures), len(provenance.checks)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..errors import MissError, UnreachableError, UntrustedError
 from ..model.manifest import Artifact
 from ..model.selection import Want, identity_misfits
-from ..model.wheel import Record, is_portable
+from ..model.wheel import Record
 from .catalog import available_ops, training_ops
 from .store import Held
 from .supply import FAULTS_OF_ONE_OP, Located, Supply
@@ -69,7 +69,7 @@ def records_for(supply: Supply, wants: Iterable[Want]) -> list[Record]:
 
 
 def variants_for(supply: Supply, wants: Iterable[Want], *, must_exist: bool) -> list[Record]:
-    """Every trusted build for the supply's environment, whatever its hardware. The better of twins is later."""
+    """Every trusted build for the supply's environment, whatever its hardware."""
     node, records = supply.node, []
     for want in wants:
         variants = [
@@ -80,7 +80,7 @@ def variants_for(supply: Supply, wants: Iterable[Want], *, must_exist: bool) -> 
         ]
         if must_exist and not variants:
             supply.published(want)  # raises the miss, with its reason
-        records += sorted(variants, key=lambda record: is_portable(record.artifact.manifest.requirements.symbols))
+        records += variants
         records += variants_for(supply, _firsts(want, variants[0]), must_exist=must_exist) if variants else []
     return records
 

@@ -75,8 +75,8 @@ class Installation(NamedTuple):
         except (OSError, subprocess.SubprocessError, ValueError, LookupError, TypeError) as error:
             reason = error.strerror if isinstance(error, OSError) else "it does not behave as a Python 3"
             raise UsageError(
-                f"Cannot run {python}: {reason}. Give --python the interpreter of your training "
-                "environment, such as /opt/train/bin/python."
+                f"Cannot run {python}: {reason}. Name the interpreter of your training environment, such as "
+                "/opt/train/bin/python."
             ) from None
         return cls._of(found)
 

@@ -22,6 +22,7 @@ NO_GPU = (
     "No GPU is visible here, so any arch counts as a hit: name your nodes' with --arch. "
     "A job on this very node would use the ops of --accelerator cpu."
 )
+MANAGED_TOOLCHAIN = ("--toolchain", "managed")
 _ENVIRONMENTS_TO_TRY = 5
 
 
@@ -86,7 +87,7 @@ def _build_arguments(want: Want, node: Node, cache: str, nearest: Rejection | No
         archs = sorted({buildable_for(cuda, gpu) or gpu for gpu in node.gpus}) or [Arch(8, 0)]
         arguments += ["--arch", format_archs(archs), *["--mixed"] * (len(archs) > 1)]
     if nearest and nearest.obstacle is Obstacle.SYMBOLS:
-        arguments += ["--toolchain", "managed"]
+        arguments += MANAGED_TOOLCHAIN
     return arguments
 
 

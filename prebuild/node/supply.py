@@ -100,7 +100,11 @@ class Supply:
         store = self._writable_store()
         for op in sorted(self._local_ops()):
             with suppress(*FAULTS_OF_ONE_OP, ForbiddenError, DiskError):
-                self._apply_revocations(store, op, self.cache.index(self._environment, op))
+                index = self.cache.index(self._environment, op)
+                if not (index.records or index.revoked or self.cache.exists()):
+                    self._say(f"There is no cache at {self.cache}, so revocations were not checked.")
+                    return
+                self._apply_revocations(store, op, index)
 
     def was_checked_within(self, seconds: float) -> bool:
         """Whether every op on this node was checked for revocations that recently. This makes no request."""

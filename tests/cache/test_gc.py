@@ -248,3 +248,11 @@ def test_bad_usage(command, tmp_path):
     assert "only one of" in command("gc", "--cache", tmp_path, "--this-node", status=2).stderr
     assert "There is no store" in command("gc", "--store", tmp_path / "typo", status=2).stderr
     command("gc", "--store", "", status=2)
+
+
+def test_wheels_whose_manifests_were_lost_stay(cache, publish, command):
+    record = publish(cache)
+    cache.storage.delete(layout.manifest(record.artifact))
+    backdate(cache.storage.root, 2)
+    assert "its manifest is gone" in command("gc", "--delete", status=1).stderr
+    assert layout.wheel(record.wheel) in paths_in(cache)

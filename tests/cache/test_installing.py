@@ -10,9 +10,11 @@ import pytest
 
 import lab
 from dsprebuild.cache.contents import content_of
+from dsprebuild.cache.pins import install_caveat
 from dsprebuild.model.cpu import level_name
 from dsprebuild.node.cpuid import cpu_level
 from support import toy
+from support.artifacts import open_cache
 from support.nginx import nginx
 from support.processes import dsprebuild, dsprebuild_json, losses, run, torchrun, without_toolchain
 
@@ -154,3 +156,12 @@ def test_verify_run_fails_on_a_miss(command):
     [trial] = report["ops"]
     assert (trial["op"], trial["proof"]) == ("cpu_adam", "not loaded")
     assert "the cache is empty" in trial["error"]
+
+
+@pytest.mark.parametrize(
+    ("location", "words"),
+    [("s3://bucket/ops", "only if it is public"), ("http://ops.example.org", "--trusted-host ops.example.org")],
+)
+def test_an_install_line_that_may_not_work_has_its_caveat(location, words, tmp_path):
+    assert words in install_caveat(open_cache(location, allow_http=1))  # which makes no request
+    assert install_caveat(open_cache("http://127.0.0.1:9")) == install_caveat(open_cache(tmp_path)) == ""

@@ -1,5 +1,6 @@
 """`list`, `verify`, `copy` and `revoke`."""
 
+import os
 import shutil
 import zipfile
 from functools import partial
@@ -19,6 +20,7 @@ from dsprebuild.node.installation import Installation
 from support.artifacts import ENVIRONMENT, make_artifact, make_wheel, open_cache
 from support.faults import faulty_server
 from support.nginx import nginx
+from support.slurm import USER
 
 WANT = Want("fused_adam", "cuda")
 
@@ -137,7 +139,7 @@ def test_verify_names_each_damaged_file_and_its_cure(
 
     assert reported("was altered", f"dsprebuild revoke {altered.artifact.id}")
     assert reported("is missing", f"dsprebuild revoke {missing.artifact.id}")
-    assert reported(layout.manifest(unreadable.artifact), "Restore it from a copy")
+    assert reported(layout.manifest(unreadable.artifact), "restore it from a copy")
     assert reported(unlinked.wheel.project, "--repair")
     assert reported(unsigned.artifact.id, "it is not signed")
     assert not reported("op_a") and not reported("op-a")
@@ -208,9 +210,10 @@ def test_copy_does_not_bring_back_what_the_destination_revoked(cache, publish, c
 
 def test_copy_shows_the_token_only_to_the_destination(cache, make_home, publish, command):
     record, destination = publish(cache), make_home("server")
-    Publisher(cache).revoke(publish(cache, "cpu_adam"))  # which the destination never had
+    Publisher(cache).revoke(unseen := publish(cache, "cpu_adam"))  # which the destination never had
     with faulty_server(cache.storage.root) as source:
-        assert command("copy", source.url, destination, "--json").json["copied"] == ids(record)
+        report = command("copy", source.url, destination, "--json").json
+    assert (report["copied"], report["revoked"]) == (ids(record), ids(unseen))
     assert {headers["Authorization"] for _, headers in source.requests} == {None}
 
 
@@ -243,3 +246,57 @@ def test_an_ambiguous_prefix_is_refused(tmp_path):
     with pytest.raises(UsageError, match=r"abcd01.*abcd02"):
         inventory.find("abcd")
     assert inventory.find("abcd02") == twins[1]
+
+
+@pytest.mark.parametrize("remains", [None, b"PK"])
+def test_copy_heals_a_wheel_that_is_missing_or_cut_short(cache, listable_cache, publish, command, remains):
+    record, storage = publish(cache), listable_cache.storage
+    command("copy", cache, listable_cache)
+    storage.write(layout.wheel(record.wheel), remains) if remains else storage.delete(layout.wheel(record.wheel))
+    assert command("copy", cache, listable_cache, "--json").json["copied"] == ids(record)
+    command("verify", "--cache", listable_cache)
+
+
+def test_repair_restores_a_manifest_from_the_index_and_a_revocation_from_its_manifest(cache, publish, command):
+    kept, revoked = publish(cache), publish(cache, "cpu_adam")
+    Publisher(cache).revoke(revoked)
+    paths = sorted([layout.manifest(kept.artifact), layout.revocation(revoked.artifact)])
+    for path in paths:
+        cache.storage.write(path, b"")
+    assert "is corrupt" in command("revoke", kept.artifact.id, status=1).stderr
+    assert command("verify", "--repair", "--json").json["repaired"] == paths
+    assert list(cache.records()) == [kept]
+
+
+def test_what_macos_leaves_beside_a_revocation_is_ignored(cache, publish, command):
+    record = publish(cache)
+    folder, _, name = layout.revocation(record.artifact).rpartition("/")
+    cache.storage.write(f"{folder}/._{name}", b"\0\5")
+    Publisher(cache).revoke(record)
+    command("verify")
+
+
+@pytest.mark.parametrize(
+    "path", [layout.op_index(ENVIRONMENT.key, "fused_adam"), layout.ops_index(ENVIRONMENT.key)], ids=["op", "ops"]
+)
+def test_over_http_a_listed_index_that_is_missing_is_no_empty_one(cache, publish, command, tmp_path, path):
+    publish(cache)
+    cache.storage.delete(path)
+    with faulty_server(cache.storage.root) as server:
+        assert f"{path} is listed, but missing" in command("verify", "--cache", server.url, status=1).stdout
+        command("copy", server.url, tmp_path / "copy", status=1)
+
+
+def test_fetch_says_when_there_is_no_cache_to_ask_for_revocations(cache, publish, supply_from, tmp_path, capsys):
+    publish(cache)
+    supply_from(cache).fetch(WANT)
+    supply_from(tmp_path / "not mounted").drop_revoked()
+    assert "so revocations were not checked" in capsys.readouterr().out
+
+
+def test_what_root_publishes_belongs_to_the_caches_owner(cache, publish):
+    cache.storage.root.mkdir()
+    os.chown(cache.storage.root, USER.pw_uid, USER.pw_gid)
+    publish(cache)
+    files = [file for folder in ("index", "manifests", "wheels") for file in (cache.storage.root / folder).rglob("*")]
+    assert {(file.stat().st_uid, file.stat().st_gid) for file in files} == {(USER.pw_uid, USER.pw_gid)}

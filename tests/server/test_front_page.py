@@ -9,6 +9,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from dsprebuild.cache import layout
 from dsprebuild.cache.publisher import Publisher
+from dsprebuild.model.trust import public_key_of
+from dsprebuild_server.front import survey
 from support.artifacts import ENVIRONMENT, open_cache, publish
 from support.server import serving
 
@@ -87,3 +89,15 @@ def test_behind_a_proxy_with_a_damaged_index(tmp_path, hook_wheel):
     assert "--extra-index-url https://ops.example.org/team/simple dsprebuild==" in text
     assert "cannot be read: cpu_adam in" in text
     assert "dsprebuild-fused-adam" in text
+
+
+def test_only_trusted_builds_are_offered_and_a_damaged_environment_is_named(tmp_path, hook_wheel):
+    cache, other = open_cache(tmp_path / "cache"), ENVIRONMENT._replace(torch="2.6.0")
+    Publisher(cache).publish_hook(hook_wheel)
+    keys = [bytes([number]) * 32 for number in range(2)]
+    records = [publish(cache, tmp_path, key=key) for key in keys]
+    publish(cache, tmp_path, environment=other)
+    cache.storage.write(layout.ops_index(other.key), b"{")
+    for key, record in zip(keys, records, strict=True):
+        [section], unreadable = survey(cache, [public_key_of(key)])
+        assert (section.pins[1:], unreadable) == ([record.wheel.pin], [other.key])

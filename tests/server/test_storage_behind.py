@@ -126,3 +126,13 @@ def test_a_crowd_shares_a_read_that_began_after_it_asked():
     first, *crowd = asyncio.run(ask())
     assert isinstance(first, UnreachableError)
     assert (crowd, len(reads)) == ([2] * 99, 2)
+
+
+def test_a_cache_that_is_gone_is_unhealthy_and_a_cleaned_tmp_stops_nothing(site, tmp_path):
+    assert site.get("healthz").status_code == 200
+    site.root.rename(tmp_path / "unmounted")
+    assert site.get("healthz").status_code == 503
+    (tmp_path / "unmounted").rename(site.root)
+
+    next(site.server.log.parent.glob("dsprebuild-serve-*")).rmdir()
+    assert publish(site.cache, tmp_path, "cpu_lion") in site.cache.records()

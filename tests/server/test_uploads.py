@@ -191,11 +191,9 @@ def test_a_repeated_manifest_finishes_the_indexing(site, fresh):
     assert record.wheel.filename in site.get(f"simple/{record.wheel.project}/").text
 
 
-def test_only_a_published_artifact_is_revoked(site, fresh):
+def test_a_revocation_also_bars_what_is_published_later(site, fresh):
     record, file = fresh
-    assert "not in this cache" in refused(site, 422, layout.revocation(record.artifact), manifest_of(record))
     publisher = Publisher(site.cache)
-    publisher.publish(record, file)
     assert [publisher.revoke(record), publisher.revoke(record)] == [True, False]
     publisher.publish(record, file)
     assert record not in listed(site)

@@ -32,7 +32,9 @@ def open_storage(settings: Settings) -> Storage:
             from .s3 import S3Storage
 
         return S3Storage(url.netloc, url.path.strip("/"), settings)
+    shown = without_credentials(location)
+    unshown = " It takes no ?query, and a password in it must be percent-encoded." * (shown != location)
     raise UsageError(
-        f"{without_credentials(location)!r} is not a cache location. Give a directory, file:///PATH, "
-        "s3://BUCKET/PREFIX or https://HOST/PATH."
+        f"{shown!r} is not a cache location. Give a directory, file:///PATH, s3://BUCKET/PREFIX or "
+        f"https://HOST/PATH.{unshown}"
     )

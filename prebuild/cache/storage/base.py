@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeVar
 
 from ...errors import CorruptError, DiskError, UnreachableError
-from ...model.document import MAX_BYTES
+from ...model.document import MAX_BYTES, VERIFY_HINT
 
 CHUNK_BYTES = 2**18
 ATTEMPTS = 3
@@ -95,8 +95,7 @@ class Storage(ABC):
             size += len(chunk)
             if size > limit:
                 raise CorruptError(
-                    f"{self.describe(path)} is larger than the {limit:,} bytes it may have. "
-                    "`dsprebuild verify` checks the whole cache."
+                    f"{self.describe(path)} is larger than the {limit:,} bytes it may have. {VERIFY_HINT}"
                 )
             if time.monotonic() - started > grace + size / _SLOWEST_BYTES_PER_SECOND:
                 raise Transient("the download is slower than 50 kB a second")

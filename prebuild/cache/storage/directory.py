@@ -129,7 +129,10 @@ class DirectoryStorage(Storage):
             self._share(folder, 0o2777)
 
     def _share(self, path: Path, mask: int) -> None:
-        """The cache's own rights decide who reads and publishes, not each publisher's umask."""
+        """The cache's own rights decide who reads and publishes, not each publisher's umask or group."""
+        with suppress(OSError):
+            root = self.root.stat()
+            os.chown(path, root.st_uid if os.geteuid() == 0 else -1, root.st_gid, follow_symlinks=False)
         with suppress(OSError):
             path.chmod(self._mode() & mask)
 
@@ -141,7 +144,8 @@ class DirectoryStorage(Storage):
         try:
             yield
         except OSError as error:
-            problem = f"Cannot {action} the cache at {self.root}: {error.strerror}."
+            culprit = str(error.filename2 or error.filename or "").partition(f"{self.root}/")[2]
+            problem = f"Cannot {action} the cache at {self.root}: {error.strerror}{culprit and f' ({culprit})'}."
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise DiskError(f"{problem} Free some space; `dsprebuild gc` can help.") from None
             if error.errno in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT):

@@ -1,7 +1,6 @@
 """A cache behind any web server, to read; behind `dsprebuild serve`, to publish as well."""
 
 import hashlib
-import ipaddress
 import os
 import ssl
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ from ...errors import CorruptError, DiskError, ForbiddenError, UnreachableError,
 from ...settings import Settings
 from .base import CHUNK_BYTES, Entry, Payload, Storage, Transient, opened
 from .credentials import token_for_cache
-from .location import without_credentials
+from .location import is_loopback, without_credentials
 
 DIGEST_HEADER = "X-Content-SHA256"
 T = TypeVar("T")
@@ -38,7 +37,7 @@ class HttpStorage(Storage):
             # As bytes, since requests would encode text as Latin-1.
             credentials = unquote_to_bytes(parts.username or ""), unquote_to_bytes(parts.password or "")
             self._session.auth = requests.auth.HTTPBasicAuth(*credentials)
-            self._token_note = " The credentials in its URL were sent, and no token." * bool(settings.token)
+            self._token_note = " The credentials in its URL were sent, and they win over any token."
         elif token := token_for_cache(settings):
             self._session.auth = _Bearer(token)
         elif settings.token:
@@ -174,13 +173,6 @@ class _Bearer(requests.auth.AuthBase):
     def __call__(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         request.headers["Authorization"] = f"Bearer {self._token}"
         return request
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _certificates() -> str | bool:

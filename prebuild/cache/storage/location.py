@@ -1,4 +1,4 @@
-"""Showing where a cache is."""
+"""Judging and showing where a cache is."""
 
 import re
 
@@ -8,3 +8,12 @@ def without_credentials(location: str) -> str:
     if "://" not in location or location.lower().startswith("file:"):
         return location
     return re.sub(r"://.*@", "://", location).partition("?")[0]
+
+
+def is_loopback(host: str) -> bool:
+    import ipaddress  # a warm node has no use for it
+
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -189,6 +189,8 @@ class S3Storage(Storage):
             return DiskError(f"The storage behind {self.location} is full ({answer}). Free some space.")
         if status >= 500 or status in (408, 409, 429) or code == "RequestTimeout":
             return Transient(f"the server answered {answer}")
+        if status in (404, 405) or (status == 400 and "Name" in code):
+            return UnreachableError(f"{self.url} is not a usable bucket ({answer}). Check its name and the endpoint.")
         return ForbiddenError(
             f"The cache at {self.location} refused access ({answer}). Check your AWS credentials and "
             "the bucket's policy."

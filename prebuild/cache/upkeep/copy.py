@@ -1,16 +1,17 @@
-"""Copying between any two homes. What the destination lists is skipped, so a copy can be repeated."""
+"""Copying between any two homes. What the destination has is skipped, so a copy can be repeated."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
 from ...errors import CorruptError, UntrustedError
 from ...model.wheel import Record
+from .. import layout
 from ..contents import check_wheel
-from ..index import OpIndex
 from ..publisher import Publisher
 from ..reader import Cache
+from ..storage.base import Storage
 from .inventory import Inventory, place_of
 from .verify import downloaded, require_trust
 
@@ -35,39 +36,45 @@ def copy_cache(
     publisher.prepare()
     outcome = Outcome([], [], [], [], list(inventory.unreadable))
     for record in inventory.revoked:
-        index = index_at(*place_of(record))
-        if record.artifact.id not in index.revoked:
-            # A server may refuse to revoke what it never had, and then has nothing to withdraw.
-            with _noting(outcome) if _lists(index, record) else suppress(CorruptError):
+        if record.artifact.id not in index_at(*place_of(record)).revoked:
+            with _noting(outcome):
                 publisher.revoke(record)
                 outcome.revoked.append(record)
     for wheel in sorted(set(inventory.hooks).difference(destination.hook_wheels())):
         with _noting(outcome), downloaded(source, wheel) as file:
             publisher.publish_hook(file)
+    listed = [each for place in inventory.indexes() for each in index_at(*place).records]
+    damaged = _damaged(destination.storage, listed)
+    present = {each.artifact.id for each in listed} - damaged
     # What an op loads first goes first, so that a node never finds one without the other.
     for record in sorted(inventory.records, key=lambda record: len(record.artifact.manifest.loads_first)):
-        index = index_at(*place_of(record))
-        if record.artifact.id in index.revoked:
+        if record.artifact.id in index_at(*place_of(record)).revoked:
             outcome.withheld.append(record)
-        elif _lists(index, record):
+        elif record.artifact.id in present:
             outcome.present.append(record)
         else:
             with _noting(outcome):
-                _copy(source, publisher, record, trusted_keys)
+                _copy(source, destination, record, trusted_keys, replace=record.artifact.id in damaged)
                 outcome.copied.append(record)
                 say(f"Copied {record.artifact}")
     return outcome
 
 
-def _lists(index: OpIndex, record: Record) -> bool:
-    return any(artifact.id == record.artifact.id for artifact in index.artifacts)
+def _damaged(storage: Storage, listed: list[Record]) -> set[str]:
+    """The ids whose wheel is missing or cut short, as on a disk that was pulled too early."""
+    if storage.is_managed or not listed:
+        return set()
+    sizes = {entry.path: entry.size for entry in storage.files(layout.WHEELS)}
+    return {artifact.id for artifact, wheel in listed if sizes.get(layout.wheel(wheel)) != wheel.content.size}
 
 
-def _copy(source: Cache, publisher: Publisher, record: Record, trusted_keys: Collection[bytes]) -> None:
-    require_trust(record, trusted_keys)
+def _copy(source: Cache, destination: Cache, record: Record, keys: Collection[bytes], *, replace: bool) -> None:
+    require_trust(record, keys)
     with downloaded(source, record.wheel) as file:
         check_wheel(file, record.artifact)
-        publisher.publish(record, file)
+        if replace:
+            destination.storage.delete(layout.wheel(record.wheel))
+        Publisher(destination).publish(record, file)
 
 
 @contextmanager

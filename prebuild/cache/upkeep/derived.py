@@ -9,15 +9,16 @@ from typing import NamedTuple
 
 from ...errors import CorruptError
 from ...model import document
-from ...model.wheel import HOOK_PROJECT, Wheel
+from ...model.wheel import HOOK_PROJECT, Record, Wheel
 from .. import layout
 from ..index import dump_names, dump_wheels, project_page
-from ..indexer import Indexer
+from ..indexer import Indexer, read_record
 from ..reader import Cache
 from ..storage.base import Storage
 from .inventory import Inventory, for_each, place_of, take_inventory
 
 _OURS = re.compile(r"index/[^/]+/ops(/[^/]+)?\.json|simple/dsprebuild-[^/]+/index\.html")
+_RECORD = re.compile(r"manifests/(?P<environment>[^/]+)/(?P<op>[^/]+)/(?P<id>[0-9a-f]+)(\.revoked)?\.json")
 _REPAIR_ROUNDS = 3
 
 
@@ -57,6 +58,27 @@ def rebuild_derived(cache: Cache) -> list[str]:
             derived.rebuild()
             rebuilt.add(stale.path)
     return sorted(rebuilt)
+
+
+def restore_records(cache: Cache) -> list[str]:
+    """Rewrite corrupt manifests and revocations from their twins: each other, and the index. Returns their paths."""
+    storage, restored = cache.storage, []
+    for path in [entry.path for entry in storage.files(layout.MANIFESTS)]:
+        if (place := _RECORD.fullmatch(path)) and not _readable(storage, path):
+            twins = [_readable(storage, path.replace(layout.REVOKED_SUFFIX, ".json"))]
+            with suppress(CorruptError):
+                twins += cache.index(place["environment"], place["op"]).records
+            # An id is a digest of its manifest, so a twin can't be another.
+            if twin := next((each for each in twins if each and each.artifact.id == place["id"]), None):
+                storage.write(path, document.dump(**twin.to_json()))
+                restored.append(path)
+    return restored
+
+
+def _readable(storage: Storage, path: str) -> Record | None:
+    with suppress(CorruptError):
+        return read_record(storage, path)
+    return None
 
 
 def _compare(storage: Storage, inventory: Inventory) -> list[tuple[Stale, _Derived]]:

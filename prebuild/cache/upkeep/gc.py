@@ -7,9 +7,10 @@ from contextlib import suppress
 
 from ...errors import CorruptError, DiskError, UsageError
 from ...model import document
+from ...model.document import VERIFY_HINT
 from ...model.wheel import WHEEL_PATTERN, Record, Wheel
 from .. import layout
-from ..reader import VERIFY_HINT, Cache
+from ..reader import Cache
 from ..storage.base import Entry, Storage
 from ..storage.directory import DRAFT_PATTERN, DRAFTS
 from .derived import rebuild_derived
@@ -55,8 +56,9 @@ def clean_cache(cache: Cache, limits: Limits, in_use: Collection[str] = (), *, d
     }
     doomed = [record for record in inventory.records + inventory.revoked if record.artifact.id in reasons]
     _refuse_links(storage, doomed)
-    litter = [*_orphans(wheels, inventory, in_flight, now), *_abandoned(storage, now)]
-    litter = [removal for removal in litter if not storage.is_linked(removal.what)]
+    orphans = list(_orphans(wheels, inventory, in_flight, now))
+    _refuse_listed(cache, {orphan.what for orphan in orphans})
+    litter = [removal for removal in (*orphans, *_abandoned(storage, now)) if not storage.is_linked(removal.what)]
     if delete:
         _remove(cache, doomed, [removal.what for removal in litter])
     removals = [Removal(str(each.artifact), _size(each.wheel), reasons[each.artifact.id]) for each in doomed]
@@ -69,6 +71,18 @@ def _refuse_links(storage: Storage, doomed: list[Record]) -> None:
             raise UsageError(
                 f"{storage.describe(path)} is reached through a symbolic link, and `gc` follows none. Nothing was "
                 "removed. Put what the link leads to in its place, or mount it there."
+            )
+
+
+def _refuse_listed(cache: Cache, orphans: set[str]) -> None:
+    """Unless a `gc` was cut off, an index that lists a wheel with no manifest means that manifests were lost."""
+    if not orphans or cache.storage.read(_MARK):
+        return
+    for record in cache.records():
+        if layout.wheel(record.wheel) in orphans:
+            raise CorruptError(
+                f"Nodes still get {record.artifact}, but its manifest is gone. Nothing was removed. Restore "
+                f"{cache.storage.describe(layout.MANIFESTS)}, or drop such builds with `dsprebuild verify --repair`."
             )
 
 

@@ -55,6 +55,8 @@ class Inventory(NamedTuple):
         if not re.fullmatch(r"[0-9a-f]{4,20}", prefix := prefix.lower()):
             raise UsageError(f"{prefix[:40]!r} is not an id. Give 4 to 20 digits of one that `dsprebuild list` shows.")
         found = [record for record in self.records + self.revoked if record.artifact.id.startswith(prefix)]
+        if not found and self.unreadable:
+            raise CorruptError(f"No readable artifact's id starts with {prefix}. {self.unreadable[0]}")
         if not found:
             raise MissError(f"No artifact's id starts with {prefix}. `dsprebuild list` shows the ids.")
         if len(found) > 1:
@@ -109,24 +111,36 @@ class _Reading:
 
     def indexes(self, environment: str | None) -> tuple[list[Record], list[Record], list[Wheel]]:
         def places_in(key: str) -> list[tuple[str, str]]:
-            return [(key, op) for op in self._cache.ops(key)]
+            if not (names := self._cache.ops(key)):
+                self._require_index(layout.ops_index(key))
+            return [(key, op) for op in names]
 
-        environments = [environment] if environment else self._cache.environments()
+        def index_at(place: tuple[str, str]) -> tuple[str, OpIndex]:
+            if (index := self._cache.index(*place)) == OpIndex():
+                self._require_index(layout.op_index(*place))
+            return layout.manifests(*place), index
+
+        environments = [key for key in self._cache.environments() if environment in (None, key)]
         places = [place for places in self._all(places_in, environments) for place in places]
-        indexes = self._all(lambda place: (layout.manifests(*place), self._cache.index(*place)), places)
+        indexes = self._all(index_at, places)
         tombstones = [folder + name + layout.REVOKED_SUFFIX for folder, index in indexes for name in index.revoked]
         records = [record for _, index in indexes for record in index.records]
         return records, self._all(self._record, tombstones), self._cache.hook_wheels()
 
+    def _require_index(self, path: str) -> None:
+        if self._storage.read(path) is None:
+            raise CorruptError(
+                f"{self._storage.describe(path)} is listed, but missing. Unless a publisher is still at work, run "
+                "`dsprebuild verify --repair` on the folder or bucket behind it."
+            )
+
     def _documents(self, folder: str) -> set[str]:
-        """Less what file servers and copying tools leave behind, which starts with a dot."""
         self.unreadable += [
             f"{self._storage.describe(link)} is a symbolic link. Put what it leads to in its place."
             for link in self._storage.links(folder)
             if "/." not in link
         ]
-        paths = (entry.path for entry in self._storage.files(folder))
-        return {path for path in paths if path.endswith(".json") and "/." not in path}
+        return {entry.path for entry in self._storage.files(folder) if layout.is_document(entry.path)}
 
     def _record(self, path: str) -> Record | None:
         record = read_record(self._storage, path)

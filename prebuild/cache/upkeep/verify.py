@@ -9,16 +9,20 @@ from typing import NamedTuple
 
 from ...errors import CorruptError, ForbiddenError, UntrustedError, UsageError
 from ...model import document, trust
+from ...model.document import VERIFY_HINT
 from ...model.wheel import Record, Wheel
 from .. import layout
 from ..contents import check_wheel, content_of, wheel_metadata
 from ..indexer import read_record
-from ..reader import VERIFY_HINT, Cache
-from .derived import Stale, being_updated, rebuild_derived, stale_files
+from ..reader import Cache
+from .derived import Stale, being_updated, rebuild_derived, restore_records, stale_files
 from .inventory import Inventory, for_each, require_cache, take_inventory
 
 _REPAIR_HINT = "`dsprebuild verify --repair` rebuilds it."
-_MANIFEST_HINT = "Restore it from a copy, or delete it; then run `dsprebuild verify --repair`."
+_MANIFEST_HINT = (
+    "`dsprebuild verify --repair` restores it if another file repeats it; if not, restore it from a copy. "
+    "Deleting a manifest drops its artifact, and deleting a revocation brings one back."
+)
 
 
 class Report(NamedTuple):
@@ -63,6 +67,9 @@ class Verifier:
             self._restore_marker()
         require_cache(self._cache)
         inventory = take_inventory(self._cache)
+        if self._repairs and inventory.unreadable:
+            self._repaired += restore_records(self._cache)
+            inventory = take_inventory(self._cache)
         records = narrow(inventory).records
         self._problems += [error.replace(VERIFY_HINT, _MANIFEST_HINT) for error in inventory.unreadable]
         for_each(self._storage, self._check_artifact, records)
@@ -83,7 +90,8 @@ class Verifier:
 
     def _check_artifact(self, record: Record) -> None:
         artifact = record.artifact
-        noting = partial(self._noting, f"Run `dsprebuild revoke {artifact.id}`, then build it again.")
+        rebuilding = f"run `dsprebuild revoke {artifact.id}`, then build it again"
+        noting = partial(self._noting, f"Delete it and `dsprebuild copy` it from another cache; or {rebuilding}.")
         with noting():
             require_trust(record, self._trusted_keys)
         with noting(), downloaded(self._cache, record.wheel) as file:

@@ -1,5 +1,6 @@
 """`dsprebuild list`, `copy` and `revoke`."""
 
+import shlex
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -57,8 +58,8 @@ def list_artifacts(python: str | None, ops: tuple[str, ...], cache: str | None, 
 
 
 @click.command()
-@click.argument("source", metavar="SRC")
-@click.argument("destination", metavar="DST")
+@click.argument("source", metavar="SRC", type=options.LOCATION)
+@click.argument("destination", metavar="DST", type=options.LOCATION)
 @filters
 @options.as_json
 def copy(source: str, destination: str, python: str | None, ops: tuple[str, ...], as_json: bool) -> None:
@@ -115,7 +116,8 @@ def revoke(ids: tuple[str, ...], cache: str | None, python: str | None, as_json:
     from ...cache.reader import Cache
     from ...cache.upkeep.inventory import require_cache, take_inventory
 
-    opened = Cache.open(options.settings_of(python, cache=cache))
+    settings = options.settings_of(python, cache=cache)
+    opened = Cache.open(settings)
     require_cache(opened)
     inventory = take_inventory(opened)
     records = {record.artifact.id: record for record in map(inventory.find, ids)}  # all are found before any goes
@@ -128,7 +130,9 @@ def revoke(ids: tuple[str, ...], cache: str | None, python: str | None, as_json:
     if as_json:
         print_json(revoked=revoked, already_revoked=[name for name in records if name not in revoked])
     else:
-        say("Nodes drop what is revoked at their next `dsprebuild fetch`. `dsprebuild build` makes it anew.")
+        for_all = shlex.join(["dsprebuild", "fetch", "--store", str(settings.site_store)])
+        say("`dsprebuild build` makes it anew. On each node, a user's jobs drop it at their next `dsprebuild fetch`,")
+        say(f"and everybody's once root has run `{for_all}`.")
 
 
 def _open_both(source: Settings, destination: Settings) -> tuple["Cache", "Cache"]:
@@ -141,6 +145,8 @@ def _open_both(source: Settings, destination: Settings) -> tuple["Cache", "Cache
         return origin, target
     if target.storage.is_managed and urlsplit(origin.storage.url)[:2] != urlsplit(target.storage.url)[:2]:
         origin = Cache.open(source._replace(token=None))
+        if source.token and origin.storage.is_managed and "@" not in source.cache:
+            say(f"The token goes only to {target}. If {origin} wants a password, put that into its URL.")
     return origin, target
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 )
 @click.option("--max-size", metavar="SIZE", help="Remove the oldest until the rest fits, as in 10G.")
 @options.cache
-@click.option("--store", metavar="DIR", help="Clean this node store instead of the cache.")
+@click.option("--store", metavar="DIR", type=options.LOCATION, help="Clean this node store instead of the cache.")
 @click.option("--this-node", is_flag=True, help="Clean the stores that this node uses instead of the cache.")
 @options.python
 @click.option("--delete", is_flag=True, help="Really remove. Without it, only show what would go.")

@@ -8,13 +8,13 @@ import click
 
 from ...node.installation import Installation
 from ...settings import Settings, load_settings
-from ..options import together
+from ..options import LOCATION, together
 
 if TYPE_CHECKING:
     from ...cache.upkeep.inventory import Inventory
 
 filters = together(
-    click.option("--python", metavar="PATH", help="Only the builds for this Python's environment."),
+    click.option("--python", type=LOCATION, help="Only the builds for this Python's environment."),
     click.option("--ops", metavar="LIST", multiple=True, help="Only these ops, such as fused_adam,cpu_adam."),
 )
 

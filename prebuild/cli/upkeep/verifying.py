@@ -21,7 +21,7 @@ from .part import Part, filters
     type=click.Choice(ACCELERATORS, case_sensitive=False),
     help="With --run. Default: DS_ACCELERATOR, else cuda for a CUDA torch.",
 )
-@click.option("--store", metavar="DIR", help="With --run: where this node keeps unpacked ops.")
+@click.option("--store", metavar="DIR", type=options.LOCATION, help="With --run: where this node keeps unpacked ops.")
 @options.as_json
 def verify(
     python: str | None,
