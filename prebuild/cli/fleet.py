@@ -1,5 +1,6 @@
 """`build` and `status` for a whole fleet, and `build` across the cluster."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from ..errors import DsprebuildError, UsageError, needing_extra
 from ..fleet.file import read_fleet
 from ..fleet.matrix import Cell, Gap, Job, coverage_of, jobs_of, lay_out
 from ..node.coverage import Answer
+from ..node.miss import MANAGED_TOOLCHAIN
 from .build import outcome_json, print_outcome, run_order
 from .node import answer_json
 from .output import print_json, say, table
@@ -74,6 +76,10 @@ def fleet_status(file: Path, given: Mapping[str, Any], *, as_json: bool) -> bool
             for reason in dict.fromkeys(miss.reason for miss in _misses(answers)):
                 ops = ", ".join(miss.op for miss in _misses(answers) if miss.reason == reason)
                 say(f"{cell.environment} on {cell.node.name}: {ops}: {reason}")
+        if misses := [miss for _, answers in covered for miss in _misses(answers)]:
+            # Without that flag, a binary that is too new for a node's glibc counts as built.
+            portable = MANAGED_TOOLCHAIN if any(" ".join(MANAGED_TOOLCHAIN) in miss.cure for miss in misses) else ()
+            say(f"To build what is missing: {shlex.join(['dsprebuild', 'build', '--fleet', str(file), *portable])}")
         _say_gaps(gaps)
     return not gaps and not any(_misses(answers) for _, answers in covered)
 

@@ -57,7 +57,7 @@ def pin(as_json: bool, **given: Any) -> None:
 @options.cache
 @options.store
 @click.option("--on-miss", metavar="error|build|jit", help="What a job does when nothing fits.")
-@click.option("--trusted-keys", metavar="FILES", help="Public key files, separated by commas.")
+@click.option("--trusted-keys", metavar="FILES", type=options.LOCATION, help="Public key files, separated by commas.")
 @options.python
 @click.option("--file", type=click.Path(dir_okay=False, path_type=Path), help="Write this file instead.")
 def init(python: str | None, file: Path | None, **flags: str | None) -> None:

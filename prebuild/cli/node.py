@@ -22,7 +22,7 @@ from .output import artifact_json, print_json, say, table
 @options.python
 @options.cache
 @options.store
-@click.option("--fleet", metavar="FILE", type=Path, help="Show the coverage of a dsprebuild.toml as a table.")
+@click.option("--fleet", metavar="FILE", type=options.PATH, help="Show the coverage of a dsprebuild.toml as a table.")
 @options.as_json
 def status(fleet: Path | None, as_json: bool, **given: Any) -> None:
     """Show what this node would load for each op, or why nothing. Exits with 1 on a miss.

@@ -21,16 +21,17 @@ from . import options
 from .output import print_json, say, table
 
 _LOG = Path("/var/log/dsprebuild-prolog.log")
-_PATH = click.Path(readable=False, path_type=Path)
 _SCRIPT = click.Path(exists=True, dir_okay=False, path_type=Path)
 _SECONDS = click.FloatRange(0, 3600, min_open=True)
 
 _site_options = options.together(
     click.option(
-        "--env", "prefixes", metavar="DIR", type=_PATH, multiple=True, help="An environment. Repeat for more."
+        "--env", "prefixes", metavar="DIR", type=options.PATH, multiple=True, help="An environment. Repeat for more."
     ),
-    click.option("--config", metavar="FILE", type=_PATH, default=SITE_FILE, show_default=True, help="Root's settings."),
-    click.option("--log", metavar="FILE", type=_PATH, default=_LOG, show_default=True, help="The prolog's log."),
+    click.option(
+        "--config", metavar="FILE", type=options.PATH, default=SITE_FILE, show_default=True, help="Root's settings."
+    ),
+    click.option("--log", metavar="FILE", type=options.PATH, default=_LOG, show_default=True, help="The prolog's log."),
 )
 _job_options = options.together(
     click.option("--ops", metavar="LIST", help="The ops that jobs need. Default: all that were built."),
@@ -88,7 +89,7 @@ def setup(
     prolog, task = (Path(os.path.abspath(folder / name)) for name in (scripts.PROLOG, scripts.TASK_PROLOG))
     own_prefix = prefixes[0] if is_user and prefixes else None
     existing_task_prolog = _to_chain(task, existing_task_prolog, drop_existing)
-    texts = {task: scripts.task_prolog_script(own_prefix, ops, must_hit, existing_task_prolog)}
+    texts = {task: scripts.task_prolog_script(own_prefix, ops, must_hit, existing_task_prolog, is_users=is_user)}
     if is_user:
         scripts.write_scripts(texts)
         click.echo(shlex.join(["srun", f"--task-prolog={task}"]))
@@ -103,6 +104,8 @@ def setup(
     run = [*filter(None, [prolog, task, existing_prolog, existing_task_prolog]), *scripts.code_that_root_runs()]
     for path in open_to_others([*run, config, *settings.trusted_keys, log, log.parent, settings.site_store]):
         say(f"Warning: a user other than root can change {path}, and root will rely on it. Make it root's alone.")
+    if not log.absolute().parent.is_dir():
+        say(f"Warning: {log.absolute().parent} does not exist. Make it on every node, or the prolog logs nothing.")
     say("Put these lines into slurm.conf, then run `scontrol reconfigure`. If it already has either, first run")
     say("this again with --existing-prolog or --existing-task-prolog, and then replace the line.")
     click.echo("\n".join(lines))
@@ -119,11 +122,18 @@ def _to_chain(ours: Path, named: Path | None, drop_existing: bool) -> Path | Non
 
 def _check_environments(prefixes: Sequence[Path], ops: str | None) -> None:
     """A script runs unattended, so its mistakes are best found now."""
-    for installation in map(Installation.at, prefixes):
+    for installation in map(Installation.at, prefixes) if prefixes else _own_environment():
         if ops is not None:
             resolve_request(installation, installation.default_accelerator, ops)
         if not installation.has_hook:
             say(f"Warning: {installation.prefix} lacks dsprebuild, so its jobs would still compile. Install it there.")
+
+
+def _own_environment() -> list[Installation]:
+    """Ours, if it has torch and DeepSpeed."""
+    with suppress(UsageError):
+        return [Installation.current()]
+    return []
 
 
 @slurm.command()
@@ -147,7 +157,7 @@ def prolog(prefixes: tuple[Path, ...], config: Path, log: Path, time_limit: floa
 
 
 @slurm.command("task-prolog")
-@click.option("--python", metavar="PATH", help="The job's Python. Default: the first on PATH.")
+@click.option("--python", type=options.LOCATION, help="The job's Python. Default: the first on PATH.")
 @_job_options
 @click.option("--time-limit", metavar="SECONDS", type=_SECONDS, default=scripts.TASK_PROLOG_SECONDS, show_default=True)
 def task_prolog(python: str | None, ops: str | None, must_hit: bool, time_limit: float) -> None:
@@ -163,12 +173,14 @@ def task_prolog(python: str | None, ops: str | None, must_hit: bool, time_limit:
 
 
 @slurm.command()
-@click.option("--python", "pythons", metavar="PATH", multiple=True, help="An environment to list. Repeat for more.")
+@click.option(
+    "--python", "pythons", type=options.LOCATION, multiple=True, help="An environment to list. Repeat for more."
+)
 @click.option("--partition", metavar="NAMES", help="Ask only these partitions' nodes.")
 @click.option("--nodes", metavar="LIST", help="Ask only these nodes, as in gpu[01-04].")
 @click.option("--wait", metavar="SECONDS", type=_SECONDS, default=60, show_default=True, help="For busy nodes.")
 @click.option("--srun", metavar="NAME=VALUE", multiple=True, help="An option for srun, such as account=ml.")
-@click.option("-o", "--output", metavar="FILE", type=_PATH, default="dsprebuild.toml", show_default=True)
+@click.option("-o", "--output", metavar="FILE", type=options.PATH, default="dsprebuild.toml", show_default=True)
 @options.as_json
 def probe(
     pythons: tuple[str, ...],
@@ -181,7 +193,7 @@ def probe(
 ) -> None:
     """Ask the nodes for their GPU arch, driver, CPU level and glibc, and write a fleet file.
 
-    Each node runs this dsprebuild in a job of a moment. Nodes that are down or stay busy are named and left out.
+    Each node runs this dsprebuild in a job of a moment. Nodes that are down, asleep or stay busy are left out.
 
     \b
     Example:
@@ -193,10 +205,7 @@ def probe(
 
     if os.path.lexists(output):
         raise UsageError(f"{output} exists, and may hold your edits. Move it, or choose another with --output.")
-    installations = [Installation.probe(python) for python in pythons]
-    if not pythons:
-        with suppress(UsageError):
-            installations = [Installation.current()]
+    installations = [Installation.probe(python) for python in pythons] or _own_environment()
     say(f"Asking the nodes, and waiting at most {wait:g} s for busy ones.")
     census = take_census(partition, nodes, parse_options(srun), wait)
     for host, reason in census.silent.items():

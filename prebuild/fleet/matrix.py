@@ -11,7 +11,7 @@ from ..errors import DsprebuildError, UsageError
 from ..model.ops import ALL
 from ..model.target import ACCELERATORS, Target
 from ..model.words import suggestion
-from ..node.catalog import Request, available_ops, resolve_request, training_ops
+from ..node.catalog import Request, available_ops, resolve_request, training_ops, unasked_ops
 from ..node.coverage import Answer, look_up, usual_ops
 from ..node.facts import Description, Node
 from ..node.installation import Installation
@@ -70,7 +70,9 @@ def lay_out(fleet: Fleet, cache: str | None, say: Say, *, may_install: bool) -> 
                 matrix.gaps.append(Gap(environment.name, node.name, str(error)))
     if len(installations) == len(fleet.environments) and matrix.cells:
         _check_op_names(fleet, {cell.order.installation for cell in matrix.cells})
-    return matrix
+    for doubt in dict.fromkeys(doubt for cell in matrix.cells for doubt in _doubts(cell)):
+        say(f"Warning: {doubt}")
+    return _without_idle_environments(matrix)
 
 
 def jobs_of(cells: Sequence[Cell], toolchain: str, jobs: int | None) -> Iterator[Job]:
@@ -93,6 +95,24 @@ def coverage_of(cell: Cell, say: Say) -> list[Answer]:
     if request.is_everything:  # some ops can't be built for some nodes, and `build` calls that no error
         ops = tuple(sorted({*usual_ops(supply, accelerator), *training_ops(installation, accelerator), *request.named}))
     return look_up(supply, accelerator, ops)
+
+
+def _doubts(cell: Cell) -> Iterator[str]:
+    """What would let jobs fail although the cell has no hole."""
+    installation, accelerator, request = cell.order.installation, cell.order.accelerator, cell.order.request
+    if cell.node.gpus and accelerator == "cpu":
+        yield f"{cell.environment} has a CPU-only torch, so it gets no GPU ops for {cell.node.name}."
+    for op in unasked_ops(installation, accelerator):
+        if op not in request.ops:
+            yield f"DeepSpeed loads {op} in every {accelerator} job of {cell.environment}. Add it to 'ops'."
+
+
+def _without_idle_environments(matrix: Matrix) -> Matrix:
+    """One with no op on any node would pass every check."""
+    busy = {cell.environment for cell in matrix.cells if cell.order.request.ops}
+    reason = "Its DeepSpeed has none of the listed ops for these nodes. Check its torch, or give it 'ops' of its own."
+    idle = [Gap(cell.environment, cell.node.name, reason) for cell in matrix.cells if cell.environment not in busy]
+    return Matrix([cell for cell in matrix.cells if cell.environment in busy], matrix.gaps + idle)
 
 
 def _installation(environment: FleetEnvironment, say: Say, may_install: bool) -> Installation:

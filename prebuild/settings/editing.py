@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from ..errors import DiskError, UsageError
@@ -18,11 +19,7 @@ def write_settings(file: Path, flags: Mapping[str, str], default_cache: str) -> 
     expected = _read(file) if file.exists() else {}
     checked = merge_settings(flags, {}, [])
     changes: dict[str, object] = {} if "cache" in expected else {"cache": default_cache}
-    # Absolute paths, but with `{node}` left for each node to fill in.
-    changes |= {
-        name: values.path(given, Path()) if PARSERS[name] is values.node_path else getattr(checked, name)
-        for name, given in flags.items()
-    }
+    changes |= {name: _folder(name, given) or getattr(checked, name) for name, given in flags.items()}
     for name, value in changes.items():
         text = _with_line(text, name, f"{name} = {toml_value(value)}")
     draft = file.with_name(f".{file.name}.{os.getpid()}")
@@ -34,6 +31,8 @@ def write_settings(file: Path, flags: Mapping[str, str], default_cache: str) -> 
         draft.touch(0o600)
         draft.write_text(text, "utf-8")
         draft.chmod(file.stat().st_mode if file.exists() else 0o644)
+        with suppress(OSError):  # jobs may read it by its group
+            os.chown(draft, file.stat().st_uid if os.geteuid() == 0 else -1, file.stat().st_gid)
         if not _keeps(draft, {name: value for name, value in expected.items() if name not in changes}):
             raise UsageError(f"{file} is written in a way that `init` can't change safely. Edit it by hand.")
         draft.replace(file.resolve())
@@ -45,6 +44,14 @@ def write_settings(file: Path, flags: Mapping[str, str], default_cache: str) -> 
     finally:
         if os.path.exists(draft):
             draft.unlink()
+
+
+def _folder(name: str, given: str) -> str | None:
+    """As an absolute path, but with `{node}` and `$VARIABLES` left for each node and user to fill in."""
+    if PARSERS[name] not in (values.node_path, values.location) or "://" in given:
+        return None
+    given = given.strip()
+    return given if given.startswith("$") else os.path.abspath(os.path.expanduser(given))
 
 
 def _with_line(text: str, name: str, line: str) -> str:

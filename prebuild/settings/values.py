@@ -51,7 +51,16 @@ def location(value: object, base: Path) -> str:
     given = text(value, base)
     if re.match(r"(?i)(s3|https?|file):(?!//)", given):
         raise ValueError("needs two slashes after the colon, as in s3://BUCKET/PREFIX.")
-    return given if "://" in given else str(path(given, base))
+    if re.fullmatch(r"(?i)(s3|https?)://(/.*)?", given):
+        raise ValueError("is not a cache location. It needs a bucket or a host, as in s3://BUCKET/PREFIX.")
+    if "://" in given:
+        return given
+    # Each of these would pass for a new folder below the current one.
+    if unset := re.match(r"\$\{?(\w+)", os.path.expandvars(given)):
+        raise ValueError(f"starts with ${unset[1]}, which is not set here. Write the path out.")
+    if re.match(r"(?i)[^/]*[:@]|(s3|https?)//", given):
+        raise ValueError("looks like an address. Start it with https:// or s3://, or with ./ if it is a folder.")
+    return str(path(given, base))
 
 
 def switch(value: object, base: Path) -> bool:

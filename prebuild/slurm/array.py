@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,17 +40,19 @@ def run_array(
     """Yields the items as they end. `options` are sbatch's. An interrupt cancels what is left."""
     ask("sbatch", "--version")
     folder.mkdir(0o700, parents=True, exist_ok=True)  # results are pickles, which run code when they are read
+    # Python imports from the folder that it starts in, and the user's may hold a `build.py` of their own.
+    options = {**_DEFAULTS, "chdir": str(folder), **options}
     executor = submitit.SlurmExecutor(folder, max_num_timeout=0)
     executor.update_parameters(
         job_name="dsprebuild",
         stderr_to_stdout=True,
         use_srun=False,
         wckey=None,
-        additional_parameters={name: value or True for name, value in {**_DEFAULTS, **options}.items()},
+        additional_parameters={name: value or True for name, value in options.items()},
     )
     try:
         with _exporting(variables):
-            jobs = executor.map_array(_attempt, [function] * len(items), items)
+            jobs = executor.map_array(partial(_attempt, function, Path.cwd()), items)
     except submitit.core.utils.FailedJobError as error:
         raise SlurmError(f"Slurm refused the job: {error} Set what it asks for with --sbatch NAME=VALUE.") from None
     array = jobs[0].job_id.partition("_")[0]
@@ -62,9 +65,11 @@ def run_array(
         raise
 
 
-def _attempt(function: Callable[[Any], object], item: object) -> tuple[object, str]:
+def _attempt(function: Callable[[Any], object], submitted_from: Path, item: object) -> tuple[object, str]:
     """Runs on the node."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # submitit would ignore `scancel`
+    with suppress(OSError):  # variables may hold relative paths
+        os.chdir(submitted_from)
     try:
         return function(item), ""
     except (DsprebuildError, OSError) as error:

@@ -57,6 +57,9 @@ def take_census(partition: str | None, nodes: str | None, options: Mapping[str, 
     census = Census({}, {})
 
     def visit(host: Host) -> None:
+        if host.state.endswith("~") and not nodes:
+            census.silent[host.name] = "it is powered down; name it with --nodes to wake it"
+            return
         try:
             census.answers[host.name] = _ask_node(host, options, deadline - time.monotonic())
         except DsprebuildError as error:

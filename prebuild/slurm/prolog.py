@@ -98,7 +98,7 @@ def _stage_environment(supply: Supply, store: Store, say: Say) -> None:
     installation = supply.node.installation
     built = [accelerator for accelerator in ACCELERATORS if supply.known_ops(accelerator)]
     if (likely := likely_accelerator(supply.node)) not in built:
-        say(f"{installation.prefix}: nothing was built for {installation} on the {likely} accelerator.")
+        say(f"{installation.prefix}: {supply.cache} has nothing for {installation} on the {likely} accelerator.")
     for accelerator in sorted(built, key=likely.__ne__):
         answers = stage(supply, store, accelerator, usual_ops(supply, accelerator))
         misses = [answer for answer in answers if not answer.artifact]

@@ -40,15 +40,23 @@ has() {{
     return 1
 }}
 
-# A job whose Python lacks DeepSpeed or dsprebuild starts no program here.
+stage() {{
+    lines=$({timeout} -s KILL {seconds} "$@" -m dsprebuild slurm task-prolog --python "$python"{options})
+    status=$?
+    [ -z "$lines" ] || printf '%s\\n' "$lines"{verdict}
+}}
+
 python={python}
 if has 'deepspeed*' && has dsprebuild_hook.pth; then
-    lines=$({timeout} -s KILL {seconds} "$python" -I -m dsprebuild slurm task-prolog --python "$python"{options})
-    status=$?
-    printf '%s\\n' "$lines"{verdict}
+    stage "$python" -I{otherwise}
 fi
 {ending}
 """
+# Only Python itself can tell what lies behind a pyenv shim or a layered environment. A whole site's jobs
+# should not pay for that, so it is asked only for a user's own.
+_OTHERWISE = """
+elif [ -n "$python" ]; then
+    stage {own_python}"""
 _VERDICT = """
     if [ $status = 1 ]; then
         echo 'print dsprebuild: Stopping the job, because its task prolog was set up with --require.'
@@ -66,7 +74,9 @@ def prolog_script(prefixes: Sequence[Path], config: Path, log: Path, existing: P
     return _header(existing) + first + _PROLOG.format(command=command, **fields)
 
 
-def task_prolog_script(prefix: Path | None, ops: str | None, must_hit: bool, existing: Path | None) -> str:
+def task_prolog_script(
+    prefix: Path | None, ops: str | None, must_hit: bool, existing: Path | None, *, is_users: bool
+) -> str:
     """The site's own task prolog comes last, so that its exports win and its status is the script's."""
     options = [*(["--ops", ops] if ops else []), *["--require"] * must_hit]
     return _header(existing) + _TASK_PROLOG.format(
@@ -74,6 +84,7 @@ def task_prolog_script(prefix: Path | None, ops: str | None, must_hit: bool, exi
         timeout=_tool("timeout"),
         seconds=TASK_PROLOG_SECONDS + _SPARE_SECONDS,
         options=f" {_words(*options)}".rstrip(),
+        otherwise=_OTHERWISE.format(own_python=_words(sys.executable)) if is_users else "",
         verdict=_VERDICT if must_hit else "",
         ending=f'exec {_words(existing)} "$@"' if existing else "exit 0",
     )

@@ -16,6 +16,7 @@ from ..node.catalog import resolve_request
 from ..node.coverage import Answer, fetch_ops, usual_ops
 from ..node.facts import Node
 from ..node.installation import Installation
+from ..node.miss import merged_cures
 from ..node.store import Store, readable_stores, writable_store
 from ..node.supply import Supply
 from ..settings import is_disabled_by_variable, load_settings, variable_name
@@ -83,7 +84,8 @@ def _job_installation(python: str | None) -> Installation | None:
 
 
 def _stage_job(task: Task, supply: Supply, accelerator: str, say: Say) -> None:
-    named = resolve_request(supply.node.installation, accelerator, task.ops).ops if task.ops else ()
+    request = resolve_request(supply.node.installation, accelerator, task.ops) if task.ops else None
+    named = request.ops if request and not request.is_everything else ()  # `all` is all that were built
 
     def is_warm() -> bool:
         ops = named or last_staged(supply.node, readable_stores(supply.settings), accelerator)
@@ -98,7 +100,8 @@ def _stage_job(task: Task, supply: Supply, accelerator: str, say: Say) -> None:
         raise
     for name, value in _exports(store.root, os.environ, has_store=bool(supply.settings.store)).items():
         say(f"{_EXPORT}{name}={value}")
-    if is_warm() and supply.was_checked_within(_FRESH_SECONDS):
+    has_cache = "cache" in supply.settings.origins or supply.cache.exists()  # ops from pip need none
+    if is_warm() and (supply.was_checked_within(_FRESH_SECONDS) or not has_cache):
         return
     with best_effort_lock(store.make_folder() / ".staging.lock", wait=task.seconds):
         if is_warm() and not supply.was_checked_within(_FRESH_SECONDS):
@@ -107,7 +110,7 @@ def _stage_job(task: Task, supply: Supply, accelerator: str, say: Say) -> None:
     _say_faults(answers, say)
     if task.must_hit and (misses := [answer for answer in answers if not answer.artifact]):
         lines = map(_why_missing, misses)
-        raise MissError("\n".join([*lines, *dict.fromkeys(miss.cure for miss in misses if miss.cure)]))
+        raise MissError("\n".join([*lines, *merged_cures(miss.cure for miss in misses)]))
 
 
 def _why_missing(miss: Answer) -> str:

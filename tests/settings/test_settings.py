@@ -1,4 +1,5 @@
 import codecs
+import os
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,9 @@ def test_paths_are_relative_to_their_file_and_may_name_the_node(tmp_path, monkey
     [
         ('cahce = "/x"', "unknown key 'cahce'. Did you mean 'cache'?"),
         ("cache = 3", "'cache' must be one line of text"),
+        ('cache = "$NO_SUCH_VARIABLE/ops"', "starts with $NO_SUCH_VARIABLE, which is not set"),
+        ('cache = "ops.example.org:8080"', "looks like an address"),
+        ('cache = "https//ops.example.org"', "looks like an address"),
         ('on_miss = "biuld"', "Did you mean 'build'?"),
         ('timeout = "nan"', "'timeout' must be a number"),
         ("\ncache = /x", "line 2"),
@@ -105,6 +109,25 @@ def test_init_writes_for_every_user_and_saves_no_password_unasked(tmp_path):
     assert 'cache = "https://ops.example"' in file.read_text()
 
 
+def test_init_leaves_variables_to_each_user_and_the_file_to_its_owner(tmp_path):
+    file = write(tmp_path / "config.toml", TEXT)
+    os.chown(file, 1234, 5678)
+    dsprebuild("init", "--file", file, "--store", "/local/$USER", variables={"USER": "root"})
+    assert 'store = "/local/$USER"' in file.read_text()
+    assert (file.stat().st_uid, file.stat().st_gid) == (1234, 5678)
+
+
+def test_a_public_key_is_for_every_user_whatever_the_umask(tmp_path):
+    dsprebuild("keygen", tmp_path / "site", umask=0o077)
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("site", "site.pub")] == [0o600, 0o644]
+
+
+@pytest.mark.parametrize("words", ["build --fleet", "status --python", "copy", "doctor --log", "gc --cache"])
+def test_shells_complete_file_names(words):
+    typed = {"COMP_WORDS": f"dsprebuild {words} ", "COMP_CWORD": len(words.split()) + 1}
+    assert dsprebuild(variables={"_DSPREBUILD_COMPLETE": "bash_complete", **typed}).stdout == "file,\n"
+
+
 def test_init_repairs_a_wrong_value(tmp_path):
     file = write(tmp_path / "config/dsprebuild/config.toml", TEXT.replace("jit", "jti"))
     dsprebuild("init", "--file", file, "--on-miss", "jit")
@@ -117,6 +140,8 @@ def test_init_repairs_a_wrong_value(tmp_path):
         ("--on-miss=jitt", "Did you mean 'jit'"),
         ("--cache=ftp://host/ops", "not a cache location"),
         ("--cache=s3:/bucket", "two slashes"),
+        ("--cache=s3://", "needs a bucket"),
+        ("--cache=https://host/ops?key=1", "takes no ?query"),
         ("--trusted-keys=nothing.pub", "Cannot read"),
     ],
 )

@@ -5,6 +5,7 @@ import zipfile
 import pytest
 
 import lab
+from dsprebuild.cli.fleet import fleet_status
 from dsprebuild.errors import UsageError
 from dsprebuild.fleet.file import NodeType, read_fleet
 from dsprebuild.fleet.matrix import coverage_of, jobs_of, lay_out
@@ -104,6 +105,22 @@ def test_the_matrix_is_a_build_for_each_accelerator_less_what_cuda_cannot_build(
 def test_an_op_that_no_environment_has_is_a_mistake(fleet, cuda_env):
     with pytest.raises(UsageError, match="Did you mean 'fused_adam'"):
         lay_out(fleet('ops = "fused_adan"\n' + TRAIN + MIXED), None, print, may_install=False)
+
+
+def test_what_would_fail_jobs_without_leaving_a_hole_is_said(fleet):
+    train = f'[environments.train]\npython = "{lab.environment("cpu")}"\n{NODE}arch = "A100"\n'
+    said = dsprebuild("status", "--fleet", fleet(f'ops = "cpu_adam"\n{train}').file, status=1).stderr
+    for words in ("CPU-only torch", "loads deepspeed_shm_comm in every cpu job", "dsprebuild build --fleet"):
+        assert words in said
+    idle = fleet(f'ops = "fused_lamb"\n{train}').file
+    assert "none of the listed ops" in dsprebuild("status", "--fleet", idle, status=1).stderr
+
+
+def test_a_hole_by_glibc_asks_for_the_managed_toolchain(fleet, cuda_env, tmp_path, capsys):
+    artifacts.publish(artifacts.open_cache(tmp_path / "cache"), tmp_path, symbols={"GLIBC": (2, 36)})
+    file = fleet(f'ops = "fused_adam"\n{TRAIN}{NODE}arch = "8.0"\nglibc = "2.28"\n').file
+    assert not fleet_status(file, {"cache": None}, as_json=False)
+    assert f"build --fleet {file} --toolchain managed" in capsys.readouterr().err
 
 
 def test_coverage_goes_by_each_types_gpus_driver_and_glibc(fleet, cuda_env, tmp_path):

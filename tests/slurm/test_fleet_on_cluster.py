@@ -8,6 +8,7 @@ import pytest
 
 from dsprebuild.fleet.file import read_fleet
 from dsprebuild.node.cpuid import cpu_level
+from dsprebuild.slurm import census
 from dsprebuild.slurm.census import Host
 from support import toy
 from support.processes import DSPREBUILD, dsprebuild, dsprebuild_json, run, start
@@ -30,6 +31,7 @@ def test_an_array_builds_the_matrix_and_only_a_failed_part_is_redone(slurm, tmp_
         f'[environments.now]\npython = "{public_env}"\n[environments.next]\npython = "{toy_env}"\n'
         '[nodes.old]\ncpu = "x86-64-v3"\n[nodes.new]\ncpu = "x86-64-v4"\n'
     )
+    (tmp_path / "build.py").write_text("raise SystemExit('a project of the user')")
     fleet = ["--fleet", "dsprebuild.toml"]
     toy.header(toy_env).write_text("#error not ported yet\n")
     first = dsprebuild("build", *fleet, "--executor", "slurm", status=1)
@@ -93,6 +95,13 @@ def test_probe_writes_a_fleet_file_and_names_nodes_that_are_down_or_busy(slurm, 
 )
 def test_a_probe_asks_for_one_gpu_of_each_kind(gres, asked):
     assert Host("n1", "p", "idle", gres).gpu_request == asked
+
+
+def test_a_probe_wakes_only_the_nodes_that_are_named(monkeypatch):
+    monkeypatch.setattr(census, "_hosts", lambda *filters: [Host("cloud1", "p", "idle~", "(null)")])
+    monkeypatch.setattr(census, "_ask_node", lambda *arguments: {"cpu": "x86-64-v3"})
+    assert "powered down" in census.take_census(None, None, {}, 1).silent["cloud1"]
+    assert list(census.take_census(None, "cloud1", {}, 1).answers) == ["cloud1"]
 
 
 def test_without_slurm(tmp_path):

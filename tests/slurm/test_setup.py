@@ -48,6 +48,7 @@ def test_mistakes_are_refused_before_anything_is_written(site):
     assert "use --user" in refusal()
     assert "has no torch" in refusal("--env", site.folder)
     assert "Did you mean 'cpu_adam'" in refusal("--env", site.env, "--ops", "cpu_adan")
+    assert "Did you mean 'cpu_adam'" in refusal("--user", "--ops", "cpu_adan")
     assert "names no cache" in refusal("--env", site.env, "--config", site.folder / "absent.toml")
     assert "not executable" in refusal("--user", "--existing-task-prolog", site.config)
     assert not (site.folder / "scripts").exists()

@@ -66,3 +66,17 @@ def test_require_fails_the_job_before_it_starts_and_says_why(site, monkeypatch):
     assert "No prebuilt cpu_adam fits this node" in failed and "dsprebuild build" in failed
     assert "started" not in failed
     assert passed == f"{site.home}/store-n1/triton\n"
+
+
+def test_a_users_script_sees_through_a_shim(site):
+    (site.folder / "shims").mkdir(0o755)
+    (site.folder / "shims/python").write_text(f'#!/bin/sh\nexec {site.env}/bin/python "$@"\n')
+    (site.folder / "shims/python").chmod(0o755)
+    file = script(site, "--require", "--ops", "cpu_adam,cpu_lion")
+    said = site.as_user("env", f"PATH={site.folder}/shims:/usr/bin:/bin", file, status=1).stdout
+    assert "No prebuilt cpu_lion fits" in said and said.count("dsprebuild build") == 1
+
+
+def test_all_means_all_that_were_built(site):
+    site.publish("cpu_adam")
+    assert exports(site, script(site, "--require", "--ops", "all"))
