@@ -33,8 +33,11 @@ BF16_WORDS = ("BF16_AVAILABLE", "nv_bfloat16", "cuda_bf16.h")
 NAME_WORD = "TORCH_EXTENSION_NAME"
 
 # The parts of torch's C++ frontend that are for writing models. They take a third of a compile, and ops don't use
-# them. So a file is first tried with these empty, and compiled with the real ones only if that fails.
-FRONTEND_HEADERS = tuple(f"torch/{name}.h" for name in ("autograd", "data", "jit", "nn", "optim", "serialize"))
+# them. So a file is first tried with these stand-ins, and compiled with the real ones only if that fails.
+FRONTEND_STAND_INS = {
+    f"torch/{name}.h": "#include <torch/types.h>\n"  # which an older torch/fft.h expects one of them to have done
+    for name in ("autograd", "data", "jit", "nn", "optim", "serialize")
+}
 
 
 def depends_on_cpu(flags: Sequence[str]) -> bool:

@@ -54,7 +54,7 @@ class Graph:
         self._toolchain = toolchain
         self._common_includes = workshop.link_roots(toolchain, python_headers)
         self._compiler = str(toolchain.compiler.path)
-        self._no_frontend = (f"-I{workshop.empty_headers(flags.FRONTEND_HEADERS)}",)
+        self._no_frontend = (f"-I{workshop.include_folder(flags.FRONTEND_STAND_INS)}",)
         self._edges: dict[str, Edge] = {}
 
     def add(self, part: Part, provisions: Provisions) -> str:
@@ -100,7 +100,7 @@ class Graph:
             own = flags.for_old_gcc(own)
         tools = str(toolchain if recipe.uses_cuda else toolchain.compiler)
         contents = [part.identity.inputs[file] for file in source.files]
-        digest = fingerprint([tools, own, flags.FRONTEND_HEADERS, source.path, contents, part.generation])
+        digest = fingerprint([tools, own, flags.FRONTEND_STAND_INS, source.path, contents, part.generation])
         output = f"{OBJECTS}/{digest}-{Path(source.path).name}.o"
         if (self._workshop.root / output).exists():
             (self._workshop.root / output).touch()  # in use, so not to be swept

@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -90,11 +90,11 @@ class Workshop:
                 (lent / entry.name).symlink_to(entry)
         return [str(lent.relative_to(self.root))]
 
-    def empty_headers(self, names: Iterable[str]) -> str:
-        """An include folder that hides the headers of these names."""
-        for name in names:
-            (self.scratch("hidden", os.path.dirname(name)) / os.path.basename(name)).touch()
-        return f"{SCRATCH}/hidden"
+    def include_folder(self, headers: Mapping[str, str]) -> str:
+        """A folder with these texts, by their names in an `#include`."""
+        for name, text in headers.items():
+            (self.scratch("include", os.path.dirname(name)) / os.path.basename(name)).write_text(text)
+        return f"{SCRATCH}/include"
 
     def alias(self, path: Path) -> str:
         """A plain relative name for a file or folder elsewhere, whatever characters its path has."""

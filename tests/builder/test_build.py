@@ -4,17 +4,15 @@ import os
 import signal
 import subprocess
 import zipfile
-from pathlib import Path
 
 import pytest
 
 import lab
 from dsprebuild.builder.audit import audit, read_binary
-from dsprebuild.builder.graph import SECOND_TRY
 from dsprebuild.errors import BuildError
 from dsprebuild.model.gpu import parse_archs
 from support import toy
-from support.processes import DSPREBUILD, dsprebuild, dsprebuild_json, run, start
+from support.processes import DSPREBUILD, dsprebuild, dsprebuild_json, run, second_tries, start
 from support.scripts import BUILDERS_ONLY
 
 
@@ -72,10 +70,10 @@ def test_torchs_frontend_is_left_out_unless_the_op_needs_it(toy_env, tmp_path):
     def build(value, **options):
         toy.header(toy_env).write_text(f"#include <torch/nn.h>\n#define ANSWER {value}\n")
         report = dsprebuild_json(*arguments(toy_env, "--toolchain", "system"), variables=variables, **options)
-        return SECOND_TRY in Path(report["log"]).read_text().splitlines(), report["failed"]
+        return second_tries(report), report["failed"]
 
-    assert build("42") == (False, [])
-    assert build("layers") == (True, [])
+    assert build("42") == (0, [])
+    assert build("layers") == (1, [])
     assert "'typo' was not declared" in build("layers + typo", status=1)[1][0]["reason"]
 
 

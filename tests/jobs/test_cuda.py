@@ -7,7 +7,7 @@ import pytest
 
 import lab
 from support import driver
-from support.processes import dsprebuild, dsprebuild_json, run, without_toolchain
+from support.processes import dsprebuild, dsprebuild_json, run, second_tries, without_toolchain
 from support.scripts import BUILDERS_ONLY, GPU_NODE
 
 LOAD = "from deepspeed.ops.op_builder import FusedAdamBuilder; print(FusedAdamBuilder().load().multi_tensor_adam)"
@@ -21,7 +21,8 @@ def prefix(shared, own_wheel):
 @pytest.fixture(scope="module")
 def cache(shared):
     arguments = ["--arch", "7.0;7.5;8.0", "--ops", "fused_adam,cpu_adam", "--cache", shared / "cu124-cache"]
-    dsprebuild("build", "--python", lab.environment("cu124"), *arguments)
+    report = dsprebuild_json("build", "--python", lab.environment("cu124"), *arguments)
+    assert not second_tries(report)
     return shared / "cu124-cache"
 
 

@@ -8,7 +8,7 @@ import lab
 from dsprebuild.model.cpu import level_name
 from dsprebuild.node.cpuid import cpu_level
 from support.debian_cuda import with_debian_nvcc
-from support.processes import DSPREBUILD, run, without_toolchain
+from support.processes import run, second_tries, without_toolchain
 
 LOAD_ALL = """
 import sys, deepspeed
@@ -22,8 +22,9 @@ for op in sys.argv[1:]:
 
 
 def build_and_load(name, arguments, own_wheel, tmp_path):
-    prefix = lab.install(lab.clone(lab.environment(name), tmp_path / "env"), own_wheel)
-    command = [*DSPREBUILD, "build", "--python", prefix, "--cpu", level_name(cpu_level()), *arguments, "--json"]
+    """With the environment's own dsprebuild, so that the builder runs on the oldest and the newest Python too."""
+    prefix = lab.install(lab.clone(lab.environment(name), tmp_path / "env"), f"{own_wheel}[build]")
+    command = [prefix / "bin/dsprebuild", "build", "--cpu", level_name(cpu_level()), *arguments, "--json"]
     report = json.loads(run(*with_debian_nvcc() if name == "cu117" else (), *command).stdout)
     ops = {each["op"] for each in report["published"]}
     variables = {"DS_ACCELERATOR": "cpu" if name == "cpu" else "cuda", "DSPREBUILD_LOG": "info"}
@@ -32,7 +33,7 @@ def build_and_load(name, arguments, own_wheel, tmp_path):
         variables["LD_LIBRARY_PATH"] = tmp_path
     process = run(*without_toolchain(prefix), prefix / "bin/python", "-c", LOAD_ALL, *ops, variables=variables)
     assert process.stderr.count("dsprebuild: loaded") == len(ops)
-    print()
+    print(f"\n{name}: {second_tries(report)} second tries")
     for each in sorted(report["published"], key=lambda each: each["op"]):
         print(f"| {name} | `{each['op']}` | {', '.join(each['checks'][1:])} | {each['compiler']} {each['nvcc']} |")
     for each in report["refused"]:
@@ -47,7 +48,7 @@ def test_training_set(name, arch, own_wheel, tmp_path):
     assert not refused
 
 
-def test_newest_torch(own_wheel, tmp_path):
+def test_newest_torch_and_python(own_wheel, tmp_path):
     ops, _ = build_and_load("cu132", ["--arch", "9.0", "--ops", "fused_adam,cpu_adam"], own_wheel, tmp_path)
     assert ops == {"fused_adam", "cpu_adam"}
 

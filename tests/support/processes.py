@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import lab
+from dsprebuild.builder.graph import SECOND_TRY
 
 TRAIN = lab.CHECKOUT / "ci/train.py"
 _TOOLS = re.compile(r"(x86_64-linux-gnu-)?(g?cc|[gc]\+\+|cpp|clang(\+\+)?|nvcc|ninja|as|ld)(-[0-9.]+)?")
@@ -45,6 +46,11 @@ def dsprebuild(*arguments, **options):
 
 def dsprebuild_json(*arguments, **options):
     return json.loads(dsprebuild(*arguments, "--json", **options).stdout)
+
+
+def second_tries(report):
+    """How many files of a build needed all of torch's headers, and so took twice as long."""
+    return Path(report["log"]).read_text().splitlines().count(SECOND_TRY)
 
 
 def without_toolchain(*prefixes):
