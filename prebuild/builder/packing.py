@@ -4,16 +4,23 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from importlib.metadata import distribution
 from pathlib import Path
-
-import build
 
 from ..errors import BuildError
 from ..model import wheel
 from ..model.manifest import MANIFEST_FILE, Artifact
 from . import scripts
+
+# From where it is installed: a project on PYTHONPATH may have a `build.py` of its own.
+sys.path.insert(0, str(distribution("build").locate_file("")))
+try:
+    import build
+finally:
+    del sys.path[0]
 
 _PYPROJECT = '[build-system]\nrequires = ["setuptools"]\nbuild-backend = "setuptools.build_meta"\n'
 _EARLIEST_ZIP_TIME = "315532800"

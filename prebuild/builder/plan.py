@@ -112,10 +112,10 @@ class Planner:
             manifest = record.artifact.manifest
             needs = manifest.requirements
             if (
-                needs.cpu_level in (None, target.cpu_level)
+                not any(identity_misfits(want, self._host, manifest.identity))
+                and needs.cpu_level in (None, target.cpu_level)
                 and (not needs.gpu_code or all(_has(record, arch) for arch in target.gpus))
                 and (not manifest.provenance.mixed or min(target.gpus).cubin == needs.cubins[0])
-                and not any(identity_misfits(want, self._host, manifest.identity))
             ):
                 return record
         return None

@@ -19,6 +19,7 @@ HOOK_INDEX = "index/hook.json"
 
 # Work in progress.
 PENDING = "pending/"
+CLEANING = "pending/gc.json"
 BUILDS = "builds/"
 
 

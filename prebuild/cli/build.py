@@ -1,6 +1,7 @@
 """`dsprebuild build`."""
 
 import os
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +15,10 @@ from ..model.words import count, parse_version
 from ..node.catalog import resolve_request, unasked_ops
 from ..node.cpuid import cpu_level
 from ..node.gpus import find_gpus
-from ..settings import Settings
+from ..settings import Settings, load_settings
 from ..slurm.commands import parse_options
 from . import options
-from .output import artifact_json, print_json, say, table
+from .output import artifact_json, print_json, say, table, warn_of_missing_hook
 
 if TYPE_CHECKING:
     from ..builder.build import Outcome
@@ -98,12 +99,18 @@ def build(
 def _warn(order: "Order", settings: Settings, *, has_install_line: bool) -> None:
     from ..cache.pins import install_caveat
     from ..cache.reader import Cache
+    from ..cache.storage.location import without_credentials
 
     cache = Cache.open(settings)
     if has_install_line and (caveat := install_caveat(cache)):
         say(caveat)
-    for op in unasked_ops(order.installation, order.accelerator):
-        if op not in order.request.ops and op not in cache.ops(order.installation.environment.key):
+    installation = order.installation
+    warn_of_missing_hook(installation)
+    if (usual := without_credentials(load_settings(installation.prefix).cache)) != without_credentials(settings.cache):
+        command = shlex.join(["dsprebuild", "init", "--python", installation.python, "--cache", str(cache)])
+        say(f"This environment's jobs look in {usual}. To point them here: {command}")
+    for op in unasked_ops(installation, order.accelerator):
+        if op not in order.request.ops and op not in cache.ops(installation.environment.key):
             say(f"Warning: DeepSpeed loads {op} in every job, and the cache lacks it. Add it to --ops.")
 
 
@@ -194,7 +201,7 @@ def print_outcome(outcome: "Outcome", install: str | None, *, dry_run: bool) -> 
     elif outcome.succeeded:
         click.echo(f"Nothing to compile: the cache has {count(len(outcome.plan.cached), 'build')} for this.")
     if install and outcome.succeeded:
-        click.echo(f"Jobs now find them in the cache. To put them into an environment instead:\n{install}")
+        click.echo(f"To put them into an environment, whose jobs then need no cache:\n{install}")
     for refusal in outcome.plan.refusals:
         say("Error: " * refusal.is_error + refusal_line(refusal))
     for part, reason in outcome.failures:

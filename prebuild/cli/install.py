@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from ..node.installation import Installation
 from ..settings import Settings, config_files, environment_file, merge_settings
 from . import options
 from .node import supplies_for
-from .output import print_json, say
+from .output import print_json, say, warn_of_missing_hook
 
 
 @click.command()
@@ -32,7 +33,7 @@ def pin(as_json: bool, **given: Any) -> None:
       dsprebuild pin --cache https://ops.example.org > ops.txt
       pip install --extra-index-url https://ops.example.org/simple -r ops.txt
     """
-    from ..cache.pins import index_url, pins_of
+    from ..cache.pins import index_url, install_caveat, pins_of
     from ..node.coverage import records_for, variants_for
 
     scope = options.scope_of(**given)
@@ -51,6 +52,8 @@ def pin(as_json: bool, **given: Any) -> None:
         print_json(index_url=index_url(cache), requirements=pins)
     else:
         click.echo("\n".join(pins))
+        if caveat := install_caveat(cache):
+            say(caveat)
 
 
 @click.command()
@@ -83,8 +86,10 @@ def init(python: str | None, file: Path | None, **flags: str | None) -> None:
     if (cache := given.get("cache")) and cache != without_credentials(cache):
         say(f"Warning: whoever can read {file} can now read the credentials in the cache's URL.")
     click.echo(file)
-    if installation and not installation.has_hook:
-        say(f"{installation.python} does not have dsprebuild yet. Install it there: that adds the hook.")
+    if installation:
+        warn_of_missing_hook(installation)
+    elif file == environment_file(prefix) and not find_spec("deepspeed"):
+        say(f"Note: {sys.executable} has no DeepSpeed. To set up a training environment, name it with --python.")
 
 
 def _checked(given: dict[str, str], file: Path, prefix: Path) -> Settings:

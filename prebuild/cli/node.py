@@ -13,7 +13,7 @@ from ..node.miss import NO_GPU, merged_cures
 from ..node.supply import Supply
 from ..settings.keys import read_trusted_keys
 from . import options
-from .output import artifact_json, print_json, say, table
+from .output import artifact_json, print_json, say, table, warn_of_missing_hook
 
 
 @click.command()
@@ -51,6 +51,7 @@ def status(fleet: Path | None, as_json: bool, **given: Any) -> None:
             say(f"Not built, so a job that needs one would fail: {', '.join(unbuilt)}")
         if scope.accelerator == "cuda" and not supplies[0].node.gpus:
             say(NO_GPU)
+        warn_of_missing_hook(scope.installation)
     _report(answers, as_json)
 
 

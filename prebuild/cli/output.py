@@ -6,10 +6,16 @@ from collections.abc import Iterable, Sequence
 import click
 
 from ..model.manifest import Artifact
+from ..node.installation import Installation
 
 
 def say(message: str) -> None:
     click.echo(message, err=True)
+
+
+def warn_of_missing_hook(installation: Installation) -> None:
+    if not installation.has_hook:
+        say(f"Warning: {installation.python} lacks dsprebuild, so its jobs still compile. Install it there.")
 
 
 def print_json(**fields: object) -> None:

@@ -18,7 +18,7 @@ from ..slurm import scripts
 from ..slurm.commands import parse_options
 from ..slurm.ownership import open_to_others
 from . import options
-from .output import print_json, say, table
+from .output import print_json, say, table, warn_of_missing_hook
 
 _LOG = Path("/var/log/dsprebuild-prolog.log")
 _SCRIPT = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -125,8 +125,7 @@ def _check_environments(prefixes: Sequence[Path], ops: str | None) -> None:
     for installation in map(Installation.at, prefixes) if prefixes else _own_environment():
         if ops is not None:
             resolve_request(installation, installation.default_accelerator, ops)
-        if not installation.has_hook:
-            say(f"Warning: {installation.prefix} lacks dsprebuild, so its jobs would still compile. Install it there.")
+        warn_of_missing_hook(installation)
 
 
 def _own_environment() -> list[Installation]:

@@ -182,7 +182,10 @@ def writable_store(settings: Settings) -> Store:
     problems = []
     for root in store_candidates(settings):
         try:
-            root.mkdir(0o755 if settings.store else 0o700, parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                root.mkdir(0o755 if settings.store else 0o700, parents=True)
+                if root == settings.site_store:  # which is for all users, whatever root's umask
+                    root.chmod(0o755)
         except OSError as error:
             problems.append(f"{root} cannot be made ({error.strerror})")
             continue

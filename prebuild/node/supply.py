@@ -101,7 +101,7 @@ class Supply:
         for op in sorted(self._local_ops()):
             with suppress(*FAULTS_OF_ONE_OP, ForbiddenError, DiskError):
                 index = self.cache.index(self._environment, op)
-                if not (index.records or index.revoked or self.cache.exists()):
+                if self._is_absent(index):
                     self._say(f"There is no cache at {self.cache}, so revocations were not checked.")
                     return
                 self._apply_revocations(store, op, index)
@@ -141,6 +141,8 @@ class Supply:
 
     def _refresh(self, store: Store, want: Want) -> Held:
         index = self.cache.index(self._environment, want.op)
+        if self._is_absent(index) and (held := self.local(want)):
+            return held  # and no note of a check that was none
         self._apply_revocations(store, want.op, index)
         best_held = self.local(want)
         choice = self._choose(want, index, [best_held.artifact] if best_held else [])
@@ -149,6 +151,10 @@ class Supply:
         with suppress(DsprebuildError):
             store.keep_note("listed", self._ops_listed, self._environment)
         return best_held
+
+    def _is_absent(self, index: "OpIndex") -> bool:
+        """Whether an index is empty because there is no cache at all, as on a disk that is not mounted."""
+        return not (index.records or index.revoked or self.cache.exists())
 
     def _apply_revocations(self, store: Store, op: str, index: "OpIndex") -> None:
         for held in store.held(self._environment, op):  # first, since this works on a full disk

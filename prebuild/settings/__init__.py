@@ -70,6 +70,8 @@ def merge_settings(flags: Mapping[str, object], variables: Mapping[str, str], fi
             parsed = PARSERS[name](value, base)
         except ValueError as error:
             raise UsageError(f"{origin}: {name!r} {error}") from None
+        if parsed is None:
+            continue
         chosen.setdefault(name, parsed)
         origins.setdefault(name, origin)
         if name == "cache" and origin in map(str, files) and "://" in str(parsed):

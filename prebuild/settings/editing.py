@@ -19,7 +19,10 @@ def write_settings(file: Path, flags: Mapping[str, str], default_cache: str) -> 
     expected = _read(file) if file.exists() else {}
     checked = merge_settings(flags, {}, [])
     changes: dict[str, object] = {} if "cache" in expected else {"cache": default_cache}
-    changes |= {name: _folder(name, given) or getattr(checked, name) for name, given in flags.items()}
+    changes |= {
+        name: _for_each_node(given) if PARSERS[name] is values.node_path else getattr(checked, name)
+        for name, given in flags.items()
+    }
     for name, value in changes.items():
         text = _with_line(text, name, f"{name} = {toml_value(value)}")
     draft = file.with_name(f".{file.name}.{os.getpid()}")
@@ -46,10 +49,8 @@ def write_settings(file: Path, flags: Mapping[str, str], default_cache: str) -> 
             draft.unlink()
 
 
-def _folder(name: str, given: str) -> str | None:
-    """As an absolute path, but with `{node}` and `$VARIABLES` left for each node and user to fill in."""
-    if PARSERS[name] not in (values.node_path, values.location) or "://" in given:
-        return None
+def _for_each_node(given: str) -> str:
+    """An absolute path, but with `{node}` and `$VARIABLES` left for each node and user to fill in."""
     given = given.strip()
     return given if given.startswith("$") else os.path.abspath(os.path.expanduser(given))
 

@@ -33,8 +33,16 @@ def node_name() -> str:
     return os.environ.get("SLURMD_NODENAME") or os.uname().nodename
 
 
-def node_path(value: object, base: Path) -> Path:
-    """A path in which `{node}` stands for this node's name, for nodes that share a disk."""
+def unset_variable(given: str) -> str | None:
+    """The one that a path starts with, which would leave it a relative path."""
+    found = re.match(r"\$\{?(\w+)", given)
+    return found[1] if found and found[1] not in os.environ else None
+
+
+def node_path(value: object, base: Path) -> Path | None:
+    """A path in which `{node}` stands for this node's name. None where it has no meaning: $TMPDIR outside a job."""
+    if unset_variable(text(value, base)):
+        return None
     return Path(str(path(value, base)).replace("{node}", node_name().replace("/", "_")))
 
 
@@ -49,16 +57,16 @@ def paths(value: object, base: Path) -> tuple[Path, ...]:
 def location(value: object, base: Path) -> str:
     """A URL as it is, and a directory as an absolute path."""
     given = text(value, base)
+    if unset_variable(given):
+        return given  # an error only to those who open the cache, which a warm node never does
+    given = os.path.expandvars(given) if given.startswith("$") else given
     if re.match(r"(?i)(s3|https?|file):(?!//)", given):
         raise ValueError("needs two slashes after the colon, as in s3://BUCKET/PREFIX.")
     if re.fullmatch(r"(?i)(s3|https?)://(/.*)?", given):
         raise ValueError("is not a cache location. It needs a bucket or a host, as in s3://BUCKET/PREFIX.")
     if "://" in given:
         return given
-    # Each of these would pass for a new folder below the current one.
-    if unset := re.match(r"\$\{?(\w+)", os.path.expandvars(given)):
-        raise ValueError(f"starts with ${unset[1]}, which is not set here. Write the path out.")
-    if re.match(r"(?i)[^/]*[:@]|(s3|https?)//", given):
+    if re.match(r"(?i)[^/]*[:@]|(s3|https?)//", given):  # which would pass for a new folder
         raise ValueError("looks like an address. Start it with https:// or s3://, or with ./ if it is a folder.")
     return str(path(given, base))
 

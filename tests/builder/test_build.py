@@ -1,16 +1,20 @@
 """Whole builds with real compilers, of an op that compiles in a second."""
 
 import os
+import shutil
 import signal
 import subprocess
 import zipfile
+from pathlib import Path
 
 import pytest
 
 import lab
 from dsprebuild.builder.audit import audit, read_binary
 from dsprebuild.errors import BuildError
+from dsprebuild.model.cpu import level_name
 from dsprebuild.model.gpu import parse_archs
+from dsprebuild.node.cpuid import cpu_level
 from support import toy
 from support.processes import DSPREBUILD, dsprebuild, dsprebuild_json, run, second_tries, start
 from support.scripts import BUILDERS_ONLY
@@ -62,14 +66,21 @@ def test_a_failed_compile_shows_its_error_and_keeps_the_other_ops(toy_env):
         assert "-isystem" in log.read()
 
 
-def test_torchs_frontend_is_left_out_unless_the_op_needs_it(toy_env, tmp_path):
+def test_torchs_frontend_is_left_out_unless_a_file_needs_it(toy_env, tmp_path):
+    """With small stand-ins for torch's headers, and enough files for a precompiled one."""
     (tmp_path / "torch").mkdir()
-    (tmp_path / "torch/nn.h").write_text("constexpr int layers = 7;\n")  # the real one takes half a minute
+    for name, text in {"extension": "#include <torch/nn.h>", "nn": "constexpr int layers = 7;", "types": ""}.items():
+        (tmp_path / f"torch/{name}.h").write_text(f"#pragma once\n{text}\n")
+    for name in "abc":
+        toy.source(toy_env).with_name(f"{name}.cpp").write_text("#include <torch/extension.h>\n")
+    append(toy.builder(toy_env), "\n    def sources(self): return [f'csrc/{name}.cpp' for name in ('toy', *'abc')]\n")
     variables = {"CPATH": tmp_path, "DSPREBUILD_BUILD_DIR": tmp_path / "build"}
 
     def build(value, **options):
-        toy.header(toy_env).write_text(f"#include <torch/nn.h>\n#define ANSWER {value}\n")
+        toy.source(toy_env).with_name("a.cpp").write_text(f"#include <torch/extension.h>\nint a = {value};\n")
+        shutil.rmtree(tmp_path / "build", ignore_errors=True)
         report = dsprebuild_json(*arguments(toy_env, "--toolchain", "system"), variables=variables, **options)
+        assert ".h.gch" in Path(report["log"]).read_text()
         return second_tries(report), report["failed"]
 
     assert build("42") == (0, [])
@@ -79,7 +90,15 @@ def test_torchs_frontend_is_left_out_unless_the_op_needs_it(toy_env, tmp_path):
 
 def test_a_projects_own_build_py_is_not_imported(toy_env, tmp_path):
     (tmp_path / "build.py").write_text("raise SystemExit('the wrong build')")
-    assert "Published 1 build" in dsprebuild(*arguments(toy_env), cwd=tmp_path).stdout
+    built = dsprebuild(*arguments(toy_env), cwd=tmp_path, variables={"PYTHONPATH": "."})
+    assert "Published 1 build" in built.stdout
+
+
+def test_it_says_when_jobs_would_not_get_what_was_built(cpu_cache):
+    base = lab.environment("cpu")
+    said = dsprebuild("build", "--python", base, "--cpu", level_name(cpu_level()), "--cache", cpu_cache).stderr
+    assert "lacks dsprebuild" in said and f"dsprebuild init --python {base}/bin/python --cache {cpu_cache}" in said
+    assert "lacks dsprebuild" in dsprebuild("status", "--python", base, "--cache", cpu_cache).stderr
 
 
 def test_a_rebuild_never_takes_a_revoked_id_and_an_untrusted_signer_is_warned(toy_env, tmp_path, monkeypatch):

@@ -76,3 +76,10 @@ def test_an_untrusted_build_is_neither_counted_nor_republished(plan):
 def test_a_named_op_is_an_error_only_if_no_target_can_have_it(plan):
     assert [tuple(each) for each in plan("6.0;8.0").refusals] == [(OP, "GPU 6.0", "too old", False)]
     assert [tuple(each) for each in plan("6.0").refusals] == [(OP, "", "too old", True)]
+
+
+def test_a_mixed_gpu_build_does_not_cover_the_cpu_accelerator(tmp_path):
+    installation = make_installation(tmp_path)
+    index = OpIndex((Record(make_artifact(arch="7.5;8.0", mixed=True), None),))
+    order = Order(installation, "cpu", Request((OP,)), combine((3,), ()))
+    assert Planner(order, Node(installation), lambda op: index).without_recipes() is None

@@ -255,4 +255,7 @@ def test_wheels_whose_manifests_were_lost_stay(cache, publish, command):
     cache.storage.delete(layout.manifest(record.artifact))
     backdate(cache.storage.root, 2)
     assert "its manifest is gone" in command("gc", "--delete", status=1).stderr
-    assert layout.wheel(record.wheel) in paths_in(cache)
+    command("verify", "--repair")
+    command("gc", "--delete")
+    assert list(cache.records()) == [record]
+    command("verify")

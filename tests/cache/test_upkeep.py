@@ -16,8 +16,10 @@ from dsprebuild.cache.upkeep.verify import Verifier
 from dsprebuild.errors import MissError, UsageError
 from dsprebuild.model import trust
 from dsprebuild.model.selection import Want
+from dsprebuild.node.coverage import fetch_ops
 from dsprebuild.node.installation import Installation
-from support.artifacts import ENVIRONMENT, make_artifact, make_wheel, open_cache
+from dsprebuild.node.store import writable_store
+from support.artifacts import ENVIRONMENT, make_artifact, make_wheel, open_cache, settings
 from support.faults import faulty_server
 from support.nginx import nginx
 from support.slurm import USER
@@ -249,10 +251,14 @@ def test_an_ambiguous_prefix_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("remains", [None, b"PK"])
-def test_copy_heals_a_wheel_that_is_missing_or_cut_short(cache, listable_cache, publish, command, remains):
+def test_copy_heals_wheels_that_are_missing_or_cut_short(
+    cache, listable_cache, publish, publish_hook, command, remains
+):
     record, storage = publish(cache), listable_cache.storage
+    publish_hook(cache)
     command("copy", cache, listable_cache)
-    storage.write(layout.wheel(record.wheel), remains) if remains else storage.delete(layout.wheel(record.wheel))
+    for path in map(layout.wheel, [record.wheel, *cache.hook_wheels()]):
+        storage.write(path, remains) if remains else storage.delete(path)
     assert command("copy", cache, listable_cache, "--json").json["copied"] == ids(record)
     command("verify", "--cache", listable_cache)
 
@@ -290,8 +296,10 @@ def test_over_http_a_listed_index_that_is_missing_is_no_empty_one(cache, publish
 def test_fetch_says_when_there_is_no_cache_to_ask_for_revocations(cache, publish, supply_from, tmp_path, capsys):
     publish(cache)
     supply_from(cache).fetch(WANT)
-    supply_from(tmp_path / "not mounted").drop_revoked()
+    notes = {file: file.stat().st_ino for file in tmp_path.glob("store/**/.*.json")}
+    assert fetch_ops(supply_from(tmp_path / "not mounted"), "cuda", [WANT.op])[0].artifact
     assert "so revocations were not checked" in capsys.readouterr().out
+    assert {file: file.stat().st_ino for file in notes} == notes != {}
 
 
 def test_what_root_publishes_belongs_to_the_caches_owner(cache, publish):
@@ -300,3 +308,21 @@ def test_what_root_publishes_belongs_to_the_caches_owner(cache, publish):
     publish(cache)
     files = [file for folder in ("index", "manifests", "wheels") for file in (cache.storage.root / folder).rglob("*")]
     assert {(file.stat().st_uid, file.stat().st_gid) for file in files} == {(USER.pw_uid, USER.pw_gid)}
+
+
+def test_copy_cannot_heal_with_a_wheel_that_was_packed_otherwise(cache, publish, command, tmp_path):
+    record, mirror = publish(cache), open_cache(tmp_path / "mirror")
+    twin, file = make_wheel(tmp_path / "twin", record.artifact, extra={"dsprebuild_ops/." + record.artifact.id: ""})
+    Publisher(mirror).publish(twin, file)
+    assert command("copy", cache, mirror, "--json").json["present"] == ids(record)
+    mirror.storage.delete(layout.wheel(twin.wheel))
+    assert "packed otherwise" in command("copy", cache, mirror, status=1).stderr
+
+
+def test_a_site_store_is_for_all_users_whatever_the_umask(tmp_path):
+    previous = os.umask(0o077)
+    try:
+        store = writable_store(settings(store=tmp_path / "site", site_store=tmp_path / "site"))
+    finally:
+        os.umask(previous)
+    assert store.root.stat().st_mode & 0o777 == 0o755

@@ -65,7 +65,6 @@ def test_paths_are_relative_to_their_file_and_may_name_the_node(tmp_path, monkey
     [
         ('cahce = "/x"', "unknown key 'cahce'. Did you mean 'cache'?"),
         ("cache = 3", "'cache' must be one line of text"),
-        ('cache = "$NO_SUCH_VARIABLE/ops"', "starts with $NO_SUCH_VARIABLE, which is not set"),
         ('cache = "ops.example.org:8080"', "looks like an address"),
         ('cache = "https//ops.example.org"', "looks like an address"),
         ('on_miss = "biuld"', "Did you mean 'build'?"),
@@ -83,6 +82,11 @@ def test_a_mistake_gives_the_file_and_the_place(tmp_path, text, message):
         read(tmp_path, text)
     assert str(tmp_path / "config.toml") in str(caught.value)
     assert message in str(caught.value)
+
+
+def test_a_variable_that_is_not_set_stops_only_those_who_need_it(tmp_path):
+    found = read(tmp_path, 'cache = "$NO_SUCH_VARIABLE/ops"\nstore = "${NO_SUCH_VARIABLE}/ops"')
+    assert (found.cache, found.store) == ("$NO_SUCH_VARIABLE/ops", None)
 
 
 def test_a_token_is_never_quoted():
@@ -109,11 +113,12 @@ def test_init_writes_for_every_user_and_saves_no_password_unasked(tmp_path):
     assert 'cache = "https://ops.example"' in file.read_text()
 
 
-def test_init_leaves_variables_to_each_user_and_the_file_to_its_owner(tmp_path):
+def test_init_leaves_the_stores_variables_to_each_user_and_the_file_to_its_owner(tmp_path):
     file = write(tmp_path / "config.toml", TEXT)
     os.chown(file, 1234, 5678)
-    dsprebuild("init", "--file", file, "--store", "/local/$USER", variables={"USER": "root"})
-    assert 'store = "/local/$USER"' in file.read_text()
+    variables = {"USER": "root", "OPS": "https://ops.example"}
+    dsprebuild("init", "--file", file, "--store", "/local/$USER", "--cache", "$OPS", variables=variables)
+    assert 'store = "/local/$USER"' in file.read_text() and 'cache = "https://ops.example"' in file.read_text()
     assert (file.stat().st_uid, file.stat().st_gid) == (1234, 5678)
 
 
@@ -140,6 +145,7 @@ def test_init_repairs_a_wrong_value(tmp_path):
         ("--on-miss=jitt", "Did you mean 'jit'"),
         ("--cache=ftp://host/ops", "not a cache location"),
         ("--cache=s3:/bucket", "two slashes"),
+        ("--cache=$NO_SUCH_VARIABLE/ops", "starts with $NO_SUCH_VARIABLE, which is not set"),
         ("--cache=s3://", "needs a bucket"),
         ("--cache=https://host/ops?key=1", "takes no ?query"),
         ("--trusted-keys=nothing.pub", "Cannot read"),

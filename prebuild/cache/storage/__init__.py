@@ -5,6 +5,7 @@ from urllib.parse import unquote, urlsplit
 
 from ...errors import UsageError, needing_extra
 from ...settings import Settings
+from ...settings.values import unset_variable
 from .base import Storage
 from .directory import DirectoryStorage
 from .location import without_credentials
@@ -13,6 +14,8 @@ from .location import without_credentials
 def open_storage(settings: Settings) -> Storage:
     """The home that the CACHE setting names. This makes no request."""
     location = settings.cache
+    if unset := unset_variable(location):
+        raise UsageError(f"The cache {location} starts with ${unset}, which is not set here. Write the path out.")
     if "://" not in location:
         return DirectoryStorage(Path(location))
     try:

@@ -1,12 +1,12 @@
 """Copying between any two homes. What the destination has is skipped, so a copy can be repeated."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
 from ...errors import CorruptError, UntrustedError
-from ...model.wheel import Record
+from ...model.wheel import Record, Wheel
 from .. import layout
 from ..contents import check_wheel
 from ..publisher import Publisher
@@ -40,41 +40,47 @@ def copy_cache(
             with _noting(outcome):
                 publisher.revoke(record)
                 outcome.revoked.append(record)
-    for wheel in sorted(set(inventory.hooks).difference(destination.hook_wheels())):
-        with _noting(outcome), downloaded(source, wheel) as file:
-            publisher.publish_hook(file)
-    listed = [each for place in inventory.indexes() for each in index_at(*place).records]
+    listed = {each.artifact.id: each.wheel for place in inventory.indexes() for each in index_at(*place).records}
+    listed |= {wheel.version: wheel for wheel in destination.hook_wheels()}
     damaged = _damaged(destination.storage, listed)
-    present = {each.artifact.id for each in listed} - damaged
+    for wheel in sorted(inventory.hooks):
+        if wheel.version not in listed or wheel.version in damaged:
+            with _noting(outcome), downloaded(source, wheel) as file:
+                _make_way(destination, listed.get(wheel.version), wheel)
+                publisher.publish_hook(file)
     # What an op loads first goes first, so that a node never finds one without the other.
     for record in sorted(inventory.records, key=lambda record: len(record.artifact.manifest.loads_first)):
-        if record.artifact.id in index_at(*place_of(record)).revoked:
+        artifact = record.artifact
+        if artifact.id in index_at(*place_of(record)).revoked:
             outcome.withheld.append(record)
-        elif record.artifact.id in present:
+        elif artifact.id in listed and artifact.id not in damaged:
             outcome.present.append(record)
         else:
             with _noting(outcome):
-                _copy(source, destination, record, trusted_keys, replace=record.artifact.id in damaged)
+                require_trust(record, trusted_keys)
+                with downloaded(source, record.wheel) as file:
+                    check_wheel(file, artifact)
+                    _make_way(destination, listed.get(artifact.id), record.wheel)
+                    publisher.publish(record, file)
                 outcome.copied.append(record)
-                say(f"Copied {record.artifact}")
+                say(f"Copied {artifact}")
     return outcome
 
 
-def _damaged(storage: Storage, listed: list[Record]) -> set[str]:
-    """The ids whose wheel is missing or cut short, as on a disk that was pulled too early."""
+def _damaged(storage: Storage, listed: Mapping[str, Wheel]) -> set[str]:
+    """Those whose wheel is missing or cut short, as on a disk that was pulled too early."""
     if storage.is_managed or not listed:
         return set()
     sizes = {entry.path: entry.size for entry in storage.files(layout.WHEELS)}
-    return {artifact.id for artifact, wheel in listed if sizes.get(layout.wheel(wheel)) != wheel.content.size}
+    return {name for name, wheel in listed.items() if sizes.get(layout.wheel(wheel)) != wheel.content.size}
 
 
-def _copy(source: Cache, destination: Cache, record: Record, keys: Collection[bytes], *, replace: bool) -> None:
-    require_trust(record, keys)
-    with downloaded(source, record.wheel) as file:
-        check_wheel(file, record.artifact)
-        if replace:
-            destination.storage.delete(layout.wheel(record.wheel))
-        Publisher(destination).publish(record, file)
+def _make_way(destination: Cache, damaged: Wheel | None, good: Wheel) -> None:
+    if damaged == good:
+        destination.storage.delete(layout.wheel(good))
+    elif damaged:
+        path = destination.storage.describe(layout.wheel(damaged))
+        raise CorruptError(f"{path} is damaged, and the source's was packed otherwise. Restore it from a backup.")
 
 
 @contextmanager

@@ -11,14 +11,13 @@ from ...errors import CorruptError
 from ...model import document
 from ...model.wheel import HOOK_PROJECT, Record, Wheel
 from .. import layout
-from ..index import dump_names, dump_wheels, project_page
+from ..index import OpIndex, dump_names, dump_wheels, project_page
 from ..indexer import Indexer, read_record
 from ..reader import Cache
 from ..storage.base import Storage
 from .inventory import Inventory, for_each, place_of, take_inventory
 
 _OURS = re.compile(r"index/[^/]+/ops(/[^/]+)?\.json|simple/dsprebuild-[^/]+/index\.html")
-_RECORD = re.compile(r"manifests/(?P<environment>[^/]+)/(?P<op>[^/]+)/(?P<id>[0-9a-f]+)(\.revoked)?\.json")
 _REPAIR_ROUNDS = 3
 
 
@@ -61,18 +60,28 @@ def rebuild_derived(cache: Cache) -> list[str]:
 
 
 def restore_records(cache: Cache) -> list[str]:
-    """Rewrite corrupt manifests and revocations from their twins: each other, and the index. Returns their paths."""
-    storage, restored = cache.storage, []
-    for path in [entry.path for entry in storage.files(layout.MANIFESTS)]:
-        if (place := _RECORD.fullmatch(path)) and not _readable(storage, path):
-            twins = [_readable(storage, path.replace(layout.REVOKED_SUFFIX, ".json"))]
-            with suppress(CorruptError):
-                twins += cache.index(place["environment"], place["op"]).records
-            # An id is a digest of its manifest, so a twin can't be another.
-            if twin := next((each for each in twins if each and each.artifact.id == place["id"]), None):
-                storage.write(path, document.dump(**twin.to_json()))
-                restored.append(path)
-    return restored
+    """Write lost manifests from the indexes, and corrupt revocations from their manifests. Returns their paths.
+
+    An id is a digest of its manifest, so a twin can't be another.
+    """
+    storage, twins = cache.storage, {}
+    paths = {entry.path for entry in storage.files(layout.MANIFESTS)}
+    wheels = {entry.path for entry in storage.files(layout.WHEELS)}
+    is_cleaning = storage.read(layout.CLEANING) is not None  # `gc` removes manifests first
+    for entry in storage.files(layout.INDEXES):
+        with suppress(CorruptError):  # as any other list is
+            for record in OpIndex.load(storage.read(entry.path) or b"", entry.path).records:
+                path = layout.manifest(record.artifact)
+                if path in paths or (layout.wheel(record.wheel) in wheels and not is_cleaning):
+                    twins[path] = record
+    for path in paths:
+        manifest = path.replace(layout.REVOKED_SUFFIX, ".json")
+        if manifest != path and (revoked := _readable(storage, manifest)):
+            twins[path] = revoked
+    lost = [path for path in twins if not _readable(storage, path)]
+    for path in lost:
+        storage.write(path, document.dump(**twins[path].to_json()))
+    return lost
 
 
 def _readable(storage: Storage, path: str) -> Record | None:

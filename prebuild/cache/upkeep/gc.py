@@ -24,7 +24,6 @@ _WORK_IN_PROGRESS = [
     (layout.PENDING, rf"{layout.PENDING}([0-9a-f]{{20}}|gc|\d[a-z0-9.]*\+h[0-9a-f]+)\.json", "abandoned mark"),
     (layout.BUILDS, rf"{layout.BUILDS}\w+-[0-9a-f]{{20}}/\d+\.json", "old build lease"),
 ]
-_MARK = layout.pending("gc")
 
 
 def clean_cache(cache: Cache, limits: Limits, in_use: Collection[str] = (), *, delete: bool = False) -> Cleaning:
@@ -76,13 +75,13 @@ def _refuse_links(storage: Storage, doomed: list[Record]) -> None:
 
 def _refuse_listed(cache: Cache, orphans: set[str]) -> None:
     """Unless a `gc` was cut off, an index that lists a wheel with no manifest means that manifests were lost."""
-    if not orphans or cache.storage.read(_MARK):
+    if not orphans or cache.storage.read(layout.CLEANING):
         return
     for record in cache.records():
         if layout.wheel(record.wheel) in orphans:
             raise CorruptError(
-                f"Nodes still get {record.artifact}, but its manifest is gone. Nothing was removed. Restore "
-                f"{cache.storage.describe(layout.MANIFESTS)}, or drop such builds with `dsprebuild verify --repair`."
+                f"Nodes still get {record.artifact}, but its manifest is gone. Nothing was removed. "
+                "`dsprebuild verify --repair` restores it."
             )
 
 
@@ -114,7 +113,7 @@ def _remove(cache: Cache, doomed: list[Record], litter: list[str]) -> None:
     storage, files = cache.storage, [path for record in doomed for path in _files(record.wheel)] + litter
     updates = sorted({path for record in doomed for path in layout.indexes_of(record)})
     with suppress(DiskError):
-        storage.write(_MARK, document.dump(updates=updates))
+        storage.write(layout.CLEANING, document.dump(updates=updates))
     for record in doomed:
         storage.delete(layout.manifest(record.artifact))
     try:
@@ -124,7 +123,7 @@ def _remove(cache: Cache, doomed: list[Record], litter: list[str]) -> None:
         rebuild_derived(cache)
     else:
         _delete_unless_needed(cache, files)
-    storage.delete(_MARK)
+    storage.delete(layout.CLEANING)
 
 
 def _delete_unless_needed(cache: Cache, paths: list[str]) -> None:

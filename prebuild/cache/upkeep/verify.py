@@ -66,10 +66,9 @@ class Verifier:
         if self._repairs:
             self._restore_marker()
         require_cache(self._cache)
-        inventory = take_inventory(self._cache)
-        if self._repairs and inventory.unreadable:
+        if self._repairs:
             self._repaired += restore_records(self._cache)
-            inventory = take_inventory(self._cache)
+        inventory = take_inventory(self._cache)
         records = narrow(inventory).records
         self._problems += [error.replace(VERIFY_HINT, _MANIFEST_HINT) for error in inventory.unreadable]
         for_each(self._storage, self._check_artifact, records)

@@ -130,9 +130,9 @@ def revoke(ids: tuple[str, ...], cache: str | None, python: str | None, as_json:
     if as_json:
         print_json(revoked=revoked, already_revoked=[name for name in records if name not in revoked])
     else:
-        for_all = shlex.join(["dsprebuild", "fetch", "--store", str(settings.site_store)])
+        for_all = shlex.join(["dsprebuild", "fetch", "--cache", str(opened), "--store", str(settings.site_store)])
         say("`dsprebuild build` makes it anew. On each node, a user's jobs drop it at their next `dsprebuild fetch`,")
-        say(f"and everybody's once root has run `{for_all}`.")
+        say(f"and everybody's once root has run this for each environment:\n  {for_all} --python PATH")
 
 
 def _open_both(source: Settings, destination: Settings) -> tuple["Cache", "Cache"]:
