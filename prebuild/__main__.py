@@ -4,7 +4,7 @@ import os
 import sys
 from contextlib import suppress
 
-# `-m` puts the current folder first, where a project's own `build.py` would be run in place of the library.
+# `-m` puts the current folder first, where a project's own `inspect.py` would be run in place of Python's.
 with suppress(OSError):
     if sys.path[0] == os.getcwd():
         del sys.path[0]

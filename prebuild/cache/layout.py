@@ -44,6 +44,11 @@ def revocation(artifact: Artifact) -> str:
     return manifest(artifact).removesuffix(".json") + REVOKED_SUFFIX
 
 
+def revoked_by(revocation: str) -> str:
+    """The path of the manifest that a revocation withdraws."""
+    return revocation.removesuffix(REVOKED_SUFFIX) + ".json"
+
+
 def is_document(path: str) -> bool:
     """Not what file servers and copying tools leave beside ours, which starts with a dot."""
     return path.endswith(".json") and "/." not in path

@@ -40,7 +40,7 @@ def run_array(
     """Yields the items as they end. `options` are sbatch's. An interrupt cancels what is left."""
     ask("sbatch", "--version")
     folder.mkdir(0o700, parents=True, exist_ok=True)  # results are pickles, which run code when they are read
-    # Python imports from the folder that it starts in, and the user's may hold a `build.py` of their own.
+    # Python imports from the folder that it starts in, and the user's may hold an `inspect.py` of their own.
     options = {**_DEFAULTS, "chdir": str(folder), **options}
     executor = submitit.SlurmExecutor(folder, max_num_timeout=0)
     executor.update_parameters(

@@ -16,7 +16,6 @@ from ..node.catalog import resolve_request
 from ..node.coverage import Answer, fetch_ops, usual_ops
 from ..node.facts import Node
 from ..node.installation import Installation
-from ..node.miss import merged_cures
 from ..node.store import Store, readable_stores, writable_store
 from ..node.supply import Supply
 from ..settings import is_disabled_by_variable, load_settings, variable_name
@@ -109,6 +108,8 @@ def _stage_job(task: Task, supply: Supply, accelerator: str, say: Say) -> None:
         answers = [] if is_warm() else _fetch(supply, store, accelerator, named, task.must_hit)
     _say_faults(answers, say)
     if task.must_hit and (misses := [answer for answer in answers if not answer.artifact]):
+        from ..node.miss import merged_cures  # every task of a job starts this module, and few miss
+
         lines = map(_why_missing, misses)
         raise MissError("\n".join([*lines, *merged_cures(miss.cure for miss in misses)]))
 

@@ -31,7 +31,8 @@ def test_an_array_builds_the_matrix_and_only_a_failed_part_is_redone(slurm, tmp_
         f'[environments.now]\npython = "{public_env}"\n[environments.next]\npython = "{toy_env}"\n'
         '[nodes.old]\ncpu = "x86-64-v3"\n[nodes.new]\ncpu = "x86-64-v4"\n'
     )
-    (tmp_path / "build.py").write_text("raise SystemExit('a project of the user')")
+    for name in ("build.py", "inspect.py"):
+        (tmp_path / name).write_text("raise SystemExit('a project of the user')")
     fleet = ["--fleet", "dsprebuild.toml"]
     toy.header(toy_env).write_text("#error not ported yet\n")
     first = dsprebuild("build", *fleet, "--executor", "slurm", status=1)

@@ -132,9 +132,9 @@ class DirectoryStorage(Storage):
         """The cache's own rights decide who reads and publishes, not each publisher's umask or group."""
         with suppress(OSError):
             root = self.root.stat()
-            os.chown(path, root.st_uid if os.geteuid() == 0 else -1, root.st_gid, follow_symlinks=False)
-        with suppress(OSError):
-            path.chmod(self._mode() & mask)
+            with suppress(OSError):  # a publisher may not be in that group
+                os.chown(path, root.st_uid if os.geteuid() == 0 else -1, root.st_gid, follow_symlinks=False)
+            path.chmod(root.st_mode & mask)
 
     def _mode(self) -> int:
         return stat.S_IMODE(self.root.stat().st_mode)

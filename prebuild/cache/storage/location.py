@@ -1,5 +1,6 @@
 """Judging and showing where a cache is."""
 
+import ipaddress
 import re
 
 
@@ -11,8 +12,6 @@ def without_credentials(location: str) -> str:
 
 
 def is_loopback(host: str) -> bool:
-    import ipaddress  # a warm node has no use for it
-
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -75,10 +75,10 @@ def restore_records(cache: Cache) -> list[str]:
                 if path in paths or (layout.wheel(record.wheel) in wheels and not is_cleaning):
                     twins[path] = record
     for path in paths:
-        manifest = path.replace(layout.REVOKED_SUFFIX, ".json")
-        if manifest != path and (revoked := _readable(storage, manifest)):
+        if path.endswith(layout.REVOKED_SUFFIX) and (revoked := _readable(storage, layout.revoked_by(path))):
             twins[path] = revoked
-    lost = [path for path in twins if not _readable(storage, path)]
+    stored = for_each(storage, partial(_readable, storage), twins)
+    lost = [path for path, record in zip(twins, stored, strict=True) if not record]
     for path in lost:
         storage.write(path, document.dump(**twins[path].to_json()))
     return lost

@@ -102,7 +102,7 @@ class _Reading:
     def manifests(self, environment: str | None) -> tuple[list[Record], list[Record], list[Wheel]]:
         paths = self._documents(layout.MANIFESTS + (f"{environment}/" if environment else ""))
         tombstones = {path for path in paths if path.endswith(layout.REVOKED_SUFFIX)}
-        withdrawn = {path.removesuffix(layout.REVOKED_SUFFIX) + ".json" for path in tombstones}
+        withdrawn = set(map(layout.revoked_by, tombstones))
         return (
             self._all(self._record, paths - tombstones - withdrawn),
             self._all(self._record, tombstones),
