@@ -1,5 +1,7 @@
 """Every failure that we expect. Each message names the cause and the next step."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +18,7 @@ class DsprebuildError(RuntimeError):
     """
 
     exit_status = 1
-    miss: "Miss | None" = None  # For our own use: the miss that this error reports, if it reports one.
+    miss: Miss | None = None  # For our own use: the miss that this error reports, if it reports one.
 
     def __init__(self, *args: object, fix: str = "") -> None:
         super().__init__(*args)

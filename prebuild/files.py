@@ -1,5 +1,7 @@
 """Writing files that other users and processes read: they appear whole, and whatever the writer's umask."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

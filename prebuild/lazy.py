@@ -1,5 +1,7 @@
 """Attributes that are computed when they are first asked for."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 

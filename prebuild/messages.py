@@ -1,5 +1,7 @@
 """Progress and warnings, for people. Any code may say one, and an entry point may choose where they go."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Callable
 

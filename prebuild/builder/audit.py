@@ -1,5 +1,7 @@
 """The audit reads a finished binary's requirements, and refuses a binary that is not what was planned."""
 
+from __future__ import annotations
+
 import struct
 from collections.abc import Collection, Iterator
 from pathlib import Path

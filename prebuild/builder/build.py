@@ -1,5 +1,7 @@
 """The builder plans a build request, compiles what the cache lacks, and then checks and publishes it."""
 
+from __future__ import annotations
+
 import shutil
 import tempfile
 from functools import partial

@@ -4,6 +4,8 @@ Several runs may be in it at once, since its lock may do nothing. Each writes in
 they share is named after its content and appears by rename.
 """
 
+from __future__ import annotations
+
 import os
 import secrets
 import shutil

@@ -1,5 +1,7 @@
 """This module works out how many compilers the machine can run at once."""
 
+from __future__ import annotations
+
 import math
 import os
 import re

@@ -1,10 +1,13 @@
 """An op is checked by importing it in a clean process of its environment and, where possible, by running it."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ..backports import zip_strict
 from ..model.manifest import KNOWN_DEFECT, Artifact, Manifest
 from ..model.selection import Obstacle, OpRequest, select
 from ..node.facts import Node
@@ -43,9 +46,9 @@ def check(node: Node, all_built: Sequence[BuiltOp]) -> list[Verdict]:
         return []
     variables = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
     request = [_describe(node, built) for built in all_built]
-    answers = run_script(node.installation.python, _SCRIPT, request, variables | {"PATH": ""})
+    answers = run_script(node.installation.python, _SCRIPT, request, {**variables, "PATH": ""})
     verdicts = []
-    for built, answer in zip(all_built, answers, strict=True):
+    for built, answer in zip_strict(all_built, answers):
         # Even an import can execute instructions that this host lacks. That says nothing about the op.
         is_too_new = (built.manifest.requirements.cpu_level or 0) > node.cpu_level
         excused = is_too_new and "SIGILL" in answer["error"]

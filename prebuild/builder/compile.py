@@ -1,5 +1,7 @@
 """This module runs ninja, and finds the line that matters when a compiler fails."""
 
+from __future__ import annotations
+
 import ctypes
 import re
 import signal
@@ -38,20 +40,16 @@ def compile_all(graph: Graph, log_file: Path, jobs: int, variables: dict[str, st
     variables = {**variables, **_FIXED_VARIABLES, "TMPDIR": graph.scratch}
     command = [str(Path(ninja.BIN_DIR, "ninja")), "-f", ninja_file, f"-j{jobs}", "-k0"]
     printed: dict[str, list[str]] = defaultdict(list)
-    with (
-        log_file.open("a", buffering=1, errors="replace") as log,
-        subprocess.Popen(
-            command,
-            cwd=graph.folder,
-            env=variables,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-            preexec_fn=_end_with_parent,
-        ) as process,
-        showing_progress() as step,
-    ):
+    with log_file.open("a", buffering=1, errors="replace") as log, subprocess.Popen(
+        command,
+        cwd=graph.folder,
+        env=variables,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        preexec_fn=_end_with_parent,
+    ) as process, showing_progress() as step:
         output = ""
         try:
             for line in process.stdout or ():

@@ -1,9 +1,9 @@
 """This module tells the headers of torch's CUDA from those of another major version."""
 
 import re
-from functools import cache
 from pathlib import Path
 
+from ..backports import cache
 from ..model.words import parse_version
 from ..node.installation import Installation
 from ..node.libraries import Libraries

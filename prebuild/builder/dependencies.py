@@ -1,14 +1,16 @@
 """Dependencies are the outside headers and libraries of a recipe. They are found, installed, or reported missing."""
 
+from __future__ import annotations
+
 import os
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+from ..backports import cache, removesuffix
 from ..errors import BuildError
 from ..model.document import fingerprint
 from ..model.recipe import Recipe
@@ -163,7 +165,7 @@ class DependencyFinder:
         if package not in _CUDA_PACKAGES:
             return conda.install(package.conda, [package.conda], alone=True)
         # The -dev package has only the headers, and the library is a hundred times their size.
-        name = package.conda if kind == "include" else package.conda.removesuffix("-dev")
+        name = package.conda if kind == "include" else removesuffix(package.conda, "-dev")
         return conda.install(f"{name}-cuda-{cuda[0]}.{cuda[1]}", *for_cuda(name, cuda), alone=True)
 
     def _python(self) -> Path:

@@ -1,10 +1,13 @@
 """An audited binary is finished here: it is checked, signed, packed into a wheel and published."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from ..backports import zip_strict
 from ..cache.contents import content_of, unpack
 from ..cache.publisher import Publisher, describe_wheel
 from ..cache.reader import Cache
@@ -68,7 +71,7 @@ class Finisher:
                 ready.append(each._replace(loads_first=binaries))
             except BuildError as error:
                 self._fail(each.manifest, str(error))
-        for each, verdict in zip(ready, check(self._host, ready), strict=True):
+        for each, verdict in zip_strict(ready, check(self._host, ready)):
             if verdict.error:
                 self._fail(each.manifest, f"it failed its check: {verdict.error}")
                 continue

@@ -1,5 +1,7 @@
 """The builder makes these changes to a recipe's flags, each for the reason that is given with it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 
 from ..model.gpu import Arch

@@ -1,5 +1,7 @@
 """Cleaning the build folder. Whatever is removed from it is installed or compiled again when it is needed."""
 
+from __future__ import annotations
+
 import os
 import re
 import shutil

@@ -4,6 +4,8 @@ An object's name is a digest of all that goes into it, and it is kept by rename.
 gets no edge, whichever op or other run made it. Every output is in the run's own scratch folder.
 """
 
+from __future__ import annotations
+
 import shlex
 from collections import Counter
 from collections.abc import Sequence

@@ -1,5 +1,7 @@
 """This module finds the licence of a library that is copied into a wheel."""
 
+from __future__ import annotations
+
 import json
 import re
 from collections.abc import Collection

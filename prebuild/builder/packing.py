@@ -1,5 +1,7 @@
 """Wheels are made with setuptools, in such a way that the same input gives the same bytes."""
 
+from __future__ import annotations
+
 import json
 import os
 import shutil

@@ -1,10 +1,12 @@
 """The plan lists the binaries that a build request needs and the cache lacks."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from functools import cache
 from typing import NamedTuple
 
+from ..backports import cache
 from ..cache.index import OpIndex
 from ..model.document import fingerprint
 from ..model.gpu import Arch, format_archs

@@ -1,9 +1,12 @@
 """This module shows the plan and the progress, with a bar on a terminal and with plain lines anywhere else."""
 
+from __future__ import annotations
+
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Callable
 
 from ..messages import say
 from ..model.words import table

@@ -1,5 +1,7 @@
 """Before any work starts, this module checks that a build request can be carried out at all."""
 
+from __future__ import annotations
+
 from ..errors import UsageError
 from ..model.gpu import buildable_for, why_cuda_cannot_build
 from ..model.request import BuildRequest

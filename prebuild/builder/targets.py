@@ -1,5 +1,7 @@
 """This module chooses the hardware to build for, where the user has not named all of it."""
 
+from __future__ import annotations
+
 import os
 
 from ..errors import UsageError

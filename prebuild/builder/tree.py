@@ -4,6 +4,8 @@ nvcc writes this folder's path into a binary, so runs with the same sources and 
 named after them. A file in it never changes, and any run adds those that it finds missing.
 """
 
+from __future__ import annotations
+
 import os
 import time
 from collections.abc import Iterator, Mapping

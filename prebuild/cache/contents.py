@@ -1,5 +1,7 @@
 """Check files against their manifest, and unpack a wheel without trusting it."""
 
+from __future__ import annotations
+
 import hashlib
 import re
 import zipfile

@@ -1,5 +1,7 @@
 """Read and write the derived files of a cache: JSON indexes for nodes, and simple pages for pip and uv."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
@@ -38,7 +40,7 @@ class OpIndex(NamedTuple):
         others, _ = _sort_out(self.unknown, lambda entry: Wheel.parse(entry["wheel"]))
         return [*(record.wheel for record in self.records), *others]
 
-    def with_entries(self, records: Iterable[Record], revoked: frozenset[str]) -> "OpIndex":
+    def with_entries(self, records: Iterable[Record], revoked: frozenset[str]) -> OpIndex:
         """An unknown entry stays unless it is revoked, or is a damaged copy of one of these records."""
         index = self._replace(records=tuple(records), revoked=revoked)
         settled = revoked.union(artifact.id for artifact in index.artifacts)
@@ -54,7 +56,7 @@ class OpIndex(NamedTuple):
         return document.dump(**self.other_fields, artifacts=artifacts, revoked=sorted(self.revoked))
 
     @classmethod
-    def load(cls, data: bytes, origin: object) -> "OpIndex":
+    def load(cls, data: bytes, origin: object) -> OpIndex:
         with document.reading(data, origin) as fields:
             records, unknown = _sort_out(document.typed(fields["artifacts"], list), Record.parse)
             others = {name: value for name, value in fields.items() if name not in ("format", "artifacts", "revoked")}

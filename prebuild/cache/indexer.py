@@ -5,6 +5,8 @@ it whole, even on a store that ignores conditional writes. An entry leaves an in
 when a process that has the turn to remove (see `marks.py`) names it.
 """
 
+from __future__ import annotations
+
 import json
 import random
 import re

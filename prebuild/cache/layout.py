@@ -1,7 +1,10 @@
 """Name every path in a cache. docs/cache-format.md describes what each file holds."""
 
+from __future__ import annotations
+
 import re
 
+from ..backports import removeprefix, removesuffix
 from ..formats import v1
 from ..model.manifest import Artifact
 from ..model.wheel import Record, Wheel
@@ -51,17 +54,17 @@ def manifest(artifact: Artifact) -> str:
 
 
 def revocation(artifact: Artifact) -> str:
-    return manifest(artifact).removesuffix(".json") + REVOKED_SUFFIX
+    return removesuffix(manifest(artifact), ".json") + REVOKED_SUFFIX
 
 
 def revoked_by(revocation: str) -> str:
     """Return the path of the manifest that a revocation withdraws."""
-    return revocation.removesuffix(REVOKED_SUFFIX) + ".json"
+    return removesuffix(revocation, REVOKED_SUFFIX) + ".json"
 
 
 def place_of(path: str) -> tuple[str, str]:
     """Return the environment and the op in the path of a manifest or a revocation."""
-    environment, _, rest = path.removeprefix(MANIFESTS).partition("/")
+    environment, _, rest = removeprefix(path, MANIFESTS).partition("/")
     return environment, rest.partition("/")[0]
 
 
@@ -72,7 +75,7 @@ def id_of(path: str) -> str:
 
 def owner_of(wheel_path: str) -> str:
     """Return the artifact's id in the path of an op's wheel, or the version in that of dsprebuild's own."""
-    return wheel_path.split("-")[1].removeprefix("1+h")
+    return removeprefix(wheel_path.split("-")[1], "1+h")
 
 
 def project_of(wheel_path: str) -> str:

@@ -5,6 +5,8 @@ keeps rewriting it, and at last writes how it ended. A waiter that sees no chang
 clock, goes on to the next number. At worst two processes build, which publishing is safe against.
 """
 
+from __future__ import annotations
+
 import os
 import random
 import threading

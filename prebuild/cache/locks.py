@@ -1,5 +1,7 @@
 """Take locks that only save work. Nothing may rely on one: Lustre can lack `flock`, and on NFS it can do nothing."""
 
+from __future__ import annotations
+
 import fcntl
 import io
 import os

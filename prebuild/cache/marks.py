@@ -5,6 +5,8 @@ at once, and any number may remove at once. One who adds waits, and one who remo
 renewed holds nobody up for longer than `LEASE_SECONDS`, but it stays as the record of what was left unfinished.
 """
 
+from __future__ import annotations
+
 import os
 import random
 import time
@@ -12,6 +14,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
+from ..backports import removeprefix, removesuffix
 from ..errors import CorruptError, DiskError, NewerFormatError, UnreachableError
 from ..messages import say
 from ..model import document
@@ -161,7 +164,7 @@ def _unique_path(name: str) -> str:
 
 
 def _name_of(entry: Entry) -> str:
-    return entry.path.removeprefix(layout.PENDING).removesuffix(".json").partition("-")[0]
+    return removesuffix(removeprefix(entry.path, layout.PENDING), ".json").partition("-")[0]
 
 
 def _read(storage: Storage, entry: Entry) -> Mark | None:

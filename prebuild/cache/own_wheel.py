@@ -1,14 +1,16 @@
 """Pack dsprebuild's installed files as a wheel, so that a cache can deliver the hook."""
 
+from __future__ import annotations
+
 import hashlib
 import re
 from collections import defaultdict
-from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+from ..backports import cache
 from ..model.document import fingerprint
 from ..model.wheel import HOOK_FILE, HOOK_PROJECT
 

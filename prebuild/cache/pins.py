@@ -1,5 +1,7 @@
 """Say what pip or uv should install. Neither can pick the right artifact, so every requirement is exact."""
 
+from __future__ import annotations
+
 import shlex
 from collections.abc import Iterable
 from contextlib import suppress

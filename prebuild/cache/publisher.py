@@ -1,5 +1,7 @@
 """Write the wheel, then the manifest, then the indexes, so that a killed publisher leaves nothing that misleads."""
 
+from __future__ import annotations
+
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping

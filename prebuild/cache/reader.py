@@ -1,5 +1,7 @@
 """Read a cache with nothing but GETs of known paths."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -23,7 +25,7 @@ class Cache:
         self.storage = storage
 
     @classmethod
-    def open(cls, settings: Settings) -> "Cache":
+    def open(cls, settings: Settings) -> Cache:
         return cls(open_storage(settings))
 
     def __str__(self) -> str:

@@ -1,5 +1,7 @@
 """The command line. A command parses, calls and prints; heavy imports wait inside the one that needs them."""
 
+from __future__ import annotations
+
 import os
 import signal
 import sys
@@ -70,6 +72,6 @@ def _run() -> None:
     try:
         dsprebuild(prog_name="dsprebuild")
     except OSError as error:
-        where = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, str | bytes | os.PathLike) else ""
+        where = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, (str, bytes, os.PathLike)) else ""
         fix = "Check the path, its rights and the free space."
         raise DiskError(f"{error.strerror or error}{where}.", fix=fix) from None

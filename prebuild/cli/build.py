@@ -1,5 +1,7 @@
 """This module holds the command `dsprebuild build`."""
 
+from __future__ import annotations
+
 from pathlib import Path
 from typing import Any
 

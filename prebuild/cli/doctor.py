@@ -1,5 +1,7 @@
 """`dsprebuild doctor`."""
 
+from __future__ import annotations
+
 import os
 import stat
 import textwrap

@@ -1,5 +1,7 @@
 """`dsprebuild fix`."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
@@ -61,7 +63,7 @@ def fix(logs: tuple[BinaryIO, ...], yes: bool, dry_run: bool, as_json: bool, **g
             click.echo(f"To undo this:\n  {result.undo}")
 
 
-def _diagnose(logs: tuple[BinaryIO, ...]) -> "Diagnosis":
+def _diagnose(logs: tuple[BinaryIO, ...]) -> Diagnosis:
     from ..doctor.log import Diagnosis, diagnose, render
 
     if not logs:
@@ -82,7 +84,7 @@ def _diagnose(logs: tuple[BinaryIO, ...]) -> "Diagnosis":
 
 
 def _plan(
-    diagnosis: "Diagnosis",
+    diagnosis: Diagnosis,
     *,
     python: str | None,
     cache: str | None,
@@ -93,7 +95,7 @@ def _plan(
     cpu: tuple[str, ...],
     mixed: bool,
     toolchain: str,
-) -> "FixPlan":
+) -> FixPlan:
     from ..fix.environment import find_environment
     from ..fix.plan import find_earlier, make_plan
     from ..fix.wanted import choose_accelerator, wanted_build

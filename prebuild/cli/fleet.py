@@ -1,5 +1,7 @@
 """These functions carry out `build` and `status` for a whole fleet."""
 
+from __future__ import annotations
+
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..backports import zip_strict
 from ..errors import DsprebuildError, UsageError
 from ..fleet.file import read_fleet
 from ..fleet.matrix import Cell, Gap, Job, coverage_of, jobs_of, lay_out
@@ -34,7 +37,7 @@ def build_fleet(
     """Build the fleet, and return whether all of it succeeded. One failure does not stop the rest."""
     cells, gaps = lay_out(read_fleet(file), _cache_alone(given), may_install=not dry_run)
     jobs = list(jobs_of(cells, toolchain, compilers))
-    results = list(zip(jobs, run_jobs(jobs, sbatch, dry_run=dry_run), strict=True))
+    results = list(zip_strict(jobs, run_jobs(jobs, sbatch, dry_run=dry_run)))
     if as_json:
         builds = [{"name": job.name, **_result_json(job, result, dry_run)} for job, result in results]
         print_json(builds=builds, gaps=list(map(gap_json, gaps)))
@@ -82,7 +85,7 @@ def _cache_alone(given: Mapping[str, Any]) -> str | None:
     return cache
 
 
-def _result_json(job: Job, result: "Outcome | DsprebuildError", dry_run: bool) -> dict[str, Any]:
+def _result_json(job: Job, result: Outcome | DsprebuildError, dry_run: bool) -> dict[str, Any]:
     if isinstance(result, DsprebuildError):
         return {"error": str(result)}
     return {"error": None, **outcome_json(job, result, install_line(job, result, dry_run=dry_run))}

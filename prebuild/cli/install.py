@@ -1,5 +1,7 @@
 """`dsprebuild pin` and `dsprebuild init`: the two ways to connect an environment to its ops."""
 
+from __future__ import annotations
+
 import os
 import sys
 from importlib.util import find_spec
@@ -87,7 +89,7 @@ def init(python: str | None, file: Path | None, **flags: str | None) -> None:
     file = file or environment_file(prefix)
     given = {name: value for name, value in flags.items() if value is not None}
     settings = _checked(given, file, prefix)
-    write_settings(file, _cache_of_variable(settings, [file, *config_files(prefix)]) | given)
+    write_settings(file, {**_cache_of_variable(settings, [file, *config_files(prefix)]), **given})
     if (cache := given.get("cache")) and cache != without_credentials(cache):
         say(f"Warning: whoever can read {file} can now read the credentials in the cache's URL.")
     click.echo(file)

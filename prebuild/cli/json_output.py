@@ -1,9 +1,11 @@
 """The fields of `--json` reports. They are released, so each is spelt out here and none comes from a class."""
 
+from __future__ import annotations
+
 import functools
 import json
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Dict
 
 import click
 
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
     from ..fleet.matrix import Cell, Gap, Job
     from ..resolver.lookups import Lookup
 
-Json = dict[str, Any]
+Json = Dict[str, Any]
 
 
 def print_json(**fields: object) -> None:
@@ -64,7 +66,8 @@ def artifact_json(artifact: Artifact) -> Json:
 
 def record_json(record: Record, keys: Collection[bytes]) -> Json:
     artifact = record.artifact
-    return artifact_json(artifact) | {
+    return {
+        **artifact_json(artifact),
         "hardware": artifact.manifest.requirements.hardware,
         "proof": artifact.manifest.provenance.proof,
         "trusted": not trust.distrust(artifact, keys) if keys else None,
@@ -73,7 +76,7 @@ def record_json(record: Record, keys: Collection[bytes]) -> Json:
     }
 
 
-def lookup_json(lookup: "Lookup") -> Json:
+def lookup_json(lookup: Lookup) -> Json:
     return {
         "op": lookup.op,
         "node": lookup.hardware,
@@ -85,7 +88,7 @@ def lookup_json(lookup: "Lookup") -> Json:
     }
 
 
-def outcome_json(job: "Job", outcome: "Outcome", install: str | None) -> Json:
+def outcome_json(job: Job, outcome: Outcome, install: str | None) -> Json:
     plan = outcome.plan
     return {
         "python": job.installation.python,
@@ -99,16 +102,16 @@ def outcome_json(job: "Job", outcome: "Outcome", install: str | None) -> Json:
     }
 
 
-def cell_json(cell: "Cell", lookups: Sequence["Lookup"]) -> Json:
+def cell_json(cell: Cell, lookups: Sequence[Lookup]) -> Json:
     names = {"environment": cell.environment, "node": cell.node.name, "accelerator": cell.request.accelerator}
     return {**names, "python": cell.installation.python, "ops": list(map(lookup_json, lookups))}
 
 
-def gap_json(gap: "Gap") -> Json:
+def gap_json(gap: Gap) -> Json:
     return fields(gap, "environment node reason")
 
 
-def gc_json(report: "GcReport") -> Json:
+def gc_json(report: GcReport) -> Json:
     return {
         "location": report.location,
         "removals": [fields(removal, "what size reason") for removal in report.removals],
@@ -116,7 +119,7 @@ def gc_json(report: "GcReport") -> Json:
     }
 
 
-def fix_json(plan: "FixPlan", result: "FixResult | None") -> Json:
+def fix_json(plan: FixPlan, result: FixResult | None) -> Json:
     """After a dry run there is no result."""
     request = plan.request
     return {

@@ -1,5 +1,7 @@
 """`dsprebuild status` and `dsprebuild fetch`."""
 
+from __future__ import annotations
+
 from pathlib import Path
 from typing import Any
 

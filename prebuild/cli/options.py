@@ -1,10 +1,11 @@
 """The options that several commands share, and what they come to."""
 
+from __future__ import annotations
+
 import sys
-from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Callable, NamedTuple, TypeVar
 
 import click
 
@@ -157,7 +158,7 @@ class Filter(NamedTuple):
     installation: Installation | None = None
 
     @classmethod
-    def of(cls, python: str | None, ops: tuple[str, ...]) -> "Filter":
+    def of(cls, python: str | None, ops: tuple[str, ...]) -> Filter:
         names = " ".join(ops) if ops else None
         if python is None:
             return cls(Path(sys.prefix), None, names)

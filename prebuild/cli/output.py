@@ -1,5 +1,7 @@
 """What several commands print. Results go to standard output, and everything else to standard error."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING
 
 import click
@@ -20,7 +22,7 @@ def warn_of_missing_hook(installation: Installation) -> None:
         say(f"Warning: {problem}")
 
 
-def install_line(job: "Job", outcome: "Outcome", *, dry_run: bool) -> str | None:
+def install_line(job: Job, outcome: Outcome, *, dry_run: bool) -> str | None:
     from ..cache.pins import index_url, install_command, pins_of
 
     if dry_run or not (records := [*outcome.plan.cached, *outcome.published]):
@@ -31,7 +33,7 @@ def install_line(job: "Job", outcome: "Outcome", *, dry_run: bool) -> str | None
     return install_command(index_url(resolver.cache), pins_of(resolver.cache, records))
 
 
-def print_outcome(outcome: "Outcome", install: str | None, *, dry_run: bool) -> None:
+def print_outcome(outcome: Outcome, install: str | None, *, dry_run: bool) -> None:
     from ..builder.progress import plan_table
 
     if dry_run:

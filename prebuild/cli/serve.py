@@ -1,5 +1,7 @@
 """`dsprebuild serve` runs the HTTP cache."""
 
+from __future__ import annotations
+
 import os
 import re
 from pathlib import Path
@@ -88,7 +90,7 @@ def serve(
     run(site, listener, on_start=lambda: _announce(site, listener))
 
 
-def _announce(site: "Site", listener: "Listener") -> None:
+def _announce(site: Site, listener: Listener) -> None:
     from ..cache.storage.location import is_loopback
 
     readers = "needs a token" if site.access.is_private else "is open to all who can connect"

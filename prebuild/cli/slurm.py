@@ -1,5 +1,7 @@
 """This module holds the `dsprebuild slurm` commands."""
 
+from __future__ import annotations
+
 import os
 import shlex
 from contextlib import suppress

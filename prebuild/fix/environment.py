@@ -1,5 +1,7 @@
 """Finding the environment that is to be fixed."""
 
+from __future__ import annotations
+
 import os
 import stat
 from contextlib import suppress

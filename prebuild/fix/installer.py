@@ -1,5 +1,7 @@
 """Installing into and removing from another environment, with the installer that its owner would use."""
 
+from __future__ import annotations
+
 import os
 import re
 import shutil
@@ -52,7 +54,7 @@ def _run(command: list[str]) -> None:
         process = subprocess.run(
             command,
             cwd="/",  # Python would import from the current folder, and uv would read a project there.
-            env=os.environ | options,
+            env={**os.environ, **options},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",

@@ -1,5 +1,7 @@
 """What `fix` will do. Making the plan reads files and the cache, and changes nothing."""
 
+from __future__ import annotations
+
 import math
 import os
 from collections.abc import Iterator, Sequence

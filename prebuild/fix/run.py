@@ -1,5 +1,7 @@
 """Carrying out a plan: build, install, then load every op as a job would. The environment changes last."""
 
+from __future__ import annotations
+
 import os
 import re
 import shlex

@@ -1,5 +1,7 @@
 """Deciding which ops a job will need, and for which hardware."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import NamedTuple
 

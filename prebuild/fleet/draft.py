@@ -1,5 +1,7 @@
 """This module writes a first fleet file from what the probe found on the nodes."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Collection, Sequence
 

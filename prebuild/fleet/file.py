@@ -1,10 +1,13 @@
 """This module reads the fleet file, `dsprebuild.toml`, which `slurm probe` writes and people edit."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from ..backports import removeprefix
 from ..errors import UsageError
 from ..model.cpu import parse_levels
 from ..model.gpu import Arch, parse_archs
@@ -71,7 +74,7 @@ class _Table:
     def setting(self, key: str, parse: Callable[[object, Path], T]) -> T | None:
         return self.get(key, lambda value: parse(value, self._folder))
 
-    def tables(self, kind: str, keys: Collection[str], example: str) -> dict[str, "_Table"]:
+    def tables(self, kind: str, keys: Collection[str], example: str) -> dict[str, _Table]:
         found = self.given.get(kind)
         if not found or not isinstance(found, dict) or not all(isinstance(each, dict) for each in found.values()):
             raise UsageError(
@@ -152,7 +155,7 @@ def _version(value: object) -> Version:
 def _release(value: object) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"(==)?\s*[0-9][0-9A-Za-z.+]{0,60}", value.strip()):
         raise ValueError('must be one exact version in quotes, as in "2.5.1" or "2.5.1+cu124".')
-    return value.strip().removeprefix("==").strip()
+    return removeprefix(value.strip(), "==").strip()
 
 
 def _requirements(value: object) -> list[str]:

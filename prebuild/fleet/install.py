@@ -1,5 +1,7 @@
 """A fleet may name an environment by its versions. It is then installed once, in the build folder."""
 
+from __future__ import annotations
+
 import os
 import re
 import shutil

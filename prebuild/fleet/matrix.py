@@ -1,5 +1,7 @@
 """The matrix pairs each environment with each type of node, and says what each pair needs and would load."""
 
+from __future__ import annotations
+
 import os
 import sys
 from collections.abc import Iterator, Sequence

@@ -1,9 +1,12 @@
 """This module runs several build requests, here or on the cluster, so that one failure stops no other."""
 
+from __future__ import annotations
+
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from ..backports import zip_strict
 from ..cache.pins import install_caveat
 from ..cache.reader import Cache
 from ..cache.storage.location import without_credentials
@@ -17,7 +20,7 @@ if TYPE_CHECKING:
 
 def run_jobs(
     jobs: Sequence[Job], sbatch: Mapping[str, str] | None, *, dry_run: bool
-) -> list["Outcome | DsprebuildError"]:
+) -> list[Outcome | DsprebuildError]:
     """Run the jobs here or, given `sbatch` options, on the cluster. Either way the plan is made here."""
     if sbatch is None or dry_run:
         return [_attempt(job, dry_run=dry_run) for job in jobs]
@@ -26,11 +29,11 @@ def run_jobs(
 
     results = [_attempt(job, dry_run=True) for job in jobs]
     plans = {number: result.plan for number, result in enumerate(results) if not isinstance(result, DsprebuildError)}
-    outcomes = dict(zip(plans, spread([(jobs[number], plans[number]) for number in plans], sbatch), strict=True))
+    outcomes = dict(zip_strict(plans, spread([(jobs[number], plans[number]) for number in plans], sbatch)))
     return [outcomes.get(number, result) for number, result in enumerate(results)]
 
 
-def _attempt(job: Job, *, dry_run: bool) -> "Outcome | DsprebuildError":
+def _attempt(job: Job, *, dry_run: bool) -> Outcome | DsprebuildError:
     try:
         with needing_extra("build", "`dsprebuild build`"):
             from ..builder.build import Builder

@@ -1,5 +1,7 @@
 """Builds are spread over the cluster as a job array, with an array task for each op that the cache lacks."""
 
+from __future__ import annotations
+
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence

@@ -5,12 +5,14 @@ so any change would lose what people have stored. It works on the stored JSON an
 no other edit can change a result. Whatever does not fit belongs in a new format: see docs/cache-format.md.
 """
 
+from __future__ import annotations
+
 import hashlib
 import json
 import re
-from typing import Any
+from typing import Any, Dict
 
-Document = dict[str, Any]
+Document = Dict[str, Any]
 
 FORMAT = 1
 STORE_FOLDER = "v1"

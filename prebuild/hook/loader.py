@@ -1,17 +1,19 @@
 """Loading ops into this process."""
 
+from __future__ import annotations
+
 import os
 import sys
 import threading
 import time
 from contextlib import closing, suppress
-from functools import cache
 from importlib.machinery import ExtensionFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
+from ..backports import cache
 from ..errors import CorruptError, DsprebuildError, MissError, UsageError, only_our_errors
 from ..messages import say, send_to
 from ..model.selection import OpRequest
@@ -43,11 +45,11 @@ os.register_at_fork(after_in_child=_renew_lock)
 
 
 class _State(NamedTuple):
-    loader: "Loader | None" = None
+    loader: Loader | None = None
     awaits_setup: bool = False  # The hook could serve this environment, but nobody has set it up.
 
 
-def loader(is_loading: bool = False) -> "Loader | None":
+def loader(is_loading: bool = False) -> Loader | None:
     """Return None where the hook is off or not set up, or where `build` could make nothing, as for ROCm."""
     if is_loading and _state().awaits_setup:
         _state.cache_clear()  # A notebook's user may have run `fix` since the import.

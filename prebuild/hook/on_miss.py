@@ -1,5 +1,7 @@
 """`on_miss = build`: one process has a child build the missing op, and every other rank waits for it."""
 
+from __future__ import annotations
+
 import json
 import os
 import subprocess
@@ -71,17 +73,14 @@ def _claimant(started: float) -> Claimant:
 
 def _run_build(arguments: Sequence[str], settings: Settings) -> None:
     command = [settings.python_that_builds or sys.executable, "-m", "dsprebuild", *arguments, "--json"]
-    with (
-        tempfile.TemporaryFile() as report,
-        subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _TIED_TO_PARENT, str(os.getpid()), *command],
-            env={**os.environ, variable_name("cache"): settings.cache},  # A command line would show its password.
-            stdin=subprocess.DEVNULL,
-            stdout=report,
-            stderr=subprocess.PIPE,
-            errors="replace",
-        ) as child,
-    ):
+    with tempfile.TemporaryFile() as report, subprocess.Popen(
+        [sys.executable, "-I", "-S", "-c", _TIED_TO_PARENT, str(os.getpid()), *command],
+        env={**os.environ, variable_name("cache"): settings.cache},  # A command line would show its password.
+        stdin=subprocess.DEVNULL,
+        stdout=report,
+        stderr=subprocess.PIPE,
+        errors="replace",
+    ) as child:
         limit = threading.Timer(settings.build_wait, child.terminate)
         limit.start()
         try:

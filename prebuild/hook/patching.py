@@ -1,5 +1,7 @@
 """Applying a provider's patch to a module, in memory, as soon as that module has run."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Sequence
 from importlib import import_module

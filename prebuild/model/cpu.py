@@ -1,5 +1,7 @@
 """The x86-64 microarchitecture levels, 1 to 4."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Set
 

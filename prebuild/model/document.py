@@ -1,5 +1,7 @@
 """The JSON that we store: versioned, canonical, and checked on the way in."""
 
+from __future__ import annotations
+
 import json
 import re
 from collections.abc import Iterator

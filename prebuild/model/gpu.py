@@ -1,9 +1,12 @@
 """GPU architectures: how people write them, which CUDA builds them, and where their code runs."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from ..backports import removesuffix
 from ..errors import UsageError
 from .words import Version, dotted, split_list
 
@@ -25,20 +28,20 @@ class Arch(NamedTuple):
         return f"{self.major}{self.minor}{'a' * self.specific}"
 
     @property
-    def gpu(self) -> "Arch":
+    def gpu(self) -> Arch:
         """The GPU that this target is meant for."""
         return Arch(self.major, self.minor)
 
     @property
-    def cubin(self) -> "Arch":
+    def cubin(self) -> Arch:
         return self._replace(ptx=False)
 
-    def cubin_runs_on(self, gpu: "Arch") -> bool:
+    def cubin_runs_on(self, gpu: Arch) -> bool:
         if self.specific or str(self.gpu) in _EMBEDDED:
             return self.gpu == gpu.gpu
         return self.major == gpu.major and self.minor <= gpu.minor
 
-    def ptx_runs_on(self, gpu: "Arch") -> bool:
+    def ptx_runs_on(self, gpu: Arch) -> bool:
         return self.gpu == gpu.gpu if self.specific else self.gpu <= gpu.gpu
 
 
@@ -113,7 +116,7 @@ def _entries(text: str) -> Iterator[str]:
 
 
 def _archs_of_product(entry: str) -> str | None:
-    words = entry.lower().removesuffix("+ptx").split(" ")
+    words = removesuffix(entry.lower(), "+ptx").split(" ")
     while len(words) > 1 and re.fullmatch(_DETAIL, words[-1]):
         words.pop()
     words[-1] = words[-1].partition("-")[0]  # nvidia-smi says A100-SXM4-80GB.
@@ -121,7 +124,7 @@ def _archs_of_product(entry: str) -> str | None:
 
 
 def _parse_entry(entry: str) -> list[Arch]:
-    name = entry.lower().removesuffix("+ptx")
+    name = removesuffix(entry.lower(), "+ptx")
     archs = []
     for spelling in (_archs_of_product(entry) or name).split():
         # A family's code (10.0f) runs where the plain arch's does, and the JIT never builds any.

@@ -1,9 +1,12 @@
 """What is known about one compiled op: its identity, its requirements and its provenance."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
+from ..backports import removeprefix
 from ..formats import v1
 from ..formats.v1 import FILE_PATTERN, OP_PATTERN
 from ..formats.v1 import MANIFEST_FILE as MANIFEST_FILE
@@ -39,7 +42,7 @@ class Environment(NamedTuple):
         return f"torch {self.torch} on {self.python}"
 
     @classmethod
-    def parse(cls, fields: Document) -> "Environment":
+    def parse(cls, fields: Document) -> Environment:
         return cls(
             python=matching(fields["python"], r"[a-z0-9]{1,20}"),
             machine=matching(fields["machine"], r"[a-z0-9_]{1,20}"),
@@ -69,7 +72,7 @@ class Identity(NamedTuple):
         return {**v1.fields_of(self, v1.IDENTITY_FIELDS), "environment": self.environment.to_json()}
 
     @classmethod
-    def parse(cls, fields: Document) -> "Identity":
+    def parse(cls, fields: Document) -> Identity:
         inputs = {
             matching(path, r"(\w[\w.+-]*/)*\w[\w.+-]*"): typed(digest, str) for path, digest in fields["inputs"].items()
         }
@@ -116,7 +119,7 @@ class Requirements(NamedTuple):
         }
 
     @classmethod
-    def parse(cls, fields: Document) -> "Requirements":
+    def parse(cls, fields: Document) -> Requirements:
         """Whatever would not be written back as it was read is not understood, and goes into `unknown`."""
         known = cls(
             cpu_level=next((level for level, name in v1.CPU_LEVELS.items() if name == fields["cpu_level"]), None),
@@ -155,14 +158,14 @@ class Provenance(NamedTuple):
     @property
     def proof(self) -> str:
         """The most that was shown to work."""
-        ran = [check.removeprefix("ran ") for check in self.checks if check.startswith("ran ")]
+        ran = [removeprefix(check, "ran ") for check in self.checks if check.startswith("ran ")]
         defects = [check for check in self.checks if check.startswith(KNOWN_DEFECT)]
         if ran:
             return f"ran {', '.join(ran)}"
         return "; ".join(["loaded, not run" if "loaded" in self.checks else "not loaded", *defects])
 
     @classmethod
-    def parse(cls, fields: Document) -> "Provenance":
+    def parse(cls, fields: Document) -> Provenance:
         return cls(
             deepspeed=printable(fields["deepspeed"]),
             recipe=printable(fields["recipe"]),
@@ -185,7 +188,7 @@ class Content(NamedTuple):
         return v1.fields_of(self, v1.CONTENT_FIELDS)
 
     @classmethod
-    def parse(cls, fields: Document) -> "Content":
+    def parse(cls, fields: Document) -> Content:
         if not 0 <= typed(fields["size"], int) <= MAX_ARTIFACT_BYTES:
             raise ValueError("a file is larger than 1 GiB")
         return cls(matching(fields["sha256"], SHA256_PATTERN), fields["size"])
@@ -213,7 +216,7 @@ class Manifest(NamedTuple):
         }
 
     @classmethod
-    def parse(cls, fields: Document) -> "Manifest":
+    def parse(cls, fields: Document) -> Manifest:
         manifest = cls(
             Identity.parse(fields["identity"]),
             Requirements.parse(fields["requirements"]),
@@ -237,11 +240,11 @@ class Artifact(NamedTuple):
     signed: Document  # the manifest as it was written, with any fields that a later release added
 
     @classmethod
-    def of(cls, manifest: Manifest) -> "Artifact":
+    def of(cls, manifest: Manifest) -> Artifact:
         return cls.parse({"manifest": manifest.to_json(), "signatures": {}})
 
     @classmethod
-    def parse(cls, fields: Document) -> "Artifact":
+    def parse(cls, fields: Document) -> Artifact:
         signed = fields["manifest"]
         signatures = {printable(key): typed(value, str) for key, value in fields["signatures"].items()}
         return cls(v1.artifact_id(signed, signatures), Manifest.parse(signed), signatures, signed)

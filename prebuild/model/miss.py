@@ -1,5 +1,7 @@
 """Why a node has no artifact for an op, and what cures that, as a value."""
 
+from __future__ import annotations
+
 import shlex
 from collections.abc import Iterable
 from typing import NamedTuple

@@ -1,5 +1,7 @@
 """Which ops people mean, and the order in which ops load."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
@@ -29,7 +31,7 @@ class OpChoice(NamedTuple):
     is_everything: bool = False
 
     @classmethod
-    def of(cls, *names: str) -> "OpChoice":
+    def of(cls, *names: str) -> OpChoice:
         return cls(tuple(dict.fromkeys(names)), frozenset(names))
 
 

@@ -1,11 +1,13 @@
 """How one op is compiled for one target, as a provider tells the builder."""
 
+from __future__ import annotations
+
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Tuple
 
 from .target import Target
 
-Flags = tuple[str, ...]
+Flags = Tuple[str, ...]
 
 
 class Source(NamedTuple):

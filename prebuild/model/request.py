@@ -1,5 +1,7 @@
 """What to build, as a value. The command line, fleets, misses and `doctor` all make one."""
 
+from __future__ import annotations
+
 import shlex
 from typing import NamedTuple
 

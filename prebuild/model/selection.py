@@ -1,5 +1,7 @@
 """The one place that decides which artifact a node loads, or why none."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from typing import NamedTuple, Protocol

@@ -1,5 +1,7 @@
 """Whether dsprebuild supports a stack. Commands, the hook and `doctor` all ask here, so their answers agree."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 from ..errors import UsageError

@@ -1,5 +1,7 @@
 """The hardware that an op is built for."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 from .cpu import level_name

@@ -1,5 +1,7 @@
 """Ed25519 signatures on manifests. `cryptography` is imported only once a key is in use."""
 
+from __future__ import annotations
+
 import base64
 from collections.abc import Collection
 
@@ -20,7 +22,7 @@ def sign(artifact: Artifact, private_key: bytes) -> Artifact:
 
     signature = Ed25519PrivateKey.from_private_bytes(private_key).sign(artifact.message)
     added = {key_id(public_key_of(private_key)): base64.b64encode(signature).decode()}
-    return Artifact.parse({"manifest": artifact.signed, "signatures": artifact.signatures | added})
+    return Artifact.parse({"manifest": artifact.signed, "signatures": {**artifact.signatures, **added}})
 
 
 def distrust(artifact: Artifact, trusted_keys: Collection[bytes]) -> str | None:

@@ -1,5 +1,7 @@
 """How an artifact is named, tagged and laid out as a wheel."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -41,7 +43,7 @@ class Wheel(NamedTuple):
         return {"filename": self.filename, **self.content.to_json(), "metadata": self.metadata.to_json()}
 
     @classmethod
-    def parse(cls, fields: Document) -> "Wheel":
+    def parse(cls, fields: Document) -> Wheel:
         filename = matching(fields["filename"], WHEEL_PATTERN)
         return cls(filename, Content.parse(fields), Content.parse(fields["metadata"]))
 
@@ -57,7 +59,7 @@ class Record(NamedTuple):
         return {**self.artifact.to_json(), "wheel": self.wheel.to_json(), **self.unknown}
 
     @classmethod
-    def parse(cls, fields: Document) -> "Record":
+    def parse(cls, fields: Document) -> Record:
         record = cls(Artifact.parse(fields), Wheel.parse(fields["wheel"]))
         if record.wheel.filename != v1.wheel_filename(record.artifact.signed, record.artifact.id):
             raise ValueError(f"the manifest is not that of {record.wheel.filename}")

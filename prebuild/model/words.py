@@ -1,9 +1,12 @@
 """Text that people type or read: lists, versions, misspelt names, counts, sizes and tables."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable, Sequence
+from typing import Tuple
 
-Version = tuple[int, ...]
+Version = Tuple[int, ...]
 
 
 def split_list(text: str) -> list[str]:
@@ -37,7 +40,7 @@ def count(number: int, noun: str) -> str:
 def table(rows: Iterable[Sequence[object]], indent: str = "") -> str:
     """Lay out plain columns that never wrap or cut, so that `grep` and pasting work."""
     cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(len, column)) for column in zip(*cells)]
     return "\n".join(indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 

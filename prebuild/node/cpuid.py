@@ -1,5 +1,7 @@
 """This CPU's level, from the CPUID instruction. Under an emulator, /proc/cpuinfo shows the host's."""
 
+from __future__ import annotations
+
 import ctypes
 import mmap
 import re

@@ -3,6 +3,8 @@
 The builder uses pyelftools. Importing it takes longer than the hook may take in all, hence this module.
 """
 
+from __future__ import annotations
+
 import hashlib
 import mmap
 import os

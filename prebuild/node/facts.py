@@ -1,5 +1,7 @@
 """The answers to selection's questions, each found out only when it is asked."""
 
+from __future__ import annotations
+
 import hashlib
 from collections.abc import Collection
 from typing import NamedTuple

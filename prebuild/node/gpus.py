@@ -1,5 +1,7 @@
 """The GPUs that this process may use, from the driver's management library. That does not start CUDA."""
 
+from __future__ import annotations
+
 import ctypes
 import os
 import sys

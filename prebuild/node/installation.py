@@ -1,5 +1,7 @@
 """A Python environment with torch and a provider's package, read from its files. Neither is imported."""
 
+from __future__ import annotations
+
 import json
 import os
 import re
@@ -9,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..backports import removeprefix
 from ..errors import DsprebuildError, UsageError
 from ..model.document import fingerprint, typed
 from ..model.manifest import Environment
@@ -49,7 +52,7 @@ class Installation(NamedTuple):
     has_hook: bool = False  # Python started it. Where the environment is only read, its start-up file is in place.
 
     @classmethod
-    def current(cls, kind: type[Provider]) -> "Installation":
+    def current(cls, kind: type[Provider]) -> Installation:
         from importlib.machinery import EXTENSION_SUFFIXES
         from importlib.util import find_spec
 
@@ -58,10 +61,10 @@ class Installation(NamedTuple):
             spec = find_spec(package)
             found[field] = spec and spec.origin and os.path.dirname(spec.origin)
         found["finders"] = [getattr(finder, "__module__", "") for finder in sys.meta_path]
-        return cls._of(found | {"base_prefix": sys.base_prefix, "suffix": EXTENSION_SUFFIXES[0]}, kind)
+        return cls._of({**found, "base_prefix": sys.base_prefix, "suffix": EXTENSION_SUFFIXES[0]}, kind)
 
     @classmethod
-    def probe(cls, python: str, kind: type[Provider]) -> "Installation":
+    def probe(cls, python: str, kind: type[Provider]) -> Installation:
         """Ask a Python, or the one in a folder, where its packages are."""
         import subprocess
 
@@ -92,19 +95,21 @@ class Installation(NamedTuple):
         return cls._of(found, kind)
 
     @classmethod
-    def at(cls, prefix: Path, kind: type[Provider]) -> "Installation":
+    def at(cls, prefix: Path, kind: type[Provider]) -> Installation:
         """Read the environment in a folder without running any of its code."""
         for site in sorted({site.resolve() for site in prefix.glob("lib*/python3*/*-packages")}):
             for extension in site.glob("torch/_C.cpython-*.so"):
                 found: dict[str, Any] = {"python": str(prefix / "bin/python"), "path": [site]}
-                found |= {"torch": site / "torch", "provider": (site / kind.package).is_dir() and site / kind.package}
+                found.update(
+                    {"torch": site / "torch", "provider": (site / kind.package).is_dir() and site / kind.package}
+                )
                 found["finders"] = [_HOOK_MODULE] if (site / HOOK_FILE).is_file() else []
-                suffix = extension.name.removeprefix("_C")
-                return cls._of(found | {"prefix": prefix, "base_prefix": prefix, "suffix": suffix}, kind)
+                suffix = removeprefix(extension.name, "_C")
+                return cls._of({**found, "prefix": prefix, "base_prefix": prefix, "suffix": suffix}, kind)
         raise UsageError(f"{prefix} has no torch in its own site-packages.", fix="Name an environment's folder.")
 
     @classmethod
-    def _of(cls, found: Mapping[str, Any], kind: type[Provider]) -> "Installation":
+    def _of(cls, found: Mapping[str, Any], kind: type[Provider]) -> Installation:
         python = found["python"]
         if missing := [name for field, name in (("torch", "torch"), ("provider", kind.package)) if not found[field]]:
             raise UsageError(

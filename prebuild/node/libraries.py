@@ -1,12 +1,14 @@
 """This module works out which shared libraries a process of an environment gets."""
 
+from __future__ import annotations
+
 import ctypes
 import os
 import re
 from collections.abc import Iterator, Sequence
-from functools import cache
 from pathlib import Path
 
+from ..backports import cache, removeprefix
 from ..lazy import cached_property
 from ..model.words import Version, parse_version
 from . import elf
@@ -24,7 +26,7 @@ _ELF_64 = b"\x7fELF\x02"
 
 
 def glibc_version() -> Version:
-    return parse_version((os.confstr("CS_GNU_LIBC_VERSION") or "").removeprefix("glibc "))
+    return parse_version(removeprefix(os.confstr("CS_GNU_LIBC_VERSION") or "", "glibc "))
 
 
 def plain_name(filename: str) -> str:

@@ -1,5 +1,7 @@
 """The rest of dsprebuild asks these questions about the package that ops come from. `providers/` answers them."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
@@ -53,12 +55,12 @@ class Provider(Protocol):
     def warnings(self) -> Iterator[tuple[str, str]]:
         """Yield the cause and the fix of whatever would make jobs pass over our ops."""
 
-    def capture(self, installation: "Installation", request: "BuildRequest", cuda: "Version") -> "Capture":
+    def capture(self, installation: Installation, request: BuildRequest, cuda: Version) -> Capture:
         """Return the recipes of the requested ops and their prerequisites, for a toolkit of version `cuda`."""
 
-    def reference_check(self, identity: "Identity") -> ReferenceCheck: ...
+    def reference_check(self, identity: Identity) -> ReferenceCheck: ...
 
     def load_as_job(
-        self, installation: "Installation", accelerator: str, ops: Sequence[str], variables: Mapping[str, str]
+        self, installation: Installation, accelerator: str, ops: Sequence[str], variables: Mapping[str, str]
     ) -> tuple[dict[str, str], dict[str, str]]:
         """Load ops in a new process with these variables. Return each loaded op's file, and each other's error."""

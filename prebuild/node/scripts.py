@@ -3,6 +3,8 @@
 The script reads a JSON request on standard input, and writes its answer to the file that its argument names.
 """
 
+from __future__ import annotations
+
 import json
 import subprocess
 import tempfile

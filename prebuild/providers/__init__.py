@@ -1,5 +1,7 @@
 """Ops come from providers. Each provider is a folder, and only this package may import it."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Collection
 from contextlib import suppress

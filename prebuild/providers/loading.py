@@ -3,6 +3,8 @@
 A provider's folder has a module `patch`, with `applies(name, origin)` and `apply(name, module, get_loader)`.
 """
 
+from __future__ import annotations
+
 from types import ModuleType
 from typing import Protocol
 

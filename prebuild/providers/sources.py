@@ -3,12 +3,14 @@
 Every branch of an `#if` is followed, so the result may name too many files but never too few.
 """
 
+from __future__ import annotations
+
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from functools import cache
 from pathlib import Path
 
+from ..backports import cache
 from ..model.recipe import Source
 from ..node.installation import Installation
 

@@ -1,5 +1,7 @@
 """Working out why nothing fits a node, once selection has found nothing, and what would cure that."""
 
+from __future__ import annotations
+
 import difflib
 import shlex
 import shutil

@@ -1,5 +1,7 @@
 """What a node has without asking a cache: installed wheels and stores. Nothing here writes or waits."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Sequence
 from pathlib import Path

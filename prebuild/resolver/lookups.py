@@ -1,9 +1,12 @@
 """Questions about several ops at once. Each answer also covers the ops that they load first."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..backports import zip_strict
 from ..errors import MissError, UnreachableError, UntrustedError
 from ..model.gpu import Arch
 from ..model.manifest import Artifact
@@ -129,13 +132,13 @@ def records_for_any_hardware(
     return _with_prerequisites(ops, builds_of)
 
 
-def require_fitting_ops(installation: Installation, settings: Settings, cache: "Cache") -> None:
+def require_fitting_ops(installation: Installation, settings: Settings, cache: Cache) -> None:
     """Raise a miss if the cache's ops for this torch are all for other sources, as after an upgrade."""
     resolver = open_resolver(installation, settings, other_node=Description())
     resolver.cache, key = cache, installation.environment.key
     artifacts = [artifact for op in cache.ops(key) for artifact in cache.index(key, op).artifacts]
     requests = [OpRequest(each.op, each.manifest.identity.accelerator) for each in artifacts]
-    pairs = zip(requests, artifacts, strict=True)
+    pairs = zip_strict(requests, artifacts)
     if artifacts and all(
         any(identity_misfits(request, resolver.node, each.manifest.identity)) for request, each in pairs
     ):

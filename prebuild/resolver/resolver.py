@@ -1,9 +1,11 @@
 """Getting the right artifact onto a node. The hook, `status`, `fetch` and the prologs all come here."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, Union
 
 from ..errors import CorruptError, DiskError, DsprebuildError, ForbiddenError, NewerFormatError, UnreachableError
 from ..lazy import cached_property
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 
 FAULTS_OF_ONE_OP = (CorruptError, NewerFormatError)  # They say nothing about the other ops.
 _PROBE_SECONDS = 2
-Candidate = TypeVar("Candidate", bound=LocalArtifact | Record)
+Candidate = TypeVar("Candidate", bound=Union[LocalArtifact, Record])
 
 
 def open_resolver(
@@ -36,7 +38,7 @@ def open_resolver(
     other_node: Description | None = None,
     store: Store | None = None,
     libraries: Libraries | None = None,
-) -> "Resolver":
+) -> Resolver:
     """Return the resolver for this node or for another. `store` replaces the stores that the settings give."""
     node = Node(installation, read_trusted_keys(settings.trusted_keys), other_node, libraries)
     return Resolver(settings, node, [] if other_node else [store] if store else None)
@@ -53,7 +55,7 @@ class Resolver:
         self._environment = node.environment.key
 
     @cached_property
-    def cache(self) -> "Cache":
+    def cache(self) -> Cache:
         from ..cache.reader import Cache  # A warm node never needs it.
 
         return Cache.open(self.settings)
@@ -148,7 +150,7 @@ class Resolver:
                 store.keep_note("listed", self._ops_listed, self._environment)
         return found
 
-    def _unpack_best(self, store: Store, request: OpRequest, index: "OpIndex") -> LocalArtifact | None:
+    def _unpack_best(self, store: Store, request: OpRequest, index: OpIndex) -> LocalArtifact | None:
         """Take the best of the node's builds and the cache's. A damaged wheel gives way to the next best."""
         candidates: list[LocalArtifact | Record] = [*self.local_ops.artifacts(request.op)]
         candidates += self._unrevoked(request.op, index)
@@ -182,7 +184,7 @@ class Resolver:
             remaining.remove(best)
         return None
 
-    def _miss(self, request: OpRequest, index: "OpIndex") -> DsprebuildError:
+    def _miss(self, request: OpRequest, index: OpIndex) -> DsprebuildError:
         from .explain import explain_miss
 
         local = self.local_ops
@@ -190,14 +192,14 @@ class Resolver:
         revoked, builder_python = local.revoked(request.op), self.settings.python_that_builds
         return explain_miss(request, self.node, self.cache, index, intact, revoked, builder_python).error()
 
-    def _index(self, op: str) -> "OpIndex":
+    def _index(self, op: str) -> OpIndex:
         return self.cache.index(self._environment, op)
 
-    def _unrevoked(self, op: str, index: "OpIndex") -> list[Record]:
+    def _unrevoked(self, op: str, index: OpIndex) -> list[Record]:
         revoked = self.local_ops.revoked(op) | index.revoked
         return [record for record in index.records if record.artifact.id not in revoked]
 
-    def _take_revocations(self, store: Store, op: str, index: "OpIndex") -> bool:
+    def _take_revocations(self, store: Store, op: str, index: OpIndex) -> bool:
         """Returns False if the index is empty only because there is no cache, as on a disk that is not mounted."""
         if not (index.records or index.revoked or self.cache.exists()):
             return False

@@ -1,5 +1,7 @@
 """Whether anyone has set dsprebuild up for an environment. Until then, its jobs compile as they would without us."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from pathlib import Path
 

@@ -1,5 +1,7 @@
 """Letting one of a node's ranks fetch an op while the others wait."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

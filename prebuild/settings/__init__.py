@@ -1,12 +1,14 @@
 """Settings: a flag, then `DSPREBUILD_<NAME>`, then the configuration files, then the default."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Iterator, Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..backports import cache
 from ..errors import UsageError
 from ..messages import say
 from . import values
@@ -24,6 +26,7 @@ class Settings(NamedTuple):
     store: Path | None = None
     site_store: Path = Path("/var/cache/dsprebuild")
     on_miss: str = "error"
+    on_extension_miss: str = "jit"
     disable: bool = False
     signing_key: Path | None = None
     trusted_keys: tuple[Path, ...] = ()
@@ -33,6 +36,7 @@ class Settings(NamedTuple):
     build_wait: float = 1800
     builder_python: Path | None = None
     conda_channel: str = "conda-forge"
+    cuda_mirror: str = "https://developer.download.nvidia.com/compute/cuda/redist"
     log: str = "warning"
     audit_log: Path | None = None
 
@@ -50,6 +54,7 @@ PARSERS: dict[str, values.Parser] = {
     "store": values.node_path,
     "site_store": values.node_path,
     "on_miss": values.choice("error", "build", "jit"),
+    "on_extension_miss": values.choice("error", "build", "jit"),
     "disable": values.switch,
     "signing_key": values.path,
     "trusted_keys": values.paths,
@@ -60,6 +65,7 @@ PARSERS: dict[str, values.Parser] = {
     "build_wait": values.seconds,
     "builder_python": values.path,
     "conda_channel": values.text,
+    "cuda_mirror": values.location,
     "log": values.choice("warning", "info"),
     "audit_log": values.node_path,
 }

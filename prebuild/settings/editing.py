@@ -1,5 +1,7 @@
 """Changing a configuration file without losing what people wrote in it."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Mapping
 from contextlib import suppress

@@ -1,5 +1,7 @@
 """Key files. Each key is one line: its kind with the format's version, then the key in base64."""
 
+from __future__ import annotations
+
 import base64
 import os
 from collections.abc import Iterable

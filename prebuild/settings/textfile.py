@@ -1,5 +1,7 @@
 """Files that people write by hand, read however their editor saved them."""
 
+from __future__ import annotations
+
 import json
 import re
 import sys

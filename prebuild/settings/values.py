@@ -1,9 +1,11 @@
 """One parser for each kind of setting. Each takes text or a TOML value, and the folder it is relative to."""
 
+from __future__ import annotations
+
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
+from typing import Callable
 
 from ..model.words import suggestion
 

@@ -1,5 +1,7 @@
 """This module calls a function on the cluster, as one job array with an array task for each item."""
 
+from __future__ import annotations
+
 import os
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -59,9 +61,8 @@ def run_array(
     variables = {**variables_for_slurm(os.environ, [*options, *_SET_BY_SUBMITIT]), **variables}
     try:
         # submitit gives sbatch this process's variables. A job gets its secrets that way, so none is written to a file.
-        with (
-            patch.dict(os.environ, variables, clear=True),
-            patch.object(submitit.SlurmExecutor, "_make_submission_command", _sbatch_with_time_limit),
+        with patch.dict(os.environ, variables, clear=True), patch.object(
+            submitit.SlurmExecutor, "_make_submission_command", _sbatch_with_time_limit
         ):
             jobs = executor.map_array(partial(_attempt, function, Path.cwd()), items)
     except submitit.core.utils.FailedJobError as error:
@@ -100,7 +101,7 @@ def _attempt(function: Callable[[Any], object], submitted_from: Path, item: obje
         return None, str(error)
 
 
-def _result(job: "submitit.Job[tuple[object, str]]", state: str) -> tuple[object, str]:
+def _result(job: submitit.Job[tuple[object, str]], state: str) -> tuple[object, str]:
     name = f"job {job.job_id} ({state})" if state else f"job {job.job_id}"
     if not job.paths.stdout.exists():
         return None, (

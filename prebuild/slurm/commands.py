@@ -1,5 +1,7 @@
 """This module calls Slurm's own programs."""
 
+from __future__ import annotations
+
 import os
 import re
 import subprocess

@@ -1,12 +1,13 @@
 """This time limit holds even when the work is stuck in the kernel, as it is on a dead NFS mount."""
 
+from __future__ import annotations
+
 import os
 import select
 import signal
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import Callable, NoReturn
 
 from ..errors import DsprebuildError
 from ..messages import say, send_to

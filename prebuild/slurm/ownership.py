@@ -1,5 +1,7 @@
 """This module finds out whether a user other than root can change what a path leads to."""
 
+from __future__ import annotations
+
 import os
 import stat
 from collections.abc import Iterable, Iterator
@@ -26,7 +28,7 @@ def _steps(path: Path) -> Iterator[Path]:
         step = Path(os.path.normpath(here / names.pop(0)))
         yield step
         if os.path.islink(step):
-            names[:0] = step.readlink().parts
+            names[:0] = Path(os.readlink(step)).parts
             links += 1
         else:
             here = step

@@ -1,5 +1,7 @@
 """The probe asks Slurm's nodes what they are, by running a very short job on each."""
 
+from __future__ import annotations
+
 import os
 import re
 import sys
@@ -8,6 +10,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from ..backports import removesuffix
 from ..errors import DsprebuildError, UsageError
 from ..model import document
 from ..model.cpu import level_name, parse_levels
@@ -55,7 +58,7 @@ def facts_of(node: Description) -> dict[str, str]:
 def describe_this_node() -> dict[str, str]:
     gpus, machine = find_gpus(), os.uname().machine
     facts = facts_of(Description(gpus.archs, None, gpus.driver, glibc_version()))
-    return facts | {"cpu": level_name(cpu_level()) if machine == "x86_64" else machine}
+    return {**facts, "cpu": level_name(cpu_level()) if machine == "x86_64" else machine}
 
 
 def probe_nodes(partition: str | None, nodes: str | None, options: Mapping[str, str], seconds: float) -> ProbedNodes:
@@ -100,9 +103,11 @@ def _ask_node(host: Host, options: Mapping[str, str], seconds: float) -> Descrip
     if seconds <= 0:
         raise SlurmError("the time ran out before its turn")
     chosen = {"job-name": "dsprebuild-probe", "partition": host.partition, "time": "1"}
-    chosen |= {"gres": host.gpu_request} if host.gpu_request else {}
-    chosen |= {**options, "nodelist": host.name, "nodes": "1", "ntasks": "1", "immediate": f"{max(seconds, 2):.0f}"}
-    flags = [f"--{name}={value}".removesuffix("=") for name, value in chosen.items()]
+    chosen.update({"gres": host.gpu_request} if host.gpu_request else {})
+    chosen.update(
+        {**options, "nodelist": host.name, "nodes": "1", "ntasks": "1", "immediate": f"{max(seconds, 2):.0f}"}
+    )
+    flags = [removesuffix(f"--{name}={value}", "=") for name, value in chosen.items()]
     describe = [sys.executable, "-I", "-m", "dsprebuild", "slurm", "describe"]
     output = ask("srun", "--quiet", "--chdir=/", *flags, *describe, seconds=seconds + _RUN_SECONDS)
     # A site's task prolog may have printed before it.

@@ -4,6 +4,8 @@ Its only inputs are its arguments and the site's file. It reads environments as 
 code, and it takes no setting from a variable, from a job or from an environment's own configuration.
 """
 
+from __future__ import annotations
+
 import os
 import time
 from collections.abc import Sequence

@@ -1,5 +1,7 @@
 """Slurm runs these shell scripts, which behave well even when Python is missing, broken or on a dead mount."""
 
+from __future__ import annotations
+
 import json
 import os
 import re
@@ -74,7 +76,7 @@ def prolog_script(prefixes: Sequence[Path], config: Path, log: Path, existing: P
     command = _words(sys.executable, "-I", "-m", "dsprebuild", "slurm", "prolog", *options)
     first = f'\n{_words(existing)} "$@" || exit\n' if existing else ""
     fields = {"env": _tool("env"), "timeout": _tool("timeout"), "seconds": PROLOG_SECONDS + _SPARE_SECONDS}
-    fields |= {"dd": _tool("dd"), "log": _words(log), "log_seconds": _LOG_SECONDS}
+    fields.update({"dd": _tool("dd"), "log": _words(log), "log_seconds": _LOG_SECONDS})
     return _header(existing) + first + _PROLOG.format(command=command, **fields)
 
 

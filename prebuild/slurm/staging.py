@@ -1,5 +1,7 @@
 """Both prologs use this module to fill a store ahead of a job, and to remember that it was done."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -46,9 +48,9 @@ def asking_cache(resolver: Resolver, store: Store, *, insist: bool = False) -> I
     `insist` asks all the same, for a job that would otherwise fail.
     """
     topic = f"unreachable-{fingerprint(str(resolver.cache), 8)}"
-    match None if insist else store.note(topic):
-        case [when, message] if when.isdecimal() and 0 <= time.time() - int(when) < _PAUSE_SECONDS:
-            raise UnreachableError(f"Not asking again within {_PAUSE_SECONDS} s. {message}")
+    note = [] if insist else store.note(topic) or []
+    if len(note) == 2 and note[0].isdecimal() and 0 <= time.time() - int(note[0]) < _PAUSE_SECONDS:
+        raise UnreachableError(f"Not asking again within {_PAUSE_SECONDS} s. {note[1]}")
     try:
         resolver.cache.exists()
         yield

@@ -1,5 +1,7 @@
 """The task prolog runs as the job's owner before every task. Slurm obeys the lines that it prints."""
 
+from __future__ import annotations
+
 import os
 import sys
 from collections.abc import Callable, Mapping, MutableMapping

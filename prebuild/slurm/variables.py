@@ -1,5 +1,7 @@
 """Slurm's programs take options from variables too. This decides which of the user's variables they get."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Mapping
 
 # These filter or reshape what a program prints, cancels or runs.

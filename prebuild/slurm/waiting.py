@@ -3,12 +3,14 @@
 submitit's own wait asks `sacct`, and so would never end for a killed job on a cluster without accounting.
 """
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
+from ..backports import cache
 from ..messages import say
 from .commands import SlurmError, ask
 

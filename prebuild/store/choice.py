@@ -1,5 +1,7 @@
 """Choosing the folders that serve as stores. Whoever can write one can run code in our jobs."""
 
+from __future__ import annotations
+
 import os
 import stat
 from collections.abc import Iterator

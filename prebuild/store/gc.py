@@ -1,5 +1,7 @@
 """Cleaning a node's store. Notes and locks stay: they are tiny, and the notes hold revocations."""
 
+from __future__ import annotations
+
 import os
 import re
 import shutil
@@ -39,9 +41,11 @@ def clean_store(store: Store, limits: Limits, in_use: Collection[str] = (), *, d
         for each in everything
         if each.artifact.id not in in_use and _is_revoked(store, each)
     }
-    reasons |= choose([each for each in candidates if each.artifact.id not in reasons], limits, now)
+    reasons.update(choose([each for each in candidates if each.artifact.id not in reasons], limits, now))
     litter = dict.fromkeys(_old_drafts(store, now), "abandoned draft")
-    litter |= {folder: "no manifest" for folder in _artifact_folders(store) if not (folder / MANIFEST_FILE).exists()}
+    litter.update(
+        {folder: "no manifest" for folder in _artifact_folders(store) if not (folder / MANIFEST_FILE).exists()}
+    )
     removals = [
         Removal(str(each.artifact), each.size, reasons[each.artifact.id])
         for each in candidates

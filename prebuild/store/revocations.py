@@ -4,6 +4,8 @@ Each is an empty file in `.revoked/`, so no second writer or power cut can lose 
 note `.revoked.json`, so that is read and kept up to date too.
 """
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Iterable

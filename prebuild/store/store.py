@@ -1,5 +1,7 @@
 """Where a node keeps unpacked ops: `v1/ENVIRONMENT/OP/ID/`. An artifact's folder appears whole, by rename."""
 
+from __future__ import annotations
+
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -78,7 +80,7 @@ class Store(NamedTuple):
             for op in names_in(self.folder(environment)):
                 yield from self.artifacts(environment, op)
 
-    def add(self, cache: "Cache", record: Record) -> LocalArtifact:
+    def add(self, cache: Cache, record: Record) -> LocalArtifact:
         """Download, check and unpack an artifact. It replaces a damaged copy, but not a good one."""
         artifact = record.artifact
         folder = self.make_folder(artifact.environment.key, artifact.op)

@@ -1,5 +1,7 @@
 """This script imports each op in a process that has only torch loaded and, if it can, runs it against a reference."""
 
+from __future__ import annotations
+
 import ctypes
 import importlib.util
 import json
@@ -10,11 +12,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Dict
 
 import torch
 
-Json = dict[str, Any]
+Json = Dict[str, Any]
 TIME_LIMIT = 300
 
 
@@ -64,10 +66,12 @@ def check(subject: Json) -> Json:
     os.close(writer)
     with open(reader) as pipe:
         lines = pipe.read().splitlines()
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    status = os.waitpid(child, 0)[1]
     error = lines.pop()[2:] if lines and lines[-1].startswith("!") else ""
-    if status:
-        error = f"it died of {signal.Signals(-status).name}" if status < 0 else f"it exited with {status}"
+    if os.WIFSIGNALED(status):
+        error = f"it died of {signal.Signals(os.WTERMSIG(status)).name}"
+    elif status:
+        error = f"it exited with {os.WEXITSTATUS(status)}"
     return {"passed": lines, "error": error}
 
 

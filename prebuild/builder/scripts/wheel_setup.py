@@ -1,5 +1,7 @@
 """This `setup.py` packs the folder `tree` as it is, with the metadata and the tag that `wheel.json` gives."""
 
+from __future__ import annotations
+
 import json
 import shutil
 from pathlib import Path

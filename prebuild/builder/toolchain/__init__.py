@@ -1,5 +1,7 @@
 """This package chooses compilers that suit the target's torch and the archs."""
 
+from __future__ import annotations
+
 import os
 from functools import cached_property
 from typing import NamedTuple

@@ -1,5 +1,7 @@
 """This module installs conda-forge packages into folders of our own, once and without root."""
 
+from __future__ import annotations
+
 import asyncio
 import fcntl
 import re
@@ -57,10 +59,9 @@ class Conda:
             if not self.has(name):
                 say(f"Installing {name} from {shown_channel(self._channel)} into {prefix}, once.")
                 remove_older(self._drafts, _DRAFT_SECONDS)
-                with (
-                    TemporaryDirectory(dir=self._drafts) as scratch,
-                    TemporaryDirectory(dir=_if_it_takes_locks(self._drafts), prefix="dsprebuild-") as downloads,
-                ):
+                with TemporaryDirectory(dir=self._drafts) as scratch, TemporaryDirectory(
+                    dir=_if_it_takes_locks(self._drafts), prefix="dsprebuild-"
+                ) as downloads:
                     with suppress(FileNotFoundError):  # 0.1.0 installs in place, and may have been killed.
                         if prefix.exists() and not self.has(name):
                             prefix.rename(Path(scratch, "unfinished"))

@@ -1,5 +1,7 @@
 """The managed compilers are those that we install from conda-forge."""
 
+from __future__ import annotations
+
 from pathlib import Path
 
 from ...model.words import Version, dotted

@@ -1,5 +1,7 @@
 """These tables say which compilers go together."""
 
+from __future__ import annotations
+
 from ...model.words import Version
 
 # Each nvcc and its successors accept up to this gcc. 11.4 and 11.5 claim gcc 11, but cannot parse its headers.

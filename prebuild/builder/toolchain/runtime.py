@@ -6,6 +6,8 @@ the one empty string that the old ABI compares by address. A second copy of thos
 So we turn each such definition into a reference to the shared library.
 """
 
+from __future__ import annotations
+
 import io
 import struct
 import subprocess

@@ -1,5 +1,7 @@
 """This module describes a compiler and a CUDA toolkit, and finds those of the host."""
 
+from __future__ import annotations
+
 import os
 import re
 import shutil

@@ -1,12 +1,14 @@
 """Copy between any two storages. What the destination has is skipped, so a copy can be repeated."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from ...backports import cache
 from ...errors import CorruptError, NewerFormatError, UntrustedError
 from ...lazy import cached_property
 from ...messages import say

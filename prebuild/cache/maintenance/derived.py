@@ -1,10 +1,13 @@
 """Find the indexes and pages that disagree with the manifests. This needs a storage that can list."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
+from ...backports import removesuffix
 from ...errors import NewerFormatError
 from ...model.wheel import HOOK_PROJECT, Wheel
 from .. import layout
@@ -24,7 +27,7 @@ class Stale(NamedTuple):
 
 def indexed_ops(storage: Storage, environment: str) -> set[str]:
     """Return the ops that have an index, whether or not they have manifests."""
-    paths = storage.paths(layout.ops_index(environment).removesuffix(".json") + "/")
+    paths = storage.paths(removesuffix(layout.ops_index(environment), ".json") + "/")
     return {place[1] for path in paths if (place := layout.place_of_index(path))}
 
 

@@ -1,11 +1,14 @@
 """Decide what `gc` removes from a cache. `removal.py` does the removing."""
 
+from __future__ import annotations
+
 import re
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
+from ...backports import removesuffix
 from ...errors import CorruptError, NewerFormatError, UsageError
 from ...model import document
 from ...model.document import RUN_VERIFY
@@ -137,7 +140,7 @@ class _Plan:
         """Find the revoked artifacts of which something is left, and the wheels that have no manifest."""
         revoked = {wheel for wheel in self._revoked if not self._held[wheel].is_spared}
         for entry in self._storage.files(layout.WHEELS):
-            wheel = entry.path.removesuffix(layout.METADATA_SUFFIX)
+            wheel = removesuffix(entry.path, layout.METADATA_SUFFIX)
             is_old = self._now - entry.modified >= GRACE_SECONDS
             if wheel in self._held:
                 revoked |= self._revoked & {wheel}
@@ -146,7 +149,7 @@ class _Plan:
             elif (wheel in self._begun or is_old) and not self._storage.is_linked(entry.path):
                 self._strays[wheel].append(Removal(entry.path, entry.size, "no manifest"))
         due = [wheel for wheel in sorted(revoked) if self._held[wheel].artifact.id not in self._in_flight]
-        self._reasons |= dict.fromkeys(due, "revoked")
+        self._reasons.update(dict.fromkeys(due, "revoked"))
 
     def _refuse_links(self) -> None:
         for path in filter(self._storage.is_linked, self._reasons):

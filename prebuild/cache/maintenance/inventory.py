@@ -3,6 +3,8 @@
 A large cache does not fit into memory, so it is read one environment at a time, and chosen from by path.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor

@@ -3,10 +3,13 @@
 Every function takes its turn first (see `marks.py`), and looks again at what was decided before it had it.
 """
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 
+from ...backports import removeprefix, removesuffix
 from ...errors import DiskError, NewerFormatError
 from .. import layout
 from ..indexer import OpIndexer, stored_index, unlist_environment
@@ -80,7 +83,7 @@ def remove_orphans(storage: Storage, wheels: Collection[str]) -> set[str]:
         kept = {layout.wheel(record.wheel) for record in found.records}
         kept |= begun_removals(storage, read_marks(storage)).keys()  # An index may still list those.
         spared = turn.in_flight(GRACE_SECONDS) | (names if found.unreadable or found.unknown else set())
-        spared |= {path.removeprefix(layout.HOOKS).removesuffix(".json") for path in storage.paths(layout.HOOKS)}
+        spared |= {removesuffix(removeprefix(path, layout.HOOKS), ".json") for path in storage.paths(layout.HOOKS)}
         going = {wheel for wheel in wheels if wheel not in kept and layout.owner_of(wheel) not in spared}
         _delete_wheels(storage, going, turn)
     return going

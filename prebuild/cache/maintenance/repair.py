@@ -1,5 +1,7 @@
 """Mend the derived files, and restore manifests from the files that repeat them, while others may be at work."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress

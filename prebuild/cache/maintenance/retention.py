@@ -1,5 +1,7 @@
 """Choose the artifacts that `gc` removes from a cache or from a store. Nothing here reads or writes."""
 
+from __future__ import annotations
+
 import re
 import sys
 from collections import defaultdict
@@ -35,7 +37,7 @@ class Brief(NamedTuple):
         return f"{self.op} {self.id} ({self.hardware})"
 
     @classmethod
-    def of(cls, artifact: Artifact) -> "Brief":
+    def of(cls, artifact: Artifact) -> Brief:
         op, hardware = sys.intern(artifact.op), sys.intern(artifact.manifest.requirements.hardware)
         return cls(artifact.id, artifact.environment.key, op, artifact.manifest.loads_first, hardware)
 

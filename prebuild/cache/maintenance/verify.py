@@ -1,5 +1,7 @@
 """Check a whole cache: manifests, signatures, wheels, metadata files, indexes and pages."""
 
+from __future__ import annotations
+
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -7,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from ...backports import removesuffix
 from ...errors import CorruptError, DsprebuildError, ForbiddenError, NewerFormatError, UntrustedError, UsageError
 from ...model import document, trust
 from ...model.document import RUN_VERIFY
@@ -165,7 +168,7 @@ class Verifier:
 
     def _check_link(self, wheel: Wheel, mark: str) -> None:
         """Over HTTP, ask as pip does. A server may word its pages as it likes."""
-        path = layout.page(wheel.project).removesuffix("index.html")
+        path = removesuffix(layout.page(wheel.project), "index.html")
         if f"#sha256={wheel.content.sha256}".encode() in (self._storage.read(path) or b""):
             return
         problem = f"{self._storage.describe(path)} does not link to {wheel.filename}"

@@ -1,5 +1,7 @@
 """Define what a cache needs from its storage."""
 
+from __future__ import annotations
+
 import io
 import random
 import time
@@ -7,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar, Union
 
 from ...errors import CorruptError, DiskError, DsprebuildError, UnreachableError
 from ...model.document import MAX_BYTES, RUN_VERIFY
@@ -18,7 +20,7 @@ ATTEMPTS = 3
 PROXY_FAILED = "the proxy failed or refused its credentials (see HTTPS_PROXY, HTTP_PROXY and NO_PROXY)"
 _SLOWEST_BYTES_PER_SECOND = 50_000
 
-Payload = bytes | Path
+Payload = Union[bytes, Path]
 T = TypeVar("T")
 
 

@@ -1,5 +1,7 @@
 """Keep each process's connections apart, and let it give them up."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress

@@ -1,5 +1,7 @@
 """Store a cache in a directory, local or shared. Correctness rests on rename and link; locks only save work."""
 
+from __future__ import annotations
+
 import errno
 import os
 import stat
@@ -109,7 +111,7 @@ class DirectoryStorage(Storage):
     def _delete(self, path: str) -> None:
         (self.root / path).unlink(missing_ok=True)
         with suppress(OSError):  # As in a bucket, a folder goes with its last file.
-            for folder in Path(path).parents[:-2]:
+            for folder in list(Path(path).parents)[:-2]:
                 (self.root / folder).rmdir()
 
     def _walk(self, folder: str, pick: Callable[[str, os.DirEntry[str]], T | None]) -> Iterator[T]:

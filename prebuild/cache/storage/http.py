@@ -1,5 +1,7 @@
 """Read a cache from any web server, and publish to one that `dsprebuild serve` runs."""
 
+from __future__ import annotations
+
 import hashlib
 import os
 import ssl

@@ -1,5 +1,7 @@
 """Show a cache's location safely, and decide what may be sent there."""
 
+from __future__ import annotations
+
 import ipaddress
 import re
 from urllib.parse import urlsplit

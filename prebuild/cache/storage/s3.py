@@ -1,16 +1,19 @@
 """Store a cache in an S3 bucket, with boto3's usual credentials, profiles and endpoint settings."""
 
+from __future__ import annotations
+
 import io
 import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from enum import Enum, auto
-from functools import cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 from urllib.parse import quote
 
 from botocore.exceptions import ClientError
 
+from ...backports import cache, removeprefix, removesuffix
 from ...errors import DsprebuildError
 from ...lazy import cached_property
 from ...messages import say
@@ -90,13 +93,13 @@ class S3Storage(RemoteStorage):
 
     def copies_of(self, path: str) -> list[str]:
         """A bucket serves no index.html for a folder, so pip needs a page under the folder's own name too."""
-        return [path, path.removesuffix("index.html")] if _is_page(path) and self._has_folder_pages else [path]
+        return [path, removesuffix(path, "index.html")] if _is_page(path) and self._has_folder_pages else [path]
 
     def files(self, folder: str) -> Iterator[Entry]:
         for page in self._pages(folder):
             for item in page.get("Contents", []):
                 if not item["Key"].endswith("/"):  # Such a key is a page's copy, or a folder that a console made.
-                    yield Entry(item["Key"].removeprefix(self._prefix), item["Size"], item["LastModified"].timestamp())
+                    yield Entry(removeprefix(item["Key"], self._prefix), item["Size"], item["LastModified"].timestamp())
 
     def folders(self, folder: str) -> list[str]:
         pages = self._pages(folder, Delimiter="/")
@@ -107,7 +110,7 @@ class S3Storage(RemoteStorage):
         self._connections.close()
 
     @property
-    def _client(self) -> "S3Client":
+    def _client(self) -> S3Client:
         return self._connections.client.s3
 
     @cached_property
@@ -127,7 +130,7 @@ class S3Storage(RemoteStorage):
 
     def _pages(self, folder: str, **options: Any) -> Iterator[Any]:
         """Ask for one page at a time, so that each has its own attempts and a large listing is never held whole."""
-        options |= {"Bucket": self._bucket, "Prefix": self._prefix + folder}
+        options.update({"Bucket": self._bucket, "Prefix": self._prefix + folder})
 
         def attempt() -> Any:
             page = self._client.list_objects_v2(**options)

@@ -1,5 +1,7 @@
 """Set up boto3's client, and put its errors in our words."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -28,7 +30,7 @@ _CUT_SHORT = (exceptions.IncompleteReadError, exceptions.ResponseStreamingError,
 
 
 class Client(NamedTuple):
-    s3: "S3Client"
+    s3: S3Client
     credentials: Credentials | None
 
     def pool_managers(self) -> list[urllib3.PoolManager]:

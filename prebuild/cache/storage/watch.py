@@ -3,6 +3,8 @@
 Such a call can't be interrupted, so a helper thread makes it, and the caller waits for as long as it shows progress.
 """
 
+from __future__ import annotations
+
 import os
 import threading
 from collections import defaultdict
@@ -65,7 +67,7 @@ class Watch:
                 helper.calls.put(None)
                 helper.join()
 
-    def _wait_for(self, call: "_Call[T]", what: str) -> None:
+    def _wait_for(self, call: _Call[T], what: str) -> None:
         # Silence is added up look by look, not read off the clock, so a suspended job does not wake up to an error.
         look, has_spoken = min(self._timeout / 10, 1), False
         while not call.finished.acquire(timeout=look):
@@ -110,7 +112,7 @@ class _Call(Generic[T]):
 class _Helper(threading.Thread):
     """It is a daemon, so that the process can exit while this thread is stuck in the kernel."""
 
-    def __init__(self, idle: "list[_Helper]") -> None:
+    def __init__(self, idle: list[_Helper]) -> None:
         super().__init__(name="dsprebuild-storage", daemon=True)
         self._idle = idle
         self.calls: SimpleQueue[_Call[Any] | None] = SimpleQueue()

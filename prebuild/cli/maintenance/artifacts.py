@@ -1,5 +1,7 @@
 """`dsprebuild list`, `copy` and `revoke` show, copy and withdraw artifacts."""
 
+from __future__ import annotations
+
 import json
 import shlex
 import sys
@@ -9,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ...backports import removeprefix
 from ...errors import MissError
 from ...messages import say
 from ...model import trust
@@ -59,13 +62,13 @@ def list_artifacts(python: str | None, ops: tuple[str, ...], cache: str | None, 
     _finish(sorted(map(str, rest.unreadable)))
 
 
-def _print_listing_json(records: Iterable[Record], rest: "Inventory", keys: Collection[bytes]) -> None:
+def _print_listing_json(records: Iterable[Record], rest: Inventory, keys: Collection[bytes]) -> None:
     """Print one artifact at a time, each on a line of its own, since all at once would not fit into memory."""
     click.echo('{\n  "artifacts": [', nl=False)
     for number, record in enumerate(records):
         sys.stdout.write(f"{',' * bool(number)}\n    {json.dumps(record_json(record, keys), default=str)}")
     revoked, unreadable = sorted(record.artifact.id for record in rest.revoked), sorted(map(str, rest.unreadable))
-    click.echo("\n  ]," + json.dumps({"revoked": revoked, "unreadable": unreadable}, indent=2).removeprefix("{"))
+    click.echo("\n  ]," + removeprefix(json.dumps({"revoked": revoked, "unreadable": unreadable}, indent=2), "{"))
 
 
 @click.command()

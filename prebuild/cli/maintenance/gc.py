@@ -1,5 +1,7 @@
 """`dsprebuild gc` cleans a cache or a store."""
 
+from __future__ import annotations
+
 import json
 import os
 import sys
@@ -91,7 +93,7 @@ def gc(
         say("This was a dry run. Add --delete to remove them.")
 
 
-def _clean_build_dir(root: Path, limits: "Limits", *, delete: bool, as_json: bool) -> None:
+def _clean_build_dir(root: Path, limits: Limits, *, delete: bool, as_json: bool) -> None:
     from ...builder.gc import clean_build_dir
 
     removals, kept = clean_build_dir(root, limits, delete=delete)
@@ -111,7 +113,7 @@ def _clean_build_dir(root: Path, limits: "Limits", *, delete: bool, as_json: boo
         say("This was a dry run. Add --delete to remove them.")
 
 
-def _print(report: "GcReport", limits: "Limits", *, delete: bool) -> None:
+def _print(report: GcReport, limits: Limits, *, delete: bool) -> None:
     removals, left = report.removals, sum(each.size for each in report.kept)
     if removals:
         click.echo(table((removal.what, size(removal.size), removal.reason) for removal in removals))

@@ -1,5 +1,7 @@
 """`dsprebuild verify` checks a cache's files or, with --run, the ops on this node."""
 
+from __future__ import annotations
+
 import click
 
 from ...errors import UsageError

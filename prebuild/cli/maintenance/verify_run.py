@@ -1,9 +1,12 @@
 """`dsprebuild verify --run` repeats on this node the checks that `build` makes."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import click
 
+from ...backports import zip_strict
 from ...builder.checks import BuiltOp, check
 from ...messages import say
 from ...model.manifest import Artifact
@@ -60,7 +63,7 @@ def _try(resolver: Resolver, accelerator: str, ops: list[str]) -> list[Trial]:
         else:
             binaries = [found[name].binary for name in prerequisites]
             built[op] = BuiltOp(found[op].artifact.manifest, found[op].folder, binaries)
-    for op, verdict in zip(built, check(resolver.node, list(built.values())), strict=True):
+    for op, verdict in zip_strict(built, check(resolver.node, list(built.values()))):
         trials.append(Trial(op, found[op].artifact, verdict.passed, verdict.error))
     return sorted(trials, key=lambda trial: trial.op)
 

@@ -1,5 +1,7 @@
 """The check-up of this node and environment. It changes nothing, and shows no secret."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,5 +1,7 @@
 """Checks of the settings, and of the cache that they name."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator
 

@@ -1,5 +1,7 @@
 """Checks of the training environment on this node."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 
 from ...errors import BuildError, DsprebuildError, needing_extra

@@ -1,5 +1,7 @@
 """Checks of the places that jobs write to: the store, torch's JIT folder, Triton's cache and the audit log."""
 
+from __future__ import annotations
+
 import os
 import re
 import shlex
@@ -7,6 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from ...backports import is_relative_to
 from ...settings import Settings
 from ...store.choice import store_candidates, why_unusable
 from .finding import Finding, Level
@@ -23,7 +26,7 @@ def network_filesystem(path: Path, mounts: str) -> str | None:
     for line in mounts.splitlines():
         _, escaped, its_kind, *_ = line.split()
         point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped)
-        if path.is_relative_to(point) and len(point) >= len(holder):
+        if is_relative_to(path, Path(point)) and len(point) >= len(holder):
             holder, kind = point, its_kind
     return kind if _NETWORK.fullmatch(kind) else None
 

@@ -3,6 +3,7 @@
 from enum import Enum
 from typing import NamedTuple
 
+from ...backports import removesuffix
 from ...errors import DsprebuildError
 
 
@@ -20,4 +21,4 @@ class Finding(NamedTuple):
 
 
 def problem(topic: str, error: DsprebuildError) -> Finding:
-    return Finding(topic, Level.PROBLEM, error.cause.removesuffix("."), error.fix)
+    return Finding(topic, Level.PROBLEM, removesuffix(error.cause, "."), error.fix)

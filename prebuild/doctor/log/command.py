@@ -1,5 +1,7 @@
 """The build that cures a log's failure. People will run it, so it holds only validated names."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping, Sequence
 
 from ...errors import UsageError

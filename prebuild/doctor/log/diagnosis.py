@@ -1,5 +1,7 @@
 """Tells cause from effect among a log's hits."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,8 +1,11 @@
 """The language of the rule table: a message as its program prints it, with `{fields}` for what varies."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
 
+from ...backports import zip_strict
 from .window import Window, squeeze
 
 # Squeezed text has no word boundaries, so an op is known by its name. That also keeps the failures of
@@ -85,7 +88,7 @@ class Pattern:
         # The dot keeps a literal that begins like a rank's label from being dropped as one.
         literals = [squeeze(f".{literal}".encode())[1:] for literal in parts[::2]]
         fields = [FIELDS[name].encode() for name in parts[1::2]]
-        pairs = zip(literals, [*fields, b""], strict=True)
+        pairs = zip_strict(literals, [*fields, b""])
         self._regex = re.compile(b"".join(re.escape(literal) + field for literal, field in pairs))
         self._anchor = max(literals, key=len)
         self._alphabet = frozenset(b"".join(literals))

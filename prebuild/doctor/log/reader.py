@@ -1,5 +1,7 @@
 """Cuts a stream of any size into windows of bytes. Rules are ASCII and pass over NULs, so no log needs decoding."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import BinaryIO
 

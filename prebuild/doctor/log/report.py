@@ -1,5 +1,7 @@
 """A diagnosis as text and as JSON."""
 
+from __future__ import annotations
+
 import re
 import shlex
 from dataclasses import asdict, replace

@@ -1,5 +1,7 @@
 """What a row of the rule table can say."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial

@@ -1,10 +1,12 @@
 """Runs every rule over a log, in an amount of memory that does not grow with the log's size."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
 
+from ...backports import cache
 from ...errors import UsageError
 from ...model.gpu import format_archs, parse_archs
 from .pattern import Pattern, is_mention

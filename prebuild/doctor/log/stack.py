@@ -1,10 +1,13 @@
 """What a log shows of the job's stack and environment. Where it shows two values of one thing, neither counts."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from ...backports import removeprefix
 from ...model.support import Stack
 from ...model.target import ACCELERATORS
 from ...model.words import Version, parse_version
@@ -23,7 +26,7 @@ _NO_ENVIRONMENT = re.compile(r"/\.local$|/pip-build-env-|/builds-v\d+/")
 def stack_in(hits: Mapping[str, Hit]) -> Stack:
     """Tags and dotted versions are compared by their digits, so `py311` agrees with `python3.11`."""
     python = _agreed([text.replace(".", "") for text in values(hits, "python", "versions", "package-path")])
-    cuda_digits = _agreed([text.removeprefix("cu").replace(".", "") for text in values(hits, "cuda", "versions")])
+    cuda_digits = _agreed([removeprefix(text, "cu").replace(".", "") for text in values(hits, "cuda", "versions")])
     cuda: Version | None = None
     if cuda_digits:
         cuda = () if cuda_digits == "cpu" else (int(cuda_digits[:2]), int(cuda_digits[2:]))

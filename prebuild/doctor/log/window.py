@@ -4,6 +4,8 @@ Pasting changes white space, quotes and decoration, and little else. Squeezing d
 message reads the same whether its line was wrapped mid-word, joined to the next, or boxed by `rich`.
 """
 
+from __future__ import annotations
+
 import re
 from bisect import bisect_right
 from functools import cached_property
@@ -109,7 +111,11 @@ class Window:
 
 def _column_from_end(line: bytes, kept: int) -> int:
     """Return where the line's last `kept` squeezed bytes begin. It counts from the end to avoid the rank's label."""
-    short_enough = bisect_right(
-        range(len(line)), -kept, key=lambda column: -len(line[column:].translate(None, _DROPPED))
-    )
-    return short_enough - 1
+    low, high = 0, len(line)
+    while low < high:
+        middle = (low + high) // 2
+        if len(line[middle:].translate(None, _DROPPED)) >= kept:
+            low = middle + 1
+        else:
+            high = middle
+    return low - 1

@@ -1,5 +1,7 @@
 """This package holds what we know about DeepSpeed. A rank imports this module, so the rest is imported on demand."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -67,12 +69,12 @@ class DeepSpeed:
                 cause = f"DeepSpeed was installed with {', '.join(ops)} compiled in, and loads those instead of ours"
                 yield cause, "If they fail, install DeepSpeed again without DS_BUILD_*."
 
-    def capture(self, installation: Installation, request: "BuildRequest", cuda: "Version") -> "Capture":
+    def capture(self, installation: Installation, request: BuildRequest, cuda: Version) -> Capture:
         from .recipes import capture
 
         return capture(installation, request, cuda)
 
-    def reference_check(self, identity: "Identity") -> ReferenceCheck:
+    def reference_check(self, identity: Identity) -> ReferenceCheck:
         from .checks import reference_check
 
         return reference_check(self.root, identity)

@@ -1,5 +1,7 @@
 """Which op one of DeepSpeed's builder objects stands for, inside a running job."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from ...model.selection import OpRequest

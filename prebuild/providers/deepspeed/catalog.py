@@ -4,6 +4,8 @@ Asking DeepSpeed takes an import of torch, which `status` and a prolog have no t
 ask, and the version matrix checks that both agree.
 """
 
+from __future__ import annotations
+
 import re
 from pathlib import Path
 
@@ -38,7 +40,7 @@ def available_ops(root: Path, release: str, accelerator: str) -> list[str]:
     # Each accelerator names the classes that it takes from the other's folder; cpu names all that it has.
     named = _text(root / f"accelerator/{accelerator}_accelerator.py")
     own = general if accelerator == "cuda" else {}
-    classes = {name: op for name, op in (general | host).items() if re.search(rf"\b{name}\b", named)} | own
+    classes = {**{name: op for name, op in {**general, **host}.items() if re.search(rf"\b{name}\b", named)}, **own}
     return sorted(set(classes.values()) - {releases.PLACEHOLDER_OP})
 
 

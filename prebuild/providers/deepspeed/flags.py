@@ -1,5 +1,7 @@
 """We make these changes to the flags of DeepSpeed's JIT build, each for the reason that is given with it."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable, Sequence
 

@@ -3,15 +3,17 @@
 `jit_load` is the seam: it comes after a subclass's `load` and before the checks for ninja and nvcc.
 """
 
+from __future__ import annotations
+
 import functools
 import os
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
+from typing import Any, Callable
 
 from ...errors import DsprebuildError, only_our_errors
 from ...messages import say

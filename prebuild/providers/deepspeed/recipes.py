@@ -5,6 +5,8 @@ Paths in a recipe start with a root's name (`deepspeed/`, `torch/`, `python`, `s
 quote in a user's path reaches a compiler.
 """
 
+from __future__ import annotations
+
 import os
 import posixpath
 import re
@@ -13,6 +15,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ...backports import removeprefix, zip_strict
 from ...errors import BuildError, UsageError
 from ...model import cpu
 from ...model.recipe import Capture, Curable, Recipe
@@ -58,9 +61,11 @@ def capture(installation: Installation, request: BuildRequest, cuda: Version) ->
             fix="Upgrade dsprebuild, or use an earlier DeepSpeed.",
         )
     roots = {"deepspeed": installation.provider.root, **roots_of(installation)}
-    reader = _Reader(installation.provider.root, {name: str(path) for name, path in roots.items()} | answer["roots"])
+    reader = _Reader(
+        installation.provider.root, {**{name: str(path) for name, path in roots.items()}, **answer["roots"]}
+    )
     recipes = {
-        op: {target: reader.read(op, found, target) for target, found in zip(targets, captures, strict=True)}
+        op: {target: reader.read(op, found, target) for target, found in zip_strict(targets, captures)}
         for op, captures in answer["recipes"].items()
         if op != releases.PLACEHOLDER_OP
     }
@@ -125,7 +130,7 @@ class _Reader:
         return [word for fragment in fragments for word in shlex.split(self._named(fragment))]
 
     def _inside(self, path: str) -> str:
-        return posixpath.normpath(self._named(path)).removeprefix("deepspeed/")
+        return removeprefix(posixpath.normpath(self._named(path)), "deepspeed/")
 
 
 def _plain(message: str) -> str:

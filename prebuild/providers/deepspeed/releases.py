@@ -1,5 +1,7 @@
 """This module lists every way in which we treat one DeepSpeed release differently from another."""
 
+from __future__ import annotations
+
 from ...errors import UsageError
 from ...model.gpu import Arch
 from ...model.words import parse_version

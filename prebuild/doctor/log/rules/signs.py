@@ -1,5 +1,7 @@
 """Lines that are no failure, and tell which op, which GPU or which code was involved."""
 
+from __future__ import annotations
+
 from ..rule import sign
 
 

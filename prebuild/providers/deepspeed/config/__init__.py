@@ -3,6 +3,8 @@
 A file that is not understood is refused, because "needs no op" would let the job fail later.
 """
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator
 from pathlib import Path

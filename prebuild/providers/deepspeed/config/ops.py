@@ -3,6 +3,8 @@
 A launcher such as `accelerate` fills in each "auto" later, so it counts as every value that it might become.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from functools import partial
 from typing import Any

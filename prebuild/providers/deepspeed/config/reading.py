@@ -1,5 +1,7 @@
 """Reads a configuration's text as Hjson or as YAML, within limits that keep any file from stalling a command."""
 
+from __future__ import annotations
+
 import base64
 import os
 from contextlib import suppress

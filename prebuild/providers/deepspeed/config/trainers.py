@@ -1,14 +1,15 @@
 """How each trainer's file says what DeepSpeed does. A reader returns None for a table of another kind."""
 
+from __future__ import annotations
+
 import re
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Callable, Dict, Union
 
 from .ops import AUTO, value_at
 
-Table = dict[str, Any]
+Table = Dict[str, Any]
 # A trainer either names the file of a DeepSpeed configuration, or gives what amounts to one.
-Reader = Callable[[Table], str | Table | None]
+Reader = Callable[[Table], Union[str, Table, None]]
 
 _LIGHTNING_PRESET = re.compile(r"deepspeed(?:_stage_[123](?P<offload>_offload(?P<nvme>_nvme)?)?)?")
 _OPTIMIZER_CLASSES = {
@@ -100,7 +101,7 @@ def in_neox_spelling(table: Table) -> Table | None:
         "train_micro_batch_size_per_gpu",
     }
     extra = table.get("deepspeed_extra_args")
-    return table | (extra if isinstance(extra, dict) else {}) if is_neox else None
+    return {**table, **(extra if isinstance(extra, dict) else {})} if is_neox else None
 
 
 def ops_of_neox_optimizer(table: Table) -> set[str] | None:

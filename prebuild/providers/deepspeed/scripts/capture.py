@@ -4,6 +4,8 @@ It runs the real `jit_load` with the hardware pretended, and stops torch as it i
 file. Builders write to the environment, so each op and target gets a process of its own.
 """
 
+from __future__ import annotations
+
 import importlib.util
 import inspect
 import json
@@ -14,10 +16,10 @@ import types
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Dict
 
 BUILDERS = "deepspeed.ops.op_builder"
-Json = dict[str, Any]
+Json = Dict[str, Any]
 
 
 class Captured(BaseException):
@@ -155,7 +157,7 @@ def capture(base: Any, kind: Any) -> Json:
         folder = os.path.dirname(base.__file__)
         return {
             **{key: captured.args[0][key] or [] for key in ("sources", "cflags", "cuda_cflags", "ldflags")},
-            "builder": f"{kind.__module__.removeprefix(BUILDERS + '.')}.{kind.__qualname__}",
+            "builder": f"{kind.__module__.replace(BUILDERS + '.', '', 1)}.{kind.__qualname__}",
             "builder_files": sorted(file for file in files if file.startswith(folder)),
             "loads_first": first,
             "with_cuda": bool(captured.args[0].get("with_cuda")),

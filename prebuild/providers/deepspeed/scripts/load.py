@@ -6,9 +6,9 @@ import os
 import runpy
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Dict
 
-Json = dict[str, Any]
+Json = Dict[str, Any]
 
 
 def load_all(request: Json) -> Json:

@@ -1,9 +1,11 @@
 """This script runs DeepSpeed's optimizers and `async_io` against plain torch. The builder's check calls `run`."""
 
+from __future__ import annotations
+
 import os
 import tempfile
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Callable
 
 import torch
 
@@ -106,7 +108,7 @@ def compare(step: Step, reference: Step, dtype: Any, device: str, first: int) ->
         expected = [tensor.double() for tensor in (p, g, m, v)]
         reference(number, *expected)
         step(number, p, g, m, v)
-        for found, wanted in zip((p, m, v), (expected[0], *expected[2:]), strict=True):
+        for found, wanted in zip((p, m, v), (expected[0], *expected[2:])):
             if not torch.allclose(found.double(), wanted, rtol=tolerance, atol=tolerance / 10):
                 worst = (found.double() - wanted).abs().max().item()
                 raise AssertionError(f"in {dtype} it differs from the reference by up to {worst:.3g}")
