@@ -21,6 +21,9 @@ _PINS = "linked-packages.txt"
 ENVIRONMENTS = {
     "cpu": ("3.11", ["torch==2.13.0", "deepspeed==0.20.3", "numpy"]),
     "cu117": ("3.10", ["torch==2.0.1", "deepspeed==0.9.2", "numpy<2", "pydantic<2", "setuptools<70"]),
+    "py38": ("3.8", ["torch==2.0.1", "deepspeed==0.10.3", "numpy<2", "pydantic<2"]),
+    "torch112": ("3.10", ["torch==1.12.1", "deepspeed==0.9.2", "numpy<2", "pydantic<2", "setuptools<70"]),
+    "torch113": ("3.10", ["torch==1.13.1", "deepspeed==0.9.5", "numpy<2", "pydantic<2", "setuptools<70"]),
     "cu124": ("3.10", ["torch==2.5.1", "deepspeed==0.15.4", "numpy<2"]),
     "cu130": ("3.11", ["torch==2.14.1", "deepspeed==0.20.3", "numpy"]),
     "cu132": ("3.15", ["torch==2.16.0", "deepspeed==0.20.3", "numpy"]),
