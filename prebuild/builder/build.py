@@ -214,8 +214,9 @@ class Builder:
         file = Path(shutil.copy(binary, folder))
         companions = []
         for library in dependencies.travelling:
-            companions.append(Path(shutil.copy(library, folder / read_binary(library).soname)))
-            add_licence(library, folder)
+            if (soname := read_binary(library).soname) in read_binary(file).needed:  # A recipe may link more.
+                companions.append(Path(shutil.copy(library, folder / soname)))
+                add_licence(library, folder)
         toolkit = toolchain.toolkit if build.recipe.nvcc_flags else None
         nvcc, is_managed = toolkit.version if toolkit else (), toolchain.compiler.is_managed
         try:

@@ -118,7 +118,7 @@ class Installation(NamedTuple):
             )
         abi = re.fullmatch(r"\.cpython-(3\d\d+[dt]*)-(\w+)-linux-gnu\.so", found["suffix"])
         if not abi:
-            raise UsageError(f"{python} is not CPython 3.10 or newer on Linux with glibc.", fix="Use one that is.")
+            raise UsageError(f"{python} is not CPython 3.8 or newer on Linux with glibc.", fix="Use one that is.")
         torch = Path(found["torch"])
         try:
             versions = assignments_in(torch / "version.py")

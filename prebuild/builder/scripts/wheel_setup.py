@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -36,4 +37,5 @@ def main(tag: tuple[str, str, str], metadata: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
+    os.umask(0o022)  # A wheel records the modes of its files.
     main(**json.loads(Path("wheel.json").read_text()))
