@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ..errors import BuildError
 from ..formats import v1
-from ..model.manifest import MANIFEST_FILE, Artifact
+from ..model.manifest import DEEPSPEED, MANIFEST_FILE, Artifact
 
 # `build` is imported from where it is installed, because a project on PYTHONPATH may have a `build.py` too.
 sys.path.insert(0, str(distribution("build").locate_file("")))
@@ -32,13 +32,14 @@ def pack_artifact(artifact: Artifact, folder: Path, destination: Path) -> Path:
     """Pack a wheel that requires nothing, so that installing it cannot change torch or bring another package."""
     contents = {name: (folder / name).read_bytes() for name in artifact.manifest.files}
     contents[MANIFEST_FILE] = artifact.dump()
+    owner = "DeepSpeed's " if artifact.environment.provider == DEEPSPEED else ""
     metadata = {
-        "name": v1.project_name(artifact.signed),
+        "name": artifact.project,
         "version": v1.project_version(artifact.id),
-        "description": f"DeepSpeed's {artifact}, for {artifact.environment}",
+        "description": f"{owner}{artifact}, for {artifact.environment}",
     }
-    files = {f"{v1.folder_in_wheel(artifact.op, artifact.id)}/{name}": data for name, data in contents.items()}
-    files[v1.marker_in_wheel(artifact.id)] = b""
+    files = {f"{artifact.folder_in_wheel}/{name}": data for name, data in contents.items()}
+    files[artifact.marker_in_wheel] = b""
     return pack(files, v1.wheel_tag(artifact.signed), metadata, destination)
 
 
@@ -65,4 +66,4 @@ def pack(
 
 def _run_backend(cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None) -> None:
     variables = {**os.environ, **(extra_environ or {}), "SOURCE_DATE_EPOCH": _EARLIEST_ZIP_TIME}
-    subprocess.check_output(cmd, cwd=cwd, env=variables, stderr=subprocess.STDOUT, errors="replace", umask=0o022)
+    subprocess.check_output(cmd, cwd=cwd, env=variables, stderr=subprocess.STDOUT, errors="replace")

@@ -30,7 +30,7 @@ def read_record(storage: Storage, path: str) -> Record | None:
     if (data := storage.read(path)) is None:
         return None
     try:
-        with document.reading(data, storage.describe(path)) as fields:
+        with document.reading(data, storage.describe(path), layout.format_at(path)) as fields:
             record = Record.parse(fields)
     except CorruptError:
         if not _is_intact(data, layout.id_of(path)):
@@ -105,8 +105,8 @@ class OpIndexer:
         # Listing folders is slow in a large cache, so it is done only where a list lacks the name.
         if op not in stored_names(self._storage, environment):
             refresh_names(self._storage, environment)
-        if environment not in stored_names(self._storage):
-            refresh_names(self._storage)
+        if environment not in _stored_list(self._storage, layout.environments_index(environment)):
+            refresh_environments(self._storage, layout.root_of(environment))
         return index
 
     def unlist(self, ids: Collection[str], projects: Iterable[str]) -> None:
@@ -193,13 +193,28 @@ def refresh_hook(storage: Storage) -> None:
 
 def derive_names(storage: Storage, environment: str = "", *, top: str = layout.MANIFESTS) -> list[str]:
     """Return the ops of an environment that have a folder under `top` or, given none, the environments that do."""
-    folders = storage.folders(f"{top}{environment}/" if environment else top)
+    if environment:
+        return _folders(storage, f"{layout.root_of(environment)}{top}{environment}/")
+    return [key for root in layout.ROOTS for key in derive_environments(storage, root, top)]
+
+
+def derive_environments(storage: Storage, root: str, top: str = layout.MANIFESTS) -> list[str]:
+    """Return the environments of one format."""
+    return [key for key in _folders(storage, root + top) if layout.root_of(key) == root]
+
+
+def _folders(storage: Storage, path: str) -> list[str]:
+    folders = storage.folders(path)
     return [name for name in folders if re.fullmatch(layout.NAME_PATTERN, name)]  # A file server may add `.snapshot`.
 
 
 def stored_names(storage: Storage, environment: str = "") -> set[str]:
-    """Return the names on an environment's list of ops, or on the list of environments."""
-    path = layout.ops_index(environment) if environment else layout.ENVIRONMENTS_INDEX
+    """Return the names on an environment's list of ops, or on the lists of environments."""
+    paths = [layout.ops_index(environment)] if environment else layout.in_every_root(layout.ENVIRONMENTS_INDEX)
+    return {name for path in paths for name in _stored_list(storage, path)}
+
+
+def _stored_list(storage: Storage, path: str) -> set[str]:
     return _names_in(read_derived(storage, path), storage.describe(path))
 
 
@@ -210,13 +225,27 @@ def _names_in(data: bytes | None, origin: str) -> set[str]:
 
 
 def refresh_names(storage: Storage, environment: str = "", without: Collection[str] = ()) -> set[str]:
-    """Put every name that has manifests on that list, and drop those in `without` that have none."""
-    path = layout.ops_index(environment) if environment else layout.ENVIRONMENTS_INDEX
+    """Put every op that has manifests on the environment's list, and drop those in `without` that have none.
+
+    Given no environment, this does the same for format 1's list of environments.
+    """
+    if not environment:
+        return refresh_environments(storage, "", without)
+    return _refresh_list(storage, layout.ops_index(environment), partial(derive_names, storage, environment), without)
+
+
+def refresh_environments(storage: Storage, root: str, without: Collection[str] = ()) -> set[str]:
+    """Do for one format's list of environments what `refresh_names` does for a list of ops."""
+    present = partial(derive_environments, storage, root)
+    return _refresh_list(storage, root + layout.ENVIRONMENTS_INDEX, present, without)
+
+
+def _refresh_list(storage: Storage, path: str, present: Callable[[], list[str]], without: Collection[str]) -> set[str]:
     names: set[str] = set()
 
     def derive(current: bytes | None) -> bytes:
         nonlocal names
-        names = _names_in(current, storage.describe(path)).difference(without).union(derive_names(storage, environment))
+        names = _names_in(current, storage.describe(path)).difference(without).union(present())
         return dump_names(names)
 
     _settle(storage, path, derive)
@@ -225,7 +254,9 @@ def refresh_names(storage: Storage, environment: str = "", without: Collection[s
 
 def unlist_environment(storage: Storage, environment: str, ops: Collection[str] = ()) -> None:
     """Drop those of these ops that have no manifests, and the environment if that leaves none."""
-    if not refresh_names(storage, environment, ops) and environment not in refresh_names(storage, "", [environment]):
+    if refresh_names(storage, environment, ops):
+        return
+    if environment not in refresh_environments(storage, layout.root_of(environment), [environment]):
         storage.delete(layout.ops_index(environment))
 
 

@@ -1,16 +1,23 @@
-"""Name every path in a cache. docs/cache-format.md describes what each file holds."""
+"""Name every path in a cache. docs/cache-format.md describes what each file holds.
+
+Each format has its wheels, manifests and indexes under a root of its own. An environment's key and a wheel's name
+tell which root is theirs. The marker, the pages, dsprebuild's own wheels and work in progress are shared.
+"""
 
 from __future__ import annotations
 
 import re
 
 from ..backports import removeprefix, removesuffix
-from ..formats import v1
+from ..formats import v1, v2
 from ..model.manifest import Artifact
 from ..model.wheel import Record, Wheel
 
 MARKER = "dsprebuild.json"
 NAME_PATTERN = r"\w[\w.-]*"  # of an environment's or an op's folder
+
+ROOTS = ("", v2.CACHE_FOLDER)
+ROOT_PATTERN = f"(?:{v2.CACHE_FOLDER})?"
 
 # These files are published once, and never change.
 WHEELS = "wheels/"
@@ -18,7 +25,7 @@ MANIFESTS = "manifests/"
 HOOKS = "hook/"
 REVOKED_SUFFIX = ".revoked.json"
 METADATA_SUFFIX = ".metadata"
-WHEEL_PATTERN = rf"{WHEELS}[0-9a-f]{{16}}/{v1.WHEEL_PATTERN}"
+WHEEL_PATTERN = rf"{ROOT_PATTERN}{WHEELS}[0-9a-f]{{16}}/{v1.WHEEL_PATTERN}"
 
 # These files are derived from the published ones.
 INDEXES = "index/"
@@ -31,9 +38,24 @@ PENDING = "pending/"
 BUILDS = "builds/"
 
 
+def root_of(environment: str) -> str:
+    return v2.CACHE_FOLDER if environment.startswith(v2.KEY_PREFIX) else ""
+
+
+def in_every_root(path: str) -> list[str]:
+    """Return the paths that one of the names above has in each format."""
+    return [root + path for root in ROOTS]
+
+
+def format_at(path: str) -> int:
+    """Return the format that a record has at this path."""
+    return v2.FORMAT if path.startswith(v2.CACHE_FOLDER) else v1.FORMAT
+
+
 def wheel_folder(file: Wheel) -> str:
     """A wheel lies under its digest, so two publishers can never disagree about the bytes at a path."""
-    return f"{WHEELS}{file.content.sha256[:16]}/"
+    root = v2.CACHE_FOLDER if file.filename.startswith(f"{v2.PROJECT_PREFIX}_") else ""
+    return f"{root}{WHEELS}{file.content.sha256[:16]}/"
 
 
 def wheel(file: Wheel) -> str:
@@ -44,9 +66,9 @@ def wheel_metadata(file: Wheel) -> str:
     return wheel(file) + METADATA_SUFFIX
 
 
-def manifests(*place: str) -> str:
+def manifests(environment: str, *op: str) -> str:
     """Return the folder of an environment, or of one of its ops."""
-    return MANIFESTS + "".join(f"{name}/" for name in place)
+    return root_of(environment) + MANIFESTS + "".join(f"{name}/" for name in (environment, *op))
 
 
 def manifest(artifact: Artifact) -> str:
@@ -64,7 +86,7 @@ def revoked_by(revocation: str) -> str:
 
 def place_of(path: str) -> tuple[str, str]:
     """Return the environment and the op in the path of a manifest or a revocation."""
-    environment, _, rest = removeprefix(path, MANIFESTS).partition("/")
+    environment, _, rest = path.partition(MANIFESTS)[2].partition("/")
     return environment, rest.partition("/")[0]
 
 
@@ -90,24 +112,30 @@ def is_document(path: str) -> bool:
 def indexes_of(record: Record) -> list[str]:
     """Return the derived files that change when this artifact comes or goes."""
     environment, op = record.artifact.environment.key, record.artifact.op
-    return [op_index(environment, op), page(record.wheel.project), ops_index(environment), ENVIRONMENTS_INDEX]
+    lists = [ops_index(environment), environments_index(environment)]
+    return [op_index(environment, op), page(record.wheel.project), *lists]
 
 
 def hook(file: Wheel) -> str:
     return f"{HOOKS}{file.version}.json"
 
 
+def environments_index(environment: str) -> str:
+    """Return the list that names this environment."""
+    return root_of(environment) + ENVIRONMENTS_INDEX
+
+
 def ops_index(environment: str) -> str:
-    return f"{INDEXES}{environment}/ops.json"
+    return f"{root_of(environment)}{INDEXES}{environment}/ops.json"
 
 
 def op_index(environment: str, op: str) -> str:
-    return f"{INDEXES}{environment}/ops/{op}.json"
+    return f"{root_of(environment)}{INDEXES}{environment}/ops/{op}.json"
 
 
 def place_of_index(path: str) -> tuple[str, str] | None:
     """Return the environment and the op, if this is the path of an op's index."""
-    found = re.fullmatch(rf"{INDEXES}({NAME_PATTERN})/ops/({NAME_PATTERN})\.json", path)
+    found = re.fullmatch(rf"{ROOT_PATTERN}{INDEXES}({NAME_PATTERN})/ops/({NAME_PATTERN})\.json", path)
     return (found[1], found[2]) if found else None
 
 

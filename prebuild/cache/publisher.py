@@ -14,7 +14,7 @@ from ..model import document
 from ..model.wheel import HOOK_PROJECT, Record, Wheel
 from . import layout
 from .contents import content_of, wheel_metadata
-from .indexer import OpIndexer, read_derived, read_record, refresh_hook, refresh_names
+from .indexer import OpIndexer, read_derived, read_record, refresh_environments, refresh_hook, refresh_names
 from .marks import Adding, Mark, read_marks
 from .reader import Cache
 from .storage.base import Payload, Storage
@@ -107,7 +107,7 @@ class Publisher:
                         self.reindex(record)
                         # On a store that ignores conditions, its last write may have dropped the names of others.
                         refresh_names(storage, record.artifact.environment.key)
-                        refresh_names(storage)
+                        refresh_environments(storage, layout.root_of(record.artifact.environment.key))
 
     @contextmanager
     def _turn(self, name: str, updates: list[str], path: str, reindex: Callable[[], None]) -> Iterator[Adding | None]:

@@ -27,13 +27,16 @@ def dump(**fields: object) -> bytes:
 
 
 @contextmanager
-def reading(data: bytes, origin: object) -> Iterator[Document]:
-    """Parse a stored document. A missing or mistyped field met inside the block counts as corruption."""
+def reading(data: bytes, origin: object, newest: int = FORMAT) -> Iterator[Document]:
+    """Parse a stored document. A missing or mistyped field met inside the block counts as corruption.
+
+    `newest` is the latest format that this release knows for the document's place.
+    """
     try:
         document = json.loads(data)
-        if typed(document["format"], int) > FORMAT:
+        if typed(document["format"], int) > newest:
             raise NewerFormatError(
-                f"{origin} has format {document['format']}, and this dsprebuild reads up to {FORMAT}.",
+                f"{origin} has format {document['format']}, and this dsprebuild reads up to {newest}.",
                 fix="Upgrade dsprebuild.",
             )
         yield document

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ..backports import removeprefix
-from ..formats import v1
+from ..formats import v1, v2
 from ..formats.v1 import FILE_PATTERN, OP_PATTERN
 from ..formats.v1 import MANIFEST_FILE as MANIFEST_FILE
 from ..formats.v1 import SHA256_PATTERN as SHA256_PATTERN
@@ -17,11 +17,27 @@ from .gpu import Arch, format_archs
 from .words import Version, dotted, parse_version
 
 KNOWN_DEFECT = "known defect: "
+EMULATED = "under emulation"  # a check that says how the others were made
+DEEPSPEED = "deepspeed"  # the one provider of format 1
 MAX_ARTIFACT_BYTES = 2**30
 
 
+def format_of(key: str) -> int:
+    """Return the format of the artifacts that are kept under an environment's key."""
+    return v2.FORMAT if key.startswith(v2.KEY_PREFIX) else v1.FORMAT
+
+
+def provider_of(key: str) -> str:
+    return key.split("-")[1] if key.startswith(v2.KEY_PREFIX) else DEEPSPEED
+
+
+def installed_folders(provider: str) -> list[str]:
+    """Return the folders of site-packages into which wheels put a provider's ops."""
+    return [*[v1.INSTALLED_FOLDER] * (provider == DEEPSPEED), f"{v2.INSTALLED_FOLDER}/{provider}"]
+
+
 class Environment(NamedTuple):
-    """The part of the identity that all ops of one Python environment share."""
+    """The part of the identity that all of a provider's ops in one Python environment share."""
 
     python: str  # the ABI tag, such as cp311
     machine: str
@@ -29,6 +45,12 @@ class Environment(NamedTuple):
     cuda: str  # empty for a CPU-only torch
     cxx11_abi: bool
     torch_build: str  # a digest of the build IDs of torch's libraries
+    provider: str = DEEPSPEED
+
+    @property
+    def format(self) -> int:
+        """Format 1 has DeepSpeed's ops for x86-64, so that every release finds them. Format 2 has all others."""
+        return v1.FORMAT if (self.provider, self.machine) == (DEEPSPEED, "x86_64") else v2.FORMAT
 
     @property
     def key(self) -> str:
@@ -36,27 +58,32 @@ class Environment(NamedTuple):
         return _key_of(self)
 
     def to_json(self) -> Document:
-        return v1.fields_of(self, v1.ENVIRONMENT_FIELDS)
+        return v1.fields_of(self, v1.ENVIRONMENT_FIELDS if self.format == v1.FORMAT else v2.ENVIRONMENT_FIELDS)
 
     def __str__(self) -> str:
         return f"torch {self.torch} on {self.python}"
 
     @classmethod
-    def parse(cls, fields: Document) -> Environment:
-        return cls(
+    def parse(cls, fields: Document, format: int = v1.FORMAT) -> Environment:
+        environment = cls(
             python=matching(fields["python"], r"[a-z0-9]{1,20}"),
             machine=matching(fields["machine"], r"[a-z0-9_]{1,20}"),
             torch=printable(fields["torch"]),
             cuda=printable(fields["cuda"]),
             cxx11_abi=typed(fields["cxx11_abi"], bool),
             torch_build=printable(fields["torch_build"]),
+            provider=DEEPSPEED if format == v1.FORMAT else matching(fields["provider"], v2.PROVIDER_PATTERN),
         )
+        if environment.format != format:
+            raise ValueError(f"format {format} has no ops of {environment.provider} for {environment.machine}")
+        return environment
 
 
 @lru_cache(maxsize=256)
 def _key_of(environment: Environment) -> str:
     """A listing asks for the same key thousands of times, and each time would cost a digest."""
-    return v1.environment_key(environment.to_json())
+    key_of = v1.environment_key if environment.format == v1.FORMAT else v2.environment_key
+    return key_of(environment.to_json())
 
 
 class Identity(NamedTuple):
@@ -66,23 +93,23 @@ class Identity(NamedTuple):
     accelerator: str
     builder: str  # its module below op_builder, and its class
     environment: Environment
-    inputs: dict[str, str]  # SHA-256 of each source, header and builder file, by its path in `deepspeed/`
+    inputs: dict[str, str]  # SHA-256 of each source, header and builder file, by its path in the provider's root
 
     def to_json(self) -> Document:
         return {**v1.fields_of(self, v1.IDENTITY_FIELDS), "environment": self.environment.to_json()}
 
     @classmethod
-    def parse(cls, fields: Document) -> Identity:
+    def parse(cls, fields: Document, format: int = v1.FORMAT) -> Identity:
         inputs = {
             matching(path, r"(\w[\w.+-]*/)*\w[\w.+-]*"): typed(digest, str) for path, digest in fields["inputs"].items()
         }
-        if not inputs:
+        if not inputs and format == v1.FORMAT:  # In format 2, an op's name may be the digest of its sources.
             raise ValueError("no inputs")
         return cls(
             op=matching(fields["op"], OP_PATTERN),
             accelerator=matching(fields["accelerator"], r"[a-z]{1,20}"),
             builder=printable(fields["builder"]),
-            environment=Environment.parse(fields["environment"]),
+            environment=Environment.parse(fields["environment"], format),
             inputs=inputs,
         )
 
@@ -146,7 +173,7 @@ def describe_hardware(archs: tuple[Arch, ...], cpu_level: int | None) -> str:
 class Provenance(NamedTuple):
     """Recorded. A node never compares it with itself."""
 
-    deepspeed: str
+    deepspeed: str  # the version of the provider's package, which format 2 stores as `version`
     recipe: str  # a digest of sources and flags: equal recipes give interchangeable binaries
     compiler: str
     nvcc: str
@@ -160,14 +187,15 @@ class Provenance(NamedTuple):
         """The most that was shown to work."""
         ran = [removeprefix(check, "ran ") for check in self.checks if check.startswith("ran ")]
         defects = [check for check in self.checks if check.startswith(KNOWN_DEFECT)]
+        how = f" {EMULATED}" * (EMULATED in self.checks)
         if ran:
-            return f"ran {', '.join(ran)}"
-        return "; ".join(["loaded, not run" if "loaded" in self.checks else "not loaded", *defects])
+            return f"ran {', '.join(ran)}{how}"
+        return "; ".join([f"loaded{how}, not run" if "loaded" in self.checks else "not loaded", *defects])
 
     @classmethod
-    def parse(cls, fields: Document) -> Provenance:
+    def parse(cls, fields: Document, format: int = v1.FORMAT) -> Provenance:
         return cls(
-            deepspeed=printable(fields["deepspeed"]),
+            deepspeed=printable(fields["deepspeed" if format == v1.FORMAT else "version"]),
             recipe=printable(fields["recipe"]),
             compiler=printable(fields["compiler"]),
             nvcc=printable(fields["nvcc"]),
@@ -207,7 +235,12 @@ class Manifest(NamedTuple):
 
     def to_json(self) -> Document:
         provenance = v1.fields_of(self.provenance, v1.PROVENANCE_FIELDS)
+        stated = {}
+        if self.identity.environment.format == v2.FORMAT:
+            provenance["version"] = provenance.pop("deepspeed")
+            stated = {"format": v2.FORMAT}
         return {
+            **stated,
             "identity": self.identity.to_json(),
             "requirements": self.requirements.to_json(),
             "provenance": {**provenance, "checks": list(self.provenance.checks)},
@@ -217,10 +250,11 @@ class Manifest(NamedTuple):
 
     @classmethod
     def parse(cls, fields: Document) -> Manifest:
+        format = typed(fields.get("format", v1.FORMAT), int)
         manifest = cls(
-            Identity.parse(fields["identity"]),
+            Identity.parse(fields["identity"], format),
             Requirements.parse(fields["requirements"]),
-            Provenance.parse(fields["provenance"]),
+            Provenance.parse(fields["provenance"], format),
             {matching(name, FILE_PATTERN): Content.parse(file) for name, file in fields["files"].items()},
             tuple(matching(op, OP_PATTERN) for op in typed(fields["loads_first"], list)),
         )
@@ -250,7 +284,8 @@ class Artifact(NamedTuple):
         return cls(v1.artifact_id(signed, signatures), Manifest.parse(signed), signatures, signed)
 
     def to_json(self) -> Document:
-        return {"manifest": self.signed, "signatures": self.signatures}
+        stated = {} if self._is_first_format else {"format": v2.FORMAT}
+        return {**stated, "manifest": self.signed, "signatures": self.signatures}
 
     def dump(self) -> bytes:
         return dump(**self.to_json())
@@ -258,7 +293,29 @@ class Artifact(NamedTuple):
     @property
     def message(self) -> bytes:
         """The bytes that a signature covers."""
-        return v1.signed_bytes(self.signed)
+        return (v1.signed_bytes if self._is_first_format else v2.signed_bytes)(self.signed)
+
+    @property
+    def project(self) -> str:
+        return (v1.project_name if self._is_first_format else v2.project_name)(self.signed)
+
+    @property
+    def wheel_filename(self) -> str:
+        return (v1.wheel_filename if self._is_first_format else v2.wheel_filename)(self.signed, self.id)
+
+    @property
+    def folder_in_wheel(self) -> str:
+        if self._is_first_format:
+            return v1.folder_in_wheel(self.op, self.id)
+        return v2.folder_in_wheel(self.signed, self.id)
+
+    @property
+    def marker_in_wheel(self) -> str:
+        return (v1.marker_in_wheel if self._is_first_format else v2.marker_in_wheel)(self.id)
+
+    @property
+    def _is_first_format(self) -> bool:
+        return self.environment.format == v1.FORMAT
 
     @property
     def op(self) -> str:

@@ -61,6 +61,6 @@ class Record(NamedTuple):
     @classmethod
     def parse(cls, fields: Document) -> Record:
         record = cls(Artifact.parse(fields), Wheel.parse(fields["wheel"]))
-        if record.wheel.filename != v1.wheel_filename(record.artifact.signed, record.artifact.id):
+        if record.wheel.filename != record.artifact.wheel_filename:
             raise ValueError(f"the manifest is not that of {record.wheel.filename}")
         return record._replace(unknown=beyond({"format": fields.get("format"), **record.to_json()}, fields))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import CorruptError
-from ..model.wheel import INSTALLED_FOLDER
+from ..model.manifest import installed_folders
 from ..node.installation import Installation
 from ..store.revocations import revoked_ids
 from ..store.store import LocalArtifact, Store, artifacts_in, holds_any, names_in
@@ -19,10 +19,13 @@ class LocalOps:
     """One environment's ops on this node."""
 
     def __init__(self, installation: Installation, stores: list[Store], refused: Sequence[Store] = ()) -> None:
-        self._installed: list[Path] = [site / INSTALLED_FOLDER for site in installation.path]
+        environment = installation.environment
+        folder = installed_folders(environment.provider)[0 if environment.format == 1 else -1]
+        self._installed: list[Path] = [site / folder for site in installation.path]
+        self._format = environment.format
         self._stores = stores
         self._refused = refused
-        self._environment = installation.environment.key
+        self._environment = environment.key
 
     def names(self) -> set[str]:
         folders = [*self._installed, *(store.folder(self._environment) for store in self._stores)]
@@ -30,7 +33,7 @@ class LocalOps:
 
     def artifacts(self, op: str) -> list[LocalArtifact]:
         """Return the op's builds that are not revoked. While that can't be told, there are none."""
-        found = [each for folder in self._installed for each in artifacts_in(folder / op, INSTALLED_WHEEL)]
+        found = [each for top in self._installed for each in artifacts_in(top / op, INSTALLED_WHEEL, self._format)]
         found += [each for store in self._stores for each in store.artifacts(self._environment, op)]
         try:
             revoked = self.revoked(op) if found else ()

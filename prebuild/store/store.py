@@ -1,4 +1,4 @@
-"""Where a node keeps unpacked ops: `v1/ENVIRONMENT/OP/ID/`. An artifact's folder appears whole, by rename."""
+"""Where a node keeps unpacked ops: `vFORMAT/ENVIRONMENT/OP/ID/`. An artifact's folder appears whole, by rename."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..cache.contents import content_of, unpack
 from ..errors import CorruptError, DiskError, NewerFormatError
 from ..files import replacing
-from ..formats import v1
+from ..formats import v1, v2
 from ..model import document
-from ..model.manifest import MANIFEST_FILE, Artifact
+from ..model.manifest import MANIFEST_FILE, Artifact, format_of
 from ..model.wheel import Record
 
 if TYPE_CHECKING:
@@ -43,11 +43,11 @@ class LocalArtifact(NamedTuple):
             return False
 
 
-def artifacts_in(folder: Path, source: str) -> Iterator[LocalArtifact]:
+def artifacts_in(folder: Path, source: str, format: int = v1.FORMAT) -> Iterator[LocalArtifact]:
     """Yield the artifacts in one op's folder, of a store or of installed wheels."""
     for name in names_in(folder):
         file = folder / name / MANIFEST_FILE
-        with suppress(*_UNREADABLE), document.reading(file.read_bytes(), file) as fields:
+        with suppress(*_UNREADABLE), document.reading(file.read_bytes(), file, format) as fields:
             yield LocalArtifact(Artifact.parse(fields), folder / name, source)
 
 
@@ -70,13 +70,18 @@ class Store(NamedTuple):
 
     def folder(self, *names: str) -> Path:
         """Return the folder of an environment, or of one of its ops."""
-        return self.root.joinpath(v1.STORE_FOLDER, *names)
+        is_first_format = not names or format_of(names[0]) == v1.FORMAT
+        return self.root.joinpath(v1.STORE_FOLDER if is_first_format else v2.STORE_FOLDER, *names)
+
+    def environments(self) -> list[str]:
+        folders = [self.root / v1.STORE_FOLDER, self.root / v2.STORE_FOLDER]
+        return [key for folder in folders for key in names_in(folder) if self.folder(key).parent == folder]
 
     def artifacts(self, environment: str, op: str) -> Iterator[LocalArtifact]:
-        return artifacts_in(self.folder(environment, op), self.source)
+        return artifacts_in(self.folder(environment, op), self.source, format_of(environment))
 
     def everything(self) -> Iterator[LocalArtifact]:
-        for environment in names_in(self.folder()):
+        for environment in self.environments():
             for op in names_in(self.folder(environment)):
                 yield from self.artifacts(environment, op)
 
@@ -107,12 +112,13 @@ class Store(NamedTuple):
 
     def make_folder(self, *names: str) -> Path:
         """Folders are readable by all, since the mode of the store's root decides who may enter."""
+        last = self.folder(*names)
         with self.explaining():
-            for depth in range(len(names) + 1):
+            for folder in reversed([last, *last.parents][: len(names) + 1]):
                 with suppress(FileExistsError):
-                    self.folder(*names[:depth]).mkdir()
-                    self.folder(*names[:depth]).chmod(0o755)
-        return self.folder(*names)
+                    folder.mkdir()
+                    folder.chmod(0o755)
+        return last
 
     def note_file(self, topic: str, *names: str) -> Path:
         return self.folder(*names, f".{topic}.json")

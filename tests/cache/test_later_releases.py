@@ -79,8 +79,8 @@ def test_an_index_of_a_later_format_is_left_alone(cache, publish, command):
 
 def test_later_kinds_of_artifact_are_left_alone(cache, publish, command):
     publish(cache)
-    name = "wheels/0123456789abcdef/dsprebuild2_op-1+h0-py3-none-any.whl"
-    paths = [f"v2/{name}", f"v2/{INDEX}", "v2/manifests/a/b/c.json", "simple/dsprebuild2-op/index.html"]
+    name = "wheels/0123456789abcdef/dsprebuild3_op-1+h0-py3-none-any.whl"
+    paths = [f"v3/{name}", f"v3/{INDEX}", "v3/manifests/a/b/c.json", "simple/dsprebuild3-op/index.html"]
     for path in paths:
         cache.storage.write(path, b"later")
         os.utime(cache.storage.root / path, (0, 0))

@@ -55,8 +55,8 @@ def make_artifact(
 
 def make_wheel(folder, artifact, binary=b"binary", extra=None):
     """Returns the record and the wheel's file. `extra` adds or replaces members."""
-    name, version = v1.project_name(artifact.signed), v1.project_version(artifact.id)
-    inside, info = v1.folder_in_wheel(artifact.op, artifact.id), f"{name.replace('-', '_')}-{version}.dist-info"
+    name, version = artifact.project, v1.project_version(artifact.id)
+    inside, info = artifact.folder_in_wheel, f"{name.replace('-', '_')}-{version}.dist-info"
     tag = "-".join(v1.wheel_tag(artifact.signed))
     members = {
         f"{inside}/{artifact.manifest.binary}": binary,
@@ -65,7 +65,7 @@ def make_wheel(folder, artifact, binary=b"binary", extra=None):
         f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {tag}\n",
         f"{info}/RECORD": "",
     }
-    file = Path(folder, v1.wheel_filename(artifact.signed, artifact.id))
+    file = Path(folder, artifact.wheel_filename)
     file.parent.mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(file, "w") as archive:
         for member, data in (members | (extra or {})).items():
