@@ -56,6 +56,7 @@ def _isolate(patch, folder):
         "DSPREBUILD_STORE": folder / "store",
         "DSPREBUILD_SITE_STORE": folder / "site-store",
         "DSPREBUILD_BUILD_DIR": lab.BUILD_DIR,
+        "DSPREBUILD_CUDA_MIRROR": folder / "cuda-mirror",
         "XDG_CONFIG_HOME": folder / "config",
         "TORCH_EXTENSIONS_DIR": folder / "jit",
         "TRITON_CACHE_DIR": folder / "triton",

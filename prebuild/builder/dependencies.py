@@ -20,8 +20,10 @@ from ..node.installation import Installation
 from ..node.libraries import PACKAGED_LIBRARIES, Libraries, package_folders
 from .cuda_headers import CudaHeaders
 from .toolchain import Toolchain
-from .toolchain.conda import Conda, Unavailable
-from .toolchain.managed import for_cuda
+from .toolchain.conda import Conda
+from .toolchain.folders import Unavailable
+from .toolchain.managed import FIRST_CONDA_NVCC, for_cuda
+from .toolchain.nvidia import NvidiaArchives
 
 
 class Package(NamedTuple):
@@ -30,10 +32,12 @@ class Package(NamedTuple):
     conda: str  # the conda-forge package that has them, if one does
     fix: str
     travels: bool = False  # nodes often lack it, and it is small: a copy goes into the wheel
+    archive: str = ""  # the redistributable archive that has them for CUDA 11, if one does
 
 
 def _cuda_library(name: str, header: str) -> Package:
-    return Package(header, name, f"lib{name}-dev", f"install the CUDA toolkit's lib{name} development files")
+    fix = f"install the CUDA toolkit's lib{name} development files"
+    return Package(header, name, f"lib{name}-dev", fix, archive="" if name == "cufile" else f"lib{name}")
 
 
 # torch's CUDA headers include these, whatever the op does.
@@ -43,8 +47,10 @@ _INCLUDED_BY_TORCH = (
     _cuda_library("cusolver", "cusolverDn.h"),
 )
 # NVIDIA packages these apart from nvcc, so a toolkit may lack them.
-_RUNTIME = Package("cuda_runtime.h", "cudart", "", "install the CUDA toolkit's cudart development files")
-_CCCL = Package("thrust/complex.h", "", "", "install the CUDA toolkit's cuda-cccl package")
+_RUNTIME = Package(
+    "cuda_runtime.h", "cudart", "", "install the CUDA toolkit's cudart development files", archive="cuda_cudart"
+)
+_CCCL = Package("thrust/complex.h", "", "", "install the CUDA toolkit's cuda-cccl package", archive="cuda_cccl")
 _CUDA_PACKAGES = (
     _RUNTIME,
     _CCCL,
@@ -52,8 +58,16 @@ _CUDA_PACKAGES = (
     _cuda_library("curand", "curand.h"),
     _cuda_library("curand", "curand_kernel.h"),
     _cuda_library("cufile", "cufile.h"),
-    Package("", "cuda", "cuda-driver-dev_linux-64", "install the CUDA toolkit's stub of the driver"),
-    Package("cuda_profiler_api.h", "", "cuda-profiler-api", "install the CUDA toolkit's profiler API"),
+    Package(
+        "", "cuda", "cuda-driver-dev_linux-64", "install the CUDA toolkit's stub of the driver", archive="cuda_cudart"
+    ),
+    Package(
+        "cuda_profiler_api.h",
+        "",
+        "cuda-profiler-api",
+        "install the CUDA toolkit's profiler API",
+        archive="cuda_profiler_api",
+    ),
     Package("nccl.h", "nccl", "nccl", "install NCCL's development files"),
 )
 _CUTLASS = Package("cutlass/cutlass.h", "", "cutlass", "set CUTLASS_PATH to a checkout of CUTLASS 3.1 or newer")
@@ -80,6 +94,7 @@ class DependencyFinder:
         self._installation = installation
         self._toolchain = toolchain
         self._conda = conda
+        self._cuda = parse_version(installation.environment.cuda)[:2]
         self._libraries = Libraries(installation)
         self._cuda_headers = CudaHeaders(installation)
         self._stamp = cache(_stamp)
@@ -109,8 +124,14 @@ class DependencyFinder:
         stamped |= {toolkit.headers} if toolkit and recipe.uses_cuda else set()
         names = [name for name in recipe.libraries if name.partition("_")[0] not in _ALWAYS_THERE]
         libraries = {name: self._library(name, recipe) for name in names}
-        travelling = [libraries[item.library] for item in _PACKAGES if item.travels and item.library in libraries]
+        travelling = [file for name, file in libraries.items() if self._travels(name)]
         return Dependencies(tuple(folders), libraries, tuple(travelling), tuple(sorted(map(self._stamp, stamped))))
+
+    def _travels(self, name: str) -> bool:
+        """torch 1.x has cuRAND compiled in, so the library that an op links is on no node without a toolkit."""
+        if name == "curand" and parse_version(self._installation.environment.torch) < (2, 0):
+            return not package_folders(self._installation, "nvidia/curand/lib")
+        return any(item.travels for item in _PACKAGES if item.library == name)
 
     def _header_folder(self, package: Package) -> Path:
         for folder in chain(self._searched, self._search(package, "include")):
@@ -149,7 +170,10 @@ class DependencyFinder:
             yield from _named_by_variables(kind)
             prefix = self._installation.prefix
             yield from (prefix / "targets/x86_64-linux" / kind, prefix / kind)
-        if self._conda and package.conda:
+        if self._conda and package.archive and self._cuda < FIRST_CONDA_NVCC:
+            prefix = NvidiaArchives(self._conda.settings, self._installation).install(package.archive)
+            yield from (prefix / kind, prefix / kind / "stubs")
+        elif self._conda and package.conda:
             prefix = self._install(self._conda, package, kind)
             yield from (prefix / "targets/x86_64-linux" / kind, prefix / kind, *prefix.glob("targets/*/lib/stubs"))
 
@@ -158,7 +182,7 @@ class DependencyFinder:
         return not (package.travels and self._toolchain.compiler.is_managed)
 
     def _install(self, conda: Conda, package: Package, kind: str) -> Path:
-        cuda = parse_version(self._installation.environment.cuda)[:2]
+        cuda = self._cuda
         if package is _CUTLASS:
             major = 4 if cuda >= (13, 0) else 3
             return conda.install(f"cutlass-{major}", [f"cutlass {major}.*"], alone=True)

@@ -123,7 +123,7 @@ def describe(plan: FixPlan) -> Iterator[tuple[str, str]]:
         with_toolkit = request.accelerator == "cuda"
         yield "Compile", f"{', '.join(plan.to_build)}, with {chooser.forecast(with_toolkit=with_toolkit)}"
         if downloads := chooser.downloads(with_toolkit=with_toolkit):
-            tools = " and ".join(f"{name} (about {size(taken)} on disk)" for name, taken in downloads.items())
+            tools = " and ".join(f"{name} (about {size(taken)})" for name, taken in downloads.items())
             yield "Download", f"{tools} into {plan.settings.build_dir}, once"
         is_whole_set = set(plan.to_build).issuperset(installation.provider.default_ops(request.accelerator))
         hint = "; --from-config FILE builds only what it needs" if is_whole_set else ""

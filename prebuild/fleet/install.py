@@ -13,13 +13,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from ..builder.toolchain.folders import COMPLETE
 from ..cache.locks import best_effort_lock
 from ..errors import BuildError
 from ..messages import say
 from ..model.document import fingerprint
 from .file import FleetEnvironment
 
-_COMPLETE = ".dsprebuild-complete"
 _SECONDS = 3600
 _ABANDONED_SECONDS = 24 * 3600  # far longer than an install may take
 
@@ -31,7 +31,7 @@ def prefix_of(environment: FleetEnvironment, build_dir: Path) -> Path:
 
 
 def is_installed(prefix: Path) -> bool:
-    return (prefix / _COMPLETE).exists()
+    return (prefix / COMPLETE).exists()
 
 
 def install(environment: FleetEnvironment, prefix: Path) -> None:
@@ -69,7 +69,7 @@ def _make_environment(environment: FleetEnvironment, folder: Path) -> None:
 
 def _link(prefix: Path, folder: Path) -> None:
     """If two builds get here at once, the later link stands, and both folders stay whole."""
-    (folder / _COMPLETE).touch()
+    (folder / COMPLETE).touch()
     # Release 0.1.0 installs into `prefix` itself, and may have left half of that. rmtree never follows a link.
     shutil.rmtree(prefix, ignore_errors=True)
     link = folder / ".link"

@@ -8,9 +8,9 @@ from ..errors import UsageError
 from .target import ACCELERATORS
 from .words import Version, dotted, parse_version
 
-OLDEST_PYTHON = (3, 10)
-OLDEST_TORCH = (2, 0)
-OLDEST_MANAGED_CUDA = (12, 0)  # For an older CUDA, `build` cannot download an nvcc.
+OLDEST_PYTHON = (3, 8)
+OLDEST_TORCH = (1, 12)
+OLDEST_CUDA = (11, 0)
 
 # The last torch that was released for each old CUDA. It stands in for a version that a log does not show.
 _LAST_TORCH: dict[Version, str] = {
@@ -54,6 +54,12 @@ def why_unsupported(stack: Stack) -> UsageError | None:
             f"torch {stack.torch or 'here'} is CPU-only, so it has no use for GPU code.",
             fix="Leave out --arch and --accelerator, or give --python an environment with a CUDA torch.",
         )
+    if stack.accelerator == "cuda" and () < (stack.cuda or ()) < OLDEST_CUDA:
+        return UsageError(
+            f"This torch uses CUDA {dotted(stack.cuda or ())}, and dsprebuild builds GPU ops for CUDA 11 and newer.",
+            fix="Install torch's build for CUDA 11, such as 1.12.1+cu116 or 1.13.1. For jobs without GPUs, use "
+            "--accelerator cpu.",
+        )
     return None
 
 
@@ -63,8 +69,3 @@ def _foreign_part(stack: Stack) -> str:
     if stack.accelerator not in ("", *ACCELERATORS):
         return "ROCm" if stack.accelerator == "rocm" else f"the {stack.accelerator} accelerator"
     return "" if stack.machine == "x86_64" else stack.machine
-
-
-def needs_own_nvcc(stack: Stack) -> bool:
-    """Return whether the build host must have a CUDA toolkit, because `build` cannot download one for this torch."""
-    return stack.accelerator != "cpu" and () < (stack.cuda or ()) < OLDEST_MANAGED_CUDA

@@ -5,7 +5,8 @@ from dsprebuild.builder.capacity import default_jobs
 from dsprebuild.builder.compile import first_error
 from dsprebuild.builder.dependencies import DependencyFinder
 from dsprebuild.builder.toolchain import Toolchain, ToolchainChooser, rules
-from dsprebuild.builder.toolchain.conda import Conda, Unavailable
+from dsprebuild.builder.toolchain.conda import Conda
+from dsprebuild.builder.toolchain.folders import Unavailable
 from dsprebuild.builder.toolchain.tools import Compiler
 from dsprebuild.errors import BuildError
 from dsprebuild.model.gpu import parse_archs
@@ -79,7 +80,7 @@ def test_auto_takes_a_host_nvcc_that_suits(host, chooser):
         (None, "system", "12.4", "8.0", "CUDA_HOME has no bin/nvcc"),
         ("13.0", "system", "12.4", "8.0", "nvcc is 13.0"),
         ("12.4", "system", "12.8", "12.0", "nvcc is 12.4 but cannot build arch 12.0"),
-        ("12.4", "auto", "11.7", "8.0", "conda-forge has no nvcc 11"),
+        ("12.4", "system", "11.7", "8.0", "nvcc is 12.4"),
     ],
 )
 def test_an_nvcc_that_cannot_be_had_is_named(host, chooser, nvcc, mode, cuda, arch, message):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from dsprebuild.builder.support import check_request
 from dsprebuild.doctor.log import diagnose, render, to_json
-from dsprebuild.model.support import OLDEST_MANAGED_CUDA, OLDEST_PYTHON, OLDEST_TORCH, Stack
+from dsprebuild.model.support import OLDEST_PYTHON, OLDEST_TORCH, Stack
 from dsprebuild.model.words import dotted
 from dsprebuild.providers.deepspeed import DeepSpeed
 from support.artifacts import ENVIRONMENT, make_installation
@@ -51,6 +51,7 @@ def commands(diagnosis):
         ("PyTorch version: 1.8.1", f"to torch {dotted(OLDEST_TORCH)}"),
         (f"/torch_extensions/py3{OLDEST_PYTHON[1]}_cu111/", f"to torch {dotted(OLDEST_TORCH)}"),
         ("[Rank 0] DeepSpeed info: version=0.8.3, git-hash=unknown", "DeepSpeed 0.8.3 is too old. Upgrade"),
+        ("Setting ds_accelerator to cuda\ntorch 1.12.1+cu102", "torch's build for CUDA 11"),
         ("torch 2.5.1+cu124 on an NVIDIA B200", "Use a torch that was built with such a CUDA"),
     ],
 )
@@ -105,12 +106,6 @@ def test_the_stack_is_read_from_ds_report():
 )
 def test_the_request_has_hardware_that_this_torch_builds_for(lines, flags):
     assert of(*lines, NO_NINJA).request.command() == f"dsprebuild build --ops cpu_lion {flags}"
-
-
-@pytest.mark.parametrize("cuda", [(11, 8), (12, 1)])
-def test_it_says_when_the_build_host_needs_an_nvcc(cuda):
-    report = render(of(f"torch 2.2.0+cu{cuda[0]}{cuda[1]}", NO_NINJA))
-    assert (f"needs an nvcc {cuda[0]}" in report) == (cuda < OLDEST_MANAGED_CUDA)
 
 
 @pytest.mark.parametrize(

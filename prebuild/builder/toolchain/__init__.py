@@ -12,15 +12,17 @@ from ...model.gpu import why_cuda_cannot_build
 from ...model.request import BuildRequest
 from ...model.words import Version, dotted, parse_version
 from ...node.installation import Installation
-from . import rules
-from .conda import Conda, Unavailable
+from . import nvidia, rules
+from .conda import Conda
+from .folders import Unavailable
 from .managed import (
     COMPILER_BYTES,
-    FIRST_NVCC,
+    FIRST_CONDA_NVCC,
     TOOLKIT_BYTES,
     compiler_name,
     managed_compiler,
     managed_toolkit,
+    toolkit_in,
     toolkit_name,
 )
 from .tools import Compiler, Toolkit, has_headers, host_compilers, host_toolkits
@@ -40,12 +42,15 @@ class ToolchainChooser:
         self._conda = conda
         self._torch = parse_version(installation.environment.torch)
         self._cuda = parse_version(installation.environment.cuda)[:2]
-        self._may_install_nvcc = self._cuda >= FIRST_NVCC and request.toolchain != "system"
+        self._may_install = request.toolchain != "system"
+        self._archives = nvidia.NvidiaArchives(conda.settings, installation) if self._cuda < FIRST_CONDA_NVCC else None
 
     @property
     def cuda_version(self) -> Version:
         """Return the version of the toolkit that will be used, without a download. Some recipes depend on it."""
-        return self._host_toolkit.version if self._host_toolkit else self._cuda
+        if self._host_toolkit:
+            return self._host_toolkit.version
+        return nvidia.CUDA if self._archives else self._cuda
 
     def forecast(self, *, with_toolkit: bool) -> str:
         """Name the tools that a build would use, or raise the error that it would raise. This downloads nothing."""
@@ -56,17 +61,19 @@ class ToolchainChooser:
         return ", ".join(str(tool) for tool in (compiler, toolkit) if tool)
 
     def downloads(self, *, with_toolkit: bool) -> dict[str, int]:
-        """Return the tools that a build would first install, each with the bytes that it takes on disk."""
+        """Return the tools that a build would first install, each with its rough size in bytes."""
         nvcc = self.cuda_version if with_toolkit else ()
         host, wanted = self._host_compiler(nvcc), {}
         if not (host and self._prefers(host, nvcc)):
             wanted[compiler_name(rules.managed_gcc(nvcc), rules.managed_glibc(self._torch))] = COMPILER_BYTES
         if with_toolkit and not self._toolkit_at_hand():
-            wanted[toolkit_name(self._cuda)] = TOOLKIT_BYTES
+            wanted.update(self._archives.downloads() if self._archives else {toolkit_name(self._cuda): TOOLKIT_BYTES})
         return {name: size for name, size in wanted.items() if not self._conda.has(name)}
 
     def toolkit(self) -> Toolkit:
-        return self._toolkit_at_hand() or managed_toolkit(self._conda, self._cuda)
+        if at_hand := self._toolkit_at_hand():
+            return at_hand
+        return toolkit_in(self._archives.toolkit()) if self._archives else managed_toolkit(self._conda, self._cuda)
 
     def compiler(self, toolkit: Toolkit | None) -> Compiler:
         nvcc = toolkit.version if toolkit else ()
@@ -83,15 +90,14 @@ class ToolchainChooser:
 
     def _toolkit_at_hand(self) -> Toolkit | None:
         """Return the host's toolkit, or None if we are to install one."""
-        if self._host_toolkit or self._may_install_nvcc:
+        if self._host_toolkit or self._may_install:
             return self._host_toolkit
         found = ", ".join(f"{toolkit.nvcc} {self._objection(toolkit)}" for toolkit in host_toolkits())
         looked = "CUDA_HOME has no bin/nvcc" if os.environ.get("CUDA_HOME") else "there is no nvcc"
-        other = ", or use --toolchain auto" if self._cuda >= FIRST_NVCC else " (conda-forge has no nvcc 11)"
         raise BuildError(
             f"torch was built with CUDA {dotted(self._cuda)}, so it needs an nvcc {self._cuda[0]}.x that knows "
             f"the archs, and {found or looked}.",
-            fix=f"Set CUDA_HOME to such a toolkit{other}.",
+            fix="Set CUDA_HOME to such a toolkit, or use --toolchain auto.",
         )
 
     def _host_compiler(self, nvcc: Version) -> Compiler | None:
@@ -115,10 +121,12 @@ class ToolchainChooser:
 
     @cached_property
     def _host_toolkit(self) -> Toolkit | None:
-        if self._request.accelerator != "cuda" or (self._request.toolchain == "managed" and self._may_install_nvcc):
+        # Many clusters mirror conda-forge and can't reach NVIDIA's archives, so any nvcc 11 here comes before those.
+        prefers_managed = self._may_install and not self._archives
+        if self._request.accelerator != "cuda" or (self._request.toolchain == "managed" and prefers_managed):
             return None
         # A whole toolkit that we install is better than an nvcc whose headers must be gathered.
-        found = [toolkit for toolkit in host_toolkits() if toolkit.has_runtime or not self._may_install_nvcc]
+        found = [toolkit for toolkit in host_toolkits() if toolkit.has_runtime or not prefers_managed]
         suitable = [toolkit for toolkit in found if not self._objection(toolkit)]
         return min(suitable, key=lambda toolkit: (not toolkit.has_runtime, toolkit.version != self._cuda), default=None)
 

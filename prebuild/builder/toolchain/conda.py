@@ -6,36 +6,26 @@ import asyncio
 import fcntl
 import re
 import shutil
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
+from typing import Any
 
-from ...cache.locks import best_effort_lock
-from ...errors import BuildError
-from ...messages import say
 from ...settings import Settings
 from ...settings.values import shown_channel
-from ..build_folder import mark_used, remove_older
+from .folders import INSTALL_SECONDS, ToolFolders, Unavailable
 
-COMPLETE = ".dsprebuild-complete"
 _SOLVE_SECONDS = 300
-_INSTALL_SECONDS = 3600
-_DRAFT_SECONDS = 86400  # An older draft was left by a run that was killed.
-
-
-class Unavailable(BuildError):
-    """The packages can't be had from the channel."""
 
 
 class Conda:
     def __init__(self, settings: Settings) -> None:
-        self._root = settings.build_dir / "toolchains"
-        self._drafts = self._root / ".drafts"
+        self.settings = settings
+        self._folders = ToolFolders(settings)
         self._channel = settings.conda_channel
-
-    def has(self, name: str) -> bool:
-        return (self._root / name / COMPLETE).exists()
+        self.has = self._folders.has
 
     def install(
         self,
@@ -46,30 +36,15 @@ class Conda:
     ) -> Path:
         """Return the folder `name`, which holds the first choice of packages that the channel has.
 
-        `alone` installs a choice's first package without its dependencies. `finish` runs on a draft of the
-        folder, which then appears by rename. So installs that the lock does not keep apart both succeed.
+        `alone` installs a choice's first package without its dependencies. `finish` runs on a draft of the folder.
         """
-        prefix = self._root / name
-        if self.has(name):
-            mark_used(prefix)
-            return prefix
-        self._drafts.mkdir(parents=True, exist_ok=True)
-        waiting = f"Waiting for another build to install {name}, for at most {_INSTALL_SECONDS // 60} minutes."
-        with best_effort_lock(self._root / f"{name}.lock", wait=_INSTALL_SECONDS, on_wait=lambda: say(waiting)):
-            if not self.has(name):
-                say(f"Installing {name} from {shown_channel(self._channel)} into {prefix}, once.")
-                remove_older(self._drafts, _DRAFT_SECONDS)
-                with TemporaryDirectory(dir=self._drafts) as scratch, TemporaryDirectory(
-                    dir=_if_it_takes_locks(self._drafts), prefix="dsprebuild-"
-                ) as downloads:
-                    with suppress(FileNotFoundError):  # 0.1.0 installs in place, and may have been killed.
-                        if prefix.exists() and not self.has(name):
-                            prefix.rename(Path(scratch, "unfinished"))
-                    draft = Path(scratch, "draft")
-                    self._install(name, draft, Path(downloads), choices, alone)
-                    finish(draft)
-                    _put_in_place(draft, prefix)
-        return prefix
+
+        def fill(draft: Path) -> None:
+            with TemporaryDirectory(dir=_if_it_takes_locks(self._folders.drafts), prefix="dsprebuild-") as downloads:
+                self._install(name, draft, Path(downloads), choices, alone)
+            finish(draft)
+
+        return self._folders.once(name, shown_channel(self._channel), fill)
 
     def _install(self, name: str, draft: Path, downloads: Path, choices: Sequence[Sequence[str]], alone: bool) -> None:
         import rattler
@@ -82,10 +57,11 @@ class Conda:
             solving = rattler.solve([self._channel], specs, gateway=gateway, virtual_packages=host)
             records = await asyncio.wait_for(solving, _SOLVE_SECONDS)
             wanted = [record for record in records if not alone or record.name.normalized == specs[0].split()[0]]
-            installing = rattler.install(
-                wanted, draft, downloads / "packages", show_progress=False, alternative_target_prefix=self._root / name
-            )
-            await asyncio.wait_for(installing, _INSTALL_SECONDS)
+            # The py-rattler for older Pythons lacks this option. The tools that builds use work without it.
+            final: dict[str, Any] = {"alternative_target_prefix": self._folders.root / name}
+            options = final if sys.version_info >= (3, 10) else {}
+            installing = rattler.install(wanted, draft, downloads / "packages", show_progress=False, **options)
+            await asyncio.wait_for(installing, INSTALL_SECONDS)
             # A package's licences are not installed with it, and the downloads are about to be removed.
             for licences in downloads.glob("packages/*/info/licenses") if alone else ():
                 shutil.copytree(licences, draft / "share/licenses" / wanted[0].name.normalized, dirs_exist_ok=True)
@@ -102,15 +78,6 @@ class Conda:
             f"Cannot install {name} from {shown_channel(self._channel)}: {problem}.",
             fix="Set DSPREBUILD_CONDA_CHANNEL to a mirror of conda-forge, or use --toolchain system.",
         )
-
-
-def _put_in_place(draft: Path, prefix: Path) -> None:
-    (draft / COMPLETE).touch()
-    try:
-        draft.rename(prefix)
-    except OSError:
-        if not (prefix / COMPLETE).exists():  # Otherwise another run came first, with the same packages.
-            raise
 
 
 def _if_it_takes_locks(folder: Path) -> Path | None:

@@ -1,15 +1,16 @@
-"""The managed compilers are those that we install from conda-forge."""
+"""The managed compilers are those that we install ourselves."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
 from ...model.words import Version, dotted
-from .conda import Conda, Unavailable
+from .conda import Conda
+from .folders import Unavailable
 from .runtime import make_runtime
 from .tools import Compiler, Toolkit, compiler_at, toolkit_at
 
-FIRST_NVCC = (12, 0)
+FIRST_CONDA_NVCC = (12, 0)
 COMPILER_BYTES, TOOLKIT_BYTES = 650 * 10**6, 270 * 10**6  # roughly, once installed
 _TOOL = "bin/x86_64-conda-linux-gnu-"
 
@@ -36,7 +37,10 @@ def managed_compiler(conda: Conda, major: int, glibc: str) -> Compiler:
 
 
 def managed_toolkit(conda: Conda, cuda: Version) -> Toolkit:
-    prefix = conda.install(toolkit_name(cuda), *for_cuda("cuda-nvcc-impl", cuda))
+    return toolkit_in(conda.install(toolkit_name(cuda), *for_cuda("cuda-nvcc-impl", cuda)))
+
+
+def toolkit_in(prefix: Path) -> Toolkit:
     if not (toolkit := toolkit_at(prefix / "bin/nvcc")):
         raise _broken(prefix)
     return toolkit._replace(is_managed=True)

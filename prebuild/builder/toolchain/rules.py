@@ -19,10 +19,10 @@ _NEWEST_GCC: dict[Version, int] = {
 _SAFE_GCC: dict[Version, int] = {(11, 6): 10, (12, 0): 11, (12, 1): 11, (12, 2): 11, (12, 3): 11}
 
 # Each torch and its successors need at least this gcc to compile their headers.
-_OLDEST_GCC: dict[Version, int] = {(2, 0): 7, (2, 2): 9, (2, 12): 11}
+_OLDEST_GCC: dict[Version, int] = {(1, 12): 7, (2, 2): 9, (2, 12): 11}
 
 # The wheels of each torch and its successors need this glibc. Our ops need no more.
-_GLIBC: dict[Version, str] = {(2, 0): "2.17", (2, 7): "2.28"}
+_GLIBC: dict[Version, str] = {(1, 12): "2.17", (2, 7): "2.28"}
 
 
 def newest_gcc(nvcc: Version) -> int:

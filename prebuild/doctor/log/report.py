@@ -7,8 +7,6 @@ import shlex
 from dataclasses import asdict, replace
 from typing import Any
 
-from ...model.support import needs_own_nvcc
-from ...model.words import dotted
 from .diagnosis import Diagnosis, Finding
 
 _NOTHING = (
@@ -66,10 +64,6 @@ def _cure(diagnosis: Diagnosis) -> list[str]:
             lines.append("  FILE stands for a file that holds this log.")
         if not request.archs and request.accelerator != "cpu" and stack.cuda != ():
             lines.append("  The log names no GPU. Away from the job's GPUs, add their archs, as in --arch '8.0;9.0'.")
-    if stack.cuda and needs_own_nvcc(stack):
-        lines.append(
-            f"  This torch uses CUDA {dotted(stack.cuda)}, so the host that builds needs an nvcc {stack.cuda[0]}."
-        )
     if diagnosis.install:
         return [
             "Installing DeepSpeed is what failed. First install it with no toolkit:",
