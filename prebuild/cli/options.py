@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -39,6 +40,15 @@ PATH = click.Path(readable=False, path_type=Path)
 
 python = click.option(
     "--python", type=LOCATION, help="The training environment's Python. Default: our own, else the active one."
+)
+described = together(
+    click.option(
+        "--requirements",
+        metavar="FILE",
+        type=PATH,
+        help="In place of --python: an environment that is not here, as `pip freeze` or `uv export` lists it.",
+    ),
+    click.option("--python-version", metavar="X.Y", help="That environment's Python. Default: our own."),
 )
 cache = click.option(
     "--cache", metavar="LOCATION", type=LOCATION, help="A directory, or a file://, s3:// or http(s):// URL."
@@ -99,14 +109,34 @@ def scope_of(
     arch: tuple[str, ...] = (),
     cpu: tuple[str, ...] = (),
     mixed: bool = False,
+    **described: Any,
 ) -> Scope:
     archs, levels = hardware_of(arch, cpu, accelerator)
-    installation = find_installation(python or default_python())
+    installation = find_installation(python_of(python, **described) or default_python())
     accelerator = accelerator or ("cuda" if archs else installation.default_accelerator)
     installation.require_support(accelerator)
     choice = ops_of(installation, accelerator, ops, from_config)
-    settings = load_settings(installation.prefix, cache=cache, store=store)
+    prefix = (
+        Path(sys.prefix) if described.get("requirements") else installation.prefix
+    )  # It has no settings of its own.
+    settings = load_settings(prefix, cache=cache, store=store)
     return Scope(installation, settings, accelerator, choice, archs, levels, mixed)
+
+
+def python_of(python: str | None, requirements: Path | None = None, python_version: str | None = None) -> str | None:
+    """Return `--python`, or the environment that `--requirements` describes, which is installed the first time."""
+    if not requirements:
+        if python_version:
+            raise UsageError("--python-version describes the environment of --requirements.", fix="Give that too.")
+        return python
+    if python:
+        raise UsageError("--python and --requirements each name an environment.", fix="Leave out one of the two.")
+    from ..fleet.described import install_described, python_version_of
+    from ..fleet.requirements import read_requirements
+
+    version, machine = python_version_of(python_version), os.uname().machine
+    wanted = read_requirements(requirements, version, machine)
+    return str(install_described(wanted, version, machine, load_settings(Path(sys.prefix))))
 
 
 def default_python() -> str | None:

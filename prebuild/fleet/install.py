@@ -9,8 +9,9 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from ..builder.toolchain.folders import COMPLETE
@@ -35,20 +36,24 @@ def is_installed(prefix: Path) -> bool:
 
 
 def install(environment: FleetEnvironment, prefix: Path) -> None:
+    install_once(prefix, " and ".join(environment.requirements[:2]), partial(_make_environment, environment))
+
+
+def install_once(prefix: Path, what: str, make: Callable[[Path], None]) -> None:
     """Install into a folder of our own, and then make `prefix` a link to it, since a venv can't be moved.
 
     The lock only saves work: builds that install at the same time never touch each other's folders.
     """
     prefix.parent.mkdir(parents=True, exist_ok=True)
-    waiting = f"Waiting for another build to install {environment.name}, for at most {_SECONDS} s."
+    waiting = f"Waiting for another build to install {what}, for at most {_SECONDS} s."
     with best_effort_lock(prefix.with_suffix(".lock"), wait=_SECONDS, on_wait=lambda: say(waiting)):
         if is_installed(prefix):
             return
-        say(f"Installing {' and '.join(environment.requirements[:2])} into {prefix}, once.")
+        say(f"Installing {what} into {prefix}, once.")
         _remove_abandoned(prefix)
         folder = prefix.with_name(f"{prefix.name}-{uuid.uuid4().hex[:8]}")
         try:
-            _make_environment(environment, folder)
+            make(folder)
             if not is_installed(prefix):
                 _link(prefix, folder)
         finally:
@@ -56,15 +61,22 @@ def install(environment: FleetEnvironment, prefix: Path) -> None:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
+def installer_variables() -> dict[str, str]:
+    """DeepSpeed's own installer compiles ops if DS_BUILD_* is set, and looks for nvcc if it sees a GPU."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("DS_BUILD_")}
+    return {**kept, "CUDA_VISIBLE_DEVICES": ""}
+
+
 def _make_environment(environment: FleetEnvironment, folder: Path) -> None:
-    # With DS_BUILD_* set, DeepSpeed's own installer would compile ops.
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("DS_BUILD_")}
+    variables = installer_variables()
     if environment.index_url:  # It is passed in a variable, since it may hold a password.
         others = variables.get("PIP_EXTRA_INDEX_URL", "")
         variables["PIP_EXTRA_INDEX_URL"] = f"{environment.index_url} {others}".strip()
-    _run([environment.python or sys.executable, "-m", "venv", str(folder)], variables, "Check 'python'.")
+    run_step("venv", [environment.python or sys.executable, "-m", "venv", str(folder)], variables, "Check 'python'.")
     pip = [str(folder / "bin/python"), "-m", "pip", "install", "--no-input", "--disable-pip-version-check"]
-    _run([*pip, *environment.requirements], variables, "Check the versions; a torch +cuXXX needs 'index_url'.")
+    run_step(
+        "pip", [*pip, *environment.requirements], variables, "Check the versions; a torch +cuXXX needs 'index_url'."
+    )
 
 
 def _link(prefix: Path, folder: Path) -> None:
@@ -85,15 +97,16 @@ def _remove_abandoned(prefix: Path) -> None:
                 shutil.rmtree(folder)
 
 
-def _run(command: list[str], variables: Mapping[str, str], fix: str) -> None:
+def run_step(name: str, command: list[str], variables: Mapping[str, str], fix: str) -> str:
     try:
         process = subprocess.run(
             command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=_SECONDS
         )
     except subprocess.TimeoutExpired:
-        raise BuildError(f"{command[2]} took over {_SECONDS} s.", fix="Check the network, then try again.") from None
+        raise BuildError(f"{name} took over {_SECONDS} s.", fix="Check the network, then try again.") from None
     except OSError as error:
         raise BuildError(f"Cannot run {command[0]}: {error.strerror}.", fix=fix) from None
     if process.returncode:
-        last = " ".join((process.stderr.strip() or process.stdout.strip()).splitlines()[-2:])
-        raise BuildError(f"{command[2]} failed: {re.sub(r'://[^ /]*@', '://', last)[-600:]}.", fix=fix)
+        last = " ".join((process.stderr.strip() or process.stdout.strip()).splitlines()[-3:])
+        raise BuildError(f"{name} failed: {re.sub(r'://[^ /]*@', '://', last)[-600:]}.", fix=fix)
+    return process.stdout

@@ -24,8 +24,8 @@ def build(prefix, monkeypatch):
     monkeypatch.setattr(install, "best_effort_lock", lambda *arguments, **options: nullcontext(True))
 
     def build(name, meanwhile=lambda: None):
-        def run(command, *_):
-            if command[2] == "venv":
+        def run(step, command, *_):
+            if step == "venv":
                 Path(command[3]).mkdir()
                 return
             folder = Path(command[0]).parent.parent
@@ -33,7 +33,7 @@ def build(prefix, monkeypatch):
             meanwhile()
             (folder / "deepspeed").write_text(name)
 
-        monkeypatch.setattr(install, "_run", run)
+        monkeypatch.setattr(install, "run_step", run)
         install.install(WANTED, prefix)
 
     return build

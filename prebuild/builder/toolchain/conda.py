@@ -15,6 +15,7 @@ from typing import Any
 
 from ...settings import Settings
 from ...settings.values import shown_channel
+from .folders import COMPLETE as COMPLETE
 from .folders import INSTALL_SECONDS, ToolFolders, Unavailable
 
 _SOLVE_SECONDS = 300

@@ -1,0 +1,85 @@
+"""An environment that does not exist here is installed from its requirements, once, in the build folder.
+
+uv installs it, because pip can neither overrule a package's own requirements, as a frozen environment may, nor
+install for another Python or type of machine.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from ..builder.build_folder import mark_used
+from ..errors import UsageError, needing_extra
+from ..model.document import fingerprint
+from ..model.support import Stack, why_unsupported
+from ..model.words import dotted, parse_version
+from ..settings import Settings
+from .install import install_once, installer_variables, is_installed, run_step
+from .requirements import Requirements
+
+# uv does not read pip's configuration, which is where a site names its mirror.
+_FROM_PIP = {"index-url": "UV_DEFAULT_INDEX", "extra-index-url": "UV_EXTRA_INDEX_URL", "find-links": "UV_FIND_LINKS"}
+_UV_OPTIONS = {"UV_INDEX_STRATEGY": "unsafe-best-match", "UV_SYSTEM_CERTS": "1"}  # These make it behave as pip does.
+
+
+def python_version_of(text: str | None) -> str:
+    """Return `X.Y` for what the user wrote, or for our own Python."""
+    if text is not None and not re.fullmatch(r"3\.\d{1,2}(\.\d+)?", text.strip()):
+        raise UsageError(f"{text[:40]!r} is not a Python version.", fix="Write it as in --python-version 3.11.")
+    version = parse_version(text.strip())[:2] if text else sys.version_info[:2]
+    if error := why_unsupported(Stack(python=version)):
+        raise error
+    return dotted(version)
+
+
+def install_described(requirements: Requirements, python_version: str, machine: str, settings: Settings) -> Path:
+    """Return the environment's folder."""
+    prefix = settings.build_dir / "environments" / fingerprint([requirements, python_version, machine], 12)
+    python = _interpreter(python_version, settings)
+    if not is_installed(prefix):
+        what = " and ".join(re.sub(" @ .*", "", each) for each in requirements.wanted[:2])
+        install_once(prefix, what, lambda folder: _make(folder, requirements, python, python_version, machine))
+    mark_used(prefix)
+    return prefix
+
+
+def _interpreter(version: str, settings: Settings) -> Path:
+    if version == dotted(sys.version_info[:2]):
+        return Path(os.path.realpath(sys.executable))
+    with needing_extra("build", "--requirements"):
+        from ..builder.toolchain.conda import Conda
+
+    return Conda(settings).install(f"interpreter-{version}", [f"python {version}.*"]) / "bin/python"
+
+
+def _make(folder: Path, requirements: Requirements, python: Path, version: str, machine: str) -> None:
+    with needing_extra("build", "--requirements"):
+        from uv import find_uv_bin
+
+    site = folder / f"lib/python{version}/site-packages"
+    site.mkdir(parents=True)
+    (folder / "bin").mkdir()
+    (folder / "bin/python").symlink_to(python)
+    (folder / "pyvenv.cfg").write_text(f"home = {python.parent}\n")
+    (lists := folder / "lists").mkdir(0o700)  # An index's address may hold a password.
+    # torch's extension module imports setuptools, which `pip freeze` leaves out.
+    (lists / "wanted.txt").write_text("\n".join([*requirements.index_options, *requirements.wanted, "setuptools"]))
+    (lists / "pins.txt").write_text("\n".join(requirements.pins))
+    target = ["--target", site, "--python-version", version, "--python-platform", f"{machine}-manylinux_2_28"]
+    files = ["--requirement", lists / "wanted.txt", "--override", lists / "pins.txt"]
+    command = [find_uv_bin(), "--directory", lists, "pip", "install", "--python", sys.executable, *target, *files]
+    variables = {**_UV_OPTIONS, **_index_variables(), **installer_variables()}
+    fix = "Check the versions. A torch +cuXXX needs its index, on an --extra-index-url line in the file."
+    run_step("uv", list(map(str, command)), variables, fix)
+    shutil.rmtree(lists)
+
+
+def _index_variables() -> dict[str, str]:
+    listing = run_step("pip", [sys.executable, "-m", "pip", "config", "list"], os.environ, "Check pip's configuration.")
+    found = dict(re.findall(r"(?m)^(?:global|install|:env:)\.([\w-]+)='(.*)'$", listing))
+    words = {name: value.replace("\\n", " ").split() for name, value in found.items() if name in _FROM_PIP}
+    return {_FROM_PIP[name]: ("," if name == "find-links" else " ").join(each) for name, each in words.items()}

@@ -1,0 +1,110 @@
+"""This module reads a requirements file, as `pip freeze` and `uv export` write it, for what decides the ops."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from ..errors import UsageError
+from ..settings.textfile import read_text
+
+# Only these and what they require are installed. The file's other lines say which versions those get.
+_NEEDED = ("torch", "deepspeed")
+_OPTIONAL = ("deepspeed-kernels", "nvidia-cutlass", "setuptools", "triton")
+_INDEX_OPTIONS = {"-i": "--index-url", "-f": "--find-links"}
+_OPTION = re.compile(r"(-\w|--[\w-]+)[ =]*(.*)")
+_MAX_FILES = 8
+
+
+class Requirements(NamedTuple):
+    wanted: tuple[str, ...]
+    pins: tuple[str, ...] = ()
+    index_options: tuple[str, ...] = ()  # whole lines, such as `--extra-index-url URL`
+
+
+def read_requirements(file: Path, python_version: str, machine: str) -> Requirements:
+    """Return the file's lines for this Python on this type of machine."""
+    markers = {"python_version": python_version, "python_full_version": f"{python_version}.99"}
+    found: dict[str, Requirement] = {}
+    options = []
+    for where, line in _lines(file, []):
+        if line.startswith("-"):
+            options.append(line)
+        elif requirement := _requirement(where, line, {**markers, "platform_machine": machine}):
+            found.setdefault(canonicalize_name(requirement.name), requirement)
+    for name in _NEEDED:
+        _require_exact(file, name, found.get(name))
+    wanted = [_plain(found[name]) for name in (*_NEEDED, *_OPTIONAL) if name in found and not _is_local(found[name])]
+    pins = [_plain(each) for each in found.values() if _is_pinned(each)]
+    return Requirements(tuple(wanted), tuple(sorted(pins)), tuple(options))
+
+
+def _lines(file: Path, opened: list[Path]) -> Iterator[tuple[str, str]]:
+    """Yield each requirement and index option with its place, those of the files that `-r` names included."""
+    opened.append(file)
+    if len(opened) > _MAX_FILES:
+        raise UsageError(f"{opened[0]} leads to over {_MAX_FILES} files.", fix="Give the output of `pip freeze`.")
+    pending = ""
+    for number, text in enumerate([*read_text(file).split("\n"), ""], 1):
+        pending += re.sub(r"(^|\s)#.*", "", text).rstrip()
+        if pending.endswith("\\"):
+            pending = pending[:-1]
+            continue
+        line, pending = pending.partition(" --hash")[0].strip(), ""
+        if not (option := _OPTION.fullmatch(line)):
+            yield from [(f"{file}, line {number}", line)] if line else []
+        elif option[1] in ("-r", "--requirement"):
+            yield from _lines(file.parent / option[2], opened)
+        elif (name := _INDEX_OPTIONS.get(option[1], option[1])) in ("--extra-index-url", *_INDEX_OPTIONS.values()):
+            place = os.path.expandvars(option[2])
+            yield "", f"{name} {place if '://' in place else (file.parent / place).resolve().as_uri()}"
+
+
+def _requirement(where: str, line: str, markers: Mapping[str, str]) -> Requirement | None:
+    """Return None for a line that is for other machines, or that is a bare path or address, as of a user's project."""
+    try:
+        requirement = Requirement(line)
+        return requirement if not requirement.marker or requirement.marker.evaluate(dict(markers)) else None
+    except (InvalidRequirement, UndefinedComparison, UndefinedEnvironmentName, RecursionError):
+        if re.match(r"[./~]|[\w+]+://", line):
+            return None
+        raise UsageError(
+            f"{where}: {line[:60]!r} is not a requirement.",
+            fix="Give the output of `pip freeze`, `pip list --format=freeze` or `uv export`.",
+        ) from None
+
+
+def _require_exact(file: Path, name: str, requirement: Requirement | None) -> None:
+    """An op fits one build of torch and one release's sources, so a guess at either would give useless wheels."""
+    if requirement and _is_local(requirement):
+        raise UsageError(
+            f"{file} takes {name} from a folder of another machine, as it does when conda installed it.",
+            fix="An op fits only that very build. Copy the environment here, and name it with --python.",
+        )
+    if not requirement or not (requirement.url or _is_pinned(requirement)):
+        raise UsageError(
+            f"{file} has no exact version of {name} for this Python and machine.",
+            fix=f"Add a line such as {name}==VERSION, or give the output of `pip freeze`.",
+        )
+
+
+def _is_local(requirement: Requirement) -> bool:
+    url = requirement.url or ""
+    return url.startswith("file:") and not os.path.isfile(re.sub(r"^file://|#.*", "", url).replace("%2B", "+"))
+
+
+def _is_pinned(requirement: Requirement) -> bool:
+    return any(each.operator in ("==", "===") and "*" not in each.version for each in requirement.specifier)
+
+
+def _plain(requirement: Requirement) -> str:
+    """Leave out the marker, which has been evaluated, and the extras, which no op depends on."""
+    name = canonicalize_name(requirement.name)
+    return f"{name} @ {requirement.url}" if requirement.url else f"{name}{requirement.specifier}"
