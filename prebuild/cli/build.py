@@ -83,6 +83,6 @@ def build(
     else:
         print_outcome(outcome, install, dry_run=dry_run)
         if outcome.succeeded:
-            for warning in advice_after(job, has_install_line=bool(install)):
+            for warning in advice_after(job, has_install_line=bool(install), is_described=bool(given["requirements"])):
                 say(warning)
     raise SystemExit(not outcome.succeeded)

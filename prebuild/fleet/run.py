@@ -43,15 +43,18 @@ def _attempt(job: Job, *, dry_run: bool) -> Outcome | DsprebuildError:
         return error
 
 
-def advice_after(job: Job, *, has_install_line: bool) -> Iterator[str]:
-    """Say what would keep the environment's jobs from getting the ops that were just built."""
+def advice_after(job: Job, *, has_install_line: bool, is_described: bool) -> Iterator[str]:
+    """Say what would keep the environment's jobs from getting the ops that were just built.
+
+    No job runs in an environment that was installed from a description, so its own set-up does not matter.
+    """
     cache, installation, provider = Cache.open(job.settings), job.installation, job.installation.provider
     if has_install_line and (caveat := install_caveat(cache)):
         yield caveat
-    if problem := installation.hook_problem:
+    if (problem := installation.hook_problem) and not is_described:
         yield f"Warning: {problem}"
     usual = without_credentials(load_settings(installation.prefix).cache)
-    if usual != without_credentials(job.settings.cache):
+    if usual != without_credentials(job.settings.cache) and not is_described:
         command = shlex.join(["dsprebuild", "init", "--python", installation.python, "--cache", str(cache)])
         yield f"This environment's jobs look in {usual}. To point them here: {command}"
     for op in provider.unasked_ops(job.request.accelerator):

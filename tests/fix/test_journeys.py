@@ -10,7 +10,7 @@ import pytest
 import lab
 from dsprebuild.model.cpu import level_name
 from dsprebuild.node.cpuid import cpu_level
-from support import toy
+from support import processes, toy
 from support.processes import dsprebuild, dsprebuild_json, losses, run, torchrun, without_toolchain
 from support.scripts import BUILDERS_ONLY
 
@@ -19,9 +19,7 @@ LOAD_TOY = f"{BUILDERS_ONLY}{toy.LOAD}; print(op.answer)"
 
 @pytest.fixture
 def as_a_user(tmp_path):
-    """The variables of someone who has set nothing of ours, and whose default cache is empty."""
-    ours = {name: None for name in os.environ if name.startswith("DSPREBUILD_")}
-    return ours | {"XDG_DATA_HOME": tmp_path / "data", "VIRTUAL_ENV": None, "CONDA_PREFIX": None}
+    return processes.as_a_user(tmp_path)
 
 
 def fix(*arguments, variables):

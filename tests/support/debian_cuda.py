@@ -4,11 +4,17 @@ import lab
 
 _SOURCES = "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] {mirror} bookworm main non-free\n"
 _PACKAGES = ("nvidia-cuda-toolkit", "nvidia-cuda-dev", "libcub-dev", "libthrust-dev", "libcu++-dev", "libnvvm4")
+_PACKAGES += ("libcudart11.0", "libcurand10")
+
+
+def debian_cuda():
+    """The folder that the packages are unpacked in."""
+    return lab.once(lab.ROOT / "debian-cuda-11.8", _unpack)
 
 
 def with_debian_nvcc():
     """The start of a command that sees the toolkit laid over /usr."""
-    root = lab.once(lab.ROOT / "debian-cuda", _unpack)
+    root = debian_cuda()
     mount = f'mount -t overlay overlay -o lowerdir={root}/usr:/usr /usr && exec "$@"'
     return ["unshare", "--mount", "sh", "-c", mount, "-"]
 

@@ -34,6 +34,12 @@ def with_variables(variables):
     return {name: str(value) for name, value in (os.environ | (variables or {})).items() if value is not None}
 
 
+def as_a_user(folder):
+    """The variables of someone who has set nothing of ours, and whose default cache is empty."""
+    ours = {name: None for name in os.environ if name.startswith("DSPREBUILD_") and name != "DSPREBUILD_CUDA_MIRROR"}
+    return ours | {"XDG_DATA_HOME": folder / "data", "VIRTUAL_ENV": None, "CONDA_PREFIX": None}
+
+
 DSPREBUILD = (sys.executable, "-m", "dsprebuild")
 
 
