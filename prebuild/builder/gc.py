@@ -14,11 +14,12 @@ from ..files import draft_beside
 from .toolchain.conda import COMPLETE
 
 # Only what we write is matched, since the setting may name a folder that also holds its user's files.
-_OURS = {
-    "*": r"cp\w+-torch[\w.]+-[0-9a-f]{12}(-[\w.-]+)?",
-    "toolchains/*": r"toolchains/\w[\w.+-]*",
-    "environments/*": r"environments/[0-9a-f]{12}(-[0-9a-f]{8})?",
-}
+# Each row has where to look, the pattern of the name and, where a name says too little, a file that must be inside.
+_OURS = [
+    ("*", r"cp\w+-torch[\w.]+-[0-9a-f]{12}(-[\w.-]+)?", ""),
+    ("toolchains/*", r"toolchains/\w[\w.+-]*", COMPLETE),
+    ("environments/*", r"environments/[0-9a-f]{12}(-[0-9a-f]{8})?", ""),
+]
 
 
 class Item(NamedTuple):
@@ -32,9 +33,7 @@ class Item(NamedTuple):
 def clean_build_dir(root: Path, limits: Limits, *, delete: bool) -> tuple[list[Removal], list[Item]]:
     """Returns what goes and what stays. The least recently used go first, and none goes while a build is running."""
     now, removals, kept = time.time(), [], []
-    folders = [
-        folder for glob, pattern in _OURS.items() for folder in root.glob(glob) if _is_ours(folder, root, pattern)
-    ]
+    folders = [folder for glob, *signs in _OURS for folder in root.glob(glob) if _is_ours(folder, root, *signs)]
     items = sorted((_measure(folder, root) for folder in folders), key=lambda item: item.last_used)
     is_building = any(now - run.lstat().st_mtime < GRACE_SECONDS for run in root.glob("*/runs/*"))
     total = sum(item.size for item in items)
@@ -50,10 +49,9 @@ def clean_build_dir(root: Path, limits: Limits, *, delete: bool) -> tuple[list[R
     return removals, kept
 
 
-def _is_ours(folder: Path, root: Path, pattern: str) -> bool:
+def _is_ours(folder: Path, root: Path, pattern: str, marker: str) -> bool:
     is_real = folder.is_dir() and folder.resolve() == root.resolve() / folder.relative_to(root)
-    is_marked = not folder.match("toolchains/*") or (folder / COMPLETE).exists()  # Its name alone says too little.
-    return is_real and is_marked and bool(re.fullmatch(pattern, str(folder.relative_to(root))))
+    return is_real and (folder / marker).exists() and bool(re.fullmatch(pattern, str(folder.relative_to(root))))
 
 
 def _measure(folder: Path, root: Path) -> Item:
