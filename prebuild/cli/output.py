@@ -53,3 +53,10 @@ def print_outcome(outcome: Outcome, install: str | None, *, dry_run: bool) -> No
         say(f"Error: {failure}")
     if outcome.failures and outcome.log:
         say(f"The compilers' full output is in {outcome.log}.")
+
+
+def finish(problems: list[str]) -> None:
+    """End the command, with 1 if there were problems."""
+    for problem in problems:
+        say(f"Error: {problem}")
+    raise SystemExit(bool(problems))

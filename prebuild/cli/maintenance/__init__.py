@@ -1,6 +1,7 @@
 """These commands look after a cache."""
 
-from .artifacts import copy, list_artifacts, revoke
+from .artifacts import list_artifacts, revoke
+from .copy import copy
 from .gc import gc
 from .keys import keygen
 from .verify import verify
