@@ -75,8 +75,12 @@ def _everything(store: Store) -> list[LocalArtifact]:
 
 
 def _artifact_folders(store: Store) -> list[Path]:
-    folders = store.folder().glob(f"[!.]*/[!.]*/{'[0-9a-f]' * 20}")
+    folders = _in_environments(store, f"[!.]*/{'[0-9a-f]' * 20}")
     return sorted(folder for folder in folders if folder.is_dir() and not _is_linked(store, folder))
+
+
+def _in_environments(store: Store, pattern: str) -> list[Path]:
+    return sorted(path for key in store.environments() for path in store.folder(key).glob(pattern))
 
 
 def _is_linked(store: Store, path: Path) -> bool:
@@ -102,8 +106,8 @@ def _size(folder: Path) -> int:
 
 
 def _old_drafts(store: Store, now: float) -> Iterator[Path]:
-    for depth in ("*", "*/*"):
-        for draft in sorted(store.folder().glob(f"{depth}/{DRAFT_PREFIX}{'[0-9a-f]' * 16}")):
+    for depth in ("", "*/"):
+        for draft in _in_environments(store, f"{depth}{DRAFT_PREFIX}{'[0-9a-f]' * 16}"):
             with suppress(FileNotFoundError):
                 if not _is_linked(store, draft) and draft.is_dir() and now - draft.stat().st_mtime >= GRACE_SECONDS:
                     yield draft

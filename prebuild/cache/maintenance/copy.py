@@ -122,7 +122,8 @@ class _Copier:
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
-        entries = self._destination.storage.files(layout.WHEELS)
+        storage = self._destination.storage
+        entries = (entry for top in layout.in_every_root(layout.WHEELS) for entry in storage.files(top))
         return {entry.path: entry.size for entry in entries if not entry.path.endswith(layout.METADATA_SUFFIX)}
 
     @contextmanager

@@ -12,11 +12,11 @@ from ...errors import NewerFormatError
 from ...model.wheel import HOOK_PROJECT, Wheel
 from .. import layout
 from ..index import OpIndex, dump_names, project_page
-from ..indexer import derive_hook_files, derive_names, read_derived, stored_index
+from ..indexer import derive_environments, derive_hook_files, derive_names, read_derived, stored_index
 from ..storage.base import Storage
 from .inventory import Inventory, for_each, records_named
 
-_OP_PAGE = re.compile(r"simple/(dsprebuild-[^/]+)/index\.html")
+_OP_PAGE = re.compile(r"simple/(dsprebuild2?-[^/]+)/index\.html")
 
 
 class Stale(NamedTuple):
@@ -51,8 +51,10 @@ def compare_environment(storage: Storage, environment: str, inventory: Inventory
 
 def compare_top(storage: Storage) -> list[Stale]:
     """Compare the list of environments and the files of dsprebuild's own wheels. An empty list need not exist."""
-    names, listed = derive_names(storage), read_derived(storage, layout.HOOK_INDEX)
-    stale = _difference(storage, layout.ENVIRONMENTS_INDEX, dump_names(names), is_needed=bool(names))
+    stale, listed = [], read_derived(storage, layout.HOOK_INDEX)
+    for root in layout.ROOTS:
+        names = derive_environments(storage, root)
+        stale += _difference(storage, root + layout.ENVIRONMENTS_INDEX, dump_names(names), is_needed=bool(names))
     with suppress(NewerFormatError):
         index, page = derive_hook_files(storage, listed)
         has_hooks = page != project_page(())

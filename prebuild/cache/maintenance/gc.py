@@ -14,7 +14,7 @@ from ...model import document
 from ...model.document import RUN_VERIFY
 from ...model.wheel import Record
 from .. import layout
-from ..indexer import stored_index
+from ..indexer import derive_names, stored_index
 from ..marks import BusyError, read_marks
 from ..publisher import Publisher
 from ..reader import Cache
@@ -139,7 +139,7 @@ class _Plan:
     def _sort_wheels(self, hooks: set[str]) -> None:
         """Find the revoked artifacts of which something is left, and the wheels that have no manifest."""
         revoked = {wheel for wheel in self._revoked if not self._held[wheel].is_spared}
-        for entry in self._storage.files(layout.WHEELS):
+        for entry in (entry for top in layout.in_every_root(layout.WHEELS) for entry in self._storage.files(top)):
             wheel = removesuffix(entry.path, layout.METADATA_SUFFIX)
             is_old = self._now - entry.modified >= GRACE_SECONDS
             if wheel in self._held:
@@ -176,7 +176,7 @@ class _Plan:
         """A wheel with no manifest may be a later release's, or the manifest may be lost. The indexes tell."""
         if not (orphans := self._strays.keys() - self._begun.keys()):
             return
-        for environment in self._storage.folders(layout.INDEXES):
+        for environment in derive_names(self._storage, top=layout.INDEXES):
             for op in sorted(indexed_ops(self._storage, environment)):
                 try:
                     index = stored_index(self._storage, environment, op)

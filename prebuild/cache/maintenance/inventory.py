@@ -14,16 +14,18 @@ from functools import partial
 from typing import TypeVar
 
 from ...errors import CorruptError, DsprebuildError, ForbiddenError, MissError, NewerFormatError, UsageError
+from ...formats.v2 import CACHE_FOLDER, stack_of
 from ...model.document import RUN_VERIFY
 from ...model.ops import ALL, in_load_order, parse_ops
 from ...model.wheel import Record, Wheel
 from .. import layout
 from ..index import OpIndex, id_of_entry
-from ..indexer import derive_names, read_hook_wheel, read_record, stored_names
+from ..indexer import derive_environments, derive_names, read_hook_wheel, read_record, stored_names
 from ..reader import Cache
 from ..storage.base import Storage
 
 _REQUESTS_AT_ONCE = 8
+_MANIFESTS = layout.in_every_root(layout.MANIFESTS)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -64,13 +66,15 @@ def require_cache(cache: Cache) -> None:
 def environments_in(cache: Cache, only: str | None = None) -> list[str]:
     """Folders give the environments that are not listed yet, and the list gives those whose folder is a link."""
     if cache.storage.is_managed:
-        return sorted(key for key in cache.environments() if only in (None, key))
-    if only:
-        return [only]
-    names = set(derive_names(cache.storage))
-    with suppress(NewerFormatError):
-        names |= stored_names(cache.storage)
-    return sorted(names)
+        names = set(cache.environments())
+    elif only:
+        names = {only, stack_of(only), *derive_environments(cache.storage, CACHE_FOLDER)}
+    else:
+        names = set(derive_names(cache.storage))
+        with suppress(NewerFormatError):
+            names |= stored_names(cache.storage)
+    # One stack has a key for each provider, and `only` stands for them all.
+    return sorted(key for key in names if not only or stack_of(key) == stack_of(only))
 
 
 def chosen_ops(cache: Cache, environments: Iterable[str], names: str | None) -> list[str] | None:
@@ -130,7 +134,7 @@ def take_hooks(cache: Cache, *, with_all_links: bool = False) -> Inventory:
     if storage.is_managed:
         inventory.hooks = cache.hook_wheels()
     else:
-        note_links(storage, [layout.HOOKS, layout.MANIFESTS] if with_all_links else [layout.HOOKS], inventory)
+        note_links(storage, [layout.HOOKS, *_MANIFESTS] if with_all_links else [layout.HOOKS], inventory)
         paths = filter(layout.is_document, storage.paths(layout.HOOKS))
         inventory.hooks = inventory.read_all(storage, partial(read_hook_wheel, storage), paths)
     return inventory
@@ -152,7 +156,7 @@ def find_records(cache: Cache, prefixes: Iterable[str]) -> list[Record]:
         found = records_named(cache.storage, lambda name: name.startswith(starts))
         ids = [record.artifact.id for record in found.records + found.revoked]
         if not all(any(name.startswith(start) for name in ids) for start in starts):
-            note_links(cache.storage, [layout.MANIFESTS], found)
+            note_links(cache.storage, _MANIFESTS, found)
     return list({(record := _only(found, start)).artifact.id: record for start in starts}.values())
 
 
@@ -161,7 +165,7 @@ def records_named(
 ) -> Inventory:
     """List the manifests and revocations of the whole cache, and read just those with a wanted id."""
     paths = []
-    for path in storage.paths(layout.MANIFESTS):
+    for path in (path for top in _MANIFESTS for path in storage.paths(top)):
         keep_turn()  # Listing a large bucket takes longer than a turn lasts.
         if is_wanted(layout.id_of(path)):
             paths.append(path)

@@ -43,7 +43,7 @@ def remove_artifacts(
     projects = defaultdict(set)
     for wheel, manifest in removes.items():
         projects[layout.place_of(manifest)[1]].add(layout.project_of(wheel))
-    updates = [layout.ops_index(environment), layout.ENVIRONMENTS_INDEX]
+    updates = [layout.ops_index(environment), layout.environments_index(environment)]
     for op, names in sorted(projects.items()):
         updates += [layout.op_index(environment, op), *map(layout.page, sorted(names))]
 

@@ -13,6 +13,7 @@ from ..indexer import (
     OpIndexer,
     derive_names,
     read_record,
+    refresh_environments,
     refresh_hook,
     refresh_names,
     stored_index,
@@ -40,7 +41,7 @@ def restore_marker(cache: Cache) -> set[str]:
 
 def repair_environment(cache: Cache, environment: str) -> set[str]:
     """Return the paths that were wrong. Removing needs a turn of its own, and is left out if others are adding."""
-    storage, contested = cache.storage, [layout.ops_index(environment), layout.ENVIRONMENTS_INDEX]
+    storage, contested = cache.storage, [layout.ops_index(environment), layout.environments_index(environment)]
     turn = Adding(storage, "repair", contested)
     begun = set(begun_removals(storage, read_marks(storage)).values())
     restored: set[str] = set()
@@ -70,13 +71,13 @@ def repair_environment(cache: Cache, environment: str) -> set[str]:
 def repair_top(storage: Storage, pages: Pages) -> set[str]:
     """Mend what belongs to no one environment. Return the paths that were wrong."""
     stale = {each.path for each in compare_top(storage)}
-    if layout.ENVIRONMENTS_INDEX in stale:
-        listed = refresh_names(storage)
+    for root in (root for root in layout.ROOTS if root + layout.ENVIRONMENTS_INDEX in stale):
+        listed = refresh_environments(storage, root)
         for environment in sorted(listed.difference(derive_names(storage))):
             if not storage.is_linked(layout.manifests(environment)):
                 with suppress(BusyError), Removing(storage, [layout.ops_index(environment)], {}):
                     unlist_environment(storage, environment)
-    if stale - {layout.ENVIRONMENTS_INDEX}:
+    if stale.difference(layout.in_every_root(layout.ENVIRONMENTS_INDEX)):
         refresh_hook(storage)
     if leftovers := pages.leftovers():
         with suppress(BusyError), Removing(storage, leftovers, {}) as turn:

@@ -121,6 +121,8 @@ class Verifier:
         with suppress(ForbiddenError):  # A bucket that may not be listed answers so for a missing file.
             if self._storage.read(layout.ENVIRONMENTS_INDEX) is not None:
                 return
+        if self._cache.environments():  # All of its artifacts have a later format.
+            return
         self._notes.append(
             f"{self._storage.describe(layout.ENVIRONMENTS_INDEX)} is missing, so no artifact was checked. If any "
             "was ever published, run `dsprebuild verify --repair` on the folder or bucket behind it."
