@@ -12,6 +12,7 @@ from packaging.version import Version
 from ..errors import CorruptError, MissError, NewerFormatError
 from ..model.selection import standing
 from ..model.wheel import Record, Wheel
+from . import layout
 from .own_wheel import own_wheel
 from .reader import Cache
 from .storage.location import is_loopback
@@ -21,20 +22,20 @@ def index_url(cache: Cache) -> str:
     return f"{cache.storage.url}/simple"
 
 
-def pins_of(cache: Cache, records: Iterable[Record]) -> list[str]:
-    return [hook_pin(cache), *op_pins(records)]
-
-
 def hook_pin(cache: Cache) -> str:
-    """Pin this very dsprebuild if the cache has it, or else the latest build of the newest release."""
+    return hook_wheel(cache).pin
+
+
+def hook_wheel(cache: Cache) -> Wheel:
+    """Take this very dsprebuild if the cache has it, or else the latest build of the newest release."""
     if not (wheels := cache.hook_wheels()):
         raise MissError(f"The cache at {cache} lacks dsprebuild's own wheel.", fix="Any `dsprebuild build` adds it.")
     if ours := [wheel for wheel in wheels if wheel.version == own_wheel().version]:
-        return ours[0].pin
+        return ours[0]
     # The local part of a version is a digest, so only the time of publishing tells which build is the later one.
     release = max((Version(wheel.version).public for wheel in wheels), key=Version)
     builds = [wheel for wheel in wheels if Version(wheel.version).public == release]
-    return max(builds, key=lambda wheel: (_published(cache, wheel), Version(wheel.version))).pin
+    return max(builds, key=lambda wheel: (_published(cache, wheel), Version(wheel.version)))
 
 
 def _published(cache: Cache, wheel: Wheel) -> float:
@@ -44,14 +45,22 @@ def _published(cache: Cache, wheel: Wheel) -> float:
 
 
 def op_pins(records: Iterable[Record]) -> list[str]:
-    # An environment holds one build of a project, so a better one takes the place of its twins.
-    best = {each.wheel.project: each.wheel.pin for each in sorted(records, key=lambda each: standing(each.artifact))}
-    return sorted(best.values())
+    return sorted(record.wheel.pin for record in best_of_each_project(records))
 
 
-def with_hashes(pins: Iterable[str], cache: Cache, records: Iterable[Record]) -> list[str]:
-    wheels = {wheel.pin: wheel for wheel in (*cache.hook_wheels(), *(record.wheel for record in records))}
-    return [f"{pin} --hash=sha256:{wheels[pin].content.sha256}" for pin in pins]
+def best_of_each_project(records: Iterable[Record]) -> list[Record]:
+    """An environment holds one build of a project, so a better one takes the place of its twins."""
+    best = {each.wheel.project: each for each in sorted(records, key=lambda each: standing(each.artifact))}
+    return sorted(best.values(), key=lambda each: each.wheel.pin)
+
+
+def wheels_to_install(cache: Cache, records: Iterable[Record]) -> list[Wheel]:
+    return [hook_wheel(cache), *(record.wheel for record in best_of_each_project(records))]
+
+
+def url_pin(cache_url: str, wheel: Wheel) -> str:
+    """An installer notes such a URL, so the environment remembers its cache. S3 would read a raw `+` as a space."""
+    return f"{wheel.project}@{cache_url}/{layout.wheel(wheel).replace('+', '%2B')}#sha256={wheel.content.sha256}"
 
 
 def install_command(index: str, pins: Iterable[str]) -> str:

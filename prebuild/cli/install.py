@@ -23,20 +23,26 @@ from .output import warn_of_missing_hook
 @options.ops
 @options.hardware
 @options.python
+@options.described
 @options.cache
 @click.option("--hashes", is_flag=True, help="Add each wheel's hash, for pip's --require-hashes.")
+@click.option("--urls", is_flag=True, help="Give each wheel's URL, so that the environment remembers this cache.")
 @options.as_json
-def pin(hashes: bool, as_json: bool, **given: Any) -> None:
+def pin(hashes: bool, urls: bool, as_json: bool, **given: Any) -> None:
     """Print exact requirements for pip or uv, one a line: the hook, and this environment's ops.
 
     Without --arch and --cpu it pins every hardware variant; they install side by side.
 
     \b
-    Example:
+    Examples:
+      dsprebuild pin --cache https://ops.example.org --urls > ops.txt
+      pip install -r ops.txt
+
+    \b
       dsprebuild pin --cache https://ops.example.org > ops.txt
       pip install --extra-index-url https://ops.example.org/simple -r ops.txt
     """
-    from ..cache.pins import index_url, install_caveat, pins_of, with_hashes
+    from ..cache.pins import index_url, install_caveat, url_pin, wheels_to_install
     from ..resolver.lookups import records_for, records_for_any_hardware
 
     scope = options.scope_of(**given)
@@ -52,8 +58,10 @@ def pin(hashes: bool, as_json: bool, **given: Any) -> None:
         raise MissError(
             f"The cache at {cache} has no ops for {scope.installation}.", fix="Run `dsprebuild build` first."
         )
-    pins = pins_of(cache, records)
-    pins = with_hashes(pins, cache, records) if hashes else pins
+    pins = [
+        (url_pin(cache.storage.url, wheel) if urls else wheel.pin) + f" --hash=sha256:{wheel.content.sha256}" * hashes
+        for wheel in wheels_to_install(cache, records)
+    ]
     if as_json:
         print_json(index_url=index_url(cache), requirements=pins)
     else:
@@ -65,7 +73,7 @@ def pin(hashes: bool, as_json: bool, **given: Any) -> None:
 @click.command()
 @options.cache
 @options.store
-@click.option("--on-miss", metavar="error|build|jit", help="What a job does when nothing fits.")
+@click.option("--on-miss", metavar="error|build|wait|jit", help="What a job does when nothing fits.")
 @click.option("--trusted-keys", metavar="FILES", type=options.LOCATION, help="Public key files, separated by commas.")
 @options.python
 @click.option("--file", type=click.Path(dir_okay=False, path_type=Path), help="Write this file instead.")

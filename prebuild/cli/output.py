@@ -22,15 +22,19 @@ def warn_of_missing_hook(installation: Installation) -> None:
         say(f"Warning: {problem}")
 
 
-def install_line(job: Job, outcome: Outcome, *, dry_run: bool) -> str | None:
-    from ..cache.pins import index_url, install_command, pins_of
+def install_line(job: Job, outcome: Outcome, *, dry_run: bool, by_url: bool = False) -> str | None:
+    """With `by_url`, the hook is named by its URL, so that the environment remembers the cache."""
+    from ..cache.pins import index_url, install_command, url_pin, wheels_to_install
 
     if dry_run or not (records := [*outcome.plan.cached, *outcome.published]):
         return None
     # A new environment needs the ops of earlier builds too, as `pin` gives them.
     resolver, accelerator = open_resolver(job.installation, job.settings), job.request.accelerator
     records += records_for_any_hardware(resolver, accelerator, resolver.known_ops(accelerator), must_exist=False)
-    return install_command(index_url(resolver.cache), pins_of(resolver.cache, records))
+    cache = resolver.cache
+    hook, *ops = wheels_to_install(cache, records)
+    hook_pin = url_pin(cache.storage.url, hook) if by_url else hook.pin
+    return install_command(index_url(cache), [hook_pin, *(wheel.pin for wheel in ops)])
 
 
 def print_outcome(outcome: Outcome, install: str | None, *, dry_run: bool) -> None:

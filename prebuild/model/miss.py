@@ -24,6 +24,8 @@ class Miss(NamedTuple):
     program: str = "dsprebuild"  # how to start dsprebuild on that node
     verb: str = "build"  # or "fix", which also installs what it builds
     way_out: str = ""  # how a job can go on without the op
+    first: str = ""  # a command that has to run before the build
+    command: str = ""  # It takes the place of the build, where an install cures the miss.
 
     @property
     def fix(self) -> str:
@@ -32,6 +34,7 @@ class Miss(NamedTuple):
         command = self.request.command(self.cache, self.program, self.verb)
         if self.revoke_first:
             command = f"{self.program} revoke {self.revoke_first} --cache {shlex.quote(self.cache)} && {command}"
+        command = self.command or " && ".join(filter(None, [self.first, command]))
         return f"{self.advice}:\n  {command}"
 
     def error(self) -> MissError | UntrustedError:
