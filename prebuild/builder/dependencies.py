@@ -58,9 +58,7 @@ _CUDA_PACKAGES = (
     _cuda_library("curand", "curand.h"),
     _cuda_library("curand", "curand_kernel.h"),
     _cuda_library("cufile", "cufile.h"),
-    Package(
-        "", "cuda", "cuda-driver-dev_linux-64", "install the CUDA toolkit's stub of the driver", archive="cuda_cudart"
-    ),
+    Package("", "cuda", "cuda-driver-dev_linux-64", "install the CUDA toolkit's stub of the driver"),
     Package(
         "cuda_profiler_api.h",
         "",
@@ -190,6 +188,7 @@ class DependencyFinder:
             return conda.install(package.conda, [package.conda], alone=True)
         # The -dev package has only the headers, and the library is a hundred times their size.
         name = package.conda if kind == "include" else removesuffix(package.conda, "-dev")
+        cuda = max(cuda, FIRST_CONDA_NVCC) if package.library == "cuda" else cuda  # The driver has one soname for all.
         return conda.install(f"{name}-cuda-{cuda[0]}.{cuda[1]}", *for_cuda(name, cuda), alone=True)
 
     def _python(self) -> Path:

@@ -14,7 +14,6 @@ from ..builder.toolchain.conda import Conda
 from ..cache.reader import Cache
 from ..cache.storage.location import without_credentials
 from ..errors import CorruptError, ForbiddenError
-from ..formats import v1
 from ..model.cpu import level_name
 from ..model.gpu import format_archs
 from ..model.manifest import Artifact
@@ -105,9 +104,7 @@ def _outdated_wheels(installation: Installation) -> list[str]:
         misfits = identity_misfits(OpRequest(identity.op, identity.accelerator), node, identity)
         return any(misfits) or any(cuda_misfits(artifact.manifest.requirements, node))
 
-    return sorted(
-        {v1.project_name(artifact.signed) for artifact in installed_artifacts(installation) if is_outdated(artifact)}
-    )
+    return sorted({artifact.project for artifact in installed_artifacts(installation) if is_outdated(artifact)})
 
 
 def describe(plan: FixPlan) -> Iterator[tuple[str, str]]:

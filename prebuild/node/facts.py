@@ -85,7 +85,8 @@ class Node:
         return self.libraries.symbol_version(family)
 
     def has_library(self, soname: str) -> bool:
-        return self.libraries.find(soname) is not None
+        """A node that is described with GPUs has their driver, even if this one does not."""
+        return bool(soname == "libcuda.so.1" and self._described.gpus) or self.libraries.find(soname) is not None
 
     def torchs_soname(self, soname: str) -> str:
         return self.libraries.torchs_soname(soname)

@@ -39,7 +39,7 @@ def test_a_failed_job_trains_after_one_command_which_can_be_undone(cpu_base, cpu
     failed = run(*node, *torchrun(prefix), variables=as_a_user, status=1)
     (log := tmp_path / "job.out").write_text(failed.stdout + failed.stderr)
 
-    report = fix("--log", log, "--ops", "cpu_adam", variables=as_a_user)
+    report = fix("--log", log, "--python", prefix / "bin/python", "--ops", "cpu_adam", variables=as_a_user)
     assert report["python"] == str(prefix / "bin/python")
     assert report["loaded"].keys() == {"cpu_adam", "deepspeed_shm_comm"} and before < packages(prefix)
 

@@ -14,7 +14,7 @@ from support.debian_cuda import debian_cuda
 
 _TOOLS = "lib/nvidia-cuda-toolkit"
 _LIBRARIES = "lib/x86_64-linux-gnu"
-# For each archive, its folders and the files below Debian's /usr that go there. A file goes into the first that names it.
+# Each archive's folders, with the files of Debian's /usr for them. A file goes into the first archive that names it.
 _CONTENTS = {
     "cuda_nvcc": {
         "bin": [f"{_TOOLS}/bin/nvcc", f"{_TOOLS}/bin/crt", "bin/cudafe++", "bin/fatbinary", "bin/nvlink", "bin/ptxas"],

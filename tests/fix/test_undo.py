@@ -1,0 +1,57 @@
+"""What `fix` changes and how it says to undo that. The installer and the job's load are stand-ins."""
+
+import pytest
+
+from dsprebuild.errors import DsprebuildError
+from dsprebuild.fix import run
+from dsprebuild.fix.installer import Installer
+from dsprebuild.fix.plan import FixPlan
+from dsprebuild.model.ops import OpChoice
+from dsprebuild.model.request import BuildRequest
+from dsprebuild.model.target import Target
+from dsprebuild.settings import builder_file, environment_file
+from support.artifacts import make_installation, open_cache, publish, settings
+
+
+@pytest.fixture
+def installation(tmp_path):
+    return make_installation(tmp_path / "env")._replace(has_hook=True)
+
+
+@pytest.fixture
+def carry_out(tmp_path, installation, monkeypatch):
+    record = publish(open_cache(tmp_path / "cache"), tmp_path)
+    monkeypatch.setattr(run, "find_installation", lambda _: installation)
+    monkeypatch.setattr(run, "find_installer", lambda _: Installer(("pip",)))
+    monkeypatch.setattr(Installer, "install", lambda *_: None)
+    monkeypatch.setattr(run, "cpu_level", lambda: 3)
+
+    def carry_out(level=3, errors=None):
+        monkeypatch.setattr(installation.provider, "load_as_job", lambda *_: ({"fused_adam": "op.so"}, errors or {}))
+        request = BuildRequest(OpChoice.of("fused_adam"), (Target(level),), "cuda")
+        return run.carry_out(FixPlan(installation, settings(cache=tmp_path / "cache"), request, [], [record], []))
+
+    carry_out.removal = f"pip uninstall --yes {record.wheel.project}"
+    return carry_out
+
+
+def test_undo_names_the_new_wheels_and_files_and_not_the_hook_that_was_there(carry_out, installation):
+    files = f"{environment_file(installation.prefix)} {builder_file(installation.prefix)}"
+    assert carry_out().undo == f"{carry_out.removal} && rm {files}"
+
+
+def test_a_configuration_that_was_there_is_neither_changed_nor_undone(carry_out, installation):
+    (file := environment_file(installation.prefix)).parent.mkdir(parents=True)
+    file.write_text("on_miss = 'jit'\n")
+    assert str(file) not in carry_out().undo
+    assert file.read_text() == "on_miss = 'jit'\n"
+
+
+def test_a_load_that_fails_says_how_to_undo(carry_out):
+    with pytest.raises(DsprebuildError, match=f"(?s)fused_adam did not load.*no symbol.*{carry_out.removal}"):
+        carry_out(errors={"fused_adam": "no symbol"})
+
+
+def test_ops_for_newer_cpus_are_installed_and_not_tried(carry_out):
+    result = carry_out(level=4, errors={"fused_adam": "illegal instruction"})
+    assert result.installed and not result.loaded
