@@ -77,7 +77,7 @@ def build(
     [outcome] = run_jobs([job], array, dry_run=dry_run)
     if isinstance(outcome, DsprebuildError):
         raise outcome
-    install = install_line(job, outcome, dry_run=dry_run)
+    install = install_line(job, outcome, dry_run=dry_run, by_url=not as_json)
     if as_json:
         print_json(**outcome_json(job, outcome, install))
     else:
