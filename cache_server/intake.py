@@ -67,7 +67,7 @@ class Intake:
         return put_file(self._storage, path, metadata)
 
     def _add_manifest(self, path: str, file: Path) -> bool:
-        with _parsing(file) as fields:
+        with _parsing(file, layout.format_at(path)) as fields:
             record = Record.parse(fields)
         _require_path(path, layout.manifest(record.artifact))
         if reason := trust.distrust(record.artifact, self._trusted_keys):
@@ -81,7 +81,7 @@ class Intake:
         return self._publisher.publish(record)
 
     def _add_revocation(self, path: str, file: Path) -> bool:
-        with _parsing(file) as fields:
+        with _parsing(file, layout.format_at(path)) as fields:
             record = Record.parse(fields)
         _require_path(path, layout.revocation(record.artifact))
         # An artifact that this cache never had can be revoked too, since an older mirror could bring it in.
@@ -136,8 +136,8 @@ def _refusing(kinds: tuple[type[Exception], ...] = (CorruptError, NewerFormatErr
 
 
 @contextmanager
-def _parsing(file: Path) -> Iterator[document.Document]:
-    with _refusing(), document.reading(file.read_bytes(), "For this server, the upload") as fields:
+def _parsing(file: Path, format: int = document.FORMAT) -> Iterator[document.Document]:
+    with _refusing(), document.reading(file.read_bytes(), "For this server, the upload", format) as fields:
         yield fields
 
 

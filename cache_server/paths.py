@@ -8,15 +8,15 @@ from dsprebuild.model.wheel import HOOK_PROJECT
 
 _LONGEST_NAME = 255  # what filesystems allow
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"  # never `..` or a dot-folder
-_ARTIFACT = rf"{layout.MANIFESTS}{_NAME}/{_NAME}/[0-9a-f]+"
+_ARTIFACT = rf"{layout.ROOT_PATTERN}{layout.MANIFESTS}{_NAME}/{_NAME}/[0-9a-f]+"
 
 
 class Kind(Enum):
     """Each kind of file has the pattern of its path as its value."""
 
     WHEEL = layout.WHEEL_PATTERN
-    INDEX = rf"{layout.INDEXES}({_NAME}/){{0,2}}{_NAME}\.json"
-    PAGE = rf"{layout.PAGES}{HOOK_PROJECT}(-[a-z0-9]+)*/index\.html"
+    INDEX = rf"{layout.ROOT_PATTERN}{layout.INDEXES}({_NAME}/){{0,2}}{_NAME}\.json"
+    PAGE = rf"{layout.PAGES}{HOOK_PROJECT}2?(-[a-z0-9]+)*/index\.html"
     METADATA = rf"{layout.WHEEL_PATTERN}\.metadata"
     MARKER = re.escape(layout.MARKER)
     MANIFEST = rf"{_ARTIFACT}\.json"

@@ -25,7 +25,7 @@ class LocalFile(NamedTuple):
 
 def digest_in(path: str) -> str:
     """Return the start of a wheel's SHA-256, which is the name of its folder."""
-    return path.split("/")[1]
+    return path.split("/")[-2]
 
 
 class Spool:

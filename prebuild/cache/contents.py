@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import IO
 
 from ..errors import CorruptError
-from ..formats import v1
 from ..model.manifest import MANIFEST_FILE, Artifact, Content
 
 # zipfile raises all of these for a damaged archive.
@@ -36,7 +35,7 @@ def unpack(wheel: Path, artifact: Artifact, folder: Path | None) -> None:
     try:
         with zipfile.ZipFile(wheel) as archive:
             for name, content in files.items():
-                member = _member(archive, f"{v1.folder_in_wheel(artifact.op, artifact.id)}/{name}")
+                member = _member(archive, f"{artifact.folder_in_wheel}/{name}")
                 # zipfile reads no further than the size that an entry declares.
                 if member.file_size != content.size:
                     raise ValueError(f"{name} has the wrong size")
@@ -50,12 +49,10 @@ def unpack(wheel: Path, artifact: Artifact, folder: Path | None) -> None:
 def check_wheel(wheel: Path, artifact: Artifact) -> None:
     """Check that a wheel holds the artifact and nothing else. `unpack` ignores the rest, but pip installs it."""
     unpack(wheel, artifact, None)
-    info = "-".join(v1.wheel_filename(artifact.signed, artifact.id).split("-")[:2]) + ".dist-info"
-    allowed = [
-        f"{v1.folder_in_wheel(artifact.op, artifact.id)}/{name}" for name in (*artifact.manifest.files, MANIFEST_FILE)
-    ]
+    info = "-".join(artifact.wheel_filename.split("-")[:2]) + ".dist-info"
+    allowed = [f"{artifact.folder_in_wheel}/{name}" for name in (*artifact.manifest.files, MANIFEST_FILE)]
     allowed += [f"{info}/{name}" for name in _HARMLESS_METADATA]
-    allowed.append(v1.marker_in_wheel(artifact.id))
+    allowed.append(artifact.marker_in_wheel)
     with zipfile.ZipFile(wheel) as archive:
         extra = Counter(archive.namelist()) - Counter(allowed)
     if extra:

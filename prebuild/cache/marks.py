@@ -58,7 +58,7 @@ class Turn:
     def __init__(self, storage: Storage, path: str, updates: Collection[str], **fields: object) -> None:
         self._storage = storage
         # Everybody updates the list of environments, but only with the name of their own.
-        self._contested = set(updates) - {layout.ENVIRONMENTS_INDEX}
+        self._contested = set(updates) - set(layout.in_every_root(layout.ENVIRONMENTS_INDEX))
         self._data = document.dump(updates=list(updates), **fields)
         self._renewed = time.monotonic()
         self._path = path
@@ -174,7 +174,7 @@ def _read(storage: Storage, entry: Entry) -> Mark | None:
             return None
         with document.reading(data, entry.path) as fields:
             # These paths are read and deleted, so they must be ours.
-            manifest = r"(manifests(/\w[\w.+-]*){3})?"
+            manifest = rf"({layout.ROOT_PATTERN}manifests(/\w[\w.+-]*){{3}})?"
             removes = fields.get("removes") and {
                 document.matching(wheel, layout.WHEEL_PATTERN): document.matching(path, manifest)
                 for wheel, path in fields["removes"].items()

@@ -40,10 +40,17 @@ class Cache:
 
     def environments(self) -> list[str]:
         """Return the keys of all environments."""
-        return self._load(layout.ENVIRONMENTS_INDEX, load_names, is_listed=lambda: not self.exists()) or []
+        return [key for path in layout.in_every_root(layout.ENVIRONMENTS_INDEX) for key in self._environments_on(path)]
+
+    def _environments_on(self, path: str) -> list[str]:
+        keys = self._load(path, load_names, is_listed=lambda: not self.exists()) or []
+        return [key for key in keys if layout.environments_index(key) == path]
 
     def ops(self, environment: str) -> list[str]:
-        return self._load(layout.ops_index(environment), load_names, lambda: environment in self.environments()) or []
+        def is_listed() -> bool:
+            return environment in self._environments_on(layout.environments_index(environment))
+
+        return self._load(layout.ops_index(environment), load_names, is_listed) or []
 
     def index(self, environment: str, op: str) -> OpIndex:
         path = layout.op_index(environment, op)

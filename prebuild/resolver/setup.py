@@ -6,22 +6,25 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..cache import layout
-from ..model.wheel import INSTALLED_FOLDER
+from ..model.manifest import DEEPSPEED, installed_folders, provider_of
 from ..settings import Settings
 from ..store.choice import readable_stores
 from ..store.store import holds_any, names_in
 
 
-def is_set_up(settings: Settings, python_path: Iterable[str | Path]) -> bool:
-    """Ops for any torch count, so that a job still stops on a miss after an upgrade."""
-    if settings.origins.keys() & {"cache", "on_miss", "trusted_keys"} or has_op_wheels(python_path):
+def is_set_up(settings: Settings, python_path: Iterable[str | Path], provider: str = DEEPSPEED) -> bool:
+    """The provider's ops for any torch count, so that a job still stops on a miss after an upgrade."""
+    if settings.origins.keys() & {"cache", "on_miss", "trusted_keys"} or has_op_wheels(python_path, provider):
         return True
-    environments = [store.folder(key) for store in readable_stores(settings) for key in names_in(store.folder())]
-    return any(map(_has_ops, environments)) or bool(names_in(Path(settings.cache, layout.MANIFESTS)))
+    stored = [store.folder(key) for store in readable_stores(settings) for key in store.environments()]
+    if any(_has_ops(folder) for folder in stored if provider_of(folder.name) == provider):
+        return True
+    published = [key for top in layout.in_every_root(layout.MANIFESTS) for key in names_in(Path(settings.cache, top))]
+    return provider in map(provider_of, published)
 
 
-def has_op_wheels(python_path: Iterable[str | Path]) -> bool:
-    return any(_has_ops(Path(site, INSTALLED_FOLDER)) for site in python_path if site)
+def has_op_wheels(python_path: Iterable[str | Path], provider: str = DEEPSPEED) -> bool:
+    return any(_has_ops(Path(site, folder)) for site in python_path if site for folder in installed_folders(provider))
 
 
 def _has_ops(folder: Path) -> bool:

@@ -19,7 +19,7 @@ from ...lazy import cached_property
 from ...messages import say
 from ...model import document
 from ...settings import Settings
-from ..layout import WHEELS
+from ..layout import WHEELS, in_every_root
 from .base import CHUNK_BYTES, Entry, Payload, RemoteStorage, Transient, opened, pause
 from .connections import Connections
 from .location import without_credentials
@@ -255,5 +255,5 @@ def _is_page(path: str) -> bool:
 def _headers_of(path: str) -> dict[str, Any]:
     suffix = "html" if path.endswith("/") else path.rpartition(".")[2]
     # Unless told otherwise, uv keeps a page for ten minutes and a CDN keeps an index for longer.
-    lifetime = {} if path.startswith(WHEELS) else {"CacheControl": "no-cache"}
+    lifetime = {} if path.startswith(tuple(in_every_root(WHEELS))) else {"CacheControl": "no-cache"}
     return {"ContentType": _CONTENT_TYPES.get(suffix, "application/octet-stream"), **lifetime}
