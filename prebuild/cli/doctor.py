@@ -37,15 +37,15 @@ def doctor(
       zcat job.out.gz | dsprebuild doctor --log -
     """
     if log or more:
-        _diagnose(log + more, as_json)
+        _diagnose(log + more, python, as_json)
     else:
         _check_up(python or options.default_python(), flags, as_json)
 
 
-def _diagnose(logs: tuple[BinaryIO, ...], as_json: bool) -> None:
+def _diagnose(logs: tuple[BinaryIO, ...], python: str | None, as_json: bool) -> None:
     from ..doctor.log import diagnose, render, to_json
 
-    diagnosis = diagnose(*logs)
+    diagnosis = diagnose(*logs, python=python)
     if as_json:
         print_json(**to_json(diagnosis))
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,9 +46,10 @@ class Diagnosis:
     obstacle: UsageError | None = None  # This says why there is no request, if a build cures such failures elsewhere.
     install: str = ""  # If installing DeepSpeed is what failed, this command installs it with no toolkit.
     logs: tuple[str, ...] = ()  # These are the names of the files that were read. Standard input has none.
+    python: str | None = None  # The user has named this as the job's Python.
 
 
-def diagnose(*streams: BinaryIO) -> Diagnosis:
+def diagnose(*streams: BinaryIO, python: str | None = None) -> Diagnosis:
     """Read the logs of one job to their ends. Raises UsageError if one is compressed."""
     hits = scan((stream.name if len(streams) > 1 else "", windows(stream)) for stream in streams)
     standing = _standing(hits)
@@ -64,7 +66,6 @@ def diagnose(*streams: BinaryIO) -> Diagnosis:
         request, obstacle = build_request(hits, causes + symptoms, stack), None
     except UsageError as error:
         request, obstacle = None, error
-    installer = "uv pip" if "installer-is-uv" in hits else "pip"
     return Diagnosis(
         causes=tuple(_finding(hit, stack, foreign) for hit in causes),
         symptoms=tuple(_finding(hit, stack, foreign) for hit in symptoms),
@@ -73,9 +74,19 @@ def diagnose(*streams: BinaryIO) -> Diagnosis:
         stack=stack,
         environment=environment_in(hits),
         obstacle=obstacle,
-        install=install_command(installer, release_in(hits)) if request and "installing-deepspeed" in hits else "",
+        install=_install_line(hits, python) if request and "installing-deepspeed" in hits else "",
         logs=tuple(name for stream in streams if os.path.isfile(name := str(getattr(stream, "name", "")))),
+        python=python,
     )
+
+
+def _install_line(hits: Mapping[str, Hit], python: str | None) -> str:
+    """A bare installer takes the active environment, which need not be the one that was named."""
+    if python and os.path.isdir(python):
+        python = os.path.join(python, "bin/python")
+    if "installer-is-uv" in hits:
+        return install_command("uv pip", release_in(hits)) + (f" --python {shlex.quote(python)}" if python else "")
+    return install_command(f"{shlex.quote(python)} -m pip" if python else "pip", release_in(hits))
 
 
 def _standing(hits: Mapping[str, Hit]) -> list[Hit]:
