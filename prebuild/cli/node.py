@@ -8,8 +8,10 @@ from typing import Any
 import click
 
 from ..messages import say
+from ..model.wheel import Record
 from ..model.words import table
 from ..resolver.lookups import Lookup, fetch_ops, fixes_for, look_up, usual_ops
+from ..resolver.resolver import Resolver
 from . import options
 from .json_output import lookup_json, print_json
 from .output import warn_of_missing_hook
@@ -19,6 +21,7 @@ from .output import warn_of_missing_hook
 @options.ops
 @options.hardware
 @options.python
+@options.described
 @options.cache
 @options.store
 @click.option("--fleet", metavar="FILE", type=options.PATH, help="Show the coverage of a dsprebuild.toml as a table.")
@@ -42,7 +45,9 @@ def status(fleet: Path | None, as_json: bool, **given: Any) -> None:
     scope = options.scope_of(**given)
     resolvers = scope.resolvers()
     ops = scope.ops.names if scope.ops else usual_ops(resolvers[0], scope.accelerator)
-    lookups = [lookup for resolver in resolvers for lookup in look_up(resolver, scope.accelerator, ops)]
+    lookups = [
+        _if_whole(each, resolver) for resolver in resolvers for each in look_up(resolver, scope.accelerator, ops)
+    ]
     if not as_json:
         say(f"{scope.installation}, {scope.accelerator} accelerator, cache {resolvers[0].cache}")
         unbuilt = [op for op in scope.installation.provider.default_ops(scope.accelerator) if op not in ops]
@@ -53,7 +58,8 @@ def status(fleet: Path | None, as_json: bool, **given: Any) -> None:
                 "No GPU is visible here, so any arch counts as a hit: name your nodes' with --arch. "
                 "A job on this very node would use the ops of --accelerator cpu."
             )
-        warn_of_missing_hook(scope.installation)
+        if not given["requirements"]:
+            warn_of_missing_hook(scope.installation)
     _report(lookups, as_json)
 
 
@@ -78,6 +84,14 @@ def fetch(as_json: bool, **given: Any) -> None:
     [resolver] = scope.resolvers()
     ops = scope.ops.names if scope.ops else usual_ops(resolver, scope.accelerator)
     _report(fetch_ops(resolver, scope.accelerator, ops), as_json)
+
+
+def _if_whole(lookup: Lookup, resolver: Resolver) -> Lookup:
+    """A wheel that an interrupted transfer has cut short is no hit."""
+    from ..cache.maintenance.verify import why_cut_short
+
+    fault = why_cut_short(resolver.cache, lookup.found.wheel) if isinstance(lookup.found, Record) else ""
+    return lookup._replace(found=None, fault=fault) if fault else lookup
 
 
 def _report(lookups: list[Lookup], as_json: bool) -> None:

@@ -19,6 +19,7 @@ from dsprebuild.model.selection import OpRequest
 from dsprebuild.providers import find_installation
 from dsprebuild.resolver.lookups import fetch_ops
 from dsprebuild.store.choice import writable_store
+from released.stand_in import make_environment
 from support.artifacts import (
     ENVIRONMENT,
     SOURCE,
@@ -438,3 +439,13 @@ def test_list_and_revoke_read_only_the_manifests_that_they_need(cache, publish, 
     command("list", "--ops", REQUEST.op)
     command("revoke", wanted.artifact.id[:8])
     assert {layout.id_of(path) for path in read if path.startswith(layout.MANIFESTS)} == {wanted.artifact.id}
+
+
+def test_status_calls_a_wheel_that_was_cut_short_no_hit(listable_cache, publish, command, tmp_path):
+    (nothing := tmp_path / "nothing").mkdir()
+    prefix = make_environment(tmp_path / "env", nothing)
+    record = publish(listable_cache, environment=find_installation(str(prefix)).environment)
+    status = ["status", "--python", prefix, "--cache", listable_cache, "--json"]
+    assert command(*status).json["ops"][0]["hit"]
+    listable_cache.storage.write(layout.wheel(record.wheel), b"PK")
+    assert "is truncated: it has 2 of" in command(*status, status=1).json["ops"][0]["reason"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from ...backports import cache
 from ...errors import CorruptError, NewerFormatError, UntrustedError
 from ...lazy import cached_property
 from ...messages import say
-from ...model.ops import in_load_order
+from ...model import trust
 from ...model.wheel import Record, Wheel
 from ...settings import Settings
 from .. import layout
@@ -20,8 +19,8 @@ from ..contents import check_wheel
 from ..index import OpIndex
 from ..publisher import Publisher
 from ..reader import Cache
-from .inventory import Inventory
-from .verify import downloaded, require_trust
+from .inventory import Inventory, prerequisites_first
+from .verify import downloaded, require_trust, vouched_for
 
 
 class Outcome(NamedTuple):
@@ -74,12 +73,10 @@ class _Copier:
         for wheel in sorted(inventory.hooks):
             with self._noting():
                 self._copy_hook(wheel)
-        # Prerequisites go first, so that a node never finds an op without them.
-        needs: dict[str, list[str]] = defaultdict(list)
-        for artifact, *_ in inventory.records:
-            needs[artifact.op] += artifact.manifest.loads_first
-        order = in_load_order(list(needs), needs.__getitem__)
-        for record in sorted(inventory.records, key=lambda record: order.index(record.artifact.op)):
+        vouched = vouched_for(inventory.records, self._trusted_keys)
+        for record in prerequisites_first(inventory.records):
+            if record.artifact.message in vouched and trust.distrust(record.artifact, self._trusted_keys):
+                continue  # Its signed twin goes in its place.
             with self._noting():
                 self._copy_artifact(record, index_at(record.artifact.environment.key, record.artifact.op))
 

@@ -6,6 +6,7 @@ A large cache does not fit into memory, so it is read one environment at a time,
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -121,6 +122,15 @@ def records_in(parts: Iterable[Inventory], rest: Inventory) -> Iterator[list[Rec
         rest.unreadable += part.unreadable
         rest.unknown += part.unknown
         yield part.records
+
+
+def prerequisites_first(records: list[Record]) -> list[Record]:
+    """Return the order in which to publish, so that a node never finds an op without those that it loads first."""
+    needs: dict[str, list[str]] = defaultdict(list)
+    for artifact, *_ in records:
+        needs[artifact.op] += artifact.manifest.loads_first
+    order = in_load_order(list(needs), needs.__getitem__)
+    return sorted(records, key=lambda record: order.index(record.artifact.op))
 
 
 def take_inventory(cache: Cache, environment: str, ops: Collection[str] | None = None) -> Inventory:

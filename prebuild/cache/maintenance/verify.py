@@ -45,6 +45,13 @@ def require_trust(record: Record, trusted_keys: Collection[bytes]) -> None:
         )
 
 
+def vouched_for(records: Iterable[Record], trusted_keys: Collection[bytes]) -> set[bytes]:
+    """Return the manifests that a trusted key has signed. What `sign` made them from is no stranger's work."""
+    return {
+        each.artifact.message for each in records if trusted_keys and not trust.distrust(each.artifact, trusted_keys)
+    }
+
+
 @contextmanager
 def downloaded(cache: Cache, wheel: Wheel) -> Iterator[Path]:
     """Download a wheel to a temporary file, and check its hash and its METADATA."""
@@ -53,6 +60,17 @@ def downloaded(cache: Cache, wheel: Wheel) -> Iterator[Path]:
         if content_of(wheel_metadata(file)) != wheel.metadata:
             raise CorruptError(f"The METADATA of {wheel.filename} is not what its manifest says.", fix=RUN_VERIFY)
         yield file
+
+
+def why_cut_short(cache: Cache, wheel: Wheel) -> str:
+    """Compare a wheel's size with its record's, where a listing tells it without a download."""
+    path = layout.wheel(wheel)
+    with suppress(ForbiddenError):  # A node need not have the right to list a bucket.
+        for entry in () if cache.storage.is_managed else cache.storage.files(layout.wheel_folder(wheel)):
+            if entry.path == path and entry.size != wheel.content.size:
+                sizes = f"{entry.size:,} of {wheel.content.size:,} bytes"
+                return f"{cache.storage.describe(path)} is truncated: it has {sizes}. {RUN_VERIFY}"
+    return ""
 
 
 class Verifier:
@@ -81,7 +99,8 @@ class Verifier:
             inventory = self._check_environment(key)
             records = [each for each in inventory.records if ops is None or each.artifact.op in ops]
             if environment in (None, key):
-                for_each(self._storage, self._check_artifact, records)
+                vouched = vouched_for(records, self._trusted_keys)
+                for_each(self._storage, partial(self._check_artifact, vouched), records)
                 checked += len(records)
         self._check_top()
         return Report(checked, sorted(set(self._problems)), sorted(self._notes), sorted(self._repaired))
@@ -128,12 +147,13 @@ class Verifier:
             "was ever published, run `dsprebuild verify --repair` on the folder or bucket behind it."
         )
 
-    def _check_artifact(self, record: Record) -> None:
+    def _check_artifact(self, vouched: Collection[bytes], record: Record) -> None:
         artifact = record.artifact
         rebuilding = f"run `dsprebuild revoke {artifact.id}`, then build it again"
         noting = partial(self._noting, f"Delete it and `dsprebuild copy` it from another cache; or {rebuilding}.")
         with noting():
-            require_trust(record, self._trusted_keys)
+            if artifact.message not in vouched:
+                require_trust(record, self._trusted_keys)
         is_there = partial(self._is_there, layout.manifest(artifact))
         with noting(is_there), downloaded(self._cache, record.wheel) as file:
             check_wheel(file, artifact)
