@@ -18,7 +18,12 @@ from support.processes import as_a_user, dsprebuild, run, without_toolchain
 from support.scripts import PRETENDED_GPU
 
 BUILD_DIR = lab.ROOT / "build-old-stacks"  # The mirror's nvcc must not pass for NVIDIA's in other builds.
-FUSED_ADAM = "from deepspeed.ops.adam import FusedAdam; FusedAdam([torch.zeros(1, requires_grad=True)]); print('cured')"
+FUSED_ADAM = """
+torch.cuda.IntTensor = torch.IntTensor  # The optimizer makes one on the GPU, after it has loaded its op.
+from deepspeed.ops.adam import FusedAdam
+FusedAdam([torch.zeros(1, requires_grad=True)])
+print('cured')
+"""
 LOAD_CPU_ADAM = "from deepspeed.ops.op_builder import CPUAdamBuilder; CPUAdamBuilder().load()"
 CPU_ADAM_STEP = """
 import torch
