@@ -13,9 +13,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import NamedTuple
+from typing import ContextManager, NamedTuple
 
-from ..errors import BuildError, CorruptError, DsprebuildError, UnreachableError
+from ..errors import BuildError, CorruptError, DsprebuildError, ForbiddenError, UnreachableError
 from ..formats.v1 import fields_of
 from ..messages import say
 from ..model import document
@@ -23,12 +23,15 @@ from . import layout
 from .storage.base import Storage
 
 BUILDING, DONE, FAILED, ABANDONED = "building", "done", "failed", "abandoned"
+# A builder counts as dead once it has been silent for as long as a request, with its retries, may take.
+TIMEOUTS_OF_SILENCE = 3
 
 _TEXT_FIELDS = ("state", "holder", "token", "job")
 _MAX_BYTES = 16_000
 _MAX_ERROR_CHARACTERS = 1200  # JSON spells a character with up to 12 bytes
 _BEATS_PER_PATIENCE = 10
 _MAX_DEATHS = 3
+_MAX_HISTORY = 1000
 _LATE_SECONDS = 600  # how long a failure holds for processes that were running when it happened
 _SAME_JOB_SECONDS = 60  # and for those of its job that had not even started
 
@@ -51,6 +54,7 @@ class Claim(NamedTuple):
     patience: float = 0  # seconds of silence after which the holder counts as dead
     time: float = 0  # of the last heartbeat, or of the end
     error: str = ""
+    log: str = ""  # the compilers' output, on the holder's machine
 
     def concerns(self, claimant: Claimant, now: float) -> bool:
         """Tell whether a failure is also that of a process that arrives after it. A later job tries again."""
@@ -59,10 +63,78 @@ class Claim(NamedTuple):
         return (claimant.started < self.time and age < _LATE_SECONDS) or (is_same_job and age < _SAME_JOB_SECONDS)
 
 
+class Claims:
+    """These are the attempts at one piece of work."""
+
+    def __init__(self, storage: Storage, key: str) -> None:
+        self._storage = storage
+        self._key = key
+
+    def history(self) -> list[Claim]:
+        """Return the attempts by their time, since `gc` frees the lowest numbers for later ones."""
+        claims: list[Claim] = []
+        with suppress(ForbiddenError):  # A bucket that may not be listed answers 403 for the first free number.
+            while len(claims) < _MAX_HISTORY and (claim := self.read(len(claims) + 1)):
+                claims.append(claim)
+        return sorted(claims, key=lambda claim: claim.time)
+
+    def take(self, number: int, claimant: Claimant, patience: float) -> Claim | None:
+        """Return the new claim, or None if that number is another's."""
+        if self.read(number):
+            return None
+        claim = Claim(BUILDING, claimant.name, os.urandom(8).hex(), claimant.job, patience)
+        is_new = self._storage.create(self._path(number), _stamped(claim))
+        # A repeated request loses against its own first try, and some stores let every racer win.
+        stored = self.read(number)
+        return claim if (stored.token == claim.token if stored else is_new) else None
+
+    def beating(self, number: int, claim: Claim) -> ContextManager[None]:
+        return repeating(lambda: self.write(number, claim), claim.patience / _BEATS_PER_PATIENCE)
+
+    def read(self, number: int) -> Claim | None:
+        """A damaged claim blocks nobody."""
+        path = self._path(number)
+        with suppress(CorruptError):
+            if (data := self._storage.read(path, _MAX_BYTES)) is None:
+                return None
+            with document.reading(data, self._storage.describe(path)) as fields:
+                state, holder, token, job = (document.printable(fields[name]) for name in _TEXT_FIELDS)
+                lines = document.typed(fields["error"], str).splitlines()
+                error = "\n".join("".join(filter(str.isprintable, line)) for line in lines)
+                patience, log = abs(float(fields["patience"])), document.printable(fields.get("log", ""))
+                return Claim(state, holder, token, job, patience, float(fields["time"]), error, log)
+        return Claim(ABANDONED)
+
+    def write(self, number: int, claim: Claim) -> None:
+        """If this fails the claim goes silent, and another process takes over."""
+        with suppress(DsprebuildError):
+            self._storage.write(self._path(number), _stamped(claim))
+
+    def _path(self, number: int) -> str:
+        return f"{layout.BUILDS}{self._key}/{number}.json"
+
+
+@contextmanager
+def repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
+    """Call `action` in a thread, after each pause of that length, for as long as the block runs."""
+
+    def repeat() -> None:
+        while not stop.wait(seconds):
+            action()
+
+    stop, thread = threading.Event(), threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
 class Lease:
     def __init__(self, storage: Storage, key: str, claimant: Claimant, *, patience: float) -> None:
         self._storage = storage
-        self._key = key
+        self._claims = Claims(storage, key)
         self._claimant = claimant
         self._patience = patience
         self._has_waited = False
@@ -81,7 +153,7 @@ class Lease:
                     f"The build of {what} was killed {deaths} times, perhaps for lack of memory.",
                     fix="Run `dsprebuild build` outside the job.",
                 )
-            mine = self._claim(number)
+            mine = self._claims.take(number, self._claimant, self._patience)
             claim = self._hold(number, mine, work) if mine else self._outcome(number, what, deadline)
             if not claim or (claim.state == DONE and time.monotonic() > deadline and not is_done()):
                 raise BuildError(
@@ -95,51 +167,28 @@ class Lease:
             number += 1
 
     def _latest(self, deadline: float) -> int:
-        if self._read(1) and self._read(0):  # Nobody ever makes a claim 0.
+        if self._claims.read(1) and self._claims.read(0):  # Nobody ever makes a claim 0.
             raise UnreachableError(
                 f"The cache at {self._storage.location} answers for files that it does not have, so ranks cannot "
                 "agree on who builds.",
                 fix="Have its server answer 404 for a missing file, or run `dsprebuild build` before the job.",
             )
         number = 1
-        while self._read(number + 1) and time.monotonic() < deadline:
+        while self._claims.read(number + 1) and time.monotonic() < deadline:
             number += 1
         return number
-
-    def _claim(self, number: int) -> Claim | None:
-        if self._read(number):
-            return None
-        claim = Claim(BUILDING, self._claimant.name, os.urandom(8).hex(), self._claimant.job, self._patience)
-        is_new = self._storage.create(self._path(number), _stamped(claim))
-        # A repeated request loses against its own first try, and some stores let every racer win.
-        stored = self._read(number)
-        return claim if (stored.token == claim.token if stored else is_new) else None
 
     def _hold(self, number: int, claim: Claim, work: Callable[[], None]) -> Claim:
         ended = claim._replace(state=ABANDONED)
         try:
-            with suppress(Died), self._beating(number, claim):
+            with suppress(Died), self._claims.beating(number, claim):
                 work()
                 ended = claim._replace(state=DONE)
         except DsprebuildError as error:
-            ended = claim._replace(state=FAILED, error=str(error)[:_MAX_ERROR_CHARACTERS])
+            ended = claim._replace(state=FAILED, error=str(error))
         finally:
-            self._write(number, ended)
+            self._claims.write(number, ended)
         return ended
-
-    @contextmanager
-    def _beating(self, number: int, claim: Claim) -> Iterator[None]:
-        def beat() -> None:
-            while not stop.wait(self._patience / _BEATS_PER_PATIENCE):
-                self._write(number, claim)
-
-        stop, heart = threading.Event(), threading.Thread(target=beat, daemon=True)
-        heart.start()
-        try:
-            yield
-        finally:
-            stop.set()
-            heart.join()
 
     def _outcome(self, number: int, what: str, deadline: float) -> Claim | None:
         """Return another process's claim once it has ended, or None at the deadline."""
@@ -147,7 +196,7 @@ class Lease:
         changed = arrived
         while (now := time.monotonic()) < deadline:
             # A network filesystem may hide a new file for a while.
-            claim = self._read(number) or Claim(BUILDING, "another process", patience=self._patience)
+            claim = self._claims.read(number) or Claim(BUILDING, "another process", patience=self._patience)
             if claim.state != BUILDING:
                 return claim
             if claim.holder != seen.holder:
@@ -164,27 +213,7 @@ class Lease:
             time.sleep(random.uniform(0.5, 1) * min(0.05 + (now - arrived) / 5, 5, claim.patience / 4))
         return None
 
-    def _read(self, number: int) -> Claim | None:
-        """A damaged claim blocks nobody."""
-        path = self._path(number)
-        with suppress(CorruptError):
-            if (data := self._storage.read(path, _MAX_BYTES)) is None:
-                return None
-            with document.reading(data, self._storage.describe(path)) as fields:
-                state, holder, token, job = (document.printable(fields[name]) for name in _TEXT_FIELDS)
-                lines = document.typed(fields["error"], str).splitlines()
-                error = "\n".join("".join(filter(str.isprintable, line)) for line in lines)
-                return Claim(state, holder, token, job, abs(float(fields["patience"])), float(fields["time"]), error)
-        return Claim(ABANDONED)
-
-    def _write(self, number: int, claim: Claim) -> None:
-        """If this fails the claim goes silent, and another process takes over."""
-        with suppress(DsprebuildError):
-            self._storage.write(self._path(number), _stamped(claim))
-
-    def _path(self, number: int) -> str:
-        return f"{layout.BUILDS}{self._key}/{number}.json"
-
 
 def _stamped(claim: Claim) -> bytes:
-    return document.dump(**fields_of(claim, (*_TEXT_FIELDS, "patience", "error")), time=time.time())
+    texts = {"error": claim.error[:_MAX_ERROR_CHARACTERS], **({"log": claim.log} if claim.log else {})}
+    return document.dump(**fields_of(claim, (*_TEXT_FIELDS, "patience")), **texts, time=time.time())

@@ -28,6 +28,7 @@ class Entry(NamedTuple):
     path: str
     size: int
     modified: float
+    accessed: float = 0  # Only a directory knows it.
 
 
 class Storage(ABC):

@@ -215,7 +215,7 @@ def _entry_of(path: str, item: os.DirEntry[str]) -> Entry | None:
     progress()
     with suppress(FileNotFoundError):
         if item.is_file():
-            return Entry(path, item.stat().st_size, item.stat().st_mtime)
+            return Entry(path, item.stat().st_size, item.stat().st_mtime, item.stat().st_atime)
     return None
 
 
