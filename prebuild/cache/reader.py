@@ -31,6 +31,14 @@ class Cache:
     def __str__(self) -> str:
         return self.storage.location
 
+    @property
+    def members(self) -> list[Cache]:
+        """A chain has several."""
+        return [self]
+
+    def close(self) -> None:
+        self.storage.close()
+
     def exists(self) -> bool:
         """Tell whether anything was ever published here. A cache of a newer format is an error."""
         if (data := self.storage.read(layout.MARKER)) is None:

@@ -118,10 +118,11 @@ def records_for_any_hardware(
     node = resolver.node
 
     def builds_of(op: str) -> list[Record]:
-        request, revoked = OpRequest(op, accelerator), resolver.local_ops.revoked(op)
+        request, index = OpRequest(op, accelerator), resolver.cache.index(node.environment.key, op)
+        revoked = resolver.local_ops.revoked(op) | index.revoked
         records = [
             record
-            for record in resolver.cache.index(node.environment.key, op).understood
+            for record in index.understood
             if not any(identity_misfits(request, node, record.artifact.manifest.identity))
             and not any(cuda_misfits(record.artifact.manifest.requirements, node))
             and not node.distrust(record.artifact)

@@ -14,7 +14,9 @@ from ..store.store import holds_any, names_in
 
 def is_set_up(settings: Settings, python_path: Iterable[str | Path], provider: str = DEEPSPEED) -> bool:
     """The provider's ops for any torch count, so that a job still stops on a miss after an upgrade."""
-    if settings.origins.keys() & {"cache", "on_miss", "trusted_keys"} or has_op_wheels(python_path, provider):
+    if settings.origins.keys() & {"cache", "upstream", "on_miss", "trusted_keys"} or has_op_wheels(
+        python_path, provider
+    ):
         return True
     stored = [store.folder(key) for store in readable_stores(settings) for key in store.environments()]
     if any(_has_ops(folder) for folder in stored if provider_of(folder.name) == provider):

@@ -23,6 +23,8 @@ class Settings(NamedTuple):
     build_dir: Path
     origins: dict[str, str]  # where each setting that is not a default came from
     token_home: str | None = None  # the cache that a token from a file is for; None if any may have it
+    upstream: tuple[str, ...] = ()
+    report_misses: bool = True
     store: Path | None = None
     site_store: Path = Path("/var/cache/dsprebuild")
     on_miss: str = "error"
@@ -51,10 +53,12 @@ class Settings(NamedTuple):
 
 PARSERS: dict[str, values.Parser] = {
     "cache": values.location,
+    "upstream": values.locations,
+    "report_misses": values.switch,
     "store": values.node_path,
     "site_store": values.node_path,
-    "on_miss": values.choice("error", "build", "jit"),
-    "on_extension_miss": values.choice("error", "build", "jit"),
+    "on_miss": values.choice("error", "build", "wait", "jit"),
+    "on_extension_miss": values.choice("error", "build", "wait", "jit"),
     "disable": values.switch,
     "signing_key": values.path,
     "trusted_keys": values.paths,
@@ -131,7 +135,7 @@ def _is_of_later_release(name: str, value: object) -> bool:
     import difflib
 
     extends_a_name = name.startswith(tuple(f"{known}_" for known in PARSERS))
-    return extends_a_name or not difflib.get_close_matches(name[:100], PARSERS, cutoff=0.7)
+    return extends_a_name or not difflib.get_close_matches(name[:100], PARSERS, cutoff=0.75)
 
 
 @cache

@@ -84,6 +84,15 @@ def location(value: object, base: Path) -> str:
     return str(path(given, base))
 
 
+def locations(value: object, base: Path) -> tuple[str, ...]:
+    """A variable separates them by commas. An empty list lets a stronger file switch off a weaker one's."""
+    if isinstance(value, str):
+        value = [item for item in value.split(",") if item.strip()]
+    if not isinstance(value, list):
+        raise BadValue('must be a list of caches, as in ["/shared/ops", "https://ops.example.org"].')
+    return tuple(location(item, base) for item in value)
+
+
 def switch(value: object, base: Path) -> bool:
     word = str(value).strip().lower()
     if word not in YES + NO:

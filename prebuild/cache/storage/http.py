@@ -18,6 +18,7 @@ from ...settings import Settings
 from .base import CHUNK_BYTES, PROXY_FAILED, Entry, Payload, RemoteStorage, Transient, fault_for, opened
 from .connections import Connections
 from .location import is_loopback, token_for_cache, without_credentials
+from .watch import Silence
 
 DIGEST_HEADER = "X-Content-SHA256"
 _BAD_ADDRESS = (requests.exceptions.InvalidURL, requests.exceptions.InvalidSchema, requests.TooManyRedirects)
@@ -37,6 +38,7 @@ class HttpStorage(RemoteStorage):
         self._auth: Callable[[requests.PreparedRequest], requests.PreparedRequest] | None = None
         parts = urlsplit(url)
         self._token_note = ""
+        self._is_upstream = url in settings.upstream and not settings.token
         if parts.username or parts.password:
             # They are passed as bytes, since requests would encode text as Latin-1.
             credentials = unquote_to_bytes(parts.username or ""), unquote_to_bytes(parts.password or "")
@@ -66,6 +68,19 @@ class HttpStorage(RemoteStorage):
 
     def write(self, path: str, data: bytes) -> None:
         self._put(path, data, {})
+
+    def post(self, route: str, data: bytes) -> None:
+        """Send a JSON document once. It is not tried again, since the server may have counted it already."""
+
+        def receive(response: requests.Response) -> None:
+            if not 200 <= response.status_code < 300:
+                raise ForbiddenError(f"{self.describe(route)} answered HTTP {response.status_code}.")
+
+        request = partial(self._request, "POST", route, receive, opened(data), {"Content-Type": "application/json"})
+        try:
+            self._watched(route, request)
+        except (Transient, Silence) as fault:
+            raise UnreachableError(f"The cache at {self.location} is unreachable: {fault}.") from None
 
     def delete(self, path: str) -> None:
         self._refuse()
@@ -171,6 +186,11 @@ class HttpStorage(RemoteStorage):
         if 200 <= status < 300:
             return
         answer = f"HTTP {status} for {path}"
+        if status in (401, 403) and self._is_upstream:
+            raise ForbiddenError(
+                f"The upstream cache at {self.location} refused access ({answer}).",
+                fix="Give it a token of its own: as its host's password in ~/.netrc, or as in https://TOKEN@HOST.",
+            )
         if status in (401, 403):
             raise ForbiddenError(
                 f"The cache at {self.location} refused access ({answer}).",

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
+from ...cache.chain import open_upstream
 from ...cache.reader import Cache
 from ...cache.storage.location import without_credentials
-from ...errors import ForbiddenError
+from ...errors import DsprebuildError, ForbiddenError
 from ...model.words import count, suggestion
 from ...settings import PARSERS, SECRETS, Settings, variable_name
 from ...settings.values import shown_channel
-from .finding import Finding, Level
+from .finding import Finding, Level, problem
 
 _NOT_SETTINGS = ("DSPREBUILD_CONFIG", "DSPREBUILD_READ_TOKENS", "DSPREBUILD_EXPORTED_FOR", "DSPREBUILD_LAB")
 
@@ -27,7 +28,7 @@ def shown_settings(settings: Settings) -> list[tuple[str, str, str]]:
             return "(hidden)"
         if name == "conda_channel":
             return shown_channel(value)
-        return ", ".join(map(str, value)) if isinstance(value, tuple) else without_credentials(str(value))
+        return ", ".join(without_credentials(str(each)) for each in (value if isinstance(value, tuple) else [value]))
 
     return [(name, shown(name), settings.origins.get(name, "default")) for name in PARSERS]
 
@@ -44,8 +45,13 @@ def check_variables(settings: Settings) -> Iterator[Finding]:
 
 
 def check_cache(settings: Settings) -> Iterator[Finding]:
+    for location in settings.upstream:
+        yield _check_upstream(settings, location)
     cache = Cache.open(settings)
     if not cache.exists():
+        if settings.upstream:
+            yield Finding("cache", Level.OK, f"{cache} is empty, so all ops come from upstream")
+            return
         fix = "Run `dsprebuild build`, or `dsprebuild init --cache LOCATION` if your ops are elsewhere."
         yield Finding("cache", Level.WARNING, f"{cache} is empty or does not exist", fix)
         return
@@ -55,3 +61,14 @@ def check_cache(settings: Settings) -> Iterator[Finding]:
     except ForbiddenError:
         text = "it answers 403 for a package that it lacks. pip carries on, but uv stops"
         yield Finding("cache", Level.WARNING, text, "Allow s3:ListBucket, which turns those answers into 404.")
+
+
+def _check_upstream(settings: Settings, location: str) -> Finding:
+    try:
+        if (cache := open_upstream(settings, location)).exists():
+            return Finding(
+                "upstream", Level.OK, f"{cache} answers, with {count(len(cache.environments()), 'environment')}"
+            )
+    except DsprebuildError as error:
+        return problem("upstream", error)
+    return Finding("upstream", Level.WARNING, f"{cache} is empty or does not exist", "Check its address.")
