@@ -19,7 +19,7 @@ _COMMANDS = {
     **dict.fromkeys(["status", "fetch"], "node"),
     **dict.fromkeys(["pin", "init"], "install"),
     "doctor": "doctor",
-    **dict.fromkeys(["list", "verify", "copy", "revoke", "gc", "keygen"], "maintenance"),
+    **dict.fromkeys(["list", "verify", "copy", "revoke", "gc", "keygen", "sign"], "maintenance"),
     "serve": "serve",
     "slurm": "slurm",
 }

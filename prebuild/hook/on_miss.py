@@ -1,4 +1,4 @@
-"""`on_miss = build`: one process has a child build the missing op, and every other rank waits for it."""
+"""Having a missing op built: by a worker for `on_miss = wait`, or for `build` by a child of one of the ranks."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import tempfile
 import threading
 from collections.abc import Sequence
 
-from ..cache.lease import Claimant, Died, Lease
+from ..cache.lease import TIMEOUTS_OF_SILENCE, Claimant, Died, Lease
 from ..errors import BuildError, ForbiddenError, MissError
 from ..messages import say
 from ..model.document import fingerprint
@@ -21,9 +21,6 @@ from ..resolver.resolver import Resolver
 from ..settings import Settings, variable_name
 from ..settings.values import node_name
 from ..store.store import LocalArtifact
-
-# A builder counts as dead once it has been silent for as long as a request, with its retries, may take.
-_TIMEOUTS_OF_SILENCE = 3
 
 # This asks for SIGTERM at the parent's death, then becomes the command. A `preexec_fn` would fork the rank.
 _TIED_TO_PARENT = """
@@ -37,6 +34,10 @@ if os.getppid() == int(sys.argv[1]):
 def build_missing(resolver: Resolver, request: OpRequest, miss: Miss, started: float) -> LocalArtifact:
     """Have the op built, and return it. `started` is roughly when this process started."""
     settings = resolver.settings
+    if settings.on_miss == "wait":
+        from ..resolver.waiting import wait_for_worker
+
+        return wait_for_worker(resolver, request, miss)
     build = miss.request._replace(ops=OpChoice.of(request.op))
 
     def work() -> None:
@@ -53,7 +54,7 @@ def build_missing(resolver: Resolver, request: OpRequest, miss: Miss, started: f
     installation = resolver.node.installation
     environment = [*installation.environment.to_json().values()]
     same_build = [environment, installation.provider.version, build._replace(python="").arguments()]
-    key, patience = f"{request.op}-{fingerprint(same_build)}", _TIMEOUTS_OF_SILENCE * settings.timeout
+    key, patience = f"{request.op}-{fingerprint(same_build)}", TIMEOUTS_OF_SILENCE * settings.timeout
     lease = Lease(resolver.cache.storage, key, _claimant(started), patience=patience)
     try:
         lease.once(request.op, work, is_published, settings.build_wait)
@@ -72,7 +73,8 @@ def _claimant(started: float) -> Claimant:
 
 
 def _run_build(arguments: Sequence[str], settings: Settings) -> None:
-    command = [settings.python_that_builds or sys.executable, "-m", "dsprebuild", *arguments, "--json"]
+    verb, *rest = arguments  # They may end in a command to record.
+    command = [settings.python_that_builds or sys.executable, "-m", "dsprebuild", verb, "--json", *rest]
     with tempfile.TemporaryFile() as report, subprocess.Popen(
         [sys.executable, "-I", "-S", "-c", _TIED_TO_PARENT, str(os.getpid()), *command],
         env={**os.environ, variable_name("cache"): settings.cache},  # A command line would show its password.

@@ -25,9 +25,11 @@ from .local import INSTALLED_WHEEL, LocalOps
 if TYPE_CHECKING:
     from ..cache.index import OpIndex
     from ..cache.reader import Cache
+    from ..model.miss import Miss
 
 FAULTS_OF_ONE_OP = (CorruptError, NewerFormatError)  # They say nothing about the other ops.
 _PROBE_SECONDS = 2
+_UNREPORTED = "triton_launcher_"  # A job has one for each of its kernels, and they would crowd out all other misses.
 Candidate = TypeVar("Candidate", bound=Union[LocalArtifact, Record])
 
 
@@ -56,9 +58,9 @@ class Resolver:
 
     @cached_property
     def cache(self) -> Cache:
-        from ..cache.reader import Cache  # A warm node never needs it.
+        from ..cache.chain import open_chain  # A warm node never needs it.
 
-        return Cache.open(self.settings)
+        return open_chain(self.settings)
 
     @property
     def local_ops(self) -> LocalOps:
@@ -70,7 +72,7 @@ class Resolver:
     def close(self) -> None:
         """Give up the connection to the cache, if there is one. The next question opens it again."""
         if "cache" in vars(self):
-            self.cache.storage.close()
+            self.cache.close()
 
     def local(self, request: OpRequest) -> LocalArtifact | None:
         """Return the best that the node has. On this node, that takes no lock, subprocess, write or request."""
@@ -100,6 +102,14 @@ class Resolver:
                 raise
             say(f"Keeping this node's {request.op}. {error}")
             return local
+
+    def report(self, miss: Miss, index: OpIndex) -> None:
+        """Leave a report of this node's miss in the caches. Whatever goes wrong with that is no fault of the job."""
+        if self.settings.report_misses and not miss.op.startswith(_UNREPORTED):
+            from .reporting import report_of, send_report
+
+            with suppress(Exception):
+                send_report(report_of(miss, self.node, index), self.cache, self._writable_store(), self.settings)
 
     def drop_revoked(self) -> None:
         """Check every op on this node. An index that can't be read does not keep the others from being checked."""
@@ -144,7 +154,10 @@ class Resolver:
             has_cache = self._take_revocations(store, request.op, index)
             found = self._unpack_best(store, request, index)
         if not found:
-            raise self._miss(request, index)
+            error = self._miss(request, index)
+            if error.miss:
+                self.report(error.miss, index)
+            raise error
         if has_cache:
             with suppress(DsprebuildError):
                 store.keep_note("listed", self._ops_listed, self._environment)
@@ -185,12 +198,20 @@ class Resolver:
         return None
 
     def _miss(self, request: OpRequest, index: OpIndex) -> DsprebuildError:
+        from ..cache.chain import why_incomplete
         from .explain import explain_miss
+        from .origin import for_pip_route
 
+        if cause := why_incomplete(index):
+            return UnreachableError(
+                f"No {request.op} within reach fits this node, and one cache could not be asked. {cause}",
+                fix="Try again when it answers.",
+            )
         local = self.local_ops
         intact = [each.artifact for each in local.artifacts(request.op) if each.is_intact()]
         revoked, builder_python = local.revoked(request.op), self.settings.python_that_builds
-        return explain_miss(request, self.node, self.cache, index, intact, revoked, builder_python).error()
+        miss = explain_miss(request, self.node, self.cache, index, intact, revoked, builder_python)
+        return (miss if self._stores == [] else for_pip_route(miss, request, self)).error()
 
     def _index(self, op: str) -> OpIndex:
         return self.cache.index(self._environment, op)
@@ -201,11 +222,14 @@ class Resolver:
 
     def _take_revocations(self, store: Store, op: str, index: OpIndex) -> bool:
         """Returns False if the index is empty only because there is no cache, as on a disk that is not mounted."""
-        if not (index.records or index.revoked or self.cache.exists()):
+        from ..cache.chain import why_incomplete
+
+        if not (index.records or index.revoked or why_incomplete(index) or self.cache.exists()):
             return False
         remember_revoked(store, self._environment, op, index.revoked)
-        with suppress(DiskError):
-            store.keep_note("checked", [str(int(time.time()))], self._environment, op)
+        if not why_incomplete(index):
+            with suppress(DiskError):
+                store.keep_note("checked", [str(int(time.time()))], self._environment, op)
         return True
 
     @cached_property
@@ -217,12 +241,10 @@ class Resolver:
         """What the cache had at the last fetch. Only a node with no ops at all asks it now."""
         if (local := self.local_ops).names():
             return local.last_listed()
-        from ..cache.reader import Cache
+        from ..cache.chain import open_chain
 
-        with suppress(Exception):
-            cache = Cache.open(self.settings._replace(timeout=_PROBE_SECONDS))
-            with closing(cache.storage):
-                return cache.ops(self._environment)
+        with suppress(Exception), closing(open_chain(self.settings._replace(timeout=_PROBE_SECONDS))) as cache:
+            return cache.ops(self._environment)
         return []
 
     def _writable_store(self) -> Store:

@@ -1,0 +1,129 @@
+"""How far the workers have got with a miss. They say so under `builds/`, which only publishers can write."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import NamedTuple
+
+from ...errors import CorruptError, ForbiddenError, NewerFormatError, UsageError
+from ...model import document
+from ...model.manifest import Artifact
+from ...model.ops import OpChoice
+from ...model.trust import distrust
+from .. import layout
+from ..lease import BUILDING, DONE, FAILED, Claim, Claims
+from ..reader import Cache
+from ..storage.base import Storage
+from .report import MissReport
+
+MISSING, BUILT = "missing", "built"  # A miss may also be BUILDING or FAILED.
+_FIRST_PAUSE_SECONDS = 60
+_MOST_DOUBLINGS = 10
+_CLOCK_SKEW_SECONDS = 60
+_QUEUE_BYTES = 16_000
+_QUEUE_LENGTH = 500
+
+
+class Progress(NamedTuple):
+    report: MissReport
+    artifacts: list[Artifact]  # the builds that the node would take by now
+    attempts: list[Claim]  # the workers', the oldest first
+
+    @property
+    def latest(self) -> Claim | None:
+        return self.attempts[-1] if self.attempts else None
+
+    @property
+    def state(self) -> str:
+        if self.artifacts:
+            return BUILT
+        if not (latest := self.latest):
+            return MISSING
+        if latest.state == BUILDING and time.time() - latest.time < latest.patience + _CLOCK_SKEW_SECONDS:
+            return BUILDING
+        return FAILED if latest.state == FAILED else MISSING
+
+    @property
+    def next_attempt(self) -> float:
+        return next_attempt(self.attempts)
+
+    def command(self, cache: str) -> str:
+        """Return the command that builds it, for the environment that missed it, or nothing if no build helps."""
+        with suppress(UsageError):
+            request = self.report.build_request()
+            if self.report.is_curable and self.report.is_extension:
+                return f"{request._replace(ops=OpChoice()).command(cache)} --record -- COMMAND"
+            if self.report.is_curable:
+                return request.command(cache)
+        return ""
+
+
+def next_attempt(attempts: Sequence[Claim]) -> float:
+    """Return the time from which a worker may try again. The pause doubles with each failure.
+
+    A killed worker's build starts again at once, and counts as a failure only from the third in a row.
+    """
+    failures = deaths = 0
+    for claim in attempts:
+        if claim.state == DONE:
+            failures = deaths = 0
+        else:
+            failures, deaths = failures + (claim.state == FAILED), deaths + (claim.state != FAILED)
+    if not attempts or (attempts[-1].state != FAILED and deaths < 3):
+        return 0
+    doublings = min(failures + max(deaths - 2, 0) - 1, _MOST_DOUBLINGS)
+    return attempts[-1].time + _FIRST_PAUSE_SECONDS * (1 << doublings)
+
+
+def attempts_at(storage: Storage, report: MissReport) -> Claims:
+    return Claims(storage, f"{report.op}-{report.key}")
+
+
+def progress_of(cache: Cache, report: MissReport, trusted_keys: Collection[bytes] = ()) -> Progress:
+    """A build for another release of the package counts only once a worker has found that it fits."""
+    attempts, artifacts = attempts_at(cache.storage, report).history(), []
+    is_confirmed = bool(attempts) and attempts[-1].state == DONE
+    with suppress(CorruptError, NewerFormatError):
+        index = cache.index(report.environment.key, report.op)
+        artifacts = [
+            each
+            for each in report.fitting(index.artifacts)
+            if each.id not in index.revoked
+            and (is_confirmed or each.manifest.provenance.deepspeed == report.version)
+            and not distrust(each, trusted_keys)
+        ]
+    return Progress(report, artifacts, attempts)
+
+
+def progress_of_all(
+    cache: Cache, reports: Iterable[MissReport], trusted_keys: Collection[bytes] = ()
+) -> list[Progress]:
+    """Those that are still open come first."""
+    with ThreadPoolExecutor(8 if cache.storage.is_remote else 1) as pool:
+        found = pool.map(lambda report: progress_of(cache, report, trusted_keys), reports)
+        return sorted(found, key=lambda each: each.state == BUILT)
+
+
+def announce_queue(storage: Storage, stack: str, reports: Sequence[MissReport]) -> None:
+    """Tell waiting jobs that a worker lives, and which misses it will get to."""
+    storage.write(
+        _queue_path(stack), document.dump(keys=[each.key for each in reports[:_QUEUE_LENGTH]], time=time.time())
+    )
+
+
+def last_queued(storage: Storage, report: MissReport) -> float | None:
+    """Return when a worker last said that it will get to this miss, by that worker's clock."""
+    path = _queue_path(report.stack)
+    with suppress(CorruptError, NewerFormatError, ForbiddenError):
+        data = storage.read(path, _QUEUE_BYTES) or b""
+        with document.reading(data, path) as fields:
+            return float(fields["time"]) if report.key in fields["keys"] else None
+    return None
+
+
+def _queue_path(stack: str) -> str:
+    """It is named like a claim, so that servers and `gc` treat it as one."""
+    return f"{layout.BUILDS}queue-{stack}/0.json"

@@ -1,0 +1,81 @@
+"""Leaving a report of a miss in the caches. That never fails a job, and never holds it up for more than a second."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from contextlib import suppress
+
+from ..cache.index import OpIndex
+from ..cache.locks import best_effort_lock
+from ..cache.misses.inbox import FOLDER, open_inbox
+from ..cache.misses.report import ID_LENGTH, MAX_REJECTED, MissReport
+from ..cache.reader import Cache
+from ..messages import say
+from ..model.cpu import level_name
+from ..model.miss import Miss
+from ..node.facts import Node
+from ..settings import Settings
+from ..settings.values import node_name
+from ..store.store import Store
+
+_LIMIT_SECONDS = 0.9
+_QUIET_SECONDS = 10  # between two reports of one miss from one node
+
+
+def report_of(miss: Miss, node: Node, index: OpIndex) -> MissReport:
+    provider, accelerator = node.installation.provider, miss.request.accelerator
+    releases = {each.manifest.provenance.deepspeed for each in index.artifacts}
+    is_new_stack = not miss.request.ops.names or bool(releases and provider.version not in releases)
+    report = MissReport(
+        op=miss.op,
+        accelerator=accelerator,
+        environment=node.environment,
+        version=provider.version,
+        cpu=level_name(node.cpu_level),
+        gpus=tuple(map(str, node.gpus)) if accelerator == "cuda" else (),
+        needs_portable=miss.request.toolchain == "managed",
+        is_curable=miss.is_curable,
+        is_first=miss.op in provider.default_ops(accelerator)
+        and (is_new_stack or miss.op in provider.unasked_ops(accelerator)),
+        reason=miss.reason,
+        host=node_name(),
+        last=time.time(),
+    )
+    rejected = sorted(
+        report.fitting(index.artifacts), key=lambda each: each.manifest.provenance.deepspeed != provider.version
+    )
+    return report._replace(rejected=tuple(each.id[:ID_LENGTH] for each in rejected[:MAX_REJECTED])).tidied()
+
+
+def send_report(report: MissReport, cache: Cache, store: Store, settings: Settings) -> None:
+    """One of a node's ranks reports. The others wait for it, as a launcher kills all ranks once one has failed."""
+    deadline, place = time.monotonic() + _LIMIT_SECONDS, (report.environment.key, report.op)
+    with best_effort_lock(store.folder(*place, ".reporting.lock"), wait=_LIMIT_SECONDS) as is_our_turn:
+        now, topic = int(time.time()), [report.key, str(cache)]
+        *noted, when = store.note("reported", *place) or [""]
+        if not is_our_turn or (noted == topic and when.isdecimal() and 0 <= now - int(when) < _QUIET_SECONDS):
+            return
+        store.keep_note("reported", [*topic, str(now)], *place)
+        senders = [
+            threading.Thread(target=_send, args=(report, member, member is cache.members[0], settings), daemon=True)
+            for member in cache.members
+        ]
+        for sender in senders:
+            sender.start()
+        for sender in senders:
+            sender.join(max(deadline - time.monotonic(), 0))
+
+
+def _send(report: MissReport, cache: Cache, is_own: bool, settings: Settings) -> None:
+    storage = cache.storage
+    try:
+        if not storage.is_remote and is_own and "cache" in settings.origins:
+            with suppress(OSError):  # A cache that was named and is still empty has misses too.
+                os.mkdir(storage.location)
+        if storage.is_remote or is_own or os.path.isdir(os.path.join(storage.location, FOLDER)):
+            open_inbox(storage).add(report)
+    except Exception as error:
+        if settings.log == "info":
+            say(f"The miss of {report.op} was not reported to {cache}. {error}")

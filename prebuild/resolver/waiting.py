@@ -1,0 +1,113 @@
+"""`on_miss = wait`: a rank that has reported its miss waits for a worker to build the op."""
+
+from __future__ import annotations
+
+import random
+import time
+from contextlib import suppress
+
+from ..cache.index import OpIndex
+from ..cache.lease import BUILDING, FAILED, TIMEOUTS_OF_SILENCE, Claim
+from ..cache.misses.progress import attempts_at, last_queued, next_attempt
+from ..errors import BuildError, DsprebuildError, MissError, UnreachableError, UntrustedError
+from ..messages import say
+from ..model.miss import Miss
+from ..model.selection import OpRequest
+from ..store.store import LocalArtifact
+from .explain import for_whole_job
+from .reporting import report_of
+from .resolver import Resolver
+
+_LONGEST_PAUSE_SECONDS = 5
+
+
+def wait_for_worker(resolver: Resolver, request: OpRequest, miss: Miss) -> LocalArtifact:
+    """Return the op once it is built. If it will not be, raise the miss, with why the waiting ended."""
+    return _Wait(resolver, request, miss).run()
+
+
+class _Wait:
+    """A worker counts as alive while what it writes keeps changing, by this node's own clock."""
+
+    def __init__(self, resolver: Resolver, request: OpRequest, miss: Miss) -> None:
+        self._resolver, self._request, self._miss = resolver, request, miss
+        self._settings, self._cache = resolver.settings, resolver.cache
+        self._patience = TIMEOUTS_OF_SILENCE * self._settings.timeout
+        self._started = self._heard = self._reported = time.monotonic()
+        self._signs: object = None
+        self._holder = ""
+
+    def run(self) -> LocalArtifact:
+        op, limit = self._request.op, self._settings.build_wait
+        if not self._settings.report_misses:
+            raise self._ending("No worker can learn of this, since report_misses is off.")
+        if not self._miss.is_curable or report_of(self._miss, self._resolver.node, OpIndex()).is_extension:
+            raise self._ending("No worker can build this.")
+        say(f"No prebuilt {op} fits this node: {self._miss.reason}. Waiting for a worker, for at most {limit:g} s.")
+        while (waited := time.monotonic() - self._started) < limit:
+            # Thousands of ranks may be asking, so a long build is asked about less often, and over no kept connection.
+            time.sleep(random.uniform(0.5, 1) * min(0.2 + waited / 5, _LONGEST_PAUSE_SECONDS, self._patience / 4))
+            try:
+                if found := self._look():
+                    return found
+            except UnreachableError:  # A server may restart during a long build.
+                if time.monotonic() - self._heard > self._patience:
+                    raise
+            finally:
+                self._resolver.close()
+        raise self._ending(f"No worker built it within {limit:g} s, which is DSPREBUILD_BUILD_WAIT.")
+
+    def _look(self) -> LocalArtifact | None:
+        resolver, storages = self._resolver, [member.storage for member in self._cache.members]
+        index = self._cache.index(resolver.node.environment.key, self._request.op)
+        report = report_of(self._miss, resolver.node, index)
+        histories, queued = [], []
+        for storage in storages:
+            with suppress(DsprebuildError):  # The index has told already whether a cache answers.
+                histories.append(attempts_at(storage, report).history())
+                queued.append(last_queued(storage, report))
+        # The attempts were read first, so whatever they say is finished is in the index by now.
+        try:
+            resolver.published(self._request)
+            return resolver.obtain(self._request)
+        except (MissError, UntrustedError) as error:
+            self._miss = error.miss or self._miss
+        latest = [history[-1] for history in histories if history]
+        is_building = any(claim.state == BUILDING for claim in latest)
+        for history in histories:
+            if history and history[-1].state == FAILED and not is_building:
+                self._stop_for_failure(history)
+        self._follow(latest, queued)
+        if time.monotonic() - max(self._heard, self._reported) > self._patience / 2:  # The report may have been lost.
+            self._reported = time.monotonic()
+            resolver.report(self._miss, index)
+        return None
+
+    def _stop_for_failure(self, history: list[Claim]) -> None:
+        """An old failure ends the wait only while its pause lasts. After that, the worker tries again."""
+        claim, pause = history[-1], next_attempt(history) - time.time()
+        if pause > 0:
+            log = f"\nIts log is {claim.log}." if claim.log else ""
+            raise BuildError(
+                f"The build of {self._request.op} by {claim.holder} failed:\n{claim.error}{log}\n"
+                f"It is tried again in {pause:.0f} s.",
+                fix=f"`dsprebuild misses --cache {self._cache}` shows how that ends.",
+            )
+
+    def _follow(self, latest: list[Claim], queued: list[float | None]) -> None:
+        now = time.monotonic()
+        if (signs := (latest, queued)) != self._signs:
+            self._heard, self._signs = now if self._signs else self._heard, signs
+        building = [claim for claim in latest if claim.state == BUILDING]
+        if now - self._heard > max([self._patience, *(claim.patience * 2 for claim in building)]):
+            raise self._ending(
+                f"No worker for this environment has answered for {now - self._heard:.0f} s. Is `dsprebuild worker` "
+                "running, and may this user report to the cache?"
+            )
+        if building and building[0].holder != self._holder:
+            self._holder = building[0].holder
+            say(f"Waiting for {self._holder} to build {self._request.op}.")
+
+    def _ending(self, why: str) -> DsprebuildError:
+        miss = for_whole_job(self._miss, self._resolver.node, self._cache)
+        return miss._replace(way_out=f"{miss.way_out}\non_miss = wait has stopped waiting. {why}").error()
