@@ -116,7 +116,7 @@ class Installation(NamedTuple):
                 f"{python} has no {' and no '.join(missing)}.",
                 fix=f"Install {' and '.join(missing)} there, or name your training environment with --python.",
             )
-        abi = re.fullmatch(r"\.cpython-(3\d\d+[dt]*)-(\w+)-linux-gnu\.so", found["suffix"])
+        abi = re.fullmatch(r"\.cpython-(3\d+[dt]*)-(\w+)-linux-gnu\.so", found["suffix"])
         if not abi:
             raise UsageError(f"{python} is not CPython 3.8 or newer on Linux with glibc.", fix="Use one that is.")
         torch = Path(found["torch"])

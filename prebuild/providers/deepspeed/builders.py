@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from ...model.selection import OpRequest
+from ...model.support import OLDEST_CUDA
 from ...model.target import ACCELERATORS
+from ...model.words import parse_version
 from ...node.facts import Node
 from . import releases
 
@@ -26,6 +28,12 @@ def request_for(builder: Any, node: Node) -> OpRequest | None:
 
 
 def accelerator_of_job(node: Node) -> str | None:
+    """Return None for a job that is left to DeepSpeed, such as one on GPUs whose CUDA `build` does not support."""
+    name = _accelerator_in_use(node)
+    return None if name == "cuda" and () < parse_version(node.environment.cuda) < OLDEST_CUDA else name
+
+
+def _accelerator_in_use(node: Node) -> str | None:
     name: str = _deepspeeds_accelerator()._name
     provider = node.installation.provider
     if not releases.always_picks_cuda(provider.version):
