@@ -16,6 +16,7 @@ from . import layout
 from .contents import content_of, wheel_metadata
 from .indexer import OpIndexer, read_derived, read_record, refresh_environments, refresh_hook, refresh_names
 from .marks import Adding, Mark, read_marks
+from .misses.inbox import open_inbox
 from .reader import Cache
 from .storage.base import Payload, Storage
 
@@ -56,6 +57,7 @@ class Publisher:
         """Make sure that the cache exists, has our format and takes our writes, and index what others left undone."""
         self._cache.exists()
         self._storage.create(layout.MARKER, document.dump())
+        open_inbox(self._storage).prepare()
         for mark in () if self._storage.is_managed else read_marks(self._storage):
             self.finish(mark)
 

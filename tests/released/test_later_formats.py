@@ -1,41 +1,36 @@
-"""Later kinds of artifact are stored where 0.1.0 never looks, so that it neither stumbles over them nor removes them.
+"""Format 2 is stored where 0.1.0 never looks, so that it neither stumbles over it nor removes it.
 
 Those places are `v2/` and `simple/dsprebuild2-NAME/` in a cache, `v2/` in a store, and `dsprebuild2_ops/` in an
-environment. The planted files have the very names that format 1 would use, so only their place can protect them.
+environment. The artifacts have the op name of one of format 1, so only their place can protect them.
 """
 
 import shutil
 
 import pytest
 
+from dsprebuild.store.store import Store
 from released.site import EXAMPLES, Site, age, contents, copy_store
-
-
-def _plant(source, destination):
-    """A copy of format 1's files, as format 2."""
-    for name, data in contents(source).items():
-        (destination / name).parent.mkdir(parents=True, exist_ok=True)
-        (destination / name).write_bytes(data.replace(b'"format":1', b'"format":2'))
+from support import artifacts
 
 
 def _plant_later_files(site):
     """Returns their folders."""
     [packages] = site.environment.glob("lib/*/site-packages")
-    page, installed = site.cache / "simple/dsprebuild2-pin-memory-97730555", packages / "dsprebuild2_ops"
-    for folder in ("wheels", "manifests", "index", "pending"):
-        _plant(EXAMPLES / "site/cache" / folder, site.cache / "v2" / folder)
-    _plant(site.cache / "simple/dsprebuild-pin-memory-97730555", page)
-    _plant(EXAMPLES / "site/store/v1", site.store / "v2")
-    [environment] = (site.store / "v2").glob("cp311-*")
-    site.write(environment / "cpu_adam/.draft-0123456789abcdef/wheel", "half a file")
-    _plant(environment, installed)
-    age(site.cache, site.store, installed)
-    return [site.cache / "v2", page, site.store / "v2", installed]
+    cache, pages = artifacts.open_cache(site.cache), []
+    ours = next(cache.records()).artifact.environment
+    for environment in (ours._replace(provider="extension"), ours._replace(machine="aarch64")):
+        record = artifacts.publish(cache, site.folder / "made", "pin_memory", environment=environment)
+        local = Store(site.store).add(cache, record)
+        shutil.copytree(local.folder, packages / record.artifact.folder_in_wheel)
+        site.write(local.folder.parent / ".draft-0123456789abcdef/wheel", "half a file")
+        pages.append(site.cache / "simple" / record.wheel.project)
+    age(site.cache, site.store, packages / "dsprebuild2_ops")
+    return [site.cache / "v2", *pages, site.store / "v2", packages / "dsprebuild2_ops"]
 
 
-@pytest.fixture(params=["first", "today"])
-def site(request, tmp_path):
-    site = Site(request.getfixturevalue(request.param), tmp_path / "site")
+@pytest.fixture
+def site(first, tmp_path):
+    site = Site(first, tmp_path / "site")
     copy_store(EXAMPLES / "site/store", site.store)
     return site
 
@@ -71,3 +66,12 @@ def test_maintenance_that_is_pointed_at_their_folder_changes_nothing(site):
     for command in (["gc", "--delete"], ["verify", "--repair"]):
         assert site.run(*command, "--cache", folder).returncode == 1
     assert contents(folder) == before
+
+
+def test_its_server_goes_on_serving_format_1(site):
+    with site.serving() as url:
+        before = site.json("list", "--cache", url)
+        _plant_later_files(site)
+        assert site.json("list", "--cache", url) == before
+        # Today's reader finds no trace of format 2 there, and takes that for no fault.
+        assert {record.artifact.environment.format for record in artifacts.open_cache(url).records()} == {1}
