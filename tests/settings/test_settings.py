@@ -98,7 +98,7 @@ def test_a_variable_that_is_not_set_stops_only_those_who_need_it(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["prefetch_depth", "cache_ttl", "fallback", "on_kernel_miss", "report_misses", "rocm_mirror"]
+    "name", ["prefetch_depth", "cache_ttl", "fallback", "on_kernel_miss", "report_loads", "rocm_mirror"]
 )
 def test_a_setting_of_a_later_release_is_passed_over_with_a_warning(tmp_path, capsys, name):
     assert read(tmp_path, f"version = 1\n{name} = 2\n{TEXT}").cache == "/shared/ops"
