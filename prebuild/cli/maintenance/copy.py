@@ -2,40 +2,83 @@
 
 from __future__ import annotations
 
+import shlex
+import sys
 from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from ...errors import MissError
+from ...errors import MissError, UsageError, needing_extra
 from ...model.words import count
 from ...settings.keys import read_trusted_keys
 from .. import options
 from ..json_output import print_json
-from ..options import Filter, filters
+from ..options import Filter
 from ..output import finish
+
+if TYPE_CHECKING:
+    from ...cache.maintenance.copy import Outcome
 
 
 @click.command()
 @click.argument("source", metavar="SRC", type=options.LOCATION)
 @click.argument("destination", metavar="DST", type=options.LOCATION)
-@filters
+@click.option("--python", type=options.LOCATION, help="Only the builds for this Python's environment.")
+@options.described
+@click.option("--bundle", is_flag=True, help="Make DST a folder that installs itself there, with no network.")
+@options.ops
+@options.hardware
 @options.as_json
-def copy(source: str, destination: str, python: str | None, ops: tuple[str, ...], as_json: bool) -> None:
+def copy(source: str, destination: str, bundle: bool, as_json: bool, **given: Any) -> None:
     """Copy a cache, or a part of it, to another. Run it again to bring over what is new.
 
     Hashes are checked, and signatures if trusted_keys is set. Revocations, dsprebuild's own wheel and the ops
     that the chosen ones load first go along. Between two servers the token is for DST: put SRC's in its URL.
 
+    A bundle is for one environment, and is made only if SRC has all of its ops. --from-config, --accelerator,
+    --arch, --cpu and --mixed say what that means, and need --bundle.
+
     \b
     Examples:
       dsprebuild copy /shared/ops s3://bucket/ops
       dsprebuild copy https://ops.example.org /media/usb/ops --python /opt/train/bin/python --ops cpu_adam
+      dsprebuild copy /shared/ops /media/usb/ops --bundle --python /opt/train/bin/python --arch A100
     """
+    if bundle:
+        outcome, target, install = _make_bundle(source, destination, given)
+    else:
+        (outcome, target), install = _copy(source, destination, _filter_of(**given)), None
+    if as_json:
+        lists = {name: sorted(getattr(outcome, name)) for name in ("copied", "present", "withheld", "revoked")}
+        print_json(**lists, problems=outcome.problems, install=install)
+    else:
+        click.echo(
+            f"Copied {count(len(outcome.copied), 'artifact')} and {count(len(outcome.revoked), 'revocation')} to "
+            f"{target}, which already had {len(outcome.present)}"
+            + f" and has revoked {len(outcome.withheld)}" * bool(outcome.withheld)
+            + "."
+        )
+        if install:
+            click.echo(f"Carry that folder in. There, with the training environment's Python, run:\n  {install}")
+    finish(outcome.problems)
+
+
+def _filter_of(python: str | None, ops: tuple[str, ...], **given: Any) -> Filter:
+    for name in ("from_config", "accelerator", "arch", "cpu", "mixed"):
+        if given.pop(name):
+            raise UsageError(f"--{name.replace('_', '-')} only applies to --bundle.", fix="Add it, or leave that out.")
+    chosen = Filter.of(options.python_of(python, **given), ops)
+    return chosen._replace(prefix=Path(sys.prefix)) if given["requirements"] else chosen
+
+
+def _copy(source: str, destination: str, chosen: Filter) -> tuple[Outcome, str]:
+    """Also return the destination's name, which holds no credentials."""
     from ...cache.maintenance.copy import copy_cache, open_both
     from ...cache.maintenance.inventory import inventories, require_cache, take_hooks
     from ...resolver.lookups import require_fitting_ops
 
-    chosen = Filter.of(python, ops)
     settings = chosen.settings(destination)
     keys = read_trusted_keys(settings.trusted_keys)
     origin, target = open_both(chosen.settings(source), settings)
@@ -44,17 +87,28 @@ def copy(source: str, destination: str, python: str | None, ops: tuple[str, ...]
         require_fitting_ops(chosen.installation, chosen.settings(source), origin)
     parts = inventories(origin, chosen.environment, chosen.ops, with_prerequisites=True)
     first = next((each for each in parts if each.records or each.revoked or each.unreadable or each.unknown), None)
-    if (python or ops) and not first:
+    if (chosen.environment or chosen.ops) and not first:
         raise MissError(f"The cache at {origin} has no such builds.", fix="`dsprebuild list` shows what it has.")
-    outcome = copy_cache(origin, target, chain([take_hooks(origin)], filter(None, [first]), parts), keys)
-    if as_json:
-        lists = {name: sorted(getattr(outcome, name)) for name in ("copied", "present", "withheld", "revoked")}
-        print_json(**lists, problems=outcome.problems)
-    else:
-        click.echo(
-            f"Copied {count(len(outcome.copied), 'artifact')} and {count(len(outcome.revoked), 'revocation')} to "
-            f"{target}, which already had {len(outcome.present)}"
-            + f" and has revoked {len(outcome.withheld)}" * bool(outcome.withheld)
-            + "."
-        )
-    finish(outcome.problems)
+    return copy_cache(origin, target, chain([take_hooks(origin)], filter(None, [first]), parts), keys), str(target)
+
+
+def _make_bundle(source: str, destination: str, given: dict[str, Any]) -> tuple[Outcome, str, str | None]:
+    """Also return the command that installs it, unless an artifact could not be copied."""
+    with needing_extra("build", "`dsprebuild copy --bundle`"):
+        from ...bundle import making
+
+    if "://" in destination:
+        raise UsageError("A bundle is a folder that you carry in.", fix="Give a folder's path as DST.")
+    scope = options.scope_of(cache=source, **given)
+    scope = scope._replace(settings=scope.settings._replace(upstream=()))  # Only SRC's own ops are copied.
+    installation, resolvers = scope.installation, scope.resolvers()
+    folder = Path(options.settings_of(None, cache=destination).cache)
+    making.require_room(folder)
+    ops = making.ops_to_bundle(resolvers, scope.accelerator, scope.ops, any_hardware=not (scope.archs or scope.levels))
+    prefix = Path(sys.prefix) if given["requirements"] else installation.prefix
+    chosen = Filter(prefix, installation.environment.key, " ".join(ops))
+    outcome, target = _copy(source, destination, chosen)
+    if outcome.problems:
+        return outcome, target, None
+    script = making.add_installer(folder, installation, scope.accelerator, ops, str(resolvers[0].cache))
+    return outcome, target, shlex.join(["python", str(script)])

@@ -1,0 +1,1 @@
+"""A bundle is a cache in a folder that can install itself into one environment, with no network."""

@@ -1,0 +1,36 @@
+"""What a bundle says about itself. `scripts/install.py` reads the same file."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from ..model import document
+from ..node.installation import Installation
+
+SCRIPT = "install.py"
+FOLDER = "bundle"  # It holds the label and the wheels that no cache has.
+LABEL = "bundle.json"
+
+
+class Label(NamedTuple):
+    python: str  # such as 3.8
+    machine: str
+    accelerator: str
+    ops: list[str]
+    source: str  # the cache that it was copied from, with no credentials
+    destination: str  # its own folder, as it was named outside
+    wheels: dict[str, str]  # the SHA-256 of dsprebuild's wheel, its requirements' and pip's, by file name
+
+    def dump(self) -> bytes:
+        return document.dump(**self._asdict())
+
+    @classmethod
+    def read(cls, bundle: Path) -> Label:
+        file = bundle / FOLDER / LABEL
+        with document.reading(file.read_bytes(), file) as fields:
+            return cls(*(fields[name] for name in cls._fields))
+
+
+def python_version(installation: Installation) -> str:
+    return "3." + installation.environment.python[len("cp3") :].rstrip("dt")

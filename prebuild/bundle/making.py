@@ -1,0 +1,85 @@
+"""Outside: choose a bundle's ops, and add what installs them. `copy` brings the ops themselves."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..builder.packing import pack
+from ..cache.contents import content_of
+from ..cache.own_wheel import own_wheel
+from ..errors import MissError, UsageError
+from ..messages import say
+from ..model.miss import merged_fixes
+from ..model.ops import OpChoice
+from ..node.installation import Installation
+from ..resolver.lookups import records_for_any_hardware, usual_ops
+from ..resolver.resolver import Resolver
+from .fit import misses_in_cache, reasons
+from .label import FOLDER, LABEL, SCRIPT, Label, python_version
+from .pip import pip_in, run_pip
+
+_SCRIPT_SOURCE = Path(__file__).parent / "scripts" / SCRIPT
+_CHECK_INDEX = "A bundle is made where pip reaches an index. Check pip's settings, then run this command again."
+
+
+def ops_to_bundle(
+    resolvers: Sequence[Resolver], accelerator: str, choice: OpChoice | None, *, any_hardware: bool
+) -> list[str]:
+    """Return the chosen ops, or else all that were built for the environment. Raise if the cache lacks one."""
+    resolver = resolvers[0]
+    installation, provider = resolver.node.installation, resolver.node.installation.provider
+    if choice and not choice.is_everything:
+        wanted = set(choice.names)
+    else:
+        usual = usual_ops(resolver, accelerator)
+        built = records_for_any_hardware(resolver, accelerator, usual, must_exist=False)
+        wanted = {record.artifact.op for record in built} or set(usual)
+    ops = sorted(wanted.union(provider.unasked_ops(accelerator)))
+    if misses := misses_in_cache(resolvers, accelerator, ops, any_hardware=any_hardware):
+        cause = f"No bundle was made, because {resolver.cache} lacks ops for {installation}:{reasons(misses)}"
+        raise MissError(cause + "\n".join(merged_fixes(misses)))
+    if not choice and (unbuilt := [op for op in provider.default_ops(accelerator) if op not in ops]):
+        say(f"Warning: not built, so a job inside that needs one would fail: {', '.join(unbuilt)}")
+    return ops
+
+
+def require_room(bundle: Path) -> None:
+    """The folder may be the top of somebody's disk, and a file of theirs is never replaced."""
+    if not (bundle / FOLDER / LABEL).exists():
+        for path in (bundle / SCRIPT, bundle / FOLDER):
+            if path.exists() and not (path.is_file() and path.read_bytes() == _SCRIPT_SOURCE.read_bytes()):
+                raise UsageError(f"{path} exists, and is no part of a bundle.", fix="Choose another folder.")
+
+
+def add_installer(bundle: Path, installation: Installation, accelerator: str, ops: list[str], source: str) -> Path:
+    """Write the script and its wheels, in place of those of an earlier bundle in that folder. Return the script."""
+    version, machine = python_version(installation), installation.environment.machine
+    say(f"Downloading dsprebuild's requirements for Python {version}.")
+    with tempfile.TemporaryDirectory(prefix=".bundle-", dir=bundle) as scratch:
+        (draft := Path(scratch, FOLDER)).mkdir()
+        _download(installation, draft, Path(scratch))
+        wheels = {file.name: content_of(file).sha256 for file in sorted(draft.iterdir())}
+        (draft / LABEL).write_bytes(Label(version, machine, accelerator, ops, source, str(bundle), wheels).dump())
+        shutil.copyfile(_SCRIPT_SOURCE, bundle / SCRIPT)
+        if (bundle / FOLDER).exists():
+            (bundle / FOLDER).rename(Path(scratch, "earlier"))
+        draft.rename(bundle / FOLDER)
+    return bundle / SCRIPT
+
+
+def _download(installation: Installation, folder: Path, scratch: Path) -> None:
+    """The far Python has to run pip itself, since pip judges a requirement's marker by the Python that it runs in."""
+    download: list[str | Path] = ["download", "--only-binary=:all:", "--dest", folder]
+    run_pip(
+        [sys.executable, "-m", "pip", *download, "--python-version", python_version(installation), "pip"], _CHECK_INDEX
+    )
+    own = own_wheel()  # This is our own copy, because the cache's is not signed, and may lack the installer.
+    wheel = pack(own.files, ("py3", "none", "any"), own.metadata, scratch)
+    # The far machine's glibc may be older than this one's, so take wheels for the oldest that torch runs on.
+    machine = installation.environment.machine
+    platforms = [f"--platform=manylinux2014_{machine}", f"--platform=manylinux_2_17_{machine}"]
+    run_pip([*pip_in(folder, installation.python), *download, *platforms, wheel], _CHECK_INDEX)

@@ -1,0 +1,56 @@
+"""What a bundle's `install.py` runs. It is no command of `dsprebuild`, which is not installed there yet."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..bundle.installing import install_bundle
+from ..bundle.label import SCRIPT, Label
+from ..errors import DsprebuildError, only_our_errors
+from ..messages import say
+from ..model.words import count
+from ..providers import find_installation
+from . import options
+from .output import warn_of_missing_hook
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"]})
+@options.ops
+@options.hardware
+@click.pass_obj
+def install(place: tuple[Path, str], /, accelerator: str | None, **given: Any) -> None:
+    """Install this bundle's ops and dsprebuild's hook into the Python that runs it, with no network.
+
+    It changes nothing unless every op fits this node. On a login node, describe the compute nodes with --arch and
+    --cpu. Without --ops, it takes the ops that the bundle was made for.
+    """
+    bundle, python = place
+    label = Label.read(bundle)
+    scope = options.scope_of(python=python, cache=str(bundle), accelerator=accelerator or label.accelerator, **given)
+    scope = scope._replace(settings=scope.settings._replace(upstream=()))
+    available = scope.installation.provider.available_ops(scope.accelerator)
+    ops = scope.ops.names if scope.ops else [op for op in label.ops if op in available] or label.ops
+    installed = install_bundle(bundle, label, scope.resolvers(), scope.accelerator, ops)
+    names = ", ".join(sorted({record.artifact.op for record in installed.records}))
+    click.echo(f"Installed the hook and {count(len(installed.records), 'build')} of {names}. Start your job as before.")
+    if installed.removed:
+        click.echo(f"Removed {count(len(installed.removed), 'op wheel')}, outdated or revoked.")
+    click.echo(f"To run the ops once on a node:\n  {shlex.join([python, '-m', 'dsprebuild', 'verify', '--run'])}")
+    click.echo(f"To undo this:\n  {installed.undo}")
+    warn_of_missing_hook(find_installation(python))
+
+
+def main() -> None:
+    """The script passes the bundle's folder and the environment's Python, and then the user's options."""
+    bundle, python, *arguments = sys.argv[1:]
+    try:
+        with only_our_errors("Please report it."):
+            install(arguments, prog_name=SCRIPT, obj=(Path(bundle), python))
+    except DsprebuildError as error:
+        say(f"Error: {error}")
+        sys.exit(error.exit_status)

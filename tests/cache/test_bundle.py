@@ -1,0 +1,161 @@
+"""A bundle from `copy --bundle` to a job, with the network really absent."""
+
+import json
+import re
+import shlex
+import shutil
+import sys
+
+import pytest
+
+import lab
+from dsprebuild.providers import find_installation
+from released.stand_in import make_environment
+from support.artifacts import SOURCE, open_cache, publish
+from support.processes import dsprebuild, losses, run, torchrun, without_toolchain
+
+NO_SETTINGS = {"DSPREBUILD_CACHE": None}
+
+
+def offline(*command, **options):
+    """Run in a network namespace that has nothing but loopback."""
+    return run("bwrap", "--dev-bind", "/", "/", "--unshare-net", *command, variables=NO_SETTINGS, **options)
+
+
+def far_environment(prefix, version):
+    """Stand-ins for torch and DeepSpeed in an environment that has nothing else, not even pip."""
+    lab.uv("venv", "--python", lab.interpreter(version), prefix)
+    (nothing := prefix / "nothing").mkdir()
+    site = lab.site_packages(prefix)
+    shutil.copytree(lab.site_packages(make_environment(prefix / "stand-in", nothing)), site, dirs_exist_ok=True)
+    for name in ("torch-2.5.1", "deepspeed-0.15.4"):
+        (site / f"{name}.dist-info").mkdir()
+        (site / f"{name}.dist-info/METADATA").write_text("Name: {}\nVersion: {}\n".format(*name.split("-")))
+    return prefix
+
+
+def publish_for(prefix, cache, op, **traits):
+    environment = find_installation(str(prefix)).environment
+    return publish(open_cache(cache), cache.parent / "made", op, environment=environment, **traits)
+
+
+def ours_in(prefix):
+    return sorted(entry.name.partition("-")[0] for entry in lab.site_packages(prefix).glob("dsprebuild*.dist-info"))
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """A folder with a cache, and a bundle of it for Python 3.8."""
+    folder = tmp_path_factory.mktemp("bundle")
+    outside = far_environment(folder / "outside", "3.8")
+    for op, traits in [("fused_adam", {"arch": "7.0"}), ("fused_adam", {"arch": "8.0"}), ("cpu_adam", {"cpu": 1})]:
+        publish_for(outside, folder / "cache", op, **traits)
+    output = dsprebuild("copy", folder / "cache", folder / "usb", "--bundle", "--python", outside)
+    assert f"python {folder}/usb/install.py" in output.stdout
+    assert "would fail: async_io" in output.stderr
+    return folder
+
+
+@pytest.fixture
+def bundle(made, tmp_path):
+    """Inside, the disk is mounted somewhere else."""
+    return shutil.copytree(made / "usb", tmp_path / "my disk")
+
+
+@pytest.fixture
+def inside(tmp_path):
+    return far_environment(tmp_path / "inside", "3.8")
+
+
+def install(prefix, bundle, *flags, **options):
+    process = offline(prefix / "bin/python", bundle / "install.py", *flags, **options)
+    assert "Traceback" not in process.stderr
+    return process
+
+
+def test_a_real_job_trains_where_there_was_nothing_of_ours_and_no_network(cpu_base, cpu_cache, tmp_path):
+    dsprebuild("copy", cpu_cache, tmp_path / "usb", "--bundle", "--python", cpu_base)
+    prefix = lab.clone(cpu_base, tmp_path / "inside")
+    install(prefix, tmp_path / "usb")
+    shutil.rmtree(tmp_path / "usb")
+    job = run(*without_toolchain(prefix), "--unshare-net", *torchrun(prefix, ranks=1), variables=NO_SETTINGS)
+    assert losses(job.stdout)[-1] < losses(job.stdout)[0]
+    assert not list(tmp_path.glob("jit/**/*.so"))
+
+
+def test_an_old_python_with_no_pip_gets_the_ops_then_an_update_and_can_undo_it(bundle, inside, command):
+    install(inside, bundle)
+    status = [inside / "bin/dsprebuild", "status", "--arch", "7.0;8.0", "--json"]
+    assert {each["source"] for each in json.loads(offline(*status).stdout)["ops"]} == {"installed wheel"}
+    offline(inside / "bin/python", "-c", "import cryptography.hazmat.primitives.asymmetric.ed25519, tomli")
+    assert len(ours_in(inside)) == 4 and not (lab.site_packages(inside) / "pip").exists()
+
+    [volta] = [each for each in open_cache(bundle).records() if "sm70" in each.wheel.project]
+    command("revoke", volta.artifact.id, "--cache", bundle)
+    output = install(inside, bundle).stdout
+    assert "Removed 1 op wheel" in output and len(ours_in(inside)) == 3
+    offline("sh", "-c", output.splitlines()[-1])
+    assert ours_in(inside) == []
+
+
+def test_the_requirements_run_on_an_old_glibc(bundle):
+    platforms = [wheel.stem.split("-")[-1] for wheel in bundle.glob("bundle/*.whl")]
+    assert all(re.search(r"^any$|manylinux(1|2010|2014|_2_17)_", platform) for platform in platforms)
+    assert set(platforms) != {"any"}
+
+
+def test_ops_for_another_deepspeed_change_nothing_and_name_what_to_run_outside(made, bundle, inside):
+    (lab.site_packages(inside) / "deepspeed" / SOURCE).write_text("// the next release")
+    (lab.site_packages(inside) / "deepspeed/git_version_info_installed.py").write_text("version='0.16.0'")
+    message = install(inside, bundle, "--arch", "9.0", status=1).stderr
+    assert "built for DeepSpeed 0.15.4, and this is 0.16.0" in message and ours_in(inside) == []
+    describe, build, copy = (shlex.split(line) for line in message.splitlines()[-3:])
+    assert describe[2:] == ["torch==2.5.1", "deepspeed==0.15.4", ">", "far.txt"]
+    assert build[:6] == ["dsprebuild", "build", "--ops", "cpu_adam,fused_adam", "--arch", "9.0"]
+    assert build[-6:] == ["--cache", str(made / "cache"), "--requirements", "far.txt", "--python-version", "3.8"]
+    assert copy[:5] == ["dsprebuild", "copy", str(made / "cache"), str(made / "usb"), "--bundle"]
+
+
+def test_ops_for_other_gpus_are_refused(bundle, inside):
+    assert "does not run on arch 9.0" in install(inside, bundle, "--arch", "9.0", status=1).stderr
+    assert ours_in(inside) == []
+
+
+def test_keys_that_the_inside_trusts_are_honoured(bundle, inside, make_key):
+    (inside / "etc/dsprebuild").mkdir(parents=True)
+    (inside / "etc/dsprebuild/config.toml").write_text(f'trusted_keys = ["{make_key("site").public_file}"]')
+    assert "not signed" in install(inside, bundle, status=1).stderr
+    assert ours_in(inside) == []
+
+
+@pytest.mark.parametrize("wheel", ["bundle/click-*.whl", "wheels/*/dsprebuild_cpu_adam*.whl"])
+def test_a_disk_that_was_pulled_too_early_installs_nothing(bundle, inside, wheel):
+    next(bundle.glob(wheel)).write_bytes(b"PK")
+    assert re.search("is damaged|is truncated", install(inside, bundle, status=1).stderr)
+    assert ours_in(inside) == []
+
+
+def test_another_python_is_told_so(bundle):
+    assert "This bundle is for Python 3.8" in run(sys.executable, bundle / "install.py", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted"),
+    [(["--arch", "9.0"], "--ops fused_adam --arch '9.0'"), (["--ops", "quantizer,async_io"], "async_io,quantizer")],
+)
+def test_no_bundle_is_made_of_a_cache_that_lacks_an_op(made, tmp_path, command, flags, wanted):
+    output = command(
+        "copy", made / "cache", tmp_path / "usb", "--bundle", "--python", made / "outside", *flags, status=1
+    )
+    assert wanted in output.stderr.splitlines()[-1] and not (tmp_path / "usb").exists()
+
+
+def test_the_users_own_files_are_never_replaced(made, tmp_path, command):
+    (tmp_path / "install.py").write_text("mine")
+    output = command("copy", made / "cache", tmp_path, "--bundle", "--python", made / "outside", status=2)
+    assert "no part of a bundle" in output.stderr and (tmp_path / "install.py").read_text() == "mine"
+
+
+@pytest.mark.parametrize("flags", [["s3://bucket/ops", "--bundle"], ["usb", "--arch", "8.0"]])
+def test_flags_that_do_not_go_together_are_refused(command, flags):
+    command("copy", "/nowhere", *flags, status=2)
