@@ -46,7 +46,7 @@ def pin(hashes: bool, urls: bool, as_json: bool, **given: Any) -> None:
     from ..resolver.lookups import records_for, records_for_any_hardware
 
     scope = options.scope_of(**given)
-    resolvers = scope.resolvers()
+    resolvers = scope._replace(settings=scope.settings._replace(upstream=())).resolvers()  # pip gets one index.
     cache = resolvers[0].cache
     named = scope.ops and not scope.ops.is_everything and scope.ops.names
     ops = named or resolvers[0].known_ops(scope.accelerator)

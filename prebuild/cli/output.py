@@ -29,7 +29,8 @@ def install_line(job: Job, outcome: Outcome, *, dry_run: bool, by_url: bool = Fa
     if dry_run or not (records := [*outcome.plan.cached, *outcome.published]):
         return None
     # A new environment needs the ops of earlier builds too, as `pin` gives them.
-    resolver, accelerator = open_resolver(job.installation, job.settings), job.request.accelerator
+    settings = job.settings._replace(upstream=())  # pip gets one index.
+    resolver, accelerator = open_resolver(job.installation, settings), job.request.accelerator
     records += records_for_any_hardware(resolver, accelerator, resolver.known_ops(accelerator), must_exist=False)
     cache = resolver.cache
     hook, *ops = wheels_to_install(cache, records)
