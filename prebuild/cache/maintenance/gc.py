@@ -20,6 +20,7 @@ from ..publisher import Publisher
 from ..reader import Cache
 from ..storage.base import Storage
 from ..storage.directory import DRAFT_PATTERN, DRAFTS
+from . import use
 from .derived import indexed_ops
 from .inventory import Inventory, environments_in, require_cache, take_hooks, take_inventory
 from .removal import begun_removals, remove_artifacts, remove_orphans
@@ -36,7 +37,7 @@ _WORK_IN_PROGRESS = [
 
 
 def clean_cache(cache: Cache, limits: Limits, in_use: Collection[str] = (), *, delete: bool = False) -> GcReport:
-    """`in_use` holds the ids of artifacts to spare. Revocations and dsprebuild's own wheels always stay."""
+    """`in_use` holds the ids to spare, unless they are revoked. Revocations and dsprebuild's own wheels always stay."""
     require_cache(cache)
     plan = _Plan(cache, limits, in_use)
     if delete:
@@ -65,7 +66,8 @@ class _Plan:
         self._refuse_links()
         self._spare_newer_indexes()
         self._spare_listed_strays()
-        self._litter = [each for each in _abandoned(self._storage, self._now) if not self._storage.is_linked(each.what)]
+        litter = [*_abandoned(self._storage, self._now), *self._needless_notes()]
+        self._litter = [each for each in litter if not self._storage.is_linked(each.what)]
 
     def report(self) -> GcReport:
         going = [(self._held[wheel], reason) for wheel, reason in self._reasons.items()]
@@ -150,6 +152,13 @@ class _Plan:
                 self._strays[wheel].append(Removal(entry.path, entry.size, "no manifest"))
         due = [wheel for wheel in sorted(revoked) if self._held[wheel].artifact.id not in self._in_flight]
         self._reasons.update(dict.fromkeys(due, "revoked"))
+
+    def _needless_notes(self) -> Iterator[Removal]:
+        held = {each.artifact.id for each in self._held.values()}
+        for entry in self._storage.files(use.NOTES):
+            is_old = self._now - entry.modified >= GRACE_SECONDS
+            if is_old and re.fullmatch(use.NOTE_PATTERN, entry.path) and layout.id_of(entry.path) not in held:
+                yield Removal(entry.path, entry.size, "note on a removed artifact")
 
     def _refuse_links(self) -> None:
         for path in filter(self._storage.is_linked, self._reasons):

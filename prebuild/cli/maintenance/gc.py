@@ -6,14 +6,16 @@ import json
 import os
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from ...errors import UsageError
+from ...errors import UsageError, needing_extra
 from ...messages import say
 from ...model.words import count, size, table
+from ...settings import Settings
 from ...store.choice import readable_stores
 from ...store.store import Store
 from .. import options
@@ -28,6 +30,10 @@ if TYPE_CHECKING:
     "--older-than", metavar="AGE", help="Remove what was published (in a store: last used) before, as in 30d."
 )
 @click.option("--max-size", metavar="SIZE", help="Remove the oldest until the rest fits, as in 10G.")
+@click.option("--keep-used", metavar="AGE", help="In a cache, keep what was downloaded within this time, as in 90d.")
+@click.option(
+    "--keep-fleet", metavar="FILE", type=options.PATH, multiple=True, help="In a cache, keep what this fleet needs."
+)
 @options.cache
 @click.option("--store", metavar="DIR", type=options.LOCATION, help="Clean this node store instead of the cache.")
 @click.option("--this-node", is_flag=True, help="Clean the stores that this node uses instead of the cache.")
@@ -38,6 +44,8 @@ if TYPE_CHECKING:
 def gc(
     older_than: str | None,
     max_size: str | None,
+    keep_used: str | None,
+    keep_fleet: tuple[Path, ...],
     cache: str | None,
     store: str | None,
     this_node: bool,
@@ -53,17 +61,17 @@ def gc(
 
     \b
     Examples:
-      dsprebuild gc --cache /shared/ops --older-than 180d
+      dsprebuild gc --cache /shared/ops --older-than 180d --keep-used 90d --keep-fleet dsprebuild.toml
       dsprebuild gc --this-node --max-size 2G --delete
       dsprebuild gc --build-dir --older-than 30d --delete
     """
-    from ...cache.maintenance.gc import clean_cache
     from ...cache.maintenance.retention import Limits, parse_age, parse_size
-    from ...cache.reader import Cache
     from ...store.gc import clean_store, ids_in_use
 
     if (cache is not None) + (store is not None) + this_node + build_dir > 1:
         raise UsageError("Give only one of --cache, --store, --this-node and --build-dir.")
+    if (keep_used is not None or keep_fleet) and (store is not None or this_node or build_dir):
+        raise UsageError("--keep-used and --keep-fleet only apply to a cache.", fix="Leave them out.")
     limits = Limits(
         None if older_than is None else parse_age(older_than), None if max_size is None else parse_size(max_size)
     )
@@ -79,7 +87,7 @@ def gc(
             raise UsageError(f"There is no store at {settings.store}.", fix="Check the path, or use --this-node.")
         reports = [clean_store(Store(settings.store), limits, in_use, delete=delete)]
     else:
-        reports = [clean_cache(Cache.open(settings), limits, in_use, delete=delete)]
+        reports = [_clean_cache(settings, limits, in_use, keep_used, keep_fleet, delete=delete)]
     if as_json:
         # `dump` writes as it goes, which matters for the report of a large cache.
         json.dump({"deleted": delete, "places": list(map(gc_json, reports))}, sys.stdout, indent=2)
@@ -91,6 +99,29 @@ def gc(
         click.echo("This node has no store that you may clean.")
     elif not delete and any(report.removals for report in reports):
         say("This was a dry run. Add --delete to remove them.")
+
+
+def _clean_cache(
+    settings: Settings, limits: Limits, spared: set[str], keep_used: str | None, fleets: Sequence[Path], *, delete: bool
+) -> GcReport:
+    from ...cache.maintenance.gc import clean_cache
+    from ...cache.maintenance.inventory import require_cache
+    from ...cache.maintenance.retention import parse_age
+    from ...cache.maintenance.use import used_since
+    from ...cache.reader import Cache
+
+    since = None if keep_used is None else time.time() - parse_age(keep_used)
+    require_cache(cache := Cache.open(settings))
+    if since is not None:
+        spared = spared | (used := used_since(cache.storage, since))
+        if cache.storage.is_remote and not used:
+            say("Warning: no download is on record. A bucket knows only of those that `dsprebuild serve` has sent.")
+    if fleets:
+        with needing_extra("build", "--keep-fleet"):
+            from ...fleet.needs import ids_needed
+
+        spared = spared.union(*(ids_needed(file, settings.cache) for file in fleets))
+    return clean_cache(cache, limits, spared, delete=delete)
 
 
 def _clean_build_dir(root: Path, limits: Limits, *, delete: bool, as_json: bool) -> None:
@@ -123,8 +154,10 @@ def _print(report: GcReport, limits: Limits, *, delete: bool) -> None:
         f"keeping {count(len(report.kept), 'artifact')} ({size(left)})."
     )
     if limits.max_size is not None and left > limits.max_size:
-        say("That is over --max-size: the rest is in use or being published.")
+        say("That is over --max-size: the rest is in use, kept for a fleet, or being published.")
     elif limits.older_than is not None and any(
         each.is_spared and time.time() - each.time >= limits.older_than for each in report.kept
     ):
-        say("Some that are old enough stay: they are in use, or somebody is publishing beside them.")
+        say(
+            "Some that are old enough stay: they are in use, a fleet needs them, or somebody is publishing beside them."
+        )
