@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -12,15 +13,16 @@ from elftools.elf.elffile import ELFFile
 from elftools.elf.gnuversions import GNUVerNeedSection
 
 from ..errors import BuildError
+from ..machines import MACHINES
 from ..model.gpu import Arch, format_archs
 from ..model.manifest import Requirements
 from ..model.selection import Facts, cuda_misfits
 from ..model.wheel import SYMBOL_FAMILIES, is_portable
 from ..model.words import Version, dotted
-from ..node.elf import newest_versions
+from ..node.elf import machine_of, newest_versions
 
 # Every Linux with glibc has these, and symbol versions say how new they must be.
-_SYSTEM = ("libc", "libm", "libdl", "librt", "libpthread", "libmvec", "ld-linux-x86-64", "libgcc_s", "libstdc++")
+_SYSTEM = ("libc", "libm", "libdl", "librt", "libpthread", "libmvec", "ld", "libgcc_s", "libstdc++")
 
 _FATBIN_MAGIC = struct.pack("<I", 0xBA55ED50)
 _PTX, _CUBIN = 1, 2
@@ -34,6 +36,7 @@ class Binary(NamedTuple):
     versions: list[str]
     cubins: set[Arch]
     ptx: set[Arch]
+    alignment: int  # It loads with pages of up to this size.
 
 
 def read_binary(file: Path) -> Binary:
@@ -51,8 +54,9 @@ def read_binary(file: Path) -> Binary:
         fatbins = elf.get_section_by_name(".nv_fatbin")
         code = list(_gpu_code(fatbins.data())) if fatbins else []
         cubins, ptx = ({arch for kind, arch in code if kind == wanted} for wanted in (_CUBIN, _PTX))
+        alignment = min(segment["p_align"] for segment in elf.iter_segments("PT_LOAD"))
         paths = tagged("rpath") + tagged("runpath")
-        return Binary("".join(tagged("soname")), tagged("needed"), paths, versions, cubins, ptx)
+        return Binary("".join(tagged("soname")), tagged("needed"), paths, versions, cubins, ptx, alignment)
 
 
 def _gpu_code(section: bytes) -> Iterator[tuple[int, Arch]]:
@@ -82,6 +86,11 @@ def audit(
     binary, *others = map(read_binary, (file, *companions))
     if strays := [path for path in binary.search_paths if path != "$ORIGIN"]:
         raise BuildError(f"the compiler wrote the search path {strays[0]} into it;", fix="use --toolchain managed")
+    machine = MACHINES[host.environment.machine]
+    if machine_of(file) != machine.name:
+        raise BuildError(f"it is not a binary for {machine.name};", fix="use --toolchain managed")
+    if min(each.alignment for each in (binary, *others)) < machine.largest_page:
+        raise BuildError(f"it does not load with pages of {machine.largest_page} bytes;", fix="use --toolchain managed")
     planned = {arch.cubin for arch in archs}, {arch.cubin for arch in archs if arch.ptx}
     if (binary.cubins, binary.ptx) != planned:
         found = format_archs(sorted(binary.cubins | {arch._replace(ptx=True) for arch in binary.ptx}))
@@ -97,7 +106,7 @@ def audit(
         cubins=tuple(sorted(binary.cubins)),
         ptx=tuple(sorted(binary.ptx)),
         ptx_cuda=nvcc if binary.ptx else (),
-        libraries=tuple(sorted(name for name in needed if name.partition(".so")[0] not in _SYSTEM)),
+        libraries=tuple(sorted(name for name in needed if re.split(r"\.so|-linux-", name)[0] not in _SYSTEM)),
         symbols=symbols,
     )
     for _, reason in cuda_misfits(requirements, host):

@@ -8,10 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..backports import zip_strict
-from ..model.manifest import KNOWN_DEFECT, Artifact, Manifest
+from ..machines import HOST
+from ..model.cpu import runs_on
+from ..model.manifest import EMULATED, KNOWN_DEFECT, Artifact, Manifest
 from ..model.selection import Obstacle, OpRequest, select
-from ..node.facts import Node
+from ..node.facts import Description, Node
 from ..node.scripts import run_script
+from .emulator import find_emulator
+from .toolchain.conda import Conda
 
 _SCRIPT = Path(__file__).parent / "scripts/check.py"
 # A program needs these to start, to find its packages and to see its GPUs. None leads to a toolchain.
@@ -41,19 +45,26 @@ class Verdict(NamedTuple):
     error: str  # empty if nothing failed
 
 
-def check(node: Node, all_built: Sequence[BuiltOp]) -> list[Verdict]:
+def check(node: Node, all_built: Sequence[BuiltOp], conda: Conda | None = None) -> list[Verdict]:
+    """Ops for another type of machine are checked under an emulator, if there is one and `conda` can equip it."""
     if not all_built:
         return []
     variables = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
+    python, emulator = node.installation.python, None
+    if node.environment.machine != HOST:
+        if not (emulator := conda and find_emulator(node.installation, conda)):
+            return [Verdict((), "")] * len(all_built)
+        python, variables = emulator.python, emulator.variables
+        node = Node(node.installation, described=Description((), emulator.cpu_level))
     request = [_describe(node, built) for built in all_built]
-    answers = run_script(node.installation.python, _SCRIPT, request, {**variables, "PATH": ""})
+    answers = run_script(python, _SCRIPT, request, {**variables, "PATH": ""}, emulator.command if emulator else ())
     verdicts = []
     for built, answer in zip_strict(all_built, answers):
         # Even an import can execute instructions that this host lacks. That says nothing about the op.
-        is_too_new = (built.manifest.requirements.cpu_level or 0) > node.cpu_level
+        is_too_new = not runs_on(built.manifest.requirements.cpu_level or node.cpu_level, node.cpu_level)
         excused = is_too_new and "SIGILL" in answer["error"]
         defects = node.installation.provider.reference_check(built.manifest.identity).known_defects
-        passed = (*answer["passed"], *(KNOWN_DEFECT + defect for defect in defects))
+        passed = (*answer["passed"], *(KNOWN_DEFECT + defect for defect in defects), *[EMULATED] * bool(emulator))
         verdicts.append(Verdict(passed, "" if excused else answer["error"]))
     return verdicts
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ..backports import cache, removesuffix
 from ..errors import BuildError
+from ..machines import HOST, MACHINES
 from ..model.document import fingerprint
 from ..model.recipe import Recipe
 from ..model.words import parse_version
@@ -58,7 +59,7 @@ _CUDA_PACKAGES = (
     _cuda_library("curand", "curand.h"),
     _cuda_library("curand", "curand_kernel.h"),
     _cuda_library("cufile", "cufile.h"),
-    Package("", "cuda", "cuda-driver-dev_linux-64", "install the CUDA toolkit's stub of the driver"),
+    Package("", "cuda", "cuda-driver-dev_{platform}", "install the CUDA toolkit's stub of the driver"),
     Package(
         "cuda_profiler_api.h",
         "",
@@ -92,6 +93,7 @@ class DependencyFinder:
         self._installation = installation
         self._toolchain = toolchain
         self._conda = conda
+        self._machine = MACHINES[installation.environment.machine]
         self._cuda = parse_version(installation.environment.cuda)[:2]
         self._libraries = Libraries(installation)
         self._cuda_headers = CudaHeaders(installation)
@@ -101,7 +103,8 @@ class DependencyFinder:
             *([toolchain.toolkit.headers] if toolchain.toolkit else []),
             *toolchain.compiler.include_folders(),
         ]
-        self.python_headers = python_headers if (python_headers / "Python.h").is_file() else self._python()
+        has_headers = self._machine.name == HOST and (python_headers / "Python.h").is_file()
+        self.python_headers = python_headers if has_headers else self._python()
 
     def find(self, recipe: Recipe) -> Dependencies:
         """Return the recipe's dependencies, or raise a BuildError that names what is missing."""
@@ -154,7 +157,7 @@ class DependencyFinder:
             on_host = [*_libraries_in(name, folders), loaded, self._toolchain.compiler.library(plain)]
         for file in chain(filter(None, on_host), _libraries_in(name, self._search(package, "lib"))):
             soname = elf.linkage(file).soname
-            if self._libraries.torchs_soname(soname) == soname:
+            if self._libraries.torchs_soname(soname) == soname and elf.machine_of(file) in (None, self._machine.name):
                 return file.resolve()
         raise self._missing(package, f"the library {wanted}")
 
@@ -167,13 +170,13 @@ class DependencyFinder:
             yield from package_folders(self._installation, f"nvidia/*/{kind}", f"cutlass_library/source/{kind}")
             yield from _named_by_variables(kind)
             prefix = self._installation.prefix
-            yield from (prefix / "targets/x86_64-linux" / kind, prefix / kind)
+            yield from (prefix / "targets" / self._machine.cuda_target / kind, prefix / kind)
         if self._conda and package.archive and self._cuda < FIRST_CONDA_NVCC:
             prefix = NvidiaArchives(self._conda.settings, self._installation).install(package.archive)
             yield from (prefix / kind, prefix / kind / "stubs")
         elif self._conda and package.conda:
-            prefix = self._install(self._conda, package, kind)
-            yield from (prefix / "targets/x86_64-linux" / kind, prefix / kind, *prefix.glob("targets/*/lib/stubs"))
+            prefix = self._install(self._conda.for_machine(self._machine.name), package, kind)
+            yield from (*prefix.glob(f"targets/*/{kind}"), prefix / kind, *prefix.glob("targets/*/lib/stubs"))
 
     def _may_come_from_host(self, package: Package) -> bool:
         """A library that is copied into a portable wheel must not be the host's, which needs the host's glibc."""
@@ -188,6 +191,7 @@ class DependencyFinder:
             return conda.install(package.conda, [package.conda], alone=True)
         # The -dev package has only the headers, and the library is a hundred times their size.
         name = package.conda if kind == "include" else removesuffix(package.conda, "-dev")
+        name = name.format(platform=self._machine.conda_platform)
         cuda = max(cuda, FIRST_CONDA_NVCC) if package.library == "cuda" else cuda  # The driver has one soname for all.
         return conda.install(f"{name}-cuda-{cuda[0]}.{cuda[1]}", *for_cuda(name, cuda), alone=True)
 
@@ -199,7 +203,8 @@ class DependencyFinder:
         version = f"3.{abi[3:]}"
         choices = [[f"python {version}.* *_{build}"] for build in (abi, "cpython")]
         try:
-            return self._conda.install(f"python-{version}", *choices, alone=True) / f"include/python{version}"
+            conda = self._conda.for_machine(self._machine.name)
+            return conda.install(f"python-{version}", *choices, alone=True) / f"include/python{version}"
         except Unavailable as error:
             raise BuildError(cause, fix=f"{fix} {error}") from None
 

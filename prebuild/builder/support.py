@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..errors import UsageError
+from ..model.cpu import require_levels_of
 from ..model.gpu import buildable_for, why_cuda_cannot_build
 from ..model.request import BuildRequest
 from ..model.words import parse_version
@@ -12,6 +13,7 @@ from ..node.installation import Installation
 def check_request(installation: Installation, request: BuildRequest) -> None:
     installation.require_support(request.accelerator)
     environment = installation.environment
+    require_levels_of(environment.machine, request.cpu_levels)
     cuda = parse_version(environment.cuda)
     for arch in request.archs:
         if reason := why_cuda_cannot_build(cuda, arch):

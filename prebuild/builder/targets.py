@@ -5,21 +5,21 @@ from __future__ import annotations
 import os
 
 from ..errors import UsageError
+from ..machines import HOST, MACHINES
+from ..model.cpu import with_any_vectors
 from ..model.gpu import Arch, buildable_for, parse_archs
 from ..model.target import Target, targets_to_build
 from ..model.words import parse_version
-from ..node.cpuid import cpu_level
+from ..node.cpuid import level_to_assume
 from ..node.gpus import find_gpus
 from ..node.installation import Installation
-
-_DEFAULT_LEVELS = (3, 4)
 
 
 def choose_targets(
     installation: Installation, accelerator: str, levels: tuple[int, ...], archs: tuple[Arch, ...], *, mixed: bool
 ) -> tuple[Target, ...]:
     """Fill in the defaults."""
-    levels = levels or default_levels()
+    levels = levels or default_levels(installation)
     if accelerator == "cuda" and not archs:
         archs, mixed = archs_here(installation), mixed or not _listed_archs()
         if not archs:
@@ -30,14 +30,16 @@ def choose_targets(
     return targets_to_build(levels, archs, mixed=mixed)
 
 
-def default_levels() -> tuple[int, ...]:
-    return tuple(sorted({*_DEFAULT_LEVELS, cpu_level()}))
+def default_levels(installation: Installation) -> tuple[int, ...]:
+    machine = installation.environment.machine
+    return tuple(sorted({*MACHINES[machine].default_levels, with_any_vectors(level_to_assume(machine))}))
 
 
 def archs_here(installation: Installation) -> tuple[Arch, ...]:
     """Return the archs in TORCH_CUDA_ARCH_LIST, or else those of the visible GPUs."""
     cuda = parse_version(installation.environment.cuda)
-    return _listed_archs() or tuple(sorted({buildable_for(cuda, gpu) or gpu for gpu in find_gpus().archs}))
+    gpus = find_gpus().archs if installation.environment.machine == HOST else ()
+    return _listed_archs() or tuple(sorted({buildable_for(cuda, gpu) or gpu for gpu in gpus}))
 
 
 def _listed_archs() -> tuple[Arch, ...]:

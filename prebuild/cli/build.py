@@ -55,7 +55,7 @@ def build(
       dsprebuild build --arch '7.0;7.5;8.0'
       dsprebuild build --arch H100 --from-config ds_config.json --cache s3://bucket/ops
       dsprebuild build --python /opt/train/bin/python --arch A100 --ops all --dry-run
-      dsprebuild build --requirements requirements.txt --python-version 3.11 --arch H100
+      dsprebuild build --requirements requirements.txt --python-version 3.11 --machine aarch64 --arch GH200
       dsprebuild build --fleet dsprebuild.toml --executor slurm --sbatch partition=cpu
     """
     from ..builder.targets import choose_targets

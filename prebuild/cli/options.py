@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,8 +10,9 @@ from typing import Any, Callable, NamedTuple, TypeVar
 import click
 
 from ..errors import UsageError
+from ..machines import HOST
 from ..messages import say
-from ..model.cpu import parse_levels
+from ..model.cpu import parse_levels, parse_machine, require_levels_of
 from ..model.gpu import Arch, parse_archs
 from ..model.ops import OpChoice
 from ..model.target import ACCELERATORS
@@ -49,6 +49,7 @@ described = together(
         help="In place of --python: an environment that is not here, as `pip freeze` or `uv export` lists it.",
     ),
     click.option("--python-version", metavar="X.Y", help="That environment's Python. Default: our own."),
+    click.option("--machine", metavar="TYPE", help="That environment's machine: x86_64 or aarch64. Default: this one."),
 )
 cache = click.option(
     "--cache", metavar="LOCATION", type=LOCATION, help="A directory, or a file://, s3:// or http(s):// URL."
@@ -78,7 +79,7 @@ ops = together(
 )
 hardware = together(
     click.option("--arch", metavar="LIST", multiple=True, help="GPU archs, quoted: '7.0;8.0', A100, 9.0a, 12.0+PTX."),
-    click.option("--cpu", metavar="LIST", multiple=True, help="CPU levels, such as x86-64-v3,x86-64-v4."),
+    click.option("--cpu", metavar="LIST", multiple=True, help="CPU levels, such as x86-64-v3,x86-64-v4 or neon,sve."),
     click.option("--mixed", is_flag=True, help="The archs sit together in one node."),
 )
 
@@ -115,6 +116,7 @@ def scope_of(
     installation = find_installation(python_of(python, **described) or default_python())
     accelerator = accelerator or ("cuda" if archs else installation.default_accelerator)
     installation.require_support(accelerator)
+    require_levels_of(installation.environment.machine, levels)
     choice = ops_of(installation, accelerator, ops, from_config)
     prefix = (
         Path(sys.prefix) if described.get("requirements") else installation.prefix
@@ -123,18 +125,25 @@ def scope_of(
     return Scope(installation, settings, accelerator, choice, archs, levels, mixed)
 
 
-def python_of(python: str | None, requirements: Path | None = None, python_version: str | None = None) -> str | None:
+def python_of(
+    python: str | None, requirements: Path | None = None, python_version: str | None = None, machine: str | None = None
+) -> str | None:
     """Return `--python`, or the environment that `--requirements` describes, which is installed the first time."""
     if not requirements:
         if python_version:
             raise UsageError("--python-version describes the environment of --requirements.", fix="Give that too.")
+        if machine and parse_machine(machine) != find_installation(python or default_python()).environment.machine:
+            raise UsageError(
+                f"This environment is not for {parse_machine(machine)}.",
+                fix="Describe the one that is with --requirements FILE, or name its folder with --python.",
+            )
         return python
     if python:
         raise UsageError("--python and --requirements each name an environment.", fix="Leave out one of the two.")
     from ..fleet.described import install_described, python_version_of
     from ..fleet.requirements import read_requirements
 
-    version, machine = python_version_of(python_version), os.uname().machine
+    version, machine = python_version_of(python_version), parse_machine(machine or HOST)
     wanted = read_requirements(requirements, version, machine)
     return str(install_described(wanted, version, machine, load_settings(Path(sys.prefix))))
 

@@ -13,7 +13,8 @@ from ..builder.toolchain import ToolchainChooser
 from ..builder.toolchain.conda import Conda
 from ..cache.reader import Cache
 from ..cache.storage.location import without_credentials
-from ..errors import CorruptError, ForbiddenError
+from ..errors import CorruptError, ForbiddenError, UsageError
+from ..machines import HOST
 from ..model.cpu import level_name
 from ..model.gpu import format_archs
 from ..model.manifest import Artifact
@@ -59,13 +60,20 @@ def find_earlier(installation: Installation, settings: Settings) -> Earlier:
     cache, environment = Cache.open(settings), installation.environment
     for key in alike_environments(environment, cache)[:1] if installation.has_hook else ():
         artifacts = [artifact for op in cache.ops(key) for artifact in cache.index(key, op).artifacts]
-        return Earlier([artifact for artifact in artifacts if artifact.environment.python == environment.python])
+        kind = (environment.python, environment.machine)
+        return Earlier([each for each in artifacts if (each.environment.python, each.environment.machine) == kind])
     return Earlier()
 
 
 def make_plan(installation: Installation, settings: Settings, request: BuildRequest) -> FixPlan:
     """Whatever would make the work pointless is raised now, before the user is asked."""
     check_request(installation, request)
+    if (machine := installation.environment.machine) != HOST:
+        build = request._replace(python=installation.python).command(without_credentials(settings.cache))
+        raise UsageError(
+            f"{installation.python} is for {machine}, so this machine cannot install into its environment.",
+            fix=f"Run this command on an {machine} node. To spare that node the compiling, first run here:\n  {build}",
+        )
     lookups = look_up_everywhere(installation, settings, request)
     for lookup in lookups:
         if lookup.fault:

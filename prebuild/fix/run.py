@@ -21,6 +21,7 @@ from ..cache.reader import Cache
 from ..cache.storage.location import without_credentials
 from ..errors import BuildError, DsprebuildError, ForbiddenError
 from ..messages import say
+from ..model.cpu import runs_on, with_any_vectors
 from ..model.ops import OpChoice
 from ..model.request import BuildRequest
 from ..model.wheel import HOOK_PROJECT, Record
@@ -133,7 +134,7 @@ def _save_settings(installation: Installation, settings: Settings) -> list[Path]
 
 
 def _load(installation: Installation, request: BuildRequest, ops: Sequence[str], undo: str) -> dict[str, str]:
-    if min(request.cpu_levels, default=0) > cpu_level():
+    if not any(runs_on(with_any_vectors(level), cpu_level()) for level in request.cpu_levels):
         say("The ops are not tried here, because they were built for newer CPUs than this machine's.")
         return {}
     say(f"Loading {count(len(ops), 'op')} as a job would, with no compiler.")

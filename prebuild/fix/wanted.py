@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..builder.targets import archs_here, choose_targets, default_levels
 from ..messages import say
+from ..model.cpu import runs_on
 from ..model.gpu import Arch, buildable_for, why_cuda_cannot_build
 from ..model.manifest import Artifact
 from ..model.ops import OpChoice
@@ -47,7 +48,7 @@ def wanted_build(
     earlier = earlier._replace(artifacts=builds)
     ops = _ops(installation, given, in_log, earlier)
     archs = given.archs or _archs(installation, in_log, earlier) if given.accelerator == "cuda" else []
-    levels = given.cpu_levels or _levels(earlier)
+    levels = given.cpu_levels or _levels(installation, earlier)
     mixed = any(each.manifest.provenance.mixed for each in builds) or given.is_mixed or in_log.is_mixed
     targets = choose_targets(installation, given.accelerator, tuple(levels), tuple(archs), mixed=mixed)
     more_levels = [] if given.cpu_levels else in_log.cpu_levels
@@ -66,11 +67,11 @@ def _ops(installation: Installation, given: BuildRequest, in_log: BuildRequest, 
     return OpChoice(tuple(sorted(names)), given.ops.named.union(in_log.ops.names).intersection(available))
 
 
-def _levels(earlier: Earlier) -> list[int]:
+def _levels(installation: Installation, earlier: Earlier) -> list[int]:
     """An environment keeps the levels that it had, if this CPU runs one of them. A neighbour's levels only add."""
     had = {each.manifest.requirements.cpu_level or 0 for each in earlier.artifacts} - {0}
-    is_enough = earlier.is_installed and any(level <= cpu_level() for level in had)
-    return sorted(had if is_enough else had.union(default_levels()))
+    is_enough = earlier.is_installed and any(runs_on(level, cpu_level()) for level in had)
+    return sorted(had if is_enough else had.union(default_levels(installation)))
 
 
 def _archs(installation: Installation, in_log: BuildRequest, earlier: Earlier) -> list[Arch]:

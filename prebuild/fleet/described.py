@@ -14,6 +14,7 @@ from pathlib import Path
 
 from ..builder.build_folder import mark_used
 from ..errors import UsageError, needing_extra
+from ..machines import HOST
 from ..model.document import fingerprint
 from ..model.support import Stack, why_unsupported
 from ..model.words import dotted, parse_version
@@ -36,24 +37,34 @@ def python_version_of(text: str | None) -> str:
     return dotted(version)
 
 
-def install_described(requirements: Requirements, python_version: str, machine: str, settings: Settings) -> Path:
+def version_of(python: str | None) -> str:
+    """Return `X.Y` for an interpreter of this host, or for our own."""
+    ask = [python or sys.executable, "-c", "import sys; print(*sys.version_info[:2], sep='.')"]
+    return python_version_of(run_step("python", ask, os.environ, "Check 'python'."))
+
+
+def install_described(
+    requirements: Requirements, python_version: str, machine: str, settings: Settings, *, may_install: bool = True
+) -> Path:
     """Return the environment's folder."""
-    prefix = settings.build_dir / "environments" / fingerprint([requirements, python_version, machine], 12)
-    python = _interpreter(python_version, settings)
-    if not is_installed(prefix):
+    python = _interpreter(python_version, machine, settings)
+    prefix = settings.build_dir / "environments" / fingerprint([requirements, str(python), machine], 12)
+    if not is_installed(prefix) and may_install:
         what = " and ".join(re.sub(" @ .*", "", each) for each in requirements.wanted[:2])
         install_once(prefix, what, lambda folder: _make(folder, requirements, python, python_version, machine))
-    mark_used(prefix)
+    if is_installed(prefix):
+        mark_used(prefix)
     return prefix
 
 
-def _interpreter(version: str, settings: Settings) -> Path:
-    if version == dotted(sys.version_info[:2]):
+def _interpreter(version: str, machine: str, settings: Settings) -> Path:
+    if (version, machine) == (dotted(sys.version_info[:2]), HOST):
         return Path(os.path.realpath(sys.executable))
     with needing_extra("build", "--requirements"):
         from ..builder.toolchain.conda import Conda
+        from ..builder.toolchain.managed import managed_python
 
-    return Conda(settings).install(f"interpreter-{version}", [f"python {version}.*"]) / "bin/python"
+    return managed_python(Conda(settings, machine), version) / "bin/python"
 
 
 def _make(folder: Path, requirements: Requirements, python: Path, version: str, machine: str) -> None:

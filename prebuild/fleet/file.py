@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..backports import removeprefix
 from ..errors import UsageError
-from ..model.cpu import parse_levels
+from ..model.cpu import machine_of, parse_levels, parse_machine
 from ..model.gpu import Arch, parse_archs
 from ..model.words import Version, parse_version, split_list, suggestion
 from ..settings import values
@@ -29,6 +29,10 @@ class NodeType(NamedTuple):
     driver: Version | None = None
     glibc: Version | None = None
 
+    @property
+    def machine(self) -> str:
+        return machine_of(self.cpu_level).name
+
 
 class FleetEnvironment(NamedTuple):
     name: str
@@ -47,9 +51,11 @@ class Fleet(NamedTuple):
 
 def read_fleet(file: Path) -> Fleet:
     top = _Table(read_toml(file), ("cache", "ops", "environments", "nodes"), str(file), file.parent)
-    node_tables = top.tables("nodes", ("arch", "cpu", "driver", "glibc", "hosts"), 'cpu = "x86-64-v3"')
+    node_tables = top.tables("nodes", ("arch", "cpu", "machine", "driver", "glibc", "hosts"), 'cpu = "x86-64-v3"')
     nodes = {name: _node_type(name, table) for name, table in node_tables.items()}
-    tables = top.tables("environments", ("python", "ops", "nodes", *_INSTALL_KEYS), 'python = "/opt/train/bin/python"')
+    tables = top.tables(
+        "environments", ("python", "machine", "ops", "nodes", *_INSTALL_KEYS), 'python = "/opt/train/bin/python"'
+    )
     ops = top.get("ops", _ops) or ()
     environments = tuple(_environment(name, table, ops, nodes) for name, table in tables.items())
     return Fleet(file, top.setting("cache", values.location), environments)
@@ -97,6 +103,8 @@ def _node_type(name: str, table: _Table) -> NodeType:
         raise UsageError(
             f'{table.where} needs one CPU level, as in cpu = "x86-64-v3".', fix="Give each a table of its own."
         )
+    if table.get("machine", _machine) not in (None, machine := machine_of(levels[0]).name):
+        raise UsageError(f"{table.where}: its 'cpu' is a level of {machine}.", fix="Correct 'cpu' or 'machine'.")
     driver, glibc = table.get("driver", _version), table.get("glibc", _version)
     if driver and driver[0] >= 100:
         raise UsageError(f'{table.where}: \'driver\' is the "CUDA Version" that nvidia-smi shows, such as "12.4".')
@@ -119,6 +127,10 @@ def _environment(name: str, table: _Table, ops: tuple[str, ...], nodes: dict[str
     if unknown := [node for node in chosen if node not in nodes]:
         raise UsageError(f"{table.where}: there is no [nodes.{unknown[0][:64]}].", fix=suggestion(unknown[0], nodes))
     types = tuple(nodes[node] for node in dict.fromkeys(chosen))
+    if machine := table.get("machine", _machine):
+        types = tuple(node for node in types if node.machine == machine)
+        if not types:
+            raise UsageError(f"{table.where}: none of its nodes is {machine}.", fix="Add one, or correct 'machine'.")
     index_url = table.setting("index_url", values.text)
     return FleetEnvironment(name, python, tuple(requirements), index_url, table.get("ops", _ops) or ops, types)
 
@@ -144,6 +156,10 @@ def _ops(value: object) -> tuple[str, ...]:
 
 def _archs(value: object) -> tuple[Arch, ...]:
     return () if value in ("", []) else parse_archs(";".join(_texts(value)))
+
+
+def _machine(value: object) -> str:
+    return parse_machine(" ".join(_texts(value)))
 
 
 def _version(value: object) -> Version:

@@ -17,6 +17,7 @@ from pathlib import Path
 from ..builder.toolchain.folders import COMPLETE
 from ..cache.locks import best_effort_lock
 from ..errors import BuildError
+from ..machines import HOST
 from ..messages import say
 from ..model.document import fingerprint
 from .file import FleetEnvironment
@@ -28,6 +29,7 @@ _ABANDONED_SECONDS = 24 * 3600  # far longer than an install may take
 def prefix_of(environment: FleetEnvironment, build_dir: Path) -> Path:
     """Name the folder after what is installed in it, so that a changed version gets a new folder."""
     contents = [environment.python or sys.version_info[:2], environment.requirements, environment.index_url]
+    contents += [HOST] if HOST != "x86_64" else []  # x86-64's folders keep the names that 0.1.0 gave them.
     return build_dir / "environments" / fingerprint(contents, 12)
 
 

@@ -12,6 +12,7 @@ from ..builder.build_folder import mark_used
 from ..builder.support import check_request
 from ..builder.targets import with_newer_gpus
 from ..errors import DsprebuildError, UsageError
+from ..machines import HOST
 from ..messages import say
 from ..model.gpu import Arch
 from ..model.ops import ALL, OpChoice
@@ -24,8 +25,10 @@ from ..providers import choose_ops, find_installation
 from ..resolver.lookups import Lookup, look_up, usual_ops
 from ..resolver.resolver import open_resolver
 from ..settings import Settings, load_settings, variable_name
+from .described import install_described, version_of
 from .file import Fleet, FleetEnvironment, NodeType
 from .install import install, is_installed, prefix_of
+from .requirements import Requirements
 
 
 class Cell(NamedTuple):
@@ -59,21 +62,27 @@ def lay_out(fleet: Fleet, cache: str | None, *, may_install: bool) -> tuple[list
     cache = cache or (None if os.environ.get(variable_name("cache")) else fleet.cache)
     cells, installations = [], {}
     gaps: list[Gap] = []
-    for environment in fleet.environments:
+    environments = [part for environment in fleet.environments for part in _by_machine(environment)]
+    for environment in environments:
         try:
             installation = installations[environment] = _installation(environment, may_install)
             settings = load_settings(installation.prefix, cache=cache)
         except DsprebuildError as error:
             gaps.extend(Gap(environment.name, node.name, str(error)) for node in environment.nodes)
             continue
-        for node in environment.nodes:
+        # An environment that exists is for one type of machine. It is a gap only if it has no node of that type.
+        own_nodes = [node for node in environment.nodes if node.machine == installation.environment.machine]
+        for node in own_nodes or environment.nodes:
             try:
                 request = _request(installation, environment.ops, node)
                 cells.append(Cell(environment.name, node, installation, request, settings))
             except UsageError as error:
                 gaps.append(Gap(environment.name, node.name, str(error)))
-    if len(installations) == len(fleet.environments) and cells:
+    if len(installations) == len(environments) and cells:
         _check_op_names(fleet, {cell.installation for cell in cells})
+    served = {*(cell.node.name for cell in cells), *(gap.node for gap in gaps)}
+    for node in dict.fromkeys(node for each in environments for node in each.nodes if node.name not in served):
+        say(f"Warning: {node.name} is {node.machine}, and no environment of this fleet is for that machine.")
     for doubt in dict.fromkeys(doubt for cell in cells for doubt in _doubts(cell)):
         say(f"Warning: {doubt}")
     # An environment with no op on any node would pass every check.
@@ -83,10 +92,11 @@ def lay_out(fleet: Fleet, cache: str | None, *, may_install: bool) -> tuple[list
 
 
 def jobs_of(cells: Sequence[Cell], toolchain: str, compilers: int | None) -> Iterator[Job]:
-    """Yield one job for each environment and accelerator, so that types of node share what they can."""
+    """Yield one job for each environment, accelerator and machine, so that types of node share what they can."""
     groups: dict[str, list[Cell]] = {}
     for cell in cells:
-        groups.setdefault(f"{cell.environment}-{cell.request.accelerator}", []).append(cell)
+        machine = f"-{cell.node.machine}" if cell.node.machine != HOST else ""
+        groups.setdefault(f"{cell.environment}-{cell.request.accelerator}{machine}", []).append(cell)
     for name, group in groups.items():
         targets = tuple(dict.fromkeys(target for cell in group for target in cell.request.targets))
         if group[0].request.ops.names:
@@ -130,10 +140,23 @@ def _idle(cell: Cell) -> Gap:
     return Gap(cell.environment, cell.node.name, f"{cause} Check its torch, or give it 'ops' of its own.")
 
 
+def _by_machine(environment: FleetEnvironment) -> list[FleetEnvironment]:
+    """An environment that is named by its versions is installed once for each type of machine among its nodes."""
+    machines = dict.fromkeys(node.machine for node in environment.nodes) if environment.requirements else ()
+    parts = [tuple(node for node in environment.nodes if node.machine == machine) for machine in machines]
+    return [environment._replace(nodes=nodes) for nodes in parts] or [environment]
+
+
 def _installation(environment: FleetEnvironment, may_install: bool) -> Installation:
     if not environment.requirements:
         return find_installation(environment.python)
-    prefix = prefix_of(environment, load_settings(Path(sys.prefix)).build_dir)
+    settings, machine = load_settings(Path(sys.prefix)), environment.nodes[0].machine
+    if machine == HOST:
+        prefix = prefix_of(environment, settings.build_dir)
+    else:
+        index = (f"--extra-index-url {environment.index_url}",) if environment.index_url else ()
+        wanted = Requirements(environment.requirements, index_options=index)
+        prefix = install_described(wanted, version_of(environment.python), machine, settings, may_install=may_install)
     if not is_installed(prefix):
         if not may_install:
             raise DsprebuildError(

@@ -1,45 +1,87 @@
-"""The x86-64 microarchitecture levels, 1 to 4."""
+"""CPU levels: how people write them, and where their code runs. `machines/` lists them."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Set
+from collections.abc import Iterable, Set
 
 from ..errors import UsageError
+from ..machines import MACHINES, Machine
 from .words import split_list
 
-# What each level adds to the one below, as Linux names the features.
-_ADDED_FEATURES = {
-    2: {"cx16", "lahf_lm", "popcnt", "pni", "sse4_1", "sse4_2", "ssse3"},
-    3: {"abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave"},
-    4: {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"},
-}
-_ALIASES = {"x86-64": "v1", "avx2": "v3", "avx512": "v4", "avx-512": "v4"}
-
-
-def features_of(level: int) -> set[str]:
-    return {feature for added, features in _ADDED_FEATURES.items() if added <= level for feature in features}
-
-
-def level_of(features: Set[str]) -> int:
-    return max(level for level in (1, 2, 3, 4) if features_of(level) <= features)
+_LEVELS = {level.number: level for machine in MACHINES.values() for level in machine.levels}
+LEVELS_BY_NAME = {level.name: number for number, level in _LEVELS.items()}
+_SPELLINGS = {name: number for number, level in _LEVELS.items() for name in (level.name, *level.aliases)}
 
 
 def level_name(level: int) -> str:
-    """Return the name that gcc's `-march` takes."""
-    return "x86-64" if level == 1 else f"x86-64-v{level}"
+    return _LEVELS[level].name
+
+
+def march_of(level: int) -> str:
+    return _LEVELS[level].march
+
+
+def machine_of(level: int) -> Machine:
+    return next(machine for machine in MACHINES.values() if _LEVELS[level] in machine.levels)
+
+
+def features_of(level: int) -> set[str]:
+    below = [each for each in machine_of(level).levels if each.number <= level]
+    return {feature for each in below for feature in each.added_features.split()}
+
+
+def level_of(features: Set[str], machine: str = "x86_64", vector_bits: int = 0) -> int:
+    """Return the highest level of a CPU that has these features."""
+    first, *others = MACHINES[machine].levels
+    fitting = [each for each in others if features_of(each.number) <= features and each.vector_bits in (0, vector_bits)]
+    return max(each.number for each in (first, *fitting))
+
+
+def runs_on(needed: int, level: int) -> bool:
+    """Tell whether code for the level `needed` runs on a CPU of `level`."""
+    return needed == level or (needed < level and not _LEVELS[needed].vector_bits and _are_kin(needed, level))
+
+
+def _are_kin(one: int, other: int) -> bool:
+    return machine_of(one) is machine_of(other)
+
+
+def with_any_vectors(level: int) -> int:
+    """Return the level with these features whose code runs with vectors of any length."""
+    return level_of(features_of(level), machine_of(level).name) if _LEVELS[level].vector_bits else level
+
+
+def required_level(target: int, flags: Iterable[str]) -> int:
+    """Return the level that a compile for `target` gives. It fixes the vectors' length only if a flag says so."""
+    bits = [int(found[1]) for flag in flags if (found := re.search(r"-msve-vector-bits=(\d+)", flag))]
+    return level_of(features_of(target), machine_of(target).name, *bits[-1:])
 
 
 def parse_levels(text: str) -> tuple[int, ...]:
     """Read a list such as `x86-64-v3,v4`. The result is sorted, each level once."""
     levels = set()
     for word in split_list(text) or [text]:
-        name = word.lower().replace("_", "-")
-        found = re.fullmatch(r"(?:x86-64-)?v([1-4])", _ALIASES.get(name, name))
-        if not found:
+        if not (level := _SPELLINGS.get(word.lower().replace("_", "-"))):
             raise UsageError(
                 f"{word[:40]!r} is not a CPU level.",
-                fix="Choose from x86-64, x86-64-v2, x86-64-v3 (AVX2) and x86-64-v4 (AVX-512).",
+                fix="Choose from x86-64, x86-64-v2, x86-64-v3 (AVX2) and x86-64-v4 (AVX-512), or for Arm neon and sve.",
             )
-        levels.add(int(found[1]))
+        levels.add(level)
     return tuple(sorted(levels))
+
+
+def parse_machine(text: str) -> str:
+    for machine in MACHINES.values():
+        if text.strip().lower() in (machine.name, *machine.aliases):
+            return machine.name
+    raise UsageError(f"{text[:40]!r} is not a type of machine.", fix=f"Choose from {' and '.join(MACHINES)}.")
+
+
+def require_levels_of(machine: str, levels: Iterable[int]) -> None:
+    for level in levels:
+        if (other := machine_of(level).name) != machine:
+            raise UsageError(
+                f"{level_name(level)} is a CPU level of {other}, and this environment is for {machine}.",
+                fix=f"Name an {other} environment, as with --requirements FILE --machine {other}.",
+            )

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
-from .cpu import level_name
+from .cpu import level_name, runs_on
 from .gpu import Arch, format_archs
 from .manifest import Artifact, Environment, Identity, Requirements
 from .wheel import is_portable
@@ -145,7 +145,7 @@ def _unmet(needs: Requirements, node: Facts) -> Iterator[tuple[Obstacle, str]]:
             if node.driver and _gpu_fit(needs, gpu, None):
                 reason += f" (its PTX needs a CUDA {dotted(needs.ptx_cuda)} driver, not {dotted(node.driver)})"
             yield Obstacle.GPU, reason
-    if needs.cpu_level and needs.cpu_level > node.cpu_level:
+    if needs.cpu_level and not runs_on(needs.cpu_level, node.cpu_level):
         yield (
             Obstacle.CPU,
             f"it needs CPU level {level_name(needs.cpu_level)}, not {level_name(node.cpu_level)}",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..errors import UsageError
+from ..machines import MACHINES
 from .target import ACCELERATORS
 from .words import Version, dotted, parse_version
 
@@ -38,7 +39,7 @@ def why_unsupported(stack: Stack) -> UsageError | None:
     """Return the error with which dsprebuild refuses this stack, or None if it supports it."""
     if foreign := _foreign_part(stack):
         return UsageError(
-            f"dsprebuild supports CUDA and CPU ops on x86-64 Linux, not {foreign}.",
+            f"dsprebuild supports CUDA and CPU ops on Linux for x86-64 and aarch64, not {foreign}.",
             fix="The JIT compiles the ops there, as it does without dsprebuild.",
         )
     if () < stack.python < OLDEST_PYTHON:
@@ -68,4 +69,4 @@ def _foreign_part(stack: Stack) -> str:
         return stack.system
     if stack.accelerator not in ("", *ACCELERATORS):
         return "ROCm" if stack.accelerator == "rocm" else f"the {stack.accelerator} accelerator"
-    return "" if stack.machine == "x86_64" else stack.machine
+    return "" if stack.machine in MACHINES else stack.machine

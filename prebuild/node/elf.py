@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from ..machines import MACHINES
 from ..model.words import Version, parse_version
 
 _PT_NOTE = 4
@@ -36,6 +37,17 @@ class Linkage(NamedTuple):
 def mapped(path: Path) -> Iterator[mmap.mmap]:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
         yield image
+
+
+def machine_of(path: Path | str) -> str | None:
+    """Return the type of machine that a binary is for, or None if it is no 64-bit binary for one that we know."""
+    try:
+        with open(path, "rb") as file:
+            header = file.read(20)
+    except OSError:
+        return None
+    number = int.from_bytes(header[18:], "little") if header.startswith(b"\x7fELF\x02") else 0
+    return next((machine.name for machine in MACHINES.values() if machine.elf_number == number), None)
 
 
 def build_id(path: Path) -> str:

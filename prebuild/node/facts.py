@@ -7,11 +7,12 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ..lazy import cached_property
+from ..machines import HOST
 from ..model import trust
 from ..model.gpu import Arch
 from ..model.manifest import Artifact, Environment, describe_hardware
 from ..model.words import Version
-from .cpuid import cpu_level
+from .cpuid import level_to_assume
 from .gpus import Device, Gpus, ask_driver, usable_gpus
 from .installation import Installation
 from .libraries import Libraries
@@ -50,7 +51,7 @@ class Node:
 
     @cached_property
     def cpu_level(self) -> int:
-        return self._described.cpu_level or cpu_level()
+        return self._described.cpu_level or level_to_assume(self.environment.machine)
 
     @property
     def gpus(self) -> tuple[Arch, ...]:
@@ -62,7 +63,7 @@ class Node:
 
     @cached_property
     def _devices(self) -> tuple[list[Device], Version | None]:
-        return ask_driver()
+        return ask_driver() if self.environment.machine == HOST else ([], None)
 
     @property
     def _gpus(self) -> Gpus:
@@ -85,8 +86,7 @@ class Node:
         return self.libraries.symbol_version(family)
 
     def has_library(self, soname: str) -> bool:
-        """A node that is described with GPUs has their driver, even if this one does not."""
-        return bool(soname == "libcuda.so.1" and self._described.gpus) or self.libraries.find(soname) is not None
+        return self.libraries.find(soname) is not None
 
     def torchs_soname(self, soname: str) -> str:
         return self.libraries.torchs_soname(soname)

@@ -9,7 +9,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..backports import cache, removeprefix
+from ..formats import v1
 from ..lazy import cached_property
+from ..machines import HOST
 from ..model.words import Version, parse_version
 from . import elf
 from .installation import Installation
@@ -22,7 +24,6 @@ _LINKING_CUDA = ("libc10_cuda.so", "libtorch_cuda.so", "libtorch_cuda_linalg.so"
 _CUDA_PREFIXES = ("libcu", "libnv", "libnccl")
 _PROVIDERS = {"GLIBCXX": "libstdc++.so.6", "CXXABI": "libstdc++.so.6", "GCC": "libgcc_s.so.1"}
 _RTLD_DI_LINKMAP = 2
-_ELF_64 = b"\x7fELF\x02"
 
 
 def glibc_version() -> Version:
@@ -65,6 +66,8 @@ class Libraries:
 
     def symbol_version(self, family: str) -> Version:
         """Return the newest version of GLIBC, GLIBCXX, CXXABI or GCC that is here, or an empty one if none is."""
+        if self._installation.environment.machine != HOST:  # We can't see its nodes, which have what torch needs.
+            return v1.MANYLINUX["2_28"].get(family, ())
         if family == "GLIBC":
             return glibc_version()
         soname = _PROVIDERS.get(family, "")
@@ -97,7 +100,8 @@ class Libraries:
         # conda's Python has its own lib folder as an RPATH, which beats LD_LIBRARY_PATH.
         prefixes = [self._installation.prefix, self._installation.base_prefix]
         conda = [prefix / "lib" for prefix in prefixes if os.path.isdir(prefix / "conda-meta")]
-        listed = [Path(folder) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
+        searched = os.environ.get("LD_LIBRARY_PATH", "") if self._installation.environment.machine == HOST else ""
+        listed = [Path(folder) for folder in searched.split(":") if folder]
         return [*package_folders(self._installation, *PACKAGED_LIBRARIES), *conda, *listed]
 
     def _system(self, soname: str) -> list[Path]:
@@ -105,7 +109,7 @@ class Libraries:
         cached = [os.fsdecode(string) for string in strings if string.endswith(f"/{soname}".encode())]
         machine = self._installation.environment.machine
         usual = [f"{folder}/{soname}" for folder in (f"/usr/lib/{machine}-linux-gnu", "/usr/lib64")]
-        return [Path(file) for file in cached + usual if _read(file, len(_ELF_64)) == _ELF_64]
+        return [Path(file) for file in cached + usual if elf.machine_of(file) == machine]
 
 
 class ProcessLibraries(Libraries):
@@ -134,9 +138,9 @@ def _loaded(soname: str) -> Path | None:
     return Path(os.fsdecode(link_map.contents.name))
 
 
-def _read(file: str, size: int = -1) -> bytes:
+def _read(file: str) -> bytes:
     try:
         with open(file, "rb") as stream:
-            return stream.read(size)
+            return stream.read()
     except OSError:
         return b""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,12 @@ from ..errors import BuildError
 _TIME_LIMIT = 1800
 
 
-def run_script(python: str, script: Path, request: object, variables: Mapping[str, str]) -> Any:
+def run_script(
+    python: str, script: Path, request: object, variables: Mapping[str, str], emulator: Sequence[str] = ()
+) -> Any:
     with tempfile.TemporaryDirectory(prefix="dsprebuild-") as scratch:
         answer = Path(scratch, "answer.json")
-        command = [python, str(script), str(answer)]
+        command = [*emulator, python, str(script), str(answer)]
         given, variables = json.dumps(request).encode(), {**variables, "DSPREBUILD_DISABLE": "1"}
         try:
             subprocess.check_output(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import sys
 import time
@@ -12,8 +11,9 @@ from typing import NamedTuple
 
 from ..backports import removesuffix
 from ..errors import DsprebuildError, UsageError
+from ..machines import HOST, MACHINES
 from ..model import document
-from ..model.cpu import level_name, parse_levels
+from ..model.cpu import LEVELS_BY_NAME, level_name, parse_levels
 from ..model.gpu import format_archs, parse_archs
 from ..model.words import dotted, parse_version
 from ..node.cpuid import cpu_level
@@ -56,9 +56,9 @@ def facts_of(node: Description) -> dict[str, str]:
 
 
 def describe_this_node() -> dict[str, str]:
-    gpus, machine = find_gpus(), os.uname().machine
+    gpus, machine = find_gpus(), HOST
     facts = facts_of(Description(gpus.archs, None, gpus.driver, glibc_version()))
-    return {**facts, "cpu": level_name(cpu_level()) if machine == "x86_64" else machine}
+    return {**facts, "cpu": level_name(cpu_level()) if machine in MACHINES else machine}
 
 
 def probe_nodes(partition: str | None, nodes: str | None, options: Mapping[str, str], seconds: float) -> ProbedNodes:
@@ -113,7 +113,7 @@ def _ask_node(host: Host, options: Mapping[str, str], seconds: float) -> Descrip
     # A site's task prolog may have printed before it.
     with document.reading(output.strip().rpartition("\n")[2].encode(), "its answer") as fields:
         facts = {name: document.printable(fields[name]) for name in ("arch", "driver", "cpu", "glibc")}
-    if not facts["cpu"].startswith("x86-64"):
+    if facts["cpu"] not in LEVELS_BY_NAME:
         raise SlurmError(f"it is {facts['cpu']}, which dsprebuild does not support")
     if host.gpu_request and not facts["arch"]:
         raise SlurmError("Slurm lists GPUs for it, but no NVIDIA driver there shows one")

@@ -37,7 +37,7 @@ def host(tmp_path, monkeypatch):
             program(tmp_path / "cuda/bin/nvcc", f"release {nvcc}, V{nvcc}.1")
             program(tmp_path / "cuda/include/cuda_runtime.h", "")
         if gcc:
-            macros = {"__GNUG__": gcc, "__GNUC__": gcc, "__GNUC_MINOR__": 1, "__GNUC_PATCHLEVEL__": 0}
+            macros = {"__GNUG__": gcc, "__GNUC__": gcc, "__GNUC_MINOR__": 1, "__GNUC_PATCHLEVEL__": 0, "__x86_64__": 1}
             text = "".join(f"#define {name} {value}\\n" for name, value in macros.items())
             monkeypatch.setenv("CXX", str(program(tmp_path / "g++", text)))
 

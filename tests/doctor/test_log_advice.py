@@ -44,8 +44,6 @@ def commands(diagnosis):
         ("torch version .................... 2.4.1+rocm6.1", "not ROCm"),
         ("Setting ds_accelerator to cuda\nc++ -D__HIP_PLATFORM_AMD__=1 -c a.cpp", "not ROCm"),
         ("Setting ds_accelerator to cpu\nSetting ds_accelerator to xpu (override)", "not the xpu accelerator"),
-        ("/opt/conda/bin/aarch64-conda-linux-gnu-c++ -c a.cpp", "not aarch64"),
-        ("GPU 0: NVIDIA GH200 480GB", "not aarch64"),
         ("-I/usr/include/powerpc64le-linux-gnu", "not powerpc64le"),
         (frame(f"/usr/lib/python{OLD_PYTHON}/dist-packages/torch/x.py", "f"), f"to Python {dotted(OLDEST_PYTHON)}"),
         ("PyTorch version: 1.8.1", f"to torch {dotted(OLDEST_TORCH)}"),
@@ -80,6 +78,13 @@ def test_fixes_on_windows_name_no_tool_of_linux(log):
     diagnosis = of("LINK : fatal error LNK1104: cannot open file", log.read_text(encoding="utf-8"))
     assert not re.search(r"\b(gcc|apt|dnf)\b", diagnosis.causes[0].fix)
     assert commands(diagnosis) == []
+
+
+@pytest.mark.parametrize("line", ["/opt/conda/bin/aarch64-conda-linux-gnu-c++ -c a.cpp", "GPU 0: NVIDIA GH200 480GB"])
+def test_an_arm_log_gets_a_command_to_run_there(line):
+    diagnosis = of(line, NO_NINJA)
+    assert diagnosis.stack.machine == "aarch64" and len(commands(diagnosis)) == 1
+    assert "on an aarch64 node" in render(diagnosis)
 
 
 def test_the_stack_is_read_from_ds_report():

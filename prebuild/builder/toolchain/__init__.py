@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ...errors import BuildError
+from ...machines import HOST, MACHINES
 from ...messages import say
 from ...model.gpu import why_cuda_cannot_build
 from ...model.request import BuildRequest
@@ -40,6 +41,7 @@ class ToolchainChooser:
     def __init__(self, installation: Installation, request: BuildRequest, conda: Conda) -> None:
         self._request = request
         self._conda = conda
+        self._machine = installation.environment.machine
         self._torch = parse_version(installation.environment.torch)
         self._cuda = parse_version(installation.environment.cuda)[:2]
         self._may_install = request.toolchain != "system"
@@ -57,7 +59,9 @@ class ToolchainChooser:
         nvcc = self.cuda_version if with_toolkit else ()
         toolkit = with_toolkit and (self._toolkit_at_hand() or f"nvcc {dotted(nvcc)} (managed)")
         host = self._host_compiler(nvcc)
-        compiler = host if host and self._prefers(host, nvcc) else f"g++ {rules.managed_gcc(nvcc)} (managed)"
+        compiler = (
+            host if host and self._prefers(host, nvcc) else f"g++ {rules.managed_gcc(nvcc, self._machine)} (managed)"
+        )
         return ", ".join(str(tool) for tool in (compiler, toolkit) if tool)
 
     def downloads(self, *, with_toolkit: bool) -> dict[str, int]:
@@ -65,7 +69,7 @@ class ToolchainChooser:
         nvcc = self.cuda_version if with_toolkit else ()
         host, wanted = self._host_compiler(nvcc), {}
         if not (host and self._prefers(host, nvcc)):
-            wanted[compiler_name(rules.managed_gcc(nvcc), rules.managed_glibc(self._torch))] = COMPILER_BYTES
+            wanted[compiler_name(*self._managed_choice(nvcc))] = COMPILER_BYTES
         if with_toolkit and not self._toolkit_at_hand():
             wanted.update(self._archives.downloads() if self._archives else {toolkit_name(self._cuda): TOOLKIT_BYTES})
         return {name: size for name, size in wanted.items() if not self._conda.has(name)}
@@ -81,12 +85,22 @@ class ToolchainChooser:
         if host and self._prefers(host, nvcc):
             return host
         try:
-            return managed_compiler(self._conda, rules.managed_gcc(nvcc), rules.managed_glibc(self._torch))
+            return managed_compiler(self._conda, *self._managed_choice(nvcc))
         except Unavailable as error:
             if not host:
-                raise
+                raise Unavailable(error.cause, fix=self._cross_compiler_advice or error.fix) from None
             say(f"Warning: using {host.path}, whose binaries may not load on older systems. {error}")
             return host
+
+    def _managed_choice(self, nvcc: Version) -> tuple[int, str, str]:
+        return rules.managed_gcc(nvcc, self._machine), rules.managed_glibc(self._torch), self._machine
+
+    @property
+    def _cross_compiler_advice(self) -> str:
+        package = f"g++-{MACHINES[self._machine].triplet}"
+        return f"Install the cross compiler: on Debian and Ubuntu, it is the package {package}." * (
+            self._machine != HOST
+        )
 
     def _toolkit_at_hand(self) -> Toolkit | None:
         """Return the host's toolkit, or None if we are to install one."""
@@ -103,7 +117,7 @@ class ToolchainChooser:
     def _host_compiler(self, nvcc: Version) -> Compiler | None:
         """Return the host's first compiler that suits torch and, if one is given, that nvcc."""
         oldest, newest = rules.oldest_gcc(self._torch), rules.newest_gcc(nvcc) if nvcc else 99
-        found = host_compilers() if self._request.toolchain != "managed" else []
+        found = host_compilers(self._machine) if self._request.toolchain != "managed" else []
         suitable = [compiler for compiler in found if oldest <= compiler.version[0] <= newest]
         host = min(suitable, key=lambda compiler: compiler.version[0] > rules.safe_gcc(nvcc), default=None)
         if host or self._request.toolchain != "system":
@@ -112,7 +126,8 @@ class ToolchainChooser:
         here = ", ".join(f"{compiler.path} is {dotted(compiler.version)}" for compiler in found)
         looked = "CXX names no working g++" if os.environ.get("CXX") else "there is none"
         raise BuildError(
-            f"This torch needs {wanted}, and {here or looked}.", fix="Set CXX to one, or use --toolchain auto."
+            f"This torch needs {wanted}, and {here or looked}.",
+            fix=self._cross_compiler_advice or "Set CXX to one, or use --toolchain auto.",
         )
 
     def _prefers(self, host: Compiler, nvcc: Version) -> bool:

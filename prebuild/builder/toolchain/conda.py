@@ -13,20 +13,31 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
 
+from ...machines import HOST, MACHINES
 from ...settings import Settings
 from ...settings.values import shown_channel
-from .folders import COMPLETE as COMPLETE
 from .folders import INSTALL_SECONDS, ToolFolders, Unavailable
 
 _SOLVE_SECONDS = 300
 
 
 class Conda:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, machine: str = HOST) -> None:
+        """The packages are those that run on `machine`."""
         self.settings = settings
         self._folders = ToolFolders(settings)
         self._channel = settings.conda_channel
-        self.has = self._folders.has
+        self._machine = machine
+
+    def for_machine(self, machine: str) -> Conda:
+        return Conda(self.settings, machine)
+
+    def has(self, name: str) -> bool:
+        return self._folders.has(self._folder_name(name))
+
+    def _folder_name(self, name: str) -> str:
+        """Hosts of both types may share a build folder. x86-64's names are those that 0.1.0 gave."""
+        return name if self._machine == "x86_64" else f"{name}-on-{self._machine}"
 
     def install(
         self,
@@ -39,6 +50,7 @@ class Conda:
 
         `alone` installs a choice's first package without its dependencies. `finish` runs on a draft of the folder.
         """
+        name = self._folder_name(name)
 
         def fill(draft: Path) -> None:
             with TemporaryDirectory(dir=_if_it_takes_locks(self._folders.drafts), prefix="dsprebuild-") as downloads:
@@ -54,14 +66,20 @@ class Conda:
         async def install(specs: Sequence[str]) -> None:
             # A compiler needs no driver, so an old one on this host must not rule out a newer CUDA.
             host = [each for each in rattler.VirtualPackage.detect() if each.into_generic().name.normalized != "__cuda"]
+            if self._machine != HOST:
+                host = [each for each in host if each.into_generic().name.normalized != "__archspec"]
+            platform = rattler.Platform(MACHINES[self._machine].conda_platform)
+            platforms = [platform, rattler.Platform("noarch")]
             gateway = rattler.Gateway(cache_dir=downloads / "repodata")
-            solving = rattler.solve([self._channel], specs, gateway=gateway, virtual_packages=host)
+            solving = rattler.solve([self._channel], specs, gateway=gateway, platforms=platforms, virtual_packages=host)
             records = await asyncio.wait_for(solving, _SOLVE_SECONDS)
             wanted = [record for record in records if not alone or record.name.normalized == specs[0].split()[0]]
             # The py-rattler for older Pythons lacks this option. The tools that builds use work without it.
             final: dict[str, Any] = {"alternative_target_prefix": self._folders.root / name}
             options = final if sys.version_info >= (3, 10) else {}
-            installing = rattler.install(wanted, draft, downloads / "packages", show_progress=False, **options)
+            installing = rattler.install(
+                wanted, draft, downloads / "packages", platform=platform, show_progress=False, **options
+            )
             await asyncio.wait_for(installing, INSTALL_SECONDS)
             # A package's licences are not installed with it, and the downloads are about to be removed.
             for licences in downloads.glob("packages/*/info/licenses") if alone else ():

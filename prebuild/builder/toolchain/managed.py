@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from ...machines import HOST, MACHINES
 from ...model.words import Version, dotted
 from .conda import Conda
 from .folders import Unavailable
@@ -12,28 +13,38 @@ from .tools import Compiler, Toolkit, compiler_at, toolkit_at
 
 FIRST_CONDA_NVCC = (12, 0)
 COMPILER_BYTES, TOOLKIT_BYTES = 650 * 10**6, 270 * 10**6  # roughly, once installed
-_TOOL = "bin/x86_64-conda-linux-gnu-"
 
 
-def compiler_name(major: int, glibc: str) -> str:
-    return f"g++-{major}-glibc-{glibc}"
+def compiler_name(major: int, glibc: str, machine: str) -> str:
+    return f"g++-{major}-glibc-{glibc}" + f"-for-{machine}" * (machine != HOST)
 
 
 def toolkit_name(cuda: Version) -> str:
     return f"nvcc-{dotted(cuda)}"
 
 
-def managed_compiler(conda: Conda, major: int, glibc: str) -> Compiler:
-    def add_runtime(prefix: Path) -> None:
-        old = conda.install("libstdc++-8", ["libstdcxx-ng 8.5.*"], alone=True)
-        static = next(prefix.glob("lib/gcc/*/*/libstdc++.a"), None) or next(prefix.rglob("libstdc++.a"))
-        make_runtime(prefix / "runtime", old / "lib/libstdc++.so.6", static, prefix / f"{_TOOL}ranlib")
+def managed_compiler(conda: Conda, major: int, glibc: str, machine: str = HOST) -> Compiler:
+    """Return a g++ that compiles for `machine`. It is of this major version or, failing that, of the one before."""
+    tool, platform = f"bin/{machine}-conda-linux-gnu-", MACHINES[machine].conda_platform
 
-    specs = [f"gxx_impl_linux-64 {major}.*", f"sysroot_linux-64 {glibc}.*"]
-    prefix = conda.install(compiler_name(major, glibc), specs, finish=add_runtime)
-    if not (compiler := compiler_at(prefix / f"{_TOOL}g++")):
-        raise _broken(prefix)
-    return compiler._replace(runtime=prefix / "runtime")
+    def compiler_in(prefix: Path) -> Compiler:
+        if not (compiler := compiler_at(prefix / f"{tool}g++", machine)):
+            raise _broken(prefix)
+        return compiler._replace(runtime=prefix / "runtime")
+
+    def add_runtime(prefix: Path) -> None:
+        shared, static = (compiler_in(prefix).library(name) for name in ("libstdc++.so", "libstdc++.a"))
+        if not shared or not static:
+            raise _broken(prefix)
+        make_runtime(prefix / "runtime", shared, static, prefix / f"{tool}ranlib")
+
+    choices = [[f"gxx_impl_{platform} {each}.*", f"sysroot_{platform} {glibc}.*"] for each in (major, major - 1)]
+    return compiler_in(conda.install(compiler_name(major, glibc, machine), *choices, finish=add_runtime))
+
+
+def managed_python(conda: Conda, version: str) -> Path:
+    """Return the prefix of a whole Python, such as 3.11, with the libraries that torch expects of a system."""
+    return conda.install(f"interpreter-{version}", [f"python {version}.*", "libstdcxx", "libgomp"])
 
 
 def managed_toolkit(conda: Conda, cuda: Version) -> Toolkit:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...machines import HOST, MACHINES
 from ...model.words import Version
 
 # Each nvcc and its successors accept up to this gcc. 11.4 and 11.5 claim gcc 11, but cannot parse its headers.
@@ -38,8 +39,8 @@ def safe_gcc(nvcc: Version) -> int:
     return _SAFE_GCC.get(nvcc, newest_gcc(nvcc)) if nvcc else 99
 
 
-def managed_gcc(nvcc: Version) -> int:
-    return min(safe_gcc(nvcc), 12)
+def managed_gcc(nvcc: Version, machine: str = HOST) -> int:
+    return min(safe_gcc(nvcc), MACHINES[machine].newest_managed_gcc)
 
 
 def managed_glibc(torch: Version) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from ...machines import HOST, MACHINES
 from ...model.wheel import is_portable
 from ...model.words import Version, dotted, parse_version
 from ...node import elf
@@ -17,6 +18,7 @@ from ...node.libraries import glibc_version
 
 # The managed compiler must not see the host's headers and libraries.
 _HOST_VARIABLES = re.compile(r"CPATH|C(PLUS)?_INCLUDE_PATH|(LD_)?LIBRARY_PATH|GCC_EXEC_PREFIX|COMPILER_PATH")
+_VERSIONED = [f"g++-{major}" for major in range(16, 6, -1)]
 _NVCCS_OWN_HEADER = "crt/host_config.h"
 
 
@@ -53,6 +55,8 @@ class Compiler(NamedTuple):
     def gives_portable_binaries(self) -> bool:
         """Return whether the libraries that it links are old enough for manylinux_2_28."""
         runtime = self.library("libstdc++.so.6")
+        if runtime and elf.machine_of(runtime) != HOST:
+            return False  # A cross compiler has a C library of its own, which is as new as the host's.
         symbols = elf.defined_versions(runtime) if runtime else {}
         # 3.4.25, which RHEL 8 has, adds one function that no op calls.
         glibcxx = (3, 4, 24) if symbols.get("GLIBCXX") == (3, 4, 25) else symbols.get("GLIBCXX", ())
@@ -95,22 +99,24 @@ def output_of(program: Path, *arguments: str, variables: Mapping[str, str] = os.
         return ""
 
 
-def compiler_at(path: Path) -> Compiler | None:
-    """Return None unless the program is a working g++."""
+def compiler_at(path: Path, machine: str = HOST) -> Compiler | None:
+    """Return None unless the program is a working g++ that compiles for `machine`."""
     macros = dict(re.findall(r"#define (\w+) (\S+)", output_of(path, "-xc++", "-dM", "-E", os.devnull)))
-    if "__GNUG__" not in macros or "__clang__" in macros:
+    if "__GNUG__" not in macros or "__clang__" in macros or f"__{machine}__" not in macros:
         return None
     return Compiler(path, tuple(int(macros[f"__GNUC{part}__"]) for part in ("", "_MINOR", "_PATCHLEVEL")))
 
 
-def host_compilers() -> list[Compiler]:
+def host_compilers(machine: str = HOST) -> list[Compiler]:
     """Return the compiler that CXX names or, without it, every g++ on the PATH, with the default first."""
     named = os.environ.get("CXX", "").split()[-1:]  # The last word is the compiler in `ccache g++`.
     whole = shutil.which(os.environ.get("CXX", ""))
-    names = [whole] if whole else named or ["g++", "c++", *(f"g++-{major}" for major in range(16, 6, -1))]
+    names = [whole] if whole else named or ["g++", "c++", *_VERSIONED]
+    if machine != HOST:  # CXX may name a cross compiler, but far more often names the host's own.
+        names += [f"{MACHINES[machine].triplet}-{name}" for name in ("g++", *_VERSIONED)]
     paths = [Path(os.path.abspath(path)) for name in names if (path := shutil.which(name))]
     unique = {path.resolve(): path for path in reversed(paths)}
-    return [found for path in paths if path in unique.values() and (found := compiler_at(path))]
+    return [found for path in paths if path in unique.values() and (found := compiler_at(path, machine))]
 
 
 def toolkit_at(nvcc: Path) -> Toolkit | None:
@@ -121,9 +127,11 @@ def toolkit_at(nvcc: Path) -> Toolkit | None:
     told = re.findall(r"(?m)^#\$ (?:TOP|_HERE_)=(.*)$", output_of(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull))
     homes = [Path(os.path.normpath(folder)) for folder in told]
     homes += [home.parent for home in homes] + [nvcc.parent.parent, Path("/usr")]
-    roots = [home / part for home in homes for part in ("targets/x86_64-linux", "")]
+    roots = [home / part for home in homes for part in (f"targets/{MACHINES[HOST].cuda_target}", "")]
     root = next((root for root in roots if has_headers(root / "include")), nvcc.parent.parent)
-    folders = [root / lib / stubs for lib in ("lib64", "lib/x86_64-linux-gnu", "lib") for stubs in ("", "stubs")]
+    folders = [
+        root / lib / stubs for lib in ("lib64", f"lib/{MACHINES[HOST].triplet}", "lib") for stubs in ("", "stubs")
+    ]
     return Toolkit(nvcc, parse_version(release[1]), root / "include", tuple(filter(Path.is_dir, folders)))
 
 

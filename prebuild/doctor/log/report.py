@@ -7,6 +7,7 @@ import shlex
 from dataclasses import asdict, replace
 from typing import Any
 
+from ...machines import HOST
 from .diagnosis import Diagnosis, Finding
 
 _NOTHING = (
@@ -60,6 +61,8 @@ def _cure(diagnosis: Diagnosis) -> list[str]:
     else:
         logs = [word for log in diagnosis.logs or ["FILE"] for word in ("--log", log)]
         lines = ["This builds the job's ops once, so that no node compiles:", f"  dsprebuild fix {shlex.join(logs)}"]
+        if stack.machine not in ("", HOST):
+            lines.append(f"  Run it on an {stack.machine} node, as the job was.")
         if not diagnosis.logs:
             lines.append("  FILE stands for a file that holds this log.")
         if not request.archs and request.accelerator != "cpu" and stack.cuda != ():

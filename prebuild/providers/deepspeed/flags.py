@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from ...model.cpu import level_name
+from ...model.cpu import march_of
 from ...model.recipe import Flags
 
 _NATIVE = re.compile(r"-m(?:arch|cpu)=native(?=,|$)")  # nvcc passes these on inside a flag of its own.
-_SIMD_LEVELS = {"-D__AVX256__": 3, "-D__AVX512__": 4}
+_SIMD_LEVELS = {"-D__AVX256__": 3, "-D__AVX512__": 4, "-D__NEON__": 5, "-D__SVE__": 6}
 _NOT_FOR_COMPILING = re.compile(
     r"""
       -g                # takes half as long again, and makes the binary 30 times larger
@@ -35,9 +35,9 @@ def depends_on_cpu(flags: Sequence[str]) -> bool:
     return any(map(_NATIVE.search, flags))
 
 
-def cpu_level_assumed(flags: Sequence[str]) -> int:
-    """Return the level that DeepSpeed's SIMD macro needs. If it is above the target's, the real CPU was read."""
-    return max((_SIMD_LEVELS.get(flag, 1) for flag in flags), default=1)
+def cpu_levels_assumed(flags: Sequence[str]) -> list[int]:
+    """Return the levels that DeepSpeed's SIMD macros need. If the target lacks one, the real CPU was read."""
+    return [_SIMD_LEVELS[flag] for flag in flags if flag in _SIMD_LEVELS]
 
 
 def for_compiling(flags: Sequence[str], host_flags: Sequence[str], level: int, *, reads_bf16: bool) -> Flags:
@@ -50,7 +50,7 @@ def for_compiling(flags: Sequence[str], host_flags: Sequence[str], level: int, *
     if not reads_bf16:
         kept = [flag for flag in kept if not _BF16_SWITCH.fullmatch(flag)]
     # A binary for the build host's CPU dies on an older one.
-    kept = [_NATIVE.sub(f"-march={level_name(level)}", flag) for flag in kept]
+    kept = [_NATIVE.sub(f"-march={march_of(level)}", flag) for flag in kept]
     return tuple(flag.replace("-mtune=native", "-mtune=generic") for flag in kept)
 
 

@@ -11,12 +11,14 @@ import os
 import posixpath
 import re
 import shlex
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ...backports import removeprefix, zip_strict
 from ...errors import BuildError, UsageError
+from ...machines import HOST, MACHINES
 from ...model import cpu
 from ...model.recipe import Capture, Curable, Recipe
 from ...model.request import BuildRequest
@@ -24,6 +26,7 @@ from ...model.target import Target
 from ...model.words import Version
 from ...node.installation import Installation
 from ...node.scripts import run_script
+from ..foreign import facts_of_torch, why_for_other_machine
 from ..sources import mentions, roots_of, scan
 from . import flags, releases
 
@@ -37,10 +40,13 @@ def capture(installation: Installation, request: BuildRequest, cuda: Version) ->
     accelerator, ops, targets = request.accelerator, request.ops, request.targets
     release = installation.provider.version
     borrows = releases.borrows_cuda_builders(release, accelerator)
+    machine = MACHINES[installation.environment.machine]
     question = {
         "deepspeed": str(installation.provider.root),
         "accelerator": "cuda" if borrows else accelerator,
         "cuda": cuda if accelerator == "cuda" else None,
+        "machine": [machine.name, machine.cpuinfo_name],
+        "torch": None if machine.name == HOST else facts_of_torch(installation),
         "ops": ops.names,
         "everything": ops.is_everything and not borrows,
         "targets": [
@@ -54,7 +60,8 @@ def capture(installation: Installation, request: BuildRequest, cuda: Version) ->
     variables = {name: value for name, value in os.environ.items() if not _STEERING_VARIABLES.fullmatch(name)}
     if not releases.always_picks_cuda(release):
         variables["DS_ACCELERATOR"] = accelerator
-    answer = run_script(installation.python, Path(__file__).parent / "scripts/capture.py", question, variables)
+    python = sys.executable if question["torch"] else installation.python
+    answer = run_script(python, Path(__file__).parent / "scripts/capture.py", question, variables)
     if not answer["recognised"]:
         raise UsageError(
             f"dsprebuild does not recognise the op builder of DeepSpeed {release}, and will not guess.",
@@ -92,7 +99,7 @@ class _Reader:
         host, device = self._words(found["cflags"]), self._words(found["cuda_cflags"])
         if found["with_cuda"] and not any(flag.endswith("cuda/include") for flag in host):
             host += ["-isystem", "cuda/include"]  # conda-forge's torch does not name the toolkit's headers.
-        if flags.cpu_level_assumed(host) > target.cpu_level:
+        if not all(cpu.runs_on(level, target.cpu_level) for level in flags.cpu_levels_assumed(host)):
             raise BuildError(
                 f"The builder of {op} reads the CPU in a way that dsprebuild does not know, so its binary "
                 "could be wrong for the target.",
@@ -103,6 +110,8 @@ class _Reader:
             sources = tuple(scan(self._deepspeed, self._inside(file), includes) for file in found["sources"])
         except FileNotFoundError as error:
             return Curable(f"this DeepSpeed was installed without {error.filename}; install it again")
+        if obstacle := why_for_other_machine(self._deepspeed, sources, cpu.machine_of(target.cpu_level)):
+            return obstacle
         reads_bf16 = any(mentions(self._deepspeed, source.files, *flags.BF16_WORDS) for source in sources)
         cxx_flags, nvcc_flags = (
             flags.for_compiling(given, host, target.cpu_level, reads_bf16=reads_bf16) for given in (host, device)
@@ -120,7 +129,9 @@ class _Reader:
             cxx_flags=cxx_flags,
             nvcc_flags=nvcc_flags if any(source.is_cuda for source in sources) else (),
             link_flags=link_flags,
-            cpu_level=target.cpu_level if flags.depends_on_cpu([*host, *device]) else None,
+            cpu_level=cpu.required_level(target.cpu_level, cxx_flags)
+            if flags.depends_on_cpu([*host, *device])
+            else None,
         )
 
     def _named(self, text: str) -> str:

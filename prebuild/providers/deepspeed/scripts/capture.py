@@ -10,6 +10,7 @@ import importlib.util
 import inspect
 import json
 import os
+import platform
 import sys
 import sysconfig
 import types
@@ -29,8 +30,9 @@ class Captured(BaseException):
 class Pretence:
     """This is the pretended machine that the builders see."""
 
-    def __init__(self, cuda: list[int] | None) -> None:
+    def __init__(self, cuda: list[int] | None, machine: list[str]) -> None:
         self.cuda = cuda
+        self.machine, self.cpuinfo_name = machine
         self.gpus: list[list[int]] = []
         self.cpu_flags: list[str] = []
 
@@ -60,8 +62,9 @@ class Pretence:
             _get_cuda_arch_flags=lambda flags=None: [],
             _write_ninja_file=stop,
         )
+        vars(platform).update(machine=lambda: self.machine)
         fake_module("ninja")
-        fake_module("cpuinfo", get_cpu_info=lambda: {"arch": "X86_64", "flags": self.cpu_flags})
+        fake_module("cpuinfo", get_cpu_info=lambda: {"arch": self.cpuinfo_name, "flags": self.cpu_flags})
 
     def install_in_builders(self, base: Any) -> None:
         def toolkit_version(*_: object) -> tuple[int, ...]:
@@ -87,6 +90,21 @@ def fake_module(name: str, **members: object) -> types.ModuleType:
     if parent:
         setattr(sys.modules[parent], child, module)
     return module
+
+
+def import_torch_without_binaries(folder: str, constants: Json, path: list[str]) -> None:
+    """Make just enough of a torch for another type of machine that its own `cpp_extension` runs on this one."""
+    sys.path[:0] = [os.path.dirname(folder)]
+    sys.path += path
+    torch = fake_module("torch", __path__=[folder], __file__=f"{folder}/__init__.py")
+    fake_module("torch.utils", __path__=[f"{folder}/utils"])
+    fake_module("torch._C", **constants)
+    version = importlib.import_module("torch.version")
+    fake_module("torch.cuda", _is_compiled=lambda: bool(version.cuda), is_available=lambda: False)
+    fake_module("torch.xpu", _is_compiled=lambda: False, is_available=lambda: False)
+    fake_module("psutil")
+    vars(torch).update(__version__=importlib.import_module("torch.torch_version").__version__)
+    importlib.import_module("torch.utils.cpp_extension")
 
 
 def fake_cutlass() -> None:
@@ -185,7 +203,9 @@ def in_own_process(work: Callable[[], Json]) -> Json:
 def capture_all(request: Json) -> Json:
     os.environ["TORCH_EXTENSIONS_DIR"] = os.path.abspath("jit")
     fake_cutlass()
-    pretence = Pretence(request["cuda"])
+    if request["torch"]:
+        import_torch_without_binaries(**request["torch"])
+    pretence = Pretence(request["cuda"], request["machine"])
     pretence.install_in_torch()
     base = import_builders_alone(request["deepspeed"], request["accelerator"])
     if not is_recognised(base, request["accelerator"]):

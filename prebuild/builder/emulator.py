@@ -1,0 +1,40 @@
+"""Where QEMU is at hand, it runs the checks of ops that were built for another type of machine."""
+
+from __future__ import annotations
+
+import shutil
+from typing import NamedTuple
+
+from ..machines import MACHINES
+from ..messages import say
+from ..node.installation import Installation
+from .toolchain.conda import Conda
+from .toolchain.folders import Unavailable
+from .toolchain.managed import managed_python
+
+_GLIBC = "2.28"
+
+
+class Emulator(NamedTuple):
+    command: tuple[str, ...]
+    python: str  # one for that machine
+    variables: dict[str, str]  # These lead it to the environment's packages.
+    cpu_level: int
+
+
+def find_emulator(installation: Installation, conda: Conda) -> Emulator | None:
+    """The Python and the C library that QEMU runs are installed once."""
+    machine, abi = MACHINES[installation.environment.machine], installation.environment.python
+    program = f"qemu-{machine.name}"
+    if not (qemu := shutil.which(program) or shutil.which(f"{program}-static")):
+        say(f"There is no {program} here, so the ops are audited but not loaded.")
+        return None
+    try:
+        prefix = managed_python(conda.for_machine(machine.name), f"3.{abi[3:]}")
+        system = conda.install(f"sysroot-{_GLIBC}-for-{machine.name}", [f"sysroot_{machine.conda_platform} {_GLIBC}.*"])
+    except Unavailable as error:
+        say(f"Warning: the ops are audited but not loaded. {error.cause}")
+        return None
+    command = (qemu, "-L", str(next(system.glob("*/sysroot"))))
+    variables = {"PYTHONPATH": ":".join(map(str, installation.path)), "QEMU_CPU": machine.emulated_cpu}
+    return Emulator(command, str(prefix / "bin/python"), variables, machine.emulated_level)
