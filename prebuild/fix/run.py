@@ -15,9 +15,9 @@ from ..builder.build import Builder
 from ..builder.finishing import Failure
 from ..builder.packing import pack
 from ..builder.plan import Refusal
+from ..cache.chain import open_chain
 from ..cache.contents import check_wheel
 from ..cache.own_wheel import own_wheel
-from ..cache.reader import Cache
 from ..cache.storage.location import without_credentials
 from ..errors import BuildError, DsprebuildError, ForbiddenError
 from ..messages import say
@@ -111,7 +111,7 @@ def _change_environment(
 
 def _download(settings: Settings, record: Record, folder: Path) -> Path:
     """An installer checks no signature and takes whatever a wheel holds, so the wheel is checked here."""
-    Cache.open(settings).download(record.wheel, file := folder / record.wheel.filename)
+    open_chain(settings).download(record.wheel, file := folder / record.wheel.filename)
     check_wheel(file, record.artifact)
     return file
 

@@ -57,7 +57,7 @@ def why_unsupported(stack: Stack) -> UsageError | None:
         )
     if stack.accelerator == "cuda" and () < (stack.cuda or ()) < OLDEST_CUDA:
         return UsageError(
-            f"This torch uses CUDA {dotted(stack.cuda or ())}, and dsprebuild builds GPU ops for CUDA 11 and newer.",
+            f"This torch uses CUDA {dotted(stack.cuda or ())}, and only CUDA 11 and newer get prebuilt GPU ops.",
             fix="Install torch's build for CUDA 11, such as 1.12.1+cu116 or 1.13.1. For jobs without GPUs, use "
             "--accelerator cpu.",
         )

@@ -60,6 +60,7 @@ def _cure(diagnosis: Diagnosis) -> list[str]:
         lines = ["Run the command in that message. It names the job's own Python and cache."]
     else:
         logs = [word for log in diagnosis.logs or ["FILE"] for word in ("--log", log)]
+        logs += ["--python", diagnosis.python] if diagnosis.python else []
         lines = ["This builds the job's ops once, so that no node compiles:", f"  dsprebuild fix {shlex.join(logs)}"]
         if stack.machine not in ("", HOST):
             lines.append(f"  Run it on an {stack.machine} node, as the job was.")
