@@ -11,7 +11,7 @@ from ..formats import v1, v2
 from ..formats.v1 import FILE_PATTERN, OP_PATTERN
 from ..formats.v1 import MANIFEST_FILE as MANIFEST_FILE
 from ..formats.v1 import SHA256_PATTERN as SHA256_PATTERN
-from .cpu import level_name
+from .cpu import LEVELS_BY_NAME, level_name
 from .document import Document, beyond, dump, matching, printable, typed
 from .gpu import Arch, format_archs
 from .words import Version, dotted, parse_version
@@ -136,7 +136,7 @@ class Requirements(NamedTuple):
 
     def to_json(self) -> Document:
         return {
-            "cpu_level": self.cpu_level and v1.CPU_LEVELS[self.cpu_level],
+            "cpu_level": self.cpu_level and level_name(self.cpu_level),
             "cubins": [v1.arch_name(arch.major, arch.minor, "a" * arch.specific) for arch in self.cubins],
             "ptx": [v1.arch_name(arch.major, arch.minor, "a" * arch.specific) for arch in self.ptx],
             "ptx_cuda": dotted(self.ptx_cuda),
@@ -149,7 +149,7 @@ class Requirements(NamedTuple):
     def parse(cls, fields: Document) -> Requirements:
         """Whatever would not be written back as it was read is not understood, and goes into `unknown`."""
         known = cls(
-            cpu_level=next((level for level, name in v1.CPU_LEVELS.items() if name == fields["cpu_level"]), None),
+            cpu_level=next((level for name, level in LEVELS_BY_NAME.items() if name == fields["cpu_level"]), None),
             cubins=_stored_archs(fields["cubins"]),
             ptx=_stored_archs(fields["ptx"]),
             ptx_cuda=parse_version(fields["ptx_cuda"]),

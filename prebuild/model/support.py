@@ -55,10 +55,10 @@ def why_unsupported(stack: Stack) -> UsageError | None:
             f"torch {stack.torch or 'here'} is CPU-only, so it has no use for GPU code.",
             fix="Leave out --arch and --accelerator, or give --python an environment with a CUDA torch.",
         )
-    if stack.accelerator == "cuda" and () < (stack.cuda or ()) < OLDEST_CUDA:
+    if stack.accelerator != "cpu" and () < (stack.cuda or ()) < OLDEST_CUDA:
         return UsageError(
             f"This torch uses CUDA {dotted(stack.cuda or ())}, and only CUDA 11 and newer get prebuilt GPU ops.",
-            fix="Install torch's build for CUDA 11, such as 1.12.1+cu116 or 1.13.1. For jobs without GPUs, use "
+            fix="Install torch's build for CUDA 11, such as 1.12.1+cu116 or 1.13.1. For jobs without GPUs, give `fix` or `build` "
             "--accelerator cpu.",
         )
     return None

@@ -119,7 +119,7 @@ def test_torch_112_gets_its_cpu_ops_and_the_way_to_the_rest(tmp_path):
     site.variables["TEST_GPUS"] = ""
     site.host = without_toolchain()
     site.fails(CPU_ADAM_STEP, "c++")
-    assert site.fix("--ops", "cpu_adam")["cpu_adam"]["checks"][-1].startswith("ran")
+    assert site.fix("--ops", "cpu_adam", "--accelerator", "cpu")["cpu_adam"]["checks"][-1].startswith("ran")
     site.trains(CPU_ADAM_STEP)
     assert "1.12.1+cu116" in dsprebuild("build", "--python", site.prefix, "--arch", "7.0", status=2).stderr
 

@@ -68,8 +68,7 @@ class Conda:
             host = [each for each in rattler.VirtualPackage.detect() if each.into_generic().name.normalized != "__cuda"]
             if self._machine != HOST:
                 host = [each for each in host if each.into_generic().name.normalized != "__archspec"]
-            platform = rattler.Platform(MACHINES[self._machine].conda_platform)
-            platforms = [platform, rattler.Platform("noarch")]
+            platforms: list[Any] = [MACHINES[self._machine].conda_platform, "noarch"]
             gateway = rattler.Gateway(cache_dir=downloads / "repodata")
             solving = rattler.solve([self._channel], specs, gateway=gateway, platforms=platforms, virtual_packages=host)
             records = await asyncio.wait_for(solving, _SOLVE_SECONDS)
@@ -77,9 +76,7 @@ class Conda:
             # The py-rattler for older Pythons lacks this option. The tools that builds use work without it.
             final: dict[str, Any] = {"alternative_target_prefix": self._folders.root / name}
             options = final if sys.version_info >= (3, 10) else {}
-            installing = rattler.install(
-                wanted, draft, downloads / "packages", platform=platform, show_progress=False, **options
-            )
+            installing = rattler.install(wanted, draft, downloads / "packages", show_progress=False, **options)
             await asyncio.wait_for(installing, INSTALL_SECONDS)
             # A package's licences are not installed with it, and the downloads are about to be removed.
             for licences in downloads.glob("packages/*/info/licenses") if alone else ():
