@@ -58,8 +58,8 @@ def why_unsupported(stack: Stack) -> UsageError | None:
     if stack.accelerator != "cpu" and () < (stack.cuda or ()) < OLDEST_CUDA:
         return UsageError(
             f"This torch uses CUDA {dotted(stack.cuda or ())}, and only CUDA 11 and newer get prebuilt GPU ops.",
-            fix="Install torch's build for CUDA 11, such as 1.12.1+cu116 or 1.13.1. For jobs without GPUs, give `fix` or `build` "
-            "--accelerator cpu.",
+            fix="Install torch's build for CUDA 11, such as 1.12.1+cu116 or 1.13.1. For jobs without GPUs, give "
+            "`fix` or `build` --accelerator cpu.",
         )
     return None
 

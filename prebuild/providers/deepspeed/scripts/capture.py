@@ -94,6 +94,8 @@ def fake_module(name: str, **members: object) -> types.ModuleType:
 
 def import_torch_without_binaries(folder: str, constants: Json, path: list[str]) -> None:
     """Make just enough of a torch for another type of machine that its own `cpp_extension` runs on this one."""
+    from unittest.mock import MagicMock
+
     sys.path[:0] = [os.path.dirname(folder)]
     sys.path += path
     torch = fake_module("torch", __path__=[folder], __file__=f"{folder}/__init__.py")
@@ -102,7 +104,7 @@ def import_torch_without_binaries(folder: str, constants: Json, path: list[str])
     version = importlib.import_module("torch.version")
     fake_module("torch.cuda", _is_compiled=lambda: bool(version.cuda), is_available=lambda: False)
     fake_module("torch.xpu", _is_compiled=lambda: False, is_available=lambda: False)
-    fake_module("psutil")
+    sys.modules["psutil"] = MagicMock()  # The cpu accelerator notes how much memory is in use.
     vars(torch).update(__version__=importlib.import_module("torch.torch_version").__version__)
     importlib.import_module("torch.utils.cpp_extension")
 
