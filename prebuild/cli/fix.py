@@ -47,7 +47,7 @@ def fix(logs: tuple[BinaryIO, ...], yes: bool, dry_run: bool, as_json: bool, **g
         from ..fix.plan import describe
         from ..fix.run import carry_out
 
-    plan = _plan(_diagnose(logs, given["python"]), **given)
+    plan = _plan(_diagnose(logs, given["python"], given["accelerator"]), **given)
     (say if as_json else click.echo)(table((f"{label}:", text) for label, text in describe(plan)))
     if not dry_run and not yes and not plan.is_empty:
         _ask()
@@ -63,12 +63,12 @@ def fix(logs: tuple[BinaryIO, ...], yes: bool, dry_run: bool, as_json: bool, **g
             click.echo(f"To undo this:\n  {result.undo}")
 
 
-def _diagnose(logs: tuple[BinaryIO, ...], python: str | None) -> Diagnosis:
+def _diagnose(logs: tuple[BinaryIO, ...], python: str | None, accelerator: str | None) -> Diagnosis:
     from ..doctor.log import Diagnosis, diagnose, render
 
     if not logs:
         return Diagnosis()
-    if not (diagnosis := diagnose(*logs, python=python)).request:
+    if not (diagnosis := diagnose(*logs, python=python, accelerator=accelerator)).request:
         say(render(diagnosis) + "\n")
         if diagnosis.causes:
             raise DsprebuildError("Prebuilt ops would not cure this failure, so nothing was changed.")

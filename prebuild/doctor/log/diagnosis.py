@@ -49,8 +49,11 @@ class Diagnosis:
     python: str | None = None  # The user has named this as the job's Python.
 
 
-def diagnose(*streams: BinaryIO, python: str | None = None) -> Diagnosis:
-    """Read the logs of one job to their ends. Raises UsageError if one is compressed."""
+def diagnose(*streams: BinaryIO, python: str | None = None, accelerator: str | None = None) -> Diagnosis:
+    """Read the logs of one job to their ends. Raises UsageError if one is compressed.
+
+    `python` and `accelerator` are what the user says of the job, which counts for more than the log.
+    """
     hits = scan((stream.name if len(streams) > 1 else "", windows(stream)) for stream in streams)
     standing = _standing(hits)
     causes = (
@@ -62,6 +65,7 @@ def diagnose(*streams: BinaryIO, python: str | None = None) -> Diagnosis:
         return Diagnosis()
     symptoms = [hit for hit in _having(standing, Role.SYMPTOM, Role.ECHO) if hit not in causes]
     stack, foreign = stack_in(hits), is_foreign(hits, causes + symptoms)
+    stack = stack._replace(accelerator=accelerator or stack.accelerator)
     try:
         request, obstacle = build_request(hits, causes + symptoms, stack), None
     except UsageError as error:
