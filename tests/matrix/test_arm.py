@@ -123,6 +123,6 @@ def test_fix_builds_on_an_arm_node(arm_env, tmp_path):
         "--json",
     ]
     [built] = json.loads(on_arm(tmp_path, cpu, *fix).stdout)["published"]
-    assert built["cpu_level"] == "neon" and "(managed)" in built["compiler"]
+    assert built["requirements"]["cpu_level"] == "neon" and "(managed)" in built["compiler"]
     job = on_arm(tmp_path, cpu, python, "-c", f"{BUILDERS_ONLY}{toy.LOAD}; print(op.answer)", DS_ACCELERATOR="cpu")
     assert job.stdout.endswith("42\n")
