@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from functools import partial
+from collections.abc import Iterator
+from functools import partial, reduce
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,6 +54,12 @@ class Outcome(NamedTuple):
     def succeeded(self) -> bool:
         return not self.failures and not any(refusal.is_error for refusal in self.plan.refusals)
 
+    def merged(self, other: Outcome) -> Outcome:
+        ours, theirs = self.plan, other.plan
+        plan = Plan(ours.cached + theirs.cached, ours.builds + theirs.builds, ours.refusals + theirs.refusals)
+        log = self.log if self.failures else other.log or self.log
+        return Outcome(plan, self.published + other.published, self.failures + other.failures, log)
+
 
 def publish_own_wheel(cache: Cache) -> None:
     own = own_wheel()
@@ -76,18 +83,11 @@ class Builder:
         check_request(installation, request)
         self._installation = installation
         self._request = request
-        self._dry_run = dry_run
-        self._jobs = jobs or default_jobs()
-        self._signing_key = read_signing_key(settings.signing_key) if settings.signing_key else None
-        self._host = Node(self._installation, self._keys_that_count(read_trusted_keys(settings.trusted_keys)))
-        self._conda = Conda(settings)
-        self._chooser = ToolchainChooser(installation, request, self._conda)
-        self._build_folder = BuildFolder(settings.build_dir, self._installation, name)
-        self._capture: Capture | None = None
         self._cache = Cache.open(settings)
-        self._finisher = Finisher(self._host, self._cache, self._build_folder, self._signing_key, self._jobs)
-        if not dry_run:
-            Publisher(self._cache).prepare()
+        self._parts = [
+            _ProviderBuilder(each, its_request, settings, jobs or default_jobs(), name, dry_run)
+            for each, its_request in _by_provider(installation, request)
+        ]
 
     def run(self) -> Outcome:
         request = self._request
@@ -96,12 +96,46 @@ class Builder:
         say(f"Environment: {self._installation} ({self._installation.python})")
         say(f"Targets:     {request.accelerator} accelerator, {gpus}CPU {levels}\nCache:       {self._cache}")
         try:
-            return self._run()
+            return reduce(Outcome.merged, (part.run() for part in self._parts))
         except KeyboardInterrupt:
             say("Interrupted. What was compiled is kept: the same command goes on from there.")
             raise
 
-    def _run(self) -> Outcome:
+
+def _by_provider(installation: Installation, request: BuildRequest) -> Iterator[tuple[Installation, BuildRequest]]:
+    """Yield each provider's part of a request. The main provider has one even if the request names no op at all."""
+    ops = request.ops
+    for each in (installation, *map(installation.of, installation.others)):
+        names = tuple(op for op in ops.names if installation.for_op(op).provider is each.provider)
+        if names or (each is installation and not ops.names):
+            yield each, request._replace(ops=ops._replace(names=names, named=ops.named.intersection(names)))
+
+
+class _ProviderBuilder:
+    """This builds the ops of one provider."""
+
+    def __init__(
+        self, installation: Installation, request: BuildRequest, settings: Settings, jobs: int, name: str, dry_run: bool
+    ) -> None:
+        self._installation = installation
+        self._request = request
+        self._dry_run = dry_run
+        self._jobs = jobs
+        self._signing_key = read_signing_key(settings.signing_key) if settings.signing_key else None
+        self._host = Node(self._installation, self._keys_that_count(read_trusted_keys(settings.trusted_keys)))
+        self._conda = Conda(settings)
+        self._downloading = None if request.toolchain == "system" else self._conda
+        self._chooser = ToolchainChooser(installation, request, self._conda)
+        self._build_folder = BuildFolder(settings.build_dir, self._installation, name)
+        self._capture: Capture | None = None
+        self._cache = Cache.open(settings)
+        self._finisher = Finisher(
+            self._host, self._cache, self._build_folder, self._signing_key, self._jobs, self._downloading
+        )
+        if not dry_run:
+            Publisher(self._cache).prepare()
+
+    def run(self) -> Outcome:
         plan = self._plan()
         if self._dry_run:
             if builds := [build for build in plan.builds if not build.reused]:
@@ -166,8 +200,7 @@ class Builder:
         if not builds or not self._capture:
             return []
         toolchain, toolkit_problem = self._toolchain(builds)
-        conda = None if self._request.toolchain == "system" else self._conda
-        finder = DependencyFinder(self._installation, toolchain, self._capture.python_headers, conda)
+        finder = DependencyFinder(self._installation, toolchain, self._capture.python_headers, self._downloading)
         inputs = {file: digest for build in builds for file, digest in build.source_digests.items()}
         tree = Tree(self._build_folder, self._installation, toolchain, finder.python_headers, inputs)
         graph = Graph(self._build_folder, tree, toolchain)

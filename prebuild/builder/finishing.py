@@ -21,6 +21,7 @@ from .build_folder import BuildFolder
 from .checks import BuiltOp, check
 from .packing import pack_artifact
 from .plan import Build
+from .toolchain.conda import Conda
 
 
 class Failure(NamedTuple):
@@ -34,13 +35,20 @@ class Failure(NamedTuple):
 
 class Finisher:
     def __init__(
-        self, host: Node, cache: Cache, build_folder: BuildFolder, signing_key: bytes | None, jobs: int
+        self,
+        host: Node,
+        cache: Cache,
+        build_folder: BuildFolder,
+        signing_key: bytes | None,
+        jobs: int,
+        conda: Conda | None = None,
     ) -> None:
         self._host = host
         self._cache = cache
         self._build_folder = build_folder
         self._signing_key = signing_key
         self._jobs = jobs
+        self._conda = conda
         self.published: list[Record] = []
         self.failures: list[Failure] = []
 
@@ -71,7 +79,7 @@ class Finisher:
                 ready.append(each._replace(loads_first=binaries))
             except BuildError as error:
                 self._fail(each.manifest, str(error))
-        for each, verdict in zip_strict(ready, check(self._host, ready)):
+        for each, verdict in zip_strict(ready, check(self._host, ready, self._conda)):
             if verdict.error:
                 self._fail(each.manifest, f"it failed its check: {verdict.error}")
                 continue
@@ -87,9 +95,9 @@ class Finisher:
 
     def describe(self, build: Build, folder: Path, requirements: Requirements, compiler: str, nvcc: str) -> BuiltOp:
         """Write the manifest for `folder`, which must hold an audited binary, what goes with it, and nothing else."""
-        recipe = build.recipe
+        recipe, provider = build.recipe, self._host.installation.provider
         provenance = Provenance(
-            deepspeed=self._host.installation.provider.version,
+            deepspeed=provider.version,
             recipe=build.recipe_digest,
             compiler=compiler,
             nvcc=nvcc,
@@ -99,7 +107,9 @@ class Finisher:
             generation=build.generation,
         )
         files = {file.name: content_of(file) for file in sorted(folder.iterdir())}
-        return BuiltOp(Manifest(build.identity, requirements, provenance, files, recipe.loads_first), folder)
+        # The name of a recorded op covers its sources, and a node that only fetches it has no way to find them.
+        identity = build.identity._replace(inputs={}) if provider.is_recorded(build.op) else build.identity
+        return BuiltOp(Manifest(identity, requirements, provenance, files, recipe.loads_first), folder)
 
     def _published_binary(self, op: str, user: Manifest) -> Path:
         index = self._cache.index(self._host.environment.key, op)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..backports import cache
 from ..cache.index import OpIndex
+from ..model.cpu import with_any_vectors
 from ..model.document import fingerprint
 from ..model.gpu import Arch, format_archs
 from ..model.manifest import Identity, describe_hardware
@@ -125,7 +126,7 @@ class Planner:
             needs = manifest.requirements
             if (
                 not any(identity_misfits(op_request, self._host, manifest.identity))
-                and needs.cpu_level in (None, target.cpu_level)
+                and with_any_vectors(needs.cpu_level or target.cpu_level) == with_any_vectors(target.cpu_level)
                 and (not needs.gpu_code or all(_has(record, arch) for arch in target.gpus))
                 and _suits_oldest(record, target.gpus)
             ):

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from ..cache.contents import content_of
 from ..errors import BuildError
+from ..machines import HOST, MACHINES
 from ..model.document import fingerprint
 from ..node.installation import Installation
 from ..providers.sources import roots_of
@@ -36,7 +37,8 @@ class Tree:
     ) -> None:
         """Compilers read a copy that has the digests in `inputs`, so an upgrade meanwhile can't mislabel a binary."""
         self.package = installation.provider.package
-        sources = dict(_read_sources(installation.provider.root))
+        root = installation.provider.root
+        sources = {file: (root / file).read_bytes() for file in installation.provider.files_to_compile(list(inputs))}
         digests = {file: content_of(data).sha256 for file, data in sources.items()}
         for file, digest in inputs.items():
             if digests.get(file) != digest:
@@ -88,21 +90,13 @@ class Tree:
             (self.root / name).symlink_to(target)
 
 
-def _read_sources(root: Path) -> Iterator[tuple[str, bytes]]:
-    """Yield each source file's name and content. Links are followed, because `ops/csrc` is one in a checkout."""
-    for parent, _, names in os.walk(root, followlinks=True):
-        for file in (Path(parent, name) for name in names if not name.endswith((".py", ".so"))):
-            if "__pycache__" not in parent and file.is_file():
-                yield str(file.relative_to(root)), file.read_bytes()
-
-
 def _lent_headers(toolchain: Toolchain, python_headers: Path) -> list[Path]:
     """Return the headers to link into the tree, since Debian keeps CUDA's and some of Python's in /usr/include.
 
     The managed compiler may see those, but nothing of the host's C library.
     """
     folders = toolchain.compiler.include_folders() if toolchain.compiler.is_managed else [_USR_INCLUDE]
-    multiarch = _USR_INCLUDE / "x86_64-linux-gnu"
+    multiarch = _USR_INCLUDE / MACHINES[HOST].triplet
     wanted = [multiarch] if python_headers.parent == _USR_INCLUDE and multiarch.is_dir() else []
     if toolchain.toolkit and toolchain.toolkit.headers == _USR_INCLUDE:
         wanted = list(_USR_INCLUDE.iterdir())

@@ -13,9 +13,16 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 # For each module to patch, the folder in `providers/` that has the patch.
-_WATCHED = dict.fromkeys(
-    ["deepspeed.ops.op_builder.builder", "op_builder.builder", "deepspeed.ops", "deepspeed.env_report"], "deepspeed"
-)
+_WATCHED = {
+    "deepspeed.ops.op_builder.builder": "deepspeed",
+    "op_builder.builder": "deepspeed",
+    "deepspeed.ops": "deepspeed",
+    "deepspeed.env_report": "deepspeed",
+    "torch.utils.cpp_extension": "extension",
+    "triton.backends": "triton",
+    "triton.runtime.driver": "triton",
+    "triton.compiler.make_launcher": "triton",
+}
 
 
 class Watcher:

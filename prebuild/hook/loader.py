@@ -6,22 +6,25 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
-from importlib.machinery import ExtensionFileLoader
-from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ..backports import cache
-from ..errors import CorruptError, DsprebuildError, MissError, UsageError, only_our_errors
+from ..errors import CorruptError, DsprebuildError, MissError, UnreachableError, UsageError, only_our_errors
+from ..machines import HOST, MACHINES
 from ..messages import say, send_to
+from ..model.document import Document
+from ..model.manifest import DEEPSPEED
 from ..model.selection import OpRequest
 from ..model.wheel import INSTALLED_FOLDER
 from ..node.installation import Installation
 from ..node.libraries import ProcessLibraries
 from ..providers import find_installation
-from ..providers.loading import WAY_OUT
+from ..providers.loading import WAY_OUT, T, import_binary
+from ..providers.recording import Question, is_recording
 from ..resolver.resolver import open_resolver
 from ..resolver.setup import is_set_up
 from ..settings import Settings, is_disabled_by_variable, load_settings
@@ -31,7 +34,8 @@ from .journal import Journal, to_standard_error
 send_to(to_standard_error)
 
 _STARTED = time.time()
-_modules: dict[OpRequest, ModuleType] = {}  # Some ops abort the process if they load twice.
+_LIST_SECONDS = 60  # how long a process goes by the cache's list of ops
+_loaded: dict[OpRequest, Any] = {}  # Some ops abort the process if they load twice.
 _lock = threading.RLock()
 
 
@@ -49,38 +53,50 @@ class _State(NamedTuple):
     awaits_setup: bool = False  # The hook could serve this environment, but nobody has set it up.
 
 
-def loader(is_loading: bool = False) -> Loader | None:
+def loader(is_loading: bool = False, provider: str = DEEPSPEED) -> Loader | None:
     """Return None where the hook is off or not set up, or where `build` could make nothing, as for ROCm."""
-    if is_loading and _state().awaits_setup:
-        _state.cache_clear()  # A notebook's user may have run `fix` since the import.
-        if _state().awaits_setup:
+    if is_loading and _state(provider).awaits_setup:
+        _states.pop(provider, None)  # A notebook's user may have run `fix` since the import.
+        if _state(provider).awaits_setup:
             _suggest_fix()
-    return _state().loader
+    return _state(provider).loader
 
 
 def is_wanted() -> bool:
-    """Tell whether providers should patch their packages."""
+    """Tell whether DeepSpeed should be patched."""
     try:
-        return any(_state())
+        return any(_state(DEEPSPEED))
     except DsprebuildError:  # The first load reports a faulty setting.
         return True
 
 
-@cache
-def _state() -> _State:
-    if is_disabled_by_variable() or os.uname().machine != "x86_64":
+_states: dict[str, _State] = {}
+
+
+def _state(provider: str) -> _State:
+    if provider not in _states:
+        _states[provider] = _find_state(provider)
+    return _states[provider]
+
+
+def _find_state(provider: str) -> _State:
+    if is_disabled_by_variable() or HOST not in MACHINES:
         return _State()
     with only_our_errors(WAY_OUT):
         settings = load_settings(Path(sys.prefix))
         if settings.disable:
             return _State()
-        if not is_set_up(settings, sys.path):
+        is_chosen = provider != DEEPSPEED and "on_extension_miss" in settings.origins
+        if not is_chosen and not is_set_up(settings, sys.path, provider):
             with suppress(Exception):  # Nothing may break a job that has not asked for us.
-                return _State(awaits_setup=_is_supported(find_installation(), settings))
+                if provider == DEEPSPEED:
+                    return _State(awaits_setup=_is_supported(find_installation(provider=provider), settings))
             return _State()
-        if not _is_supported(installation := find_installation(), settings):
+        if not _is_supported(installation := find_installation(provider=provider), settings):
             return _State()
         _require_running_torch(installation)
+        if provider != DEEPSPEED:
+            settings = settings._replace(on_miss=settings.on_extension_miss)
         return _State(Loader(settings, installation))
 
 
@@ -119,55 +135,119 @@ class Loader:
         self.resolver = open_resolver(installation, settings, libraries=self._libraries)
         self.node = self.resolver.node
         self._journal = Journal(settings)
+        self._provider = installation.provider
+        self._listed: list[str] = []
+        self._listed_until = 0.0
 
     def is_available(self, request: OpRequest) -> bool:
         return self.resolver.is_available(request)
 
     def load(self, request: OpRequest, *, is_error_swallowed: bool = False) -> ModuleType | None:
-        with _lock:
-            if request not in _modules:
-                try:
-                    with only_our_errors(WAY_OUT), closing(self.resolver):
-                        local = self._obtain(request)
-                        _modules[request] = self._import(local)
-                except DsprebuildError as error:
-                    compiles = self.settings.on_miss == "jit" and not isinstance(error, UsageError)
-                    self._journal.failed(request, error, compiles=compiles, is_swallowed=is_error_swallowed)
-                    if compiles:
-                        return None
-                    _state.cache_clear()  # A notebook's user may change a setting, and try again.
-                    raise error.with_traceback(None) from error.__cause__  # Our frames would bury the message.
-                self._journal.loaded(local)
-            return _modules[request]
+        def open_binary(binary: Path) -> ModuleType:
+            return import_binary(f"{INSTALLED_FOLDER}.{request.op}", binary)  # A bare `utils` stays out of sys.modules.
 
-    def _obtain(self, request: OpRequest) -> LocalArtifact:
+        self._load(request, open_binary, None, is_error_swallowed)
+        return _loaded.get(request)
+
+    def serve(
+        self, request: OpRequest, open_binary: Callable[[Path], T], stock: Callable[[], T], call: Document | None = None
+    ) -> T:
+        self._load(request, open_binary, call, False)
+        if request in _loaded:
+            return cast("T", _loaded[request])
         try:
-            return self.resolver.obtain(request)
+            return stock()
+        except Exception:
+            self._say_cure(request)
+            raise
+
+    def pass_over(self, name: str, reason: str) -> None:
+        if is_recording() or self.settings.on_miss != "jit" or self.settings.log == "info":
+            say(f"{name} cannot be prebuilt, so torch compiles it: {reason}.")
+
+    def _load(
+        self, request: OpRequest, open_binary: Callable[[Path], object], call: Document | None, is_swallowed: bool
+    ) -> None:
+        """Put the opened binary into `_loaded`, unless the package is to compile the op."""
+        with _lock:
+            if request in _loaded:
+                return
+            try:
+                with only_our_errors(WAY_OUT), closing(self.resolver):
+                    local = self._obtain(request, call)
+                    _loaded[request] = self._open(local, open_binary)
+            except DsprebuildError as error:
+                compiles = self.settings.on_miss == "jit" and not isinstance(error, UsageError)
+                self._journal.failed(request, error, compiles=compiles, is_swallowed=is_swallowed)
+                if compiles:
+                    return
+                _states.clear()  # A notebook's user may change a setting, and try again.
+                raise error.with_traceback(None) from error.__cause__  # Our frames would bury the message.
+            self._journal.loaded(local)
+
+    def _obtain(self, request: OpRequest, call: Document | None) -> LocalArtifact:
+        question = Question(sys.executable, self._provider.package, request.op, request.accelerator, call)
+        if is_recording():
+            from .extensions import obtain_recorded
+
+            return obtain_recorded(self.resolver, request, question)
+        try:
+            return self._obtain_listed(request) if call else self.resolver.obtain(request)
         except MissError as error:
             if not (miss := error.miss):
                 raise
         # A job imports these only when it misses.
-        if self.settings.on_miss == "build":
+        if self.settings.on_miss in ("build", "wait"):
             from .on_miss import build_missing
 
-            return build_missing(self.resolver, request, miss, _STARTED)
+            build = miss.request._replace(record=question.command()) if call else miss.request
+            return build_missing(self.resolver, request, miss._replace(request=build), _STARTED)
         from ..resolver.explain import for_whole_job
+        from .extensions import with_its_cure
 
-        raise for_whole_job(miss, self.node, self.resolver.cache).error()
+        if self._provider.package == DEEPSPEED:
+            raise for_whole_job(miss, self.node, self.resolver.cache).error()
+        raise with_its_cure(miss, self.resolver).error()
 
-    def _import(self, local: LocalArtifact) -> ModuleType:
-        """Python takes the init symbol from a name's last part, so a bare `utils` stays out of sys.modules."""
-        name = f"{INSTALLED_FOLDER}.{local.artifact.op}"
-        spec = spec_from_loader(name, ExtensionFileLoader(name, str(local.binary)))
-        assert spec and spec.loader
+    def _obtain_listed(self, request: OpRequest) -> LocalArtifact:
+        """People edit extensions, and a job may have hundreds of launchers, so a miss that compiles is quick."""
+        if local := self.resolver.local(request):
+            return local
+        if self.settings.on_miss == "jit" and request.op not in self._listed_ops():
+            raise MissError("The cache has no build of it.")
+        return self.resolver.obtain(request)
+
+    def _listed_ops(self) -> list[str]:
+        """A cache that does not answer is not asked again by this process."""
+        if time.monotonic() >= self._listed_until:
+            try:
+                self._listed = self.resolver.cache.ops(self.node.environment.key)
+            except UnreachableError:
+                self._listed_until = float("inf")
+                raise
+            finally:
+                self._listed_until = max(self._listed_until, time.monotonic() + _LIST_SECONDS)
+        return self._listed
+
+    def _say_cure(self, request: OpRequest) -> None:
+        """A compile has failed, perhaps for want of a compiler, so the miss that led to it is worth telling."""
+        from .extensions import with_its_cure
+
+        if is_recording() or self._listed_until == float("inf"):
+            return
+        with suppress(Exception), closing(self.resolver):
+            try:
+                self.resolver.obtain(request)  # This also reports the miss.
+            except MissError as error:
+                say(str(with_its_cure(error.miss, self.resolver).error() if error.miss else error))
+
+    def _open(self, local: LocalArtifact, open_binary: Callable[[Path], object]) -> object:
         try:
             for soname in local.artifact.manifest.requirements.libraries:
                 self._libraries.preload(soname)
-            module = module_from_spec(spec)
-            spec.loader.exec_module(module)
+            return open_binary(local.binary)
         except (ImportError, OSError) as error:
             raise CorruptError(
                 f"{local.artifact} fits this node by its manifest, but does not load: {error}.",
                 fix="Run `dsprebuild doctor` here.",
             ) from None
-        return module

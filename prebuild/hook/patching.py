@@ -8,7 +8,9 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from .loader import is_wanted, loader
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .loader import Loader
 
 
 def patched_spec(
@@ -18,12 +20,30 @@ def patched_spec(
     finders = sys.meta_path[[*sys.meta_path].index(after) + 1 :]  # type: ignore[arg-type]
     specs = (finder.find_spec(name, path, target) for finder in finders if hasattr(finder, "find_spec"))
     spec, patch = next(filter(None, specs), None), import_module(f"..providers.{provider}.patch", __package__)
-    if spec and spec.loader and spec.origin and patch.applies(name, spec.origin) and is_wanted():
+
+    def get_loader(is_loading: bool = False) -> Loader | None:
+        from .loader import loader
+
+        return loader(is_loading, provider)
+
+    if (
+        spec
+        and spec.loader
+        and spec.origin
+        and patch.applies(name, spec.origin)
+        and (patch.IS_DEFERRED or _is_wanted())
+    ):
         run = spec.loader.exec_module
 
         def exec_module(module: ModuleType) -> None:
             run(module)
-            patch.apply(name, module, loader)
+            patch.apply(name, module, get_loader)
 
         spec.loader.exec_module = exec_module  # type: ignore[method-assign]
     return spec
+
+
+def _is_wanted() -> bool:
+    from .loader import is_wanted
+
+    return is_wanted()

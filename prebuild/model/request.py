@@ -19,6 +19,7 @@ class BuildRequest(NamedTuple):
     accelerator: str = ""
     toolchain: str = "auto"
     python: str = ""
+    record: tuple[str, ...] = ()  # If there is a command here, what it loads is built, and `ops` does not count.
 
     @property
     def archs(self) -> list[Arch]:
@@ -43,12 +44,14 @@ class BuildRequest(NamedTuple):
             "--python": self.python,
             "--cache": cache,
         }
+        if self.record:
+            values.update({"--ops": "", "--accelerator": ""})
         words = ["build"]
         for flag, value in values.items():
             words += [flag, value] if value else []
             if flag == "--accelerator" and self.is_mixed:
                 words.append("--mixed")
-        return words
+        return [*words, "--record", "--", *self.record] if self.record else words
 
     def command(self, cache: str = "", program: str = "dsprebuild", verb: str = "build") -> str:
         """A lone arch is quoted too, so that the command stays right when someone adds `;9.0`."""

@@ -1,4 +1,4 @@
-"""A Python environment with torch and a provider's package, read from its files. Neither is imported."""
+"""A Python environment with torch and the providers' packages, read from its files. None is imported."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 from ..backports import removeprefix
 from ..errors import DsprebuildError, UsageError
+from ..machines import HOST
 from ..model.document import fingerprint, typed
-from ..model.manifest import Environment
+from ..model.manifest import DEEPSPEED, Environment
 from ..model.support import Stack, why_unsupported
 from ..model.wheel import HOOK_FILE
 from ..model.words import parse_version
@@ -36,11 +37,13 @@ def folder(name):
 print()
 print(json.dumps(dict(python=sys.executable, prefix=sys.prefix, base_prefix=sys.base_prefix, path=sys.path,
     finders=[str(getattr(finder, "__module__", "")) for finder in sys.meta_path],
-    suffix=importlib.machinery.EXTENSION_SUFFIXES[0], torch=folder("torch"), provider=folder(sys.argv[1]))))
+    suffix=importlib.machinery.EXTENSION_SUFFIXES[0], packages={name: folder(name) for name in sys.argv[1:]})))
 """
 
 
 class Installation(NamedTuple):
+    """This is an environment as one provider sees it. Of the `kinds` that are asked for, the first present is it."""
+
     python: str
     prefix: Path
     base_prefix: Path
@@ -50,30 +53,34 @@ class Installation(NamedTuple):
     environment: Environment
     is_rocm: bool
     has_hook: bool = False  # Python started it. Where the environment is only read, its start-up file is in place.
+    others: tuple[Provider, ...] = ()  # the environment's further providers
 
     @classmethod
-    def current(cls, kind: type[Provider]) -> Installation:
+    def current(cls, kinds: Sequence[type[Provider]], *, needs_first: bool = True) -> Installation:
         from importlib.machinery import EXTENSION_SUFFIXES
         from importlib.util import find_spec
 
         found: dict[str, Any] = {"python": sys.executable, "prefix": sys.prefix, "path": sys.path}
-        for field, package in (("torch", "torch"), ("provider", kind.package)):
-            spec = find_spec(package)
-            found[field] = spec and spec.origin and os.path.dirname(spec.origin)
+        specs = {name: find_spec(name) for name in _packages_of(kinds)}
+        found["packages"] = {
+            name: spec and spec.origin and os.path.dirname(spec.origin) for name, spec in specs.items()
+        }
         found["finders"] = [getattr(finder, "__module__", "") for finder in sys.meta_path]
-        return cls._of({**found, "base_prefix": sys.base_prefix, "suffix": EXTENSION_SUFFIXES[0]}, kind)
+        return cls._of({**found, "base_prefix": sys.base_prefix, "suffix": EXTENSION_SUFFIXES[0]}, kinds, needs_first)
 
     @classmethod
-    def probe(cls, python: str, kind: type[Provider]) -> Installation:
+    def probe(cls, python: str, kinds: Sequence[type[Provider]], *, needs_first: bool = True) -> Installation:
         """Ask a Python, or the one in a folder, where its packages are."""
         import subprocess
 
         python = os.path.expanduser(python)
         if os.path.isdir(python):
             python = os.path.join(python, "bin/python")
+        if elf.machine_of(python) not in (None, HOST):  # This host cannot run it.
+            return cls.at(Path(python).absolute().parent.parent, kinds, needs_first=needs_first)
         try:
             output = subprocess.run(
-                [python, "-c", _PROBE, kind.package],
+                [python, "-c", _PROBE, *_packages_of(kinds)],
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 timeout=60,
@@ -92,50 +99,70 @@ class Installation(NamedTuple):
                 f"Cannot run {python}: {reason}.",
                 fix="Name the interpreter of your training environment, such as /opt/train/bin/python.",
             ) from None
-        return cls._of(found, kind)
+        return cls._of(found, kinds, needs_first)
 
     @classmethod
-    def at(cls, prefix: Path, kind: type[Provider]) -> Installation:
+    def at(cls, prefix: Path, kinds: Sequence[type[Provider]], *, needs_first: bool = True) -> Installation:
         """Read the environment in a folder without running any of its code."""
         for site in sorted({site.resolve() for site in prefix.glob("lib*/python3*/*-packages")}):
             for extension in site.glob("torch/_C.cpython-*.so"):
                 found: dict[str, Any] = {"python": str(prefix / "bin/python"), "path": [site]}
-                found.update(
-                    {"torch": site / "torch", "provider": (site / kind.package).is_dir() and site / kind.package}
-                )
+                found["packages"] = {name: (site / name).is_dir() and site / name for name in _packages_of(kinds)}
                 found["finders"] = [_HOOK_MODULE] if (site / HOOK_FILE).is_file() else []
                 suffix = removeprefix(extension.name, "_C")
-                return cls._of({**found, "prefix": prefix, "base_prefix": prefix, "suffix": suffix}, kind)
+                return cls._of({**found, "prefix": prefix, "base_prefix": prefix, "suffix": suffix}, kinds, needs_first)
         raise UsageError(f"{prefix} has no torch in its own site-packages.", fix="Name an environment's folder.")
 
     @classmethod
-    def _of(cls, found: Mapping[str, Any], kind: type[Provider]) -> Installation:
-        python = found["python"]
-        if missing := [name for field, name in (("torch", "torch"), ("provider", kind.package)) if not found[field]]:
-            raise UsageError(
-                f"{python} has no {' and no '.join(missing)}.",
-                fix=f"Install {' and '.join(missing)} there, or name your training environment with --python.",
-            )
+    def _of(cls, found: Mapping[str, Any], kinds: Sequence[type[Provider]], needs_first: bool) -> Installation:
+        python, packages = found["python"], found["packages"]
+        if not packages["torch"] or (needs_first and not packages[kinds[0].imported_as]):
+            raise _lacking(python, [name for name in _packages_of(kinds[:1]) if not packages[name]])
         abi = re.fullmatch(r"\.cpython-(3\d+[dt]*)-(\w+)-linux-gnu\.so", found["suffix"])
         if not abi:
             raise UsageError(f"{python} is not CPython 3.8 or newer on Linux with glibc.", fix="Use one that is.")
-        torch = Path(found["torch"])
+        torch = Path(packages["torch"])
         try:
             versions = assignments_in(torch / "version.py")
             environment = _environment(torch, versions, f"cp{abi[1]}", abi[2])
         except (OSError, ValueError, KeyError, struct.error) as error:
             raise UsageError(f"The torch in {torch} is incomplete ({error}).", fix="Install it again.") from None
+        present = [kind for kind in kinds if packages[kind.imported_as]]
+        provider, *others = (kind(Path(packages[kind.imported_as]), environment.machine) for kind in present)
         return cls(
             python=python,
             prefix=Path(found["prefix"]),
             base_prefix=Path(found["base_prefix"]),
             path=tuple(Path(entry) for entry in found["path"] if entry),
             torch=torch,
-            provider=kind(Path(found["provider"])),
-            environment=environment,
+            provider=provider,
+            environment=environment._replace(provider=provider.package),
             is_rocm="hip" in versions,
             has_hook=_HOOK_MODULE in found["finders"],
+            others=tuple(others),
         )
+
+    def of(self, provider: Provider) -> Installation:
+        """Return the environment as this provider alone sees it."""
+        return self._replace(
+            provider=provider, environment=self.environment._replace(provider=provider.package), others=()
+        )
+
+    def for_op(self, op: str) -> Installation:
+        """Return the environment as the op's provider sees it."""
+        return next((self.of(other) for other in self.others if op.startswith(other.op_prefix)), self)
+
+    def available_ops(self, accelerator: str) -> list[str]:
+        """Return the ops of all providers that can be built by their names."""
+        return [op for provider in (self.provider, *self.others) for op in provider.available_ops(accelerator)]
+
+    def default_ops(self, accelerator: str) -> list[str]:
+        """Return the default set of all providers. An environment without DeepSpeed may have none, and is refused."""
+        ops = [op for provider in (self.provider, *self.others) for op in provider.default_ops(accelerator)]
+        if not ops and self.environment.provider != DEEPSPEED:
+            error = _lacking(self.python, [DEEPSPEED])
+            raise UsageError(error.cause, fix=f"{error.fix} `build --record` builds the extensions of other projects.")
+        return ops
 
     @property
     def default_accelerator(self) -> str:
@@ -178,7 +205,18 @@ class Installation(NamedTuple):
         return [folder for site in sites for pattern in patterns for folder in sorted(site.glob(pattern))]
 
     def __str__(self) -> str:
-        return f"{self.provider.title} {self.provider.version}, {self.environment}"
+        return f"{self.provider.title} {self.provider.version}".rstrip() + f", {self.environment}"
+
+
+def _packages_of(kinds: Sequence[type[Provider]]) -> list[str]:
+    return list(dict.fromkeys(["torch", *(kind.imported_as for kind in kinds)]))
+
+
+def _lacking(python: str, packages: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"{python} has no {' and no '.join(packages)}.",
+        fix=f"Install {' and '.join(packages)} there, or name your training environment with --python.",
+    )
 
 
 def assignments_in(module: Path) -> dict[str, str]:

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+from ..errors import UsageError
 
 if TYPE_CHECKING:
+    from ..model.document import Document
+    from ..model.gpu import Arch
     from ..model.manifest import Identity
     from ..model.recipe import Capture
     from ..model.request import BuildRequest
@@ -15,52 +20,94 @@ if TYPE_CHECKING:
 
 
 class ReferenceCheck(NamedTuple):
-    """This says how to run an op against a reference, after it has loaded."""
+    """This says how to load an op and how to run it against a reference."""
 
-    script: Path  # Its function `run(op, subject)` yields the name of each check that passes.
+    script: Path | None  # Its function `run(op, subject)` yields the name of each check that passes.
     options: dict[str, object]  # These are added to `subject`.
     known_defects: Sequence[str] = ()  # An op that has any is labelled with them, and not run.
 
 
-class Provider(Protocol):
-    """A provider stands for one installed package. Only `capture` imports it; the other methods read its files."""
+class Recorded(NamedTuple):
+    """A job has asked for this op, and `provider` has its sources."""
 
-    package: ClassVar[str]  # the name that Python imports, which is also its root's name in recipes
+    provider: Provider
+    op: str
+    has_gpu_code: bool = False
+    archs: tuple[Arch, ...] = ()  # those that its flags name
+    cpu_level: int = 0  # the one that its flags need, or 0 if they suit any target
+
+
+@dataclass(unsafe_hash=True)
+class Provider:
+    """A provider stands for one installed package. Only `capture` imports it; the other methods read its files.
+
+    The methods here give the answers of a provider that has nothing to say.
+    """
+
+    package: ClassVar[str]  # its name in stored keys, which is also its folder's here and its root's in recipes
+    imported_as: ClassVar[str]  # the package that an environment must have
     title: ClassVar[str]  # its name in messages
+    op_prefix: ClassVar[str] = ""  # Its ops' names start so. DeepSpeed has all the other names.
+    has_gpu_code: ClassVar[bool] = False  # Some op that it lists needs archs to be built.
     root: Path  # the folder that the paths of an op's inputs start from
-
-    def __init__(self, root: Path) -> None: ...
+    machine: str = "x86_64"  # that of its environment
 
     @property
-    def version(self) -> str: ...
+    def version(self) -> str:
+        return ""
 
     @property
     def chosen_accelerator(self) -> str | None:
         """Return the accelerator that the user has told the package to use."""
+        return None
 
     def require_support(self) -> None:
         """Raise a UsageError if this release can't be served."""
 
-    def available_ops(self, accelerator: str) -> list[str]: ...
+    def available_ops(self, accelerator: str) -> list[str]:
+        """Return the ops that can be built by their names alone."""
+        return []
 
     def default_ops(self, accelerator: str) -> list[str]:
         """Return the ops that are built when none is named."""
+        return []
 
     def unasked_ops(self, accelerator: str) -> list[str]:
         """Return the ops that every job loads, whatever its configuration says."""
+        return []
 
     def ops_in_config(self, source: str) -> set[str]:
         """Return the ops that a job with this configuration file loads."""
+        raise UsageError(
+            "A configuration names DeepSpeed's ops, and this environment has no deepspeed.",
+            fix="Install deepspeed there, or name your training environment with --python.",
+        )
 
     def warnings(self) -> Iterator[tuple[str, str]]:
         """Yield the cause and the fix of whatever would make jobs pass over our ops."""
+        yield from ()
+
+    def is_recorded(self, op: str) -> bool:
+        """Tell whether only a job's call shows the op's sources. Its name is then a digest of them."""
+        return False
+
+    def record(self, call: Document, folder: Path) -> Recorded:
+        """Put the sources of a job's call into an empty folder."""
+        raise NotImplementedError
+
+    def files_to_compile(self, inputs: Sequence[str]) -> Sequence[str]:
+        """Return the files below `root` that compilers get to see, given those that the recipes name."""
+        return inputs
 
     def capture(self, installation: Installation, request: BuildRequest, cuda: Version) -> Capture:
         """Return the recipes of the requested ops and their prerequisites, for a toolkit of version `cuda`."""
+        raise NotImplementedError
 
-    def reference_check(self, identity: Identity) -> ReferenceCheck: ...
+    def reference_check(self, identity: Identity) -> ReferenceCheck:
+        raise NotImplementedError
 
     def load_as_job(
         self, installation: Installation, accelerator: str, ops: Sequence[str], variables: Mapping[str, str]
     ) -> tuple[dict[str, str], dict[str, str]]:
         """Load ops in a new process with these variables. Return each loaded op's file, and each other's error."""
+        return {}, {}

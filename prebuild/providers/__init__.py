@@ -1,49 +1,91 @@
-"""Ops come from providers. Each provider is a folder, and only this package may import it."""
+"""Ops come from providers. Each provider is a folder, and only this package may import it.
+
+Every process that imports a patched module imports this one, so each function imports what it needs.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
 from contextlib import suppress
-from pathlib import Path
+from importlib import import_module
 
-from ..errors import UsageError
-from ..model.ops import ALL, OpChoice, parse_ops
-from ..node.installation import Installation
-from ..node.provider import Provider
-from .deepspeed import DeepSpeed, releases
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Collection
+    from pathlib import Path
 
-_PROVIDER: type[Provider] = DeepSpeed
+    from ..errors import UsageError
+    from ..model.ops import OpChoice
+    from ..node.installation import Installation
+    from ..node.provider import Provider
+
+# Each provider's module and class. The first that an environment has is its main one, and every torch has the last.
+_PROVIDERS = {
+    "deepspeed": ("deepspeed", "DeepSpeed"),
+    "triton": ("triton.provider", "Triton"),
+    "extension": ("extension.provider", "Extensions"),
+}
+ANY = "any"
 
 
-def find_installation(python: str | None = None) -> Installation:
-    """Return the environment of a Python or of its folder, or else the one that we run in."""
-    return Installation.probe(python, _PROVIDER) if python else Installation.current(_PROVIDER)
+def find_installation(python: str | None = None, provider: str | None = None) -> Installation:
+    """Return the environment of a Python or of its folder, or else the one that we run in.
+
+    It must have DeepSpeed, unless `provider` is ANY. A provider's name asks for that one alone.
+    """
+    from ..node.installation import Installation
+
+    if python:
+        return _usable(Installation.probe(python, _kinds(provider), needs_first=provider != ANY))
+    return _usable(Installation.current(_kinds(provider), needs_first=provider != ANY))
 
 
-def installation_at(prefix: Path) -> Installation:
+def installation_at(prefix: Path, provider: str | None = None) -> Installation:
     """Return the environment in a folder without running any of its code, as root must."""
-    return Installation.at(prefix, _PROVIDER)
+    from ..node.installation import Installation
+
+    return _usable(Installation.at(prefix, _kinds(provider), needs_first=provider != ANY))
+
+
+def _kinds(provider: str | None) -> list[type[Provider]]:
+    places = [place for name, place in _PROVIDERS.items() if provider in (None, ANY, name)]
+    return [getattr(import_module(f".{module}", __name__), kind) for module, kind in places]
+
+
+def _usable(installation: Installation) -> Installation:
+    """A Triton that has nothing to build here is not the main provider, since it could only refuse."""
+    main, others = installation.provider, installation.others
+    if main.package == "triton" and others and not main.available_ops(installation.default_accelerator):
+        return installation.of(others[0])
+    return installation
 
 
 def why_release_unsupported(release: str) -> UsageError | None:
     """Return the error with which this version of DeepSpeed is refused, or None. An empty version is accepted."""
+    from .deepspeed import releases
+
     return releases.why_unsupported(release)
 
 
 def install_command(installer: str, release: str) -> str:
     """Return the command that installs DeepSpeed where there is no CUDA toolkit. An empty version means the newest."""
+    from .deepspeed import releases
+
     # Its setup.py looks for nvcc once it sees a GPU. Early releases have no cpu accelerator that works by itself.
     no_gpu = "CUDA_VISIBLE_DEVICES=" if releases.always_picks_cuda(release) else "DS_ACCELERATOR=cpu"
     return f"{no_gpu} DS_BUILD_OPS=0 {installer} install deepspeed{release and f'=={release}'}"
 
 
 def active_environment() -> str | None:
-    """Return the folder of the activated virtual or conda environment, if it has torch and the provider's package."""
-    for folder in filter(None, map(os.environ.get, ("VIRTUAL_ENV", "CONDA_PREFIX"))):
-        with suppress(UsageError):
-            find_installation(folder)
-            return folder
+    """Return the folder of the activated virtual or conda environment, if it has torch. DeepSpeed's comes first."""
+    from ..errors import UsageError
+
+    folders = list(filter(None, map(os.environ.get, ("VIRTUAL_ENV", "CONDA_PREFIX"))))
+    for provider in (None, ANY):
+        for folder in folders:
+            with suppress(UsageError):
+                find_installation(folder, provider)
+                return folder
     return None
 
 
@@ -51,10 +93,14 @@ def choose_ops(
     installation: Installation, accelerator: str, text: str | None, implied: Collection[str] | None = None
 ) -> OpChoice:
     """Return what `--ops` means here, with the ops that configurations imply. With neither, the default set."""
+    from ..model.ops import ALL, OpChoice, parse_ops
+
     provider = installation.provider
     if text is None and implied is None:
-        return OpChoice(tuple(provider.default_ops(accelerator)))
-    available = provider.available_ops(accelerator)
+        return OpChoice(tuple(installation.default_ops(accelerator)))
+    available = installation.available_ops(accelerator)
+    if not available:
+        installation.default_ops(accelerator)  # This refuses an environment without DeepSpeed.
     owner = f"{provider.title} {provider.version} on the {accelerator} accelerator"
     names = [] if text is None else parse_ops(text, available, owner)
     if implied is not None:

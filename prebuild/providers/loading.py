@@ -1,17 +1,37 @@
 """What a provider's patch may ask of the hook.
 
-A provider's folder has a module `patch`, with `applies(name, origin)` and `apply(name, module, get_loader)`.
+A provider's folder has a module `patch`, with `applies(name, origin)`, `apply(name, module, get_loader)` and
+`IS_DEFERRED`. A deferred patch does nothing before the first load, so it is applied without reading any setting.
 """
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Callable
+from importlib.machinery import ExtensionFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+from pathlib import Path
 from types import ModuleType
-from typing import Protocol
+from typing import Protocol, TypeVar
 
+from ..errors import DsprebuildError
+from ..model.document import Document
 from ..model.selection import OpRequest
 from ..node.facts import Node
 
 WAY_OUT = "Run `dsprebuild doctor` here. With DSPREBUILD_DISABLE=1, jobs compile their ops as they do without us."
+T = TypeVar("T")
+
+
+class Unservable(DsprebuildError):
+    """No prebuilt binary can stand for this load. The message says why, as a clause."""
+
+
+class _OwnCompile(threading.local):
+    is_running = False  # A provider compiles an op that it missed, so the next one down must not take it for its own.
+
+
+own_compile = _OwnCompile()
 
 
 class OpLoader(Protocol):
@@ -23,7 +43,24 @@ class OpLoader(Protocol):
     def load(self, request: OpRequest, *, is_error_swallowed: bool = False) -> ModuleType | None:
         """Return the op, or None if the package is to compile it. An error that the caller would hide is printed."""
 
+    def serve(
+        self, request: OpRequest, open_binary: Callable[[Path], T], stock: Callable[[], T], call: Document | None = None
+    ) -> T:
+        """Open the op's binary or, if the package is to compile it, call `stock`. `call` is for `Provider.record`."""
+
+    def pass_over(self, name: str, reason: str) -> None:
+        """Note that a load is left to the package."""
+
 
 class GetLoader(Protocol):
     def __call__(self, is_loading: bool = False) -> OpLoader | None:
         """Return None where the package is to work as it does without us. A probe is not loading."""
+
+
+def import_binary(name: str, binary: Path) -> ModuleType:
+    """Python takes the init symbol from the last part of `name`."""
+    spec = spec_from_loader(name, ExtensionFileLoader(name, str(binary)))
+    assert spec and spec.loader
+    module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -58,3 +58,8 @@ def roots_of(installation: Installation) -> dict[str, Path]:
     prefix = installation.base_prefix
     conda = {"conda/include": prefix / "include"} if (prefix / "conda-meta").is_dir() else {}
     return {"torch": installation.torch, "site": installation.torch.parent, **conda}
+
+
+def python_headers(installation: Installation) -> Path:
+    """Return the folder where the environment's Python has its headers, if they are installed."""
+    return installation.base_prefix / f"include/python3.{installation.environment.python[len('cp3') :]}"

@@ -37,13 +37,13 @@ def load(name: str, file: str) -> Any:
 
 def checks(subject: Json) -> Iterator[str]:
     """Yield the name of each check as it passes."""
-    name = subject["op"]
-    sys.setdlopenflags(os.RTLD_NOW)
+    name = subject.get("module", subject["op"])  # It is empty for a library that is no Python module.
+    sys.setdlopenflags(os.RTLD_LAZY if subject.get("is_lazy") else os.RTLD_NOW)
     for library in subject["libraries"]:
         ctypes.CDLL(library)
     for earlier in subject["loads_first"]:
         ctypes.CDLL(earlier, os.RTLD_GLOBAL)
-    op = load(name, subject["file"])
+    op = load(name, subject["file"]) if name else ctypes.CDLL(subject["file"])
     yield "loaded"
     if subject["run"] and (not subject["needs_gpu"] or has_free_gpu()):
         # A release that calls the op in another way leaves it recorded as loaded, not run.

@@ -22,7 +22,7 @@ OPS = frozenset(
 
 _OP = f"(?P<op>{'|'.join(sorted(OPS, key=lambda op: (-len(op), op)))})"
 _ARCH = r"[1-9]\d?\.\d(?:a(?![a-z]))?(?:\+PTX)?"
-_LEVEL = r"x86-64(?:-v[2-4])?"
+_LEVEL = r"(?:x86-64(?:-v[2-4])?|neon|sve(?:128|256|512)?)"
 
 # Each field is a regular expression for squeezed text. Named groups reach the rule's sentences.
 # Some reach the command too, so they must never match more than a name or a number.

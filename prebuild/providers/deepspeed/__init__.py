@@ -6,13 +6,12 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from ...lazy import cached_property
 from ...node.installation import Installation, assignments_in
-from ...node.provider import ReferenceCheck
+from ...node.provider import Provider, ReferenceCheck
 from . import catalog, releases
 
 if TYPE_CHECKING:
@@ -24,13 +23,13 @@ if TYPE_CHECKING:
 _INSTALL_RECORD = "git_version_info_installed.py"
 
 
-@dataclass(unsafe_hash=True)
-class DeepSpeed:
+class DeepSpeed(Provider):
     """This is the `Provider` for an installed DeepSpeed."""
 
     package: ClassVar[str] = "deepspeed"
+    imported_as: ClassVar[str] = "deepspeed"
     title: ClassVar[str] = "DeepSpeed"
-    root: Path
+    has_gpu_code: ClassVar[bool] = True
 
     @cached_property
     def version(self) -> str:
@@ -52,10 +51,18 @@ class DeepSpeed:
 
     def default_ops(self, accelerator: str) -> list[str]:
         wanted = {*catalog.TRAINING, *releases.loaded_in_every_run(self.version)}
-        return sorted(wanted.intersection(self.available_ops(accelerator)))
+        return self._for_this_machine(wanted, accelerator)
 
     def unasked_ops(self, accelerator: str) -> list[str]:
-        return sorted(set(releases.loaded_in_every_run(self.version)).intersection(self.available_ops(accelerator)))
+        return self._for_this_machine(set(releases.loaded_in_every_run(self.version)), accelerator)
+
+    def _for_this_machine(self, ops: set[str], accelerator: str) -> list[str]:
+        """Some ops' sources use x86-64's intrinsics, although DeepSpeed offers them everywhere."""
+        if self.machine != "x86_64":
+            ops = {op for op in ops if not op.startswith("reflow_")}
+            if not (self.root / "ops/csrc/cpu/comm/arm64").is_dir():
+                ops.discard("deepspeed_shm_comm")
+        return sorted(ops.intersection(self.available_ops(accelerator)))
 
     def ops_in_config(self, source: str) -> set[str]:
         from .config import ops_in_config
@@ -68,6 +75,14 @@ class DeepSpeed:
             if ops := re.findall(r"'(\w+)': (?:True|[1-9]|'1')", listed):
                 cause = f"DeepSpeed was installed with {', '.join(ops)} compiled in, and loads those instead of ours"
                 yield cause, "If they fail, install DeepSpeed again without DS_BUILD_*."
+
+    def files_to_compile(self, inputs: Sequence[str]) -> Sequence[str]:
+        """All ops share one tree, whose path nvcc writes into them. `ops/csrc` is a link in a checkout."""
+        folders = (each for each in os.walk(self.root, followlinks=True) if "__pycache__" not in each[0])
+        files = (Path(parent, name) for parent, _, names in folders for name in names)
+        return [
+            str(file.relative_to(self.root)) for file in files if file.suffix not in (".py", ".so") and file.is_file()
+        ]
 
     def capture(self, installation: Installation, request: BuildRequest, cuda: Version) -> Capture:
         from .recipes import capture

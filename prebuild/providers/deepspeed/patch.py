@@ -18,11 +18,12 @@ from typing import Any, Callable
 from ...errors import DsprebuildError, only_our_errors
 from ...messages import say
 from ...model.selection import OpRequest
-from ..loading import WAY_OUT, GetLoader, OpLoader
+from ..loading import WAY_OUT, GetLoader, OpLoader, own_compile
 from . import releases
 from .builders import accelerator_of_job, request_for
 
 Method = Callable[..., Any]
+IS_DEFERRED = False
 
 
 class _Thread(threading.local):
@@ -118,8 +119,12 @@ def _prebuilt_first(jit_load: Method, loaded_ops: dict[str, object], get_loader:
             if op := loader.load(request, is_error_swallowed=request.op in releases.OPS_WITH_SILENT_CALLERS):
                 loaded_ops[builder.name] = op
                 return op
-        with _stock_code(has_tools=True):
-            return jit_load(builder, *args, **kwargs)
+        before, own_compile.is_running = own_compile.is_running, bool(ours)
+        try:
+            with _stock_code(has_tools=True):
+                return jit_load(builder, *args, **kwargs)
+        finally:
+            own_compile.is_running = before
 
     return wrapper
 

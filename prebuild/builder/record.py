@@ -1,0 +1,141 @@
+"""`build --record` runs a command, and builds each op that its processes ask for. They wait meanwhile."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from ..errors import BuildError, DsprebuildError, UsageError
+from ..messages import say
+from ..model.gpu import Arch, parse_archs
+from ..model.ops import OpChoice
+from ..model.request import BuildRequest
+from ..model.target import Target, targets_to_build
+from ..node.installation import Installation
+from ..node.provider import Recorded
+from ..providers import find_installation
+from ..providers.recording import VARIABLE, Question
+from ..settings import Settings, variable_name
+from .build import Builder, Outcome
+from .finishing import Failure
+from .plan import Plan
+from .targets import choose_targets, default_levels
+
+_POLL_SECONDS = 0.1
+_QUESTION_SECONDS = 60
+
+
+class Hardware(NamedTuple):
+    """This is the hardware as the flags give it. What they leave out is empty."""
+
+    levels: tuple[int, ...] = ()
+    archs: tuple[Arch, ...] = ()
+    mixed: bool = False
+
+
+class Recorder:
+    def __init__(self, settings: Settings, hardware: Hardware, toolchain: str, jobs: int | None) -> None:
+        self._settings, self._hardware, self._toolchain, self._jobs = settings, hardware, toolchain, jobs
+        self._errors: dict[str, DsprebuildError | None] = {}  # Every rank asks the same, and one build answers all.
+        self.outcome = Outcome(Plan([], [], []), [], [])
+
+    @property
+    def was_asked(self) -> bool:
+        return bool(self._errors)
+
+    def run(self, command: Sequence[str], output: IO[str] | None = None) -> int:
+        """Return the command's exit status. Its standard output goes to `output`, if that is given."""
+        with _listening() as listener:
+            variables = {name: value for name, value in os.environ.items() if name != variable_name("disable")}
+            variables.update({VARIABLE: listener.getsockname(), variable_name("cache"): self._settings.cache})
+            try:
+                child = subprocess.Popen(command, env=variables, stdout=output)
+            except OSError as error:
+                raise UsageError(
+                    f"Cannot run {command[0]}: {error.strerror}.",
+                    fix="Give the command that starts your job, as in `--record -- python train.py`.",
+                ) from None
+            try:
+                while child.poll() is None:
+                    with suppress(socket.timeout):
+                        self._answer(listener.accept()[0])
+            finally:
+                child.terminate()
+            return child.returncode
+
+    def _answer(self, connection: socket.socket) -> None:
+        connection.settimeout(_QUESTION_SECONDS)
+        with connection:
+            with connection.makefile(encoding="ascii") as stream:
+                line = stream.readline()
+            if not line.endswith("\n"):
+                return  # The process was killed as it asked.
+            if line not in self._errors:
+                self._errors[line] = self._attempt(Question(**json.loads(line)))
+            error = self._errors[line]
+            answer = {"cause": error and error.cause, "fix": error and error.fix}
+            with suppress(OSError):  # The process may have been killed during the build, which is kept.
+                connection.sendall(f"{json.dumps(answer)}\n".encode())
+
+    def _attempt(self, question: Question) -> DsprebuildError | None:
+        try:
+            outcome = self._build(question)
+        except DsprebuildError as error:
+            say(f"{question.op} was not built. {error}")
+            self.outcome.failures.append(Failure(question.op, "all targets", str(error)))
+            return error
+        self.outcome = self.outcome.merged(outcome)
+        if outcome.succeeded:
+            return None
+        problems = [*outcome.failures, *(refusal for refusal in outcome.plan.refusals if refusal.is_error)]
+        return BuildError("\n".join(map(str, problems)), fix=f"The log is {outcome.log}." if outcome.log else "")
+
+    def _build(self, question: Question) -> Outcome:
+        installation = find_installation(question.python, question.provider)
+        with tempfile.TemporaryDirectory(prefix="dsprebuild-") as folder:
+            provider = installation.provider
+            recorded = Recorded(provider, question.op, has_gpu_code=provider.has_gpu_code)
+            if question.call is not None:
+                recorded = provider.record(question.call, Path(folder))
+            if recorded.op != question.op:
+                raise BuildError("Its files changed while the command was loading it.", fix="Run the command again.")
+            targets = self._targets(installation, question, recorded)
+            request = BuildRequest(OpChoice.of(question.op), targets, question.accelerator, self._toolchain)
+            return Builder(installation.of(recorded.provider), request, self._settings, jobs=self._jobs).run()
+
+    def _targets(self, installation: Installation, question: Question, recorded: Recorded) -> tuple[Target, ...]:
+        levels, archs, mixed = self._hardware
+        if question.cpu_level:
+            say(f"Nothing that was built fits this host, so {question.op} is built for it too.")
+            levels, mixed = (question.cpu_level,), True
+            archs = parse_archs(";".join(question.archs)) if question.archs else archs
+        levels = (recorded.cpu_level,) if recorded.cpu_level else levels or default_levels(installation)
+        if not recorded.has_gpu_code or question.accelerator != "cuda":
+            return targets_to_build(levels, (), mixed=False)
+        # Code for an arch such as 9.0a uses instructions that plain 9.0 lacks.
+        specific = {arch.gpu: arch for arch in recorded.archs if arch.specific}
+        archs = tuple(dict.fromkeys(specific.get(arch.gpu, arch) for arch in archs or recorded.archs))
+        return choose_targets(installation, question.accelerator, levels, archs, mixed=mixed)
+
+
+@contextmanager
+def _listening() -> Iterator[socket.socket]:
+    """Only this user can enter the folder, and so only this user's processes can have something built."""
+    with tempfile.TemporaryDirectory(prefix="dsprebuild-") as folder, socket.socket(socket.AF_UNIX) as listener:
+        try:
+            listener.bind(f"{folder}/socket")
+        except OSError as error:
+            raise UsageError(
+                f"Cannot listen in {folder}: {error.strerror or error}.",
+                fix="Set TMPDIR to a local folder with a short path.",
+            ) from None
+        listener.listen(socket.SOMAXCONN)
+        listener.settimeout(_POLL_SECONDS)
+        yield listener

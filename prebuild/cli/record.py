@@ -1,0 +1,103 @@
+"""This module holds `dsprebuild build --record -- COMMAND…`."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..errors import UsageError, needing_extra
+from ..machines import HOST
+from ..messages import say
+from ..model.cpu import require_levels_of
+from ..model.request import BuildRequest
+from ..model.words import count
+from ..node.installation import Installation
+from ..providers import ANY, find_installation
+from ..settings import load_settings
+from . import options
+from .json_output import outcome_json, print_json
+from .output import install_line, print_outcome
+
+# These go on `build`.
+record_options = options.together(
+    click.option("--record", is_flag=True, help="Run COMMAND, and build each extension that it loads."),
+    click.argument("command", nargs=-1, metavar="[-- COMMAND...]"),
+)
+_USED = ("python", "cache", "arch", "cpu", "mixed")
+
+
+def build_recorded(
+    is_asked: bool, command: Sequence[str], given: dict[str, Any], toolchain: str, jobs: int | None, *, as_json: bool
+) -> bool:
+    """Return whether the command and every build succeeded. `given` holds the other flags by their names."""
+    from ..fleet.matrix import Job
+    from ..fleet.run import advice_after
+
+    _check_usage(is_asked, command, given)
+    with needing_extra("build", "`dsprebuild build`"):
+        from ..builder.record import Hardware, Recorder
+
+    archs, levels = options.hardware_of(given["arch"], given["cpu"], None)
+    installation = _environment_of(command, given["python"])
+    if (machine := installation.environment.machine) != HOST:
+        raise UsageError(
+            f"--record runs the job, and this host cannot run one for {machine}.", fix=f"Record on an {machine} host."
+        )
+    require_levels_of(machine, levels)
+    installation.require_support(installation.default_accelerator if archs else "cpu")
+    if problem := installation.hook_problem:
+        raise UsageError(f"Nothing can be recorded. {problem.cause}", fix=problem.fix)
+    settings = load_settings(installation.prefix, cache=given["cache"])
+    recorder = Recorder(settings, Hardware(levels, archs, given["mixed"]), toolchain, jobs)
+    status = recorder.run(command, sys.__stderr__ if as_json else None)
+
+    outcome, accelerator = recorder.outcome, installation.default_accelerator
+    job = Job(accelerator, installation, BuildRequest(accelerator=accelerator), settings, jobs)
+    install = install_line(job, outcome, dry_run=False, by_url=not as_json)
+    if as_json:
+        print_json(**outcome_json(job, outcome, install), status=status)
+    elif recorder.was_asked:
+        print_outcome(outcome, install, dry_run=False)
+        for warning in advice_after(job, has_install_line=bool(install), is_described=False):
+            say(warning)
+    kept = len({record.artifact.id for record in (*outcome.published, *outcome.plan.cached)})
+    if status:
+        ending = f"exited with status {status}" if status > 0 else f"was ended by signal {-status}"
+        rest = f"What it loaded until then is kept: {count(kept, 'build')}." if kept else "Nothing was built."
+        say(f"Error: the command {ending}. {rest}")
+    elif not recorder.was_asked:
+        say(
+            "Error: the command loaded no extension, so nothing was built. It must run on this host, in an "
+            "environment that has this release of dsprebuild, and get as far as the code that loads the extension."
+        )
+    return not status and recorder.was_asked and outcome.succeeded
+
+
+def _check_usage(is_asked: bool, command: Sequence[str], given: dict[str, Any]) -> None:
+    if not is_asked:
+        raise UsageError(
+            f"Got unexpected extra argument ({command[0]}).",
+            fix="Quote a list, as in --arch '8.0 9.0'. A command to record goes after `--record --`.",
+        )
+    if not command:
+        raise UsageError("--record needs a command.", fix="Put it last, as in `--record -- python train.py`.")
+    if unused := [f"--{name.replace('_', '-')}" for name, value in given.items() if value and name not in _USED]:
+        raise UsageError(
+            f"--record builds what its command loads, here and now, so it takes no {unused[0]}.",
+            fix="Leave that out, or use it in a `build` of its own.",
+        )
+
+
+def _environment_of(command: Sequence[str], python: str | None) -> Installation:
+    """A program such as `torchrun` lies beside its environment's Python."""
+    if not python and (program := shutil.which(command[0])):
+        with suppress(UsageError):
+            is_python = Path(program).name.startswith("python")
+            return find_installation(program if is_python else str(Path(program).with_name("python")), ANY)
+    return find_installation(python or options.default_python(), ANY)

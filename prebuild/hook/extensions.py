@@ -1,0 +1,52 @@
+"""What the hook does for other providers than DeepSpeed when a node lacks an op. A warm job never imports this."""
+
+from __future__ import annotations
+
+import os
+import sys
+from contextlib import suppress
+
+from ..errors import MissError
+from ..model.miss import Miss
+from ..model.ops import OpChoice
+from ..model.selection import OpRequest
+from ..model.words import count
+from ..providers.recording import Question, ask
+from ..resolver.resolver import Resolver
+from ..store.store import LocalArtifact
+
+
+def obtain_recorded(resolver: Resolver, request: OpRequest, question: Question) -> LocalArtifact:
+    """The builder is asked even if this node has the op, since other targets may lack it."""
+    ask(question)
+    try:
+        return resolver.obtain(request)
+    except MissError as error:
+        if not (error.miss and error.miss.is_curable):
+            raise
+        [here] = error.miss.request.targets
+    archs = [str(arch) for arch in here.gpus] if resolver.node.gpus else []
+    ask(question._replace(cpu_level=here.cpu_level, archs=archs))
+    return resolver.obtain(request)
+
+
+def with_its_cure(miss: Miss, resolver: Resolver) -> Miss:
+    """Return the miss with the command that builds an op of this provider."""
+    provider = resolver.node.installation.provider
+    way_out = "Or set DSPREBUILD_ON_EXTENSION_MISS=jit, and the job compiles it." * (resolver.settings.on_miss != "jit")
+    if not provider.is_recorded(miss.op):
+        return miss._replace(request=miss.request._replace(ops=OpChoice.of(miss.op)), way_out=way_out)
+    listed, name = resolver.cache.ops(resolver.node.environment.key), miss.op.rpartition("_")[0]
+    if miss.op not in listed and (others := [op for op in listed if op.rpartition("_")[0] == name]):
+        reason = f"the cache has {count(len(others), 'build')} of {name}, from other sources, headers or flags"
+        miss = miss._replace(reason=reason)
+    request = miss.request._replace(ops=OpChoice(), accelerator="", record=_job_command())
+    return miss._replace(request=request, verb="build", first="", way_out=way_out)
+
+
+def _job_command() -> tuple[str, ...]:
+    """A rank of torchrun's can't start without its launcher, which is its parent."""
+    process = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else os.getpid()
+    with suppress(OSError), open(f"/proc/{process}/cmdline", "rb") as file:
+        return (sys.executable, *map(os.fsdecode, file.read().split(b"\0")[1:-1]))
+    return (sys.executable, *sys.argv)

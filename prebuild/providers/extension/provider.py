@@ -1,0 +1,47 @@
+"""The provider of extensions. It can list none ahead of time: a recorded call brings its own sources."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from ...node.provider import Provider, Recorded, ReferenceCheck
+from .call import MODULE, OP_PREFIX, Extension
+
+if TYPE_CHECKING:
+    from ...model.document import Document
+    from ...model.manifest import Identity
+    from ...model.recipe import Capture
+    from ...model.request import BuildRequest
+    from ...model.words import Version
+    from ...node.installation import Installation
+
+
+@dataclass(unsafe_hash=True)
+class Extensions(Provider):
+    """For a build, `root` is a folder with a copy of the recorded extension's files."""
+
+    package: ClassVar[str] = "extension"
+    imported_as: ClassVar[str] = "torch"
+    title: ClassVar[str] = "Extensions"
+    op_prefix: ClassVar[str] = OP_PREFIX
+    extension: Extension | None = field(default=None, compare=False)
+
+    def is_recorded(self, op: str) -> bool:
+        return True
+
+    def record(self, call: Document, folder: Path) -> Recorded:
+        from .recipes import recorded
+
+        return recorded(lambda extension: Extensions(folder, self.machine, extension), call, folder)
+
+    def capture(self, installation: Installation, request: BuildRequest, cuda: Version) -> Capture:
+        from .recipes import capture
+
+        assert self.extension
+        return capture(self.extension, installation, request)
+
+    def reference_check(self, identity: Identity) -> ReferenceCheck:
+        kind, _, rest = identity.builder.partition(" ")
+        return ReferenceCheck(None, {"run": False, "module": rest.rpartition(" ")[0] if kind == MODULE else ""})

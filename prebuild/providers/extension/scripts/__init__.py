@@ -1,0 +1,1 @@
+"""These scripts run in the training environment's Python."""

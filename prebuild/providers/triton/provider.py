@@ -1,0 +1,125 @@
+"""The provider of Triton's C modules. Its GPU kernels need no C compiler, and keep their own cache."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+from ...errors import UsageError
+from ...lazy import cached_property
+from ...model.document import fingerprint
+from ...node.provider import Provider, Recorded, ReferenceCheck
+
+if TYPE_CHECKING:
+    from ...model.document import Document
+    from ...model.manifest import Identity
+    from ...model.recipe import Capture
+    from ...model.request import BuildRequest
+    from ...model.words import Version
+    from ...node.installation import Installation
+
+HELPER, HELPER_MODULE = "triton_helper", "cuda_utils"
+LAUNCHER_PREFIX, LAUNCHER_MODULE = "triton_launcher_", "__triton_launcher"
+_LAUNCHER_FILE = "launcher.c"
+
+# Every release from 2.1 on gives its compiler these. It also links the driver, which `serving.py` opens instead.
+_FLAGS = ("-x", "c", "-O3", "-fPIC", "-Wno-psabi")
+_LINK_FLAGS = ("-shared", "-Wl,-z,lazy")  # With lazy binding, a host that has no driver can check the import.
+
+
+class Layout(NamedTuple):
+    """A layout names the files of a series of releases, below Triton's folder."""
+
+    helper: str
+    headers: str
+    builder: str  # the file that chooses the flags
+
+
+_LAYOUTS = (
+    Layout("backends/nvidia/driver.c", "backends/nvidia/include", "runtime/build.py"),  # from 3.0
+    Layout("runtime/backends/cuda.c", "third_party/cuda/include", "common/build.py"),  # 2.1 to 2.3
+)
+
+
+class Triton(Provider):
+    """To build a recorded launcher, `root` is a folder with its source and a copy of Triton's files for it."""
+
+    package: ClassVar[str] = "triton"
+    imported_as: ClassVar[str] = "triton"
+    title: ClassVar[str] = "Triton"
+    op_prefix: ClassVar[str] = "triton_"
+
+    @cached_property
+    def version(self) -> str:
+        with suppress(OSError):
+            if found := re.search(r"__version__ = ['\"]([\w.+]+)", (self.root / "__init__.py").read_text("utf-8")):
+                return found[1]
+        return "unknown"
+
+    @cached_property
+    def _layout(self) -> Layout | None:
+        complete = (each for each in _LAYOUTS if os.path.isfile(self.root / each.headers / "cuda.h"))
+        return next((each for each in complete if os.path.isfile(self.root / each.helper)), None)
+
+    @property
+    def layout(self) -> Layout:
+        if not self._layout:
+            raise UsageError(
+                f"dsprebuild does not find the C module of Triton {self.version}.",
+                fix="Use Triton 2.1 or newer, or upgrade dsprebuild.",
+            )
+        return self._layout
+
+    def require_support(self) -> None:
+        assert self.layout
+
+    def available_ops(self, accelerator: str) -> list[str]:
+        return [HELPER] if accelerator == "cuda" and self._layout else []
+
+    def default_ops(self, accelerator: str) -> list[str]:
+        return self.available_ops(accelerator)
+
+    def helper_source(self) -> str:
+        return (self.root / self.layout.helper).read_text()
+
+    def launcher_op(self, source: str) -> str:
+        return LAUNCHER_PREFIX + fingerprint([source, self._shared_digests], 32)
+
+    @cached_property
+    def _shared_digests(self) -> list[str]:
+        return [hashlib.sha256((self.root / file).read_bytes()).hexdigest() for file in self._shared_files]
+
+    @property
+    def _shared_files(self) -> tuple[str, str]:
+        return f"{self.layout.headers}/cuda.h", self.layout.builder
+
+    def is_recorded(self, op: str) -> bool:
+        return op.startswith(LAUNCHER_PREFIX)
+
+    def record(self, call: Document, folder: Path) -> Recorded:
+        for file in ("__init__.py", self.layout.helper, *self._shared_files):
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).write_bytes((self.root / file).read_bytes())
+        (folder / _LAUNCHER_FILE).write_text(call["source"], "utf-8")
+        copy = Triton(folder, self.machine)
+        return Recorded(copy, copy.launcher_op(call["source"]))
+
+    def capture(self, installation: Installation, request: BuildRequest, cuda: Version) -> Capture:
+        from ...model.recipe import Capture, Recipe
+        from ..sources import python_headers, scan
+
+        def recipe(op: str) -> Recipe:
+            source = scan(self.root, self.layout.helper if op == HELPER else _LAUNCHER_FILE, [self.layout.headers])
+            flags = (*_FLAGS, f"-I{self.package}/{self.layout.headers}", "-Ipython")
+            module = HELPER_MODULE if op == HELPER else LAUNCHER_MODULE
+            return Recipe(op, module, (self.layout.builder,), (), (source,), flags, (), _LINK_FLAGS, None)
+
+        recipes = {op: dict.fromkeys(request.targets, recipe(op)) for op in request.ops.names}
+        return Capture(recipes, python_headers(installation))  # type: ignore[arg-type]
+
+    def reference_check(self, identity: Identity) -> ReferenceCheck:
+        return ReferenceCheck(None, {"run": False, "module": identity.builder, "is_lazy": True})
