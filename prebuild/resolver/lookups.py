@@ -59,28 +59,34 @@ def resolvers_for(
 
 
 def usual_ops(resolver: Resolver, accelerator: str) -> list[str]:
-    """Return the ops that were built for this environment or, if none was, the training set."""
-    installation = resolver.node.installation
+    """Return DeepSpeed's ops that were built for this environment or, if none was, its training set.
+
+    Other providers' ops follow if they fit the node. Jobs may compile those, so one that does not fit is no miss.
+    """
+    installation, known = resolver.node.installation, resolver.known_ops(accelerator)
+    further = [op for op in known if installation.for_op(op).provider.op_prefix]
+    further = [lookup.op for lookup in look_up(resolver, accelerator, further) if lookup.found]
+    if installation.provider.op_prefix:
+        return further or installation.default_ops(accelerator)
     available = installation.provider.available_ops(accelerator)
-    return [op for op in resolver.known_ops(accelerator) if op in available] or installation.provider.default_ops(
-        accelerator
-    )
+    return ([op for op in known if op in available] or installation.provider.default_ops(accelerator)) + further
 
 
 def look_up(resolver: Resolver, accelerator: str, ops: Iterable[str]) -> list[Lookup]:
     """Say what a job would load, with no download and no write."""
-    return _each(lambda request: resolver.local(request) or resolver.published(request), resolver, accelerator, ops)
+    return _each(lambda each, request: each.local(request) or each.published(request), resolver, accelerator, ops)
 
 
 def obtain_ops(resolver: Resolver, accelerator: str, ops: Iterable[str]) -> list[Lookup]:
-    return _each(resolver.obtain, resolver, accelerator, ops)
+    return _each(Resolver.obtain, resolver, accelerator, ops)
 
 
 def fetch_ops(resolver: Resolver, accelerator: str, ops: Iterable[str]) -> list[Lookup]:
     """Revocations come first, so that a download that fails or drags on can't keep a revoked op in service."""
     with suppress(UnreachableError):  # Each op's own fetch reports that.
-        resolver.drop_revoked()
-    return _each(resolver.fetch, resolver, accelerator, ops)
+        for each in (resolver, *resolver.others):
+            each.drop_revoked()
+    return _each(Resolver.fetch, resolver, accelerator, ops)
 
 
 def fixes_for(lookups: Iterable[Lookup]) -> list[str]:
@@ -88,13 +94,16 @@ def fixes_for(lookups: Iterable[Lookup]) -> list[str]:
 
 
 def _each(
-    find: Callable[[OpRequest], LocalArtifact | Record], resolver: Resolver, accelerator: str, ops: Iterable[str]
+    find: Callable[[Resolver, OpRequest], LocalArtifact | Record],
+    resolver: Resolver,
+    accelerator: str,
+    ops: Iterable[str],
 ) -> list[Lookup]:
     lookups, hardware = [], resolver.node.hardware(accelerator)
 
     def visit(op: str) -> Iterable[str]:
         try:
-            lookup = Lookup(op, hardware, find(OpRequest(op, accelerator)))
+            lookup = Lookup(op, hardware, find(*resolver.for_op(op, accelerator)))
         except (MissError, UntrustedError) as error:
             lookup = Lookup(op, hardware, miss=error.miss)
         except FAULTS_OF_ONE_OP as error:
@@ -108,18 +117,19 @@ def _each(
 
 def records_for(resolver: Resolver, accelerator: str, ops: Iterable[str]) -> list[Record]:
     """Return what the resolver's node would take from the cache. A miss raises."""
-    return _with_prerequisites(ops, lambda op: [resolver.published(OpRequest(op, accelerator))])
+    return _with_prerequisites(ops, lambda op: [Resolver.published(*resolver.for_op(op, accelerator))])
 
 
 def records_for_any_hardware(
     resolver: Resolver, accelerator: str, ops: Iterable[str], *, must_exist: bool
 ) -> list[Record]:
     """Return every trusted build for the resolver's environment."""
-    node = resolver.node
 
     def builds_of(op: str) -> list[Record]:
-        request, index = OpRequest(op, accelerator), resolver.cache.index(node.environment.key, op)
-        revoked = resolver.local_ops.revoked(op) | index.revoked
+        owner, request = resolver.for_op(op, accelerator)
+        node = owner.node
+        index = owner.cache.index(node.environment.key, op)
+        revoked = owner.local_ops.revoked(op) | index.revoked
         records = [
             record
             for record in index.understood
@@ -128,7 +138,7 @@ def records_for_any_hardware(
             and not node.distrust(record.artifact)
             and record.artifact.id not in revoked
         ]
-        return records or ([resolver.published(request)] if must_exist else [])  # That raises the miss.
+        return records or ([owner.published(request)] if must_exist else [])  # That raises the miss.
 
     return _with_prerequisites(ops, builds_of)
 

@@ -43,7 +43,12 @@ def open_resolver(
 ) -> Resolver:
     """Return the resolver for this node or for another. `store` replaces the stores that the settings give."""
     node = Node(installation, read_trusted_keys(settings.trusted_keys), other_node, libraries)
-    return Resolver(settings, node, [] if other_node else [store] if store else None)
+    resolver = Resolver(settings, node, [] if other_node else [store] if store else None)
+    for provider in installation.others:
+        other = open_resolver(installation.of(provider), settings, other_node=other_node, store=store)
+        other.main = resolver
+        resolver.others.append(other)
+    return resolver
 
 
 class Resolver:
@@ -55,12 +60,22 @@ class Resolver:
         self.node = node
         self._stores = stores
         self._environment = node.environment.key
+        self.others: list[Resolver] = []  # those of the environment's further providers
+        self.main: Resolver | None = None  # the one whose cache this one shares
 
     @cached_property
     def cache(self) -> Cache:
         from ..cache.chain import open_chain  # A warm node never needs it.
 
-        return open_chain(self.settings)
+        return self.main.cache if self.main else open_chain(self.settings)
+
+    def for_op(self, op: str, accelerator: str) -> tuple[Resolver, OpRequest]:
+        """Return the resolver of the op's provider, and what to ask it. Only DeepSpeed's ops differ by accelerator."""
+        provider = self.node.installation.for_op(op).provider
+        resolver = next((each for each in self.others if each.node.installation.provider is provider), self)
+        return resolver, OpRequest(
+            op, resolver.node.installation.default_accelerator if provider.op_prefix else accelerator
+        )
 
     @property
     def local_ops(self) -> LocalOps:
@@ -128,6 +143,21 @@ class Resolver:
 
     def known_ops(self, accelerator: str) -> list[str]:
         """Return the ops of which this node or the cache has some build for this environment, or may have."""
+        installation, further = self.node.installation, self.others
+        if installation.provider.op_prefix:
+            return [op for each in (self, *further) for op in each._current_ops()]
+        own = self._known_ops(accelerator)
+        if own or accelerator == installation.default_accelerator:
+            with suppress(UnreachableError):  # The node's own ops of DeepSpeed's are enough to go by.
+                return own + [op for each in further for op in each._current_ops()]
+        return own
+
+    def _current_ops(self) -> list[str]:
+        """Another provider's builds for a release that is not installed are of no interest."""
+        installation = self.node.installation
+        return self._known_ops(installation.default_accelerator, installation.provider.version)
+
+    def _known_ops(self, accelerator: str, release: str | None = None) -> list[str]:
         local, unreadable = self.local_ops, set()
         artifacts = [each.artifact for op in local.names() for each in local.artifacts(op)]
         artifacts = [artifact for artifact in artifacts if artifact.environment == self.node.environment]
@@ -141,6 +171,7 @@ class Resolver:
             if not artifacts:
                 raise
             say(f"Going by this node's own ops. {error}")
+        artifacts = [each for each in artifacts if release in (None, each.manifest.provenance.deepspeed)]
         return sorted({each.op for each in artifacts if each.manifest.identity.accelerator == accelerator} | unreadable)
 
     def _download(self, request: OpRequest, *, takes_local: bool) -> LocalArtifact:
