@@ -1,5 +1,6 @@
 """The checks. A new one is a row of `table`, with a function here and, if it needs torch, a script in `jobs/`."""
 
+import json
 import os
 import shutil
 from functools import partial
@@ -43,6 +44,8 @@ def table(*, is_rehearsal):
         training("zero2-offload", "cpu_adam", "train_zero2", "cpu"),
         training("trainer", "fused_adam", "train_huggingface"),
         training("lightning", "cpu_adam", "train_lightning"),
+        compiling("recorded-extension", recorded_extension),
+        Check("triton-kernel", triton_kernel, ("environment",), seconds=150),
         Check("inference", inference, builds(INFERENCE)),
         Check("cuda-untouched", cuda_untouched, builds(*OPTIMIZERS, INFERENCE)),
         Check("verify", verify, builds(*OPTIMIZERS), seconds=150),
@@ -122,6 +125,39 @@ def hiding(workspace, attempt):
 def train(workspace, attempt, op, arguments):
     on_cpu = {"cache": "cpu", "DS_ACCELERATOR": "cpu", "sees_gpu": False} if workspace.is_rehearsal else {}
     workspace.hidden_job(attempt, *arguments, loads=[op], **on_cpu)
+
+
+def recorded_extension(workspace, attempt):
+    """It is recorded with the GPU hidden, as on a login node."""
+    [op] = _record(workspace, attempt, "extension", "--arch", ARCHS, sees_gpu=False)
+    workspace.hidden_job(attempt, "extension", loads=[op], **_recorded(workspace, attempt, "node"))
+
+
+def triton_kernel(workspace, attempt):
+    """Triton compiles the kernel itself in both runs, with its own ptxas and no C compiler."""
+    ops = _record(workspace, attempt, "triton_kernel")
+    expect("triton_helper" in ops and len(ops) == 2, f"It published {ops}, not the helper and one launcher.")
+    variables = _recorded(workspace, attempt, "node") | {"KIT_ALLOWED": "ptxas"}
+    workspace.hidden_job(attempt, "triton_kernel", loads=ops, **variables)
+
+
+def _recorded(workspace, attempt, store):
+    folder = workspace.folder(attempt)
+    return {"cache": attempt.name, "DSPREBUILD_STORE": folder / store, "DSPREBUILD_ON_EXTENSION_MISS": "error"}
+
+
+def _record(workspace, attempt, script, *arguments, **variables):
+    """Returns the ops that were published."""
+    variables |= _recorded(workspace, attempt, "builder") | {
+        "DSPREBUILD_BUILD_DIR": workspace.kept / "build" / attempt.name
+    }
+    options = ["--toolchain", "system", "--jobs", attempt.cores, *arguments, "--json", "--record", "--"]
+    report = workspace.job(
+        attempt, script, launcher=[workspace.prefix / "bin/dsprebuild", "build", *options], **variables
+    )
+    ops = [each["op"] for each in json.loads(report)["published"]]
+    attempt.ran.append(f"Recorded and published {', '.join(ops)}.")
+    return ops
 
 
 def inference(workspace, attempt):

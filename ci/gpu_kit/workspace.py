@@ -70,7 +70,8 @@ class Workspace:
                 if not is_compiler(program.name) and not link.is_symlink():
                     link.symlink_to(program)
         if self.is_rehearsal:
-            attempt.run("g++", "-shared", "-fPIC", "-xc", SOURCE / "driver.c", "-o", self.stand_in_driver)
+            (others := self.stand_in_driver.with_name("others.c")).write_text(_other_driver_functions())
+            attempt.run("g++", "-shared", "-fPIC", "-xc", SOURCE / "driver.c", others, "-o", self.stand_in_driver)
             self.stand_in_driver.with_name("libcuda.so.1").symlink_to(self.stand_in_driver)
         return [_release(wheel) for wheel in wheels]
 
@@ -106,15 +107,15 @@ class Workspace:
         command = [self.prefix / "bin/dsprebuild", *arguments, "--json"]
         return json.loads(attempt.run(*command, variables=self.variables(**variables)))
 
-    def job(self, attempt, script, *arguments, **variables):
-        """Runs a script of `jobs/` as a single rank, and adds what it says that it ran to the report."""
+    def job(self, attempt, script, *arguments, launcher=(), **variables):
+        """Runs a script of `jobs/` as a single rank, and adds what it ran to the report. Returns standard output."""
         answer = self.folder(attempt) / "answer.json"
         answer.unlink(missing_ok=True)
         rank = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": _free_port()}
         ours = {"KIT_ANSWER": answer, "KIT_REHEARSAL": 1 if self.is_rehearsal else None, **rank}
-        command = [self.python, SOURCE / "jobs" / f"{script}.py", *arguments]
+        command = [*launcher, self.python, SOURCE / "jobs" / f"{script}.py", *arguments]
         try:
-            attempt.run(*command, variables=self.variables(**ours | variables))
+            return attempt.run(*command, variables=self.variables(**ours | variables))
         finally:  # a job that fails has still run something
             said = json.loads(answer.read_text()) if answer.exists() else {"ran": [], "gpu": False, "facts": {}}
             attempt.ran += said["ran"]
@@ -151,7 +152,8 @@ class Workspace:
         self.job(attempt, script, *arguments, **hidden | variables)
         expect(programs.exists(), "The guard that hides the compilers did not start in the job.")
         attempt.facts["programs"] = sorted(set(programs.read_text().splitlines()))
-        made = [str(file) for file in compiled.rglob("*") if file.suffix in (".so", ".o", ".cubin", ".ninja")]
+        suffixes = (".so", ".o", ".ninja") if "KIT_ALLOWED" in variables else (".so", ".o", ".ninja", ".cubin")
+        made = [str(file) for file in compiled.rglob("*") if file.suffix in suffixes]
         expect(not made, f"The job compiled: {made}")
         events = [json.loads(line) for line in audit_log.read_text().splitlines()] if audit_log.exists() else []
         loaded = {event["op"]: event["artifact"] for event in events if event["event"] == "load"}
@@ -171,6 +173,13 @@ def _host_folders():
     """Where this Python finds its packages: its site folders, and whatever PYTHONPATH adds."""
     folders = [*os.environ.get("PYTHONPATH", "").split(":"), site.getusersitepackages(), *site.getsitepackages()]
     return [folder for folder in sys.path if folder in folders and os.path.isdir(folder)]
+
+
+def _other_driver_functions():
+    """Triton's C modules load only if the driver has every function that they call. These all fail."""
+    header = next(file for folder in _host_folders() for file in Path(folder).glob("triton/*/nvidia/include/cuda.h"))
+    names = sorted(set(re.findall(r"\bcu[A-Z]\w+", header.read_text())))
+    return "".join(f"__attribute__((weak)) int {name}() {{ return 100; }}\n" for name in names)
 
 
 def _is_needed(distribution):

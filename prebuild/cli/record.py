@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import shutil
 import sys
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from ..model.request import BuildRequest
 from ..model.words import count
 from ..node.installation import Installation
 from ..providers import ANY, find_installation
-from ..settings import load_settings
+from ..settings import Settings, load_settings
 from . import options
 from .json_output import outcome_json, print_json
 from .output import install_line, print_outcome
@@ -51,9 +52,8 @@ def build_recorded(
         )
     require_levels_of(machine, levels)
     installation.require_support(installation.default_accelerator if archs else "cpu")
-    if problem := installation.hook_problem:
-        raise UsageError(f"Nothing can be recorded. {problem.cause}", fix=problem.fix)
     settings = load_settings(installation.prefix, cache=given["cache"])
+    _require_hook(installation, settings)
     recorder = Recorder(settings, Hardware(levels, archs, given["mixed"]), toolchain, jobs)
     status = recorder.run(command, sys.__stderr__ if as_json else None)
 
@@ -92,6 +92,24 @@ def _check_usage(is_asked: bool, command: Sequence[str], given: dict[str, Any]) 
             f"--record builds what its command loads, here and now, so it takes no {unused[0]}.",
             fix="Leave that out, or use it in a `build` of its own.",
         )
+
+
+def _require_hook(installation: Installation, settings: Settings) -> None:
+    """The hook is what asks for each extension. Our own wheel is published, so that one command installs it."""
+    from ..builder.build import publish_own_wheel
+    from ..cache.pins import hook_wheel, url_pin
+    from ..cache.publisher import Publisher
+    from ..cache.reader import Cache
+
+    if installation.has_hook:
+        return
+    Publisher(cache := Cache.open(settings)).prepare()
+    publish_own_wheel(cache)
+    install = [installation.python, "-m", "pip", "install", url_pin(cache.storage.url, hook_wheel(cache))]
+    raise UsageError(
+        f"dsprebuild is not installed for {installation.python}, so its jobs can be neither recorded nor served.",
+        fix=f"Install it there, and run this command again:\n  {shlex.join(install)}",
+    )
 
 
 def _environment_of(command: Sequence[str], python: str | None) -> Installation:

@@ -17,7 +17,7 @@ from ..errors import DsprebuildError, ForbiddenError, UnreachableError, UsageErr
 from ..messages import say
 from ..model.target import ACCELERATORS
 from ..model.words import count
-from ..providers import installation_at
+from ..providers import ANY, installation_at
 from ..resolver.lookups import usual_ops
 from ..resolver.resolver import Resolver, open_resolver
 from ..settings import Settings, merge_settings
@@ -68,7 +68,7 @@ def _stage_site(prefixes: Sequence[Path], config: Path) -> bool:
     store = _site_store(settings.site_store)
     for prefix in prefixes:
         try:
-            resolver = open_resolver(installation_at(prefix), settings, store=store)
+            resolver = open_resolver(installation_at(prefix, ANY), settings, store=store)
             with asking_cache(resolver, store):
                 _stage_environment(resolver, store)
         except UnreachableError:

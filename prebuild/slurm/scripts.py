@@ -53,7 +53,7 @@ stage() {{
 }}
 
 python={python}
-if has 'deepspeed*' && has dsprebuild_hook.pth; then
+if has 'torch*' && has dsprebuild_hook.pth; then
     stage "$python" -I{otherwise}
 fi
 {ending}

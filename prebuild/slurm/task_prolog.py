@@ -14,8 +14,9 @@ from typing import NamedTuple
 from ..cache.locks import best_effort_lock
 from ..errors import CorruptError, DsprebuildError, MissError, UsageError
 from ..messages import say
+from ..model.manifest import DEEPSPEED
 from ..model.selection import OpRequest
-from ..providers import choose_ops, find_installation
+from ..providers import ANY, choose_ops, find_installation
 from ..resolver.lookups import Lookup, fetch_ops, fixes_for, usual_ops
 from ..resolver.resolver import Resolver, open_resolver
 from ..settings import is_disabled_by_variable, load_settings, variable_name
@@ -54,7 +55,7 @@ def run_task_prolog(task: Task, emit: Callable[[str], None]) -> bool:
 
 def _prepare(task: Task) -> bool:
     try:
-        installation = find_installation(task.python or which("python") or which("python3") or sys.executable)
+        installation = find_installation(task.python or which("python") or which("python3") or sys.executable, ANY)
     except UsageError:
         return True  # The job's Python has nothing that loads ops.
     _forget_inherited(os.environ)
@@ -62,7 +63,8 @@ def _prepare(task: Task) -> bool:
     if settings.disable:
         return True
     # A job that can compile gets over a miss.
-    task = task._replace(must_hit=task.must_hit and settings.on_miss == "error")
+    on_miss = settings.on_miss if installation.environment.provider == DEEPSPEED else settings.on_extension_miss
+    task = task._replace(must_hit=task.must_hit and on_miss == "error")
     resolver = open_resolver(installation, settings if task.must_hit else impatient(settings))
     accelerator = installation.provider.chosen_accelerator or resolver.node.likely_accelerator
     try:
@@ -83,7 +85,7 @@ def _stage_job(task: Task, resolver: Resolver, accelerator: str) -> None:
 
     def is_warm() -> bool:
         ops = named or last_staged(resolver.node, readable_stores(resolver.settings), accelerator)
-        held = (_holds(resolver, OpRequest(op, accelerator)) for op in ops)
+        held = (_holds(*resolver.for_op(op, accelerator)) for op in ops)
         return bool(ops) and (all(held) if named or task.must_hit else any(held))
 
     try:

@@ -39,7 +39,7 @@ def test_links_lead_to_a_file_and_a_heading(page):
 @each_page
 def test_the_source_files_that_a_page_names_exist(page):
     named = re.findall(r"`([\w/]+/\w+\.py|(?:prebuild|cache_server|ci|tests)/[\w/.-]*)`", prose(page))
-    yet_to_come = re.compile(r"NAME|formats/v2\.py")
+    yet_to_come = re.compile("NAME")
     missing = [path for path in named if not (ROOT / path).exists() and not (ROOT / "prebuild" / path).exists()]
     assert [path for path in missing if not yet_to_come.search(path)] == []
 

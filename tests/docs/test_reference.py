@@ -46,7 +46,7 @@ def test_every_example_uses_commands_and_flags_that_exist():
         for each in commands()
     }
     examples = [
-        shlex.split(example)
+        shlex.split(example.partition(" -- ")[0])
         for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
         for block in re.findall(r"(?s)```(?:sh|dockerfile)\n(.*?)```", page.read_text(encoding="utf-8"))
         for example in re.findall(r"(?m)(?:^|bin/|&& |RUN |=\S+ )(dsprebuild [^#>|&)\\\n]*)", block)

@@ -66,10 +66,10 @@ def test_the_command_has_every_failed_op_and_every_arch() -> None:
     assert diagnosis.request.command() == "dsprebuild build --ops fused_adam,reflow_cpu_adam --arch '8.0;10.0'"
 
 
-def test_another_projects_extension_gets_no_command() -> None:
+def test_another_projects_extension_is_recorded() -> None:
     diagnosis = of(NO_HEADER, "RuntimeError: Error building extension 'my_kernels'")
     assert [cause.rule for cause in diagnosis.causes] == ["no-python-headers"]
-    assert diagnosis.request is None
+    assert diagnosis.request and diagnosis.request.record and not diagnosis.request.ops.names
 
 
 @pytest.mark.parametrize(

@@ -58,3 +58,9 @@ def write_project(folder, job=""):
 
 def told(output):
     return json.loads(output.partition("told: ")[2].partition("\n")[0])
+
+
+def hardware(artifact):
+    """Return the GPU archs or the CPU level that an artifact of a report needs."""
+    needs = artifact["requirements"]
+    return ";".join(needs["cubins"]) or needs["cpu_level"] or "any hardware"

@@ -12,6 +12,7 @@ import sys
 from compilers import is_compiler
 
 _LIST = os.environ["KIT_PROGRAMS"]
+_ALLOWED = os.environ.get("KIT_ALLOWED")  # A job that runs Triton's kernels needs the ptxas that Triton brings.
 _STARTS = ("subprocess.Popen", "os.exec", "os.posix_spawn", "os.system")
 
 
@@ -25,7 +26,7 @@ def guard(event, arguments):
     elif os.path.basename(program) in ("sh", "bash"):
         words += [word for argument in arguments[1] for word in os.fsdecode(argument).split()]
     names = [os.path.basename(word) for word in words]
-    compiler = next(filter(is_compiler, names), None)
+    compiler = next((name for name in names if is_compiler(name) and name != _ALLOWED), None)
     with open(_LIST, "a") as listing:
         print(f"{compiler} (refused)" if compiler else " ".join(names[:1]), file=listing)
     if compiler:

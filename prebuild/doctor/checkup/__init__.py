@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import DsprebuildError
+from ...model.manifest import DEEPSPEED
 from ...node.facts import Node
-from ...providers import find_installation
+from ...providers import ANY, find_installation
 from ...settings import load_settings
 from . import connection, environment, filesystems
 from .finding import Finding, Level, problem
@@ -28,7 +29,9 @@ def check_up(python: str | None, **flags: object) -> Checkup:
     """A fault in one place is a finding, and the checks that don't depend on it still run."""
     findings, installation, accelerator = [], None, ""
     try:
-        probed = find_installation(python)
+        probed = find_installation(python, ANY)
+        if probed.environment.provider != DEEPSPEED and not probed.has_hook:
+            probed = find_installation(python)  # With neither, this is hardly the training environment.
         accelerator = probed.default_accelerator
         probed.require_support(accelerator)
         installation = probed
@@ -45,6 +48,7 @@ def check_up(python: str | None, **flags: object) -> Checkup:
     if installation:
         checks["hook"] = environment.check_hook(installation, settings)
         checks["ops"] = environment.check_ops(installation, settings, accelerator)
+        checks["extensions"] = environment.check_extensions(installation, settings, accelerator)
         checks["libstdc++"] = environment.check_libstdcxx(installation)
         checks["building"] = environment.check_toolchain(installation, settings, accelerator)
     checks["store"] = filesystems.check_store(settings)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
+import shutil
 from collections.abc import Iterator
 
 from ...errors import BuildError, DsprebuildError, needing_extra
+from ...model.manifest import DEEPSPEED
 from ...model.request import BuildRequest
 from ...model.target import Target
 from ...model.words import dotted
@@ -17,6 +20,8 @@ from ...settings import Settings
 from ...settings.keys import read_signing_key
 from .finding import Finding, Level, problem
 
+_NAMES_SHOWN = 8
+
 
 def check_hook(installation: Installation, settings: Settings) -> Iterator[Finding]:
     if error := installation.hook_problem:
@@ -24,6 +29,8 @@ def check_hook(installation: Installation, settings: Settings) -> Iterator[Findi
     elif settings.disable:
         text = f"it is turned off by {settings.origins['disable']}, so DeepSpeed compiles"
         yield Finding("hook", Level.WARNING, text, "Remove that setting.")
+    elif installation.environment.provider != DEEPSPEED:
+        yield Finding("hook", Level.OK, f"active, with on_extension_miss = {settings.on_extension_miss}")
     elif not is_set_up(settings, installation.path):
         text = "it is installed, but nothing is set up for this environment, so DeepSpeed compiles"
         yield Finding("hook", Level.WARNING, text, "Run `dsprebuild fix`.")
@@ -34,7 +41,9 @@ def check_hook(installation: Installation, settings: Settings) -> Iterator[Findi
 
 
 def check_ops(installation: Installation, settings: Settings, accelerator: str) -> Iterator[Finding]:
-    resolver = open_resolver(installation, settings)
+    if installation.environment.provider != DEEPSPEED:
+        return
+    resolver = open_resolver(installation._replace(others=()), settings)
     ops = sorted({*usual_ops(resolver, accelerator), *installation.provider.unasked_ops(accelerator)})
     lookups = look_up(resolver, accelerator, ops)
     if hits := [lookup.op for lookup in lookups if lookup.artifact]:
@@ -50,6 +59,23 @@ def check_ops(installation: Installation, settings: Settings, accelerator: str) 
     if accelerator == "cuda" and not resolver.node.gpus:
         text = "no GPU is visible, so no arch was checked, and a job here would need the cpu accelerator's ops"
         yield Finding("ops", Level.WARNING, text, "Run this on a GPU node, or try `dsprebuild status --arch ARCH`.")
+
+
+def check_extensions(installation: Installation, settings: Settings, accelerator: str) -> Iterator[Finding]:
+    """Check the ops of the other providers. A job may compile those, so their lack matters only with no compiler."""
+    resolver = open_resolver(installation, settings)
+    ops = {*resolver.known_ops(accelerator), *installation.available_ops(accelerator)}
+    lookups = look_up(resolver, accelerator, sorted(op for op in ops if installation.for_op(op).provider.op_prefix))
+    if hits := [lookup.op for lookup in lookups if lookup.artifact]:
+        names = ", ".join(hits[:_NAMES_SHOWN]) + f" and {len(hits) - _NAMES_SHOWN} more" * (len(hits) > _NAMES_SHOWN)
+        yield Finding("extensions", Level.OK, f"this node can load {names}")
+    if settings.on_extension_miss == "jit" and any(map(shutil.which, (os.environ.get("CC") or "gcc", "clang"))):
+        return
+    for miss in (lookup for lookup in lookups if not lookup.artifact):
+        is_recorded = installation.for_op(miss.op).provider.is_recorded(miss.op)
+        command = "dsprebuild build --record -- COMMAND" if is_recorded else f"dsprebuild build --ops {miss.op}"
+        text = f"no {miss.op} fits, and a job here cannot compile it: {miss.reason}"
+        yield Finding("extensions", Level.WARNING, text, f"If jobs use it, run `{command}`.")
 
 
 def check_libstdcxx(installation: Installation) -> Iterator[Finding]:

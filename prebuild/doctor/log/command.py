@@ -12,6 +12,8 @@ from ...model.request import BuildRequest
 from ...model.support import Stack, why_unsupported
 from ...model.target import combine
 from ...providers import why_release_unsupported
+from .recording import PLACEHOLDER, TRITON_HELPER, needs_recording
+from .rule import Role
 from .scan import Hit, values
 from .stack import release_in
 
@@ -23,14 +25,22 @@ def build_request(hits: Mapping[str, Hit], reported: Sequence[Hit], stack: Stack
     """
     root = reported[0]
     is_miss = root.rule.name == "dsprebuild-miss"
-    if not root.rule.prebuilding_helps or (is_miss and "suggested-no-build" in hits):
+    if not root.rule.prebuilding_helps or (root.rule.role is Role.OWN and "suggested-no-build" in hits):
         return None
-    if is_foreign(hits, reported):
+    foreign, is_triton = is_foreign(hits, reported), root.rule.name == "triton-toolchain"
+    if needs_recording(hits, root, is_foreign=foreign):
+        if error := why_unsupported(stack):
+            raise error
+        archs = () if is_triton else _buildable(_archs(hits, root), stack)
+        return BuildRequest(targets=combine((0,), archs), record=(PLACEHOLDER,))
+    if foreign and not is_triton:
         raise UsageError("The code that failed is not DeepSpeed's, so building DeepSpeed's ops cures nothing.")
     if error := why_unsupported(stack) or why_release_unsupported(release_in(hits)):
         raise error
     if is_miss:
         return _suggested(hits, root, stack)
+    if is_triton:
+        return BuildRequest(OpChoice.of(TRITON_HELPER), combine((0,), _buildable(_archs(hits, root), stack)), "cuda")
     ops = _failed_ops(hits, reported) or set(values(hits, "op", "op-loaded"))
     archs = _buildable(_archs(hits, root), stack)
     return BuildRequest(OpChoice.of(*sorted(ops)), combine((0,), archs), stack.accelerator)

@@ -180,11 +180,9 @@ HEADERS_AND_LIBRARIES = (
             "/main.c{gap}fatal error: Python.h",
             "/cuda_utils.c{gap}fatal error: Python.h",
         ),
-        summary="Triton, which compiles at run time, lacks a C compiler or Python's headers. Prebuilt ops "
-        "don't change that.",
+        summary="Triton, which compiles at run time, lacks a C compiler or Python's headers.",
         fix="Install gcc and Python's headers (python3-dev) on the node.",
         hides=("no-python-headers",),
-        prebuilding_helps=False,
         is_fix_for_linux=True,
     ),
     cause(

@@ -27,6 +27,11 @@ SIGNS = (
             "torch/_inductor/codecache.py",
         ),
     ),
+    sign(
+        "jit-extension",
+        ("Building extension module", "Error building extension '", 'cpp_extension.py", line {number}, in load'),
+    ),
+    sign("triton-launcher-code", ("in make_stub", "in _init_handles", "__triton_launcher")),
     # flash-attention and bitsandbytes name their own source file in this error.
     sign("foreign-kernel", ("CUDA error ({path}): no kernel image", "for execution on the device at line {number} in")),
     sign("deepspeed-named", ("deepspeed", "DeepSpeed", "ds_accelerator")),

@@ -1,0 +1,45 @@
+"""A recorded extension beside torch's own JIT, in the cpu environment."""
+
+import json
+from statistics import median
+
+import lab
+from benchmarks.row import Row
+from benchmarks.timing import stock
+from support.extensions import told, write_project
+from support.processes import dsprebuild, run
+
+_LOADS = """
+import time
+times = []
+for extra in (0, 1):
+    started = time.perf_counter()
+    cpp_extension.load(f"Toy{extra}", [f"{here}/src/module.cpp"], [f"-DEXTRA={extra}", f"-I{here}/include"])
+    times.append(time.perf_counter() - started)
+tell(*times)
+"""
+# The import's own time varies by far more than the hook adds, so the hook's part is timed directly.
+_IMPORT = """
+import sys, time, torch, types, setuptools
+from dsprebuild.hook import Watcher
+started = time.perf_counter()
+Watcher.find_spec("torch.utils.cpp_extension", torch.utils.__path__)
+print(time.perf_counter() - started)
+"""
+
+
+def measure(scratch):
+    base = lab.environment("cpu")
+    prefix = lab.install(lab.clone(base, scratch / "env"), "--compile-bytecode", lab.build_wheel(scratch))
+    python, script = prefix / "bin/python", write_project(scratch / "project", _LOADS)
+    ours = {"DSPREBUILD_CACHE": scratch / "cache", "DSPREBUILD_STORE": scratch / "store"}
+    dsprebuild("build", "--record", "--", python, script, variables=ours)
+    jobs = [(python, ours), (base / "bin/python", stock(base, scratch / "jit"))]
+    rounds = [[told(run(each, script, variables=variables).stdout) for each, variables in jobs] for _ in range(6)][1:]
+    for number, work in enumerate(("first extension from a warm store, with the hook's set-up", "a further extension")):
+        mine, theirs = (median(times[side][number] for times in rounds) for side in (0, 1))
+        peer, times = "`load()` with a warm JIT folder", (f"{each * 1000:.1f} ms" for each in (mine, theirs))
+        yield Row(work, peer, "faster", *times, f"{theirs / mine:.1f} times", mine < theirs)
+    more = median(json.loads(run(python, "-c", _IMPORT).stdout) for _ in range(5))
+    work = "import of `cpp_extension` by a process that loads no extension"
+    yield Row(work, "", "under 2 ms more", f"{more * 1000:.1f} ms more", "", "", more < 0.002)

@@ -1,0 +1,39 @@
+"""The advice for a failure in code that only a running job shows: an extension, or a launcher of Triton's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ...model.request import BuildRequest
+from .scan import Hit
+
+PLACEHOLDER = "COMMAND"
+TRITON_HELPER = "triton_helper"
+
+
+def needs_recording(hits: Mapping[str, Hit], root: Hit, *, is_foreign: bool) -> bool:
+    """`fix` builds Triton's helper for an environment with DeepSpeed. Recording builds it for any, with launchers."""
+    if root.rule.name == "triton-toolchain":
+        return "triton-launcher-code" in hits or "deepspeed-frame" not in hits
+    is_extension = is_foreign and "jit-extension" in hits and "foreign-kernel" not in hits
+    return is_extension or root.rule.name == "dsprebuild-extension-miss"
+
+
+def recording_advice(request: BuildRequest, root_rule: str, python: str | None) -> list[str]:
+    """A log does not show how its job was started, so the command holds a word for the user to replace."""
+    is_triton = root_rule == "triton-toolchain"
+    command = request._replace(python=python or "", record=(PLACEHOLDER,)).command()
+    if not request.record:
+        lead = "  Up to Triton 3.6, a job that runs Triton's kernels also compiles launchers. To build those too:"
+        lines = [lead, f"  {BuildRequest(python=python or '', record=(PLACEHOLDER,)).command()}"]
+    elif is_triton:
+        lines = ["This runs the job, and builds Triton's C modules once, so that no node compiles:", f"  {command}"]
+    else:
+        lines = ["The code that failed is not DeepSpeed's. This runs the job, and builds its extensions once:"]
+        lines.append(f"  {command}")
+    lines.append(f"  {PLACEHOLDER} stands for the command that starts your job, such as `python train.py`.")
+    if is_triton:
+        lines.append("  Run it on a node with a GPU, since Triton starts only there. The node needs no compiler.")
+    elif not request.archs:
+        lines.append("  For CUDA sources, away from the job's GPUs, add their archs, as in --arch '8.0;9.0'.")
+    return lines

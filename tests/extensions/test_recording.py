@@ -1,0 +1,159 @@
+"""Real extensions, from `build --record` to a job that has no compiler."""
+
+import json
+import shlex
+import sys
+
+import pytest
+
+import lab
+from support.extensions import hardware, told, write_project
+from support.processes import dsprebuild, dsprebuild_json, run, torchrun, without_toolchain
+
+STRICT = {"DSPREBUILD_ON_EXTENSION_MISS": "error"}
+EVERY_KIND = """
+import subprocess
+if sys.argv[1:]:
+    sys.exit(inline(no_implicit_headers=True).answer)
+first, second = module(), module(1, ["-march=native"])
+in_child = subprocess.run([sys.executable, __file__, "child"]).returncode
+tell(first.answer, second.answer, module() is first, sys.modules["Toy"] is first, library().twice(4), in_child)
+"""
+
+
+def record(script, python, *flags, **options):
+    process = dsprebuild("build", *flags, "--json", "--record", "--", python, script, **options)
+    return json.loads(process.stdout), process.stderr
+
+
+def test_what_was_recorded_is_served_elsewhere_until_a_header_is_edited(torch_env, tmp_path):
+    expected = [42, 43, True, True, 8, 142]
+    script, python = write_project(tmp_path / "project", EVERY_KIND), torch_env() / "bin/python"
+    report, output = record(script, python, "--cpu", "v2,v3")
+    assert told(output) == expected and report["status"] == 0
+    built = [(each["op"].split("_")[1], hardware(each)) for each in report["published"]]
+    anywhere = [(name, "any hardware") for name in ("inline", "toy", "toy")]
+    assert sorted(built) == sorted([*anywhere, ("toy", "x86-64-v2"), ("toy", "x86-64-v3")])
+
+    other = torch_env("another env")
+    script = write_project(tmp_path / "it's elsewhere", EVERY_KIND)
+    node = {**STRICT, "DSPREBUILD_STORE": tmp_path / "another store"}
+    job = [*without_toolchain(other), other / "bin/python", script]
+    process = run(*job, variables=node)
+    assert (told(process.stdout), process.stderr) == (expected, "")
+    assert not (tmp_path / "jit").exists()
+
+    (script.parent / "shared/base.h").write_text("#define BASE 50\n")
+    error = run(*job, variables=node, status=1).stderr
+    assert "from other sources, headers or flags" in error
+    assert f"--record -- {shlex.join([str(other / 'bin/python'), str(script)])}\n" in error
+
+    lookups = dsprebuild_json("fetch", "--python", other, "--store", tmp_path / "prolog")["ops"]
+    assert len(lookups) == 4 and len(list(tmp_path.glob("prolog/v2/*/*/*/*.so"))) == 4
+
+
+def test_a_command_that_fails_later_keeps_what_was_built(torch_env, tmp_path):
+    script = write_project(tmp_path / "project", "module(); sys.exit(3)")
+    process = dsprebuild("build", "--record", "--", torch_env() / "bin/python", script, status=1)
+    assert "exited with status 3. What it loaded until then is kept: 1 build." in process.stderr
+    assert len(dsprebuild_json("list")["artifacts"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--record"], "needs a command"),
+        (["9.0"], "unexpected extra argument"),
+        (["--ops", "cpu_adam", "--record", "--", "true"], "takes no --ops"),
+        (["--dry-run", "--record", "--", "true"], "takes no --dry-run"),
+        (["--record", "--", "/no/such/program"], "Cannot run /no/such/program"),
+        (["--arch", "8.0", "--record", "--", "true"], "CPU-only"),
+    ],
+)
+def test_a_wrong_use_is_refused_before_anything_runs(arguments, words, cpu_env):
+    if "--arch" in arguments and "+cpu" not in str(list(lab.site_packages(cpu_env).glob("torch-*"))):
+        arguments, words = ["--arch", "banana", "--record", "--", "true"], "banana"
+    assert words in dsprebuild("build", "--python", cpu_env, *arguments, status=2).stderr
+
+
+def test_recording_needs_the_hook_and_a_command_that_loads_something(cpu_base, cpu_env):
+    refusal = dsprebuild("build", "--record", "--", cpu_base / "bin/python", "-V", status=2).stderr
+    assert "dsprebuild is not installed for" in refusal
+    assert "loaded no extension" in dsprebuild("build", "--record", "--", cpu_env / "bin/python", "-V", status=1).stderr
+
+
+def test_a_process_that_loads_no_extension_imports_only_the_patch(cpu_env):
+    program = "import sys, torch.utils.cpp_extension; print(*sorted(m for m in sys.modules if 'dsprebuild' in m))"
+    imported = run(cpu_env / "bin/python", "-c", program).stdout.replace("dsprebuild.", "").split()
+    assert imported == [
+        "dsprebuild",
+        "hook",
+        "hook.patching",
+        "providers",
+        "providers.extension",
+        "providers.extension.patch",
+    ]
+
+
+@pytest.mark.matrix
+def test_a_miss_is_compiled_under_another_name_and_its_command_cures_it(torch_env, tmp_path):
+    prefix = torch_env()
+    path = {"PATH": f"{sys.prefix}/bin:/usr/bin:/bin"}  # It has ninja.
+    record(write_project(tmp_path / "project", "module()"), prefix / "bin/python")
+    script = write_project(
+        tmp_path / "project", "one, two = module(), module(1); tell(one.answer, two.answer, two.__file__)"
+    )
+    process = run(prefix / "bin/python", script, variables=path)
+    assert told(process.stdout) == [42, 43, str(tmp_path / "jit/Toy/Toy_v1.so")] and process.stderr == ""
+
+    job = [*without_toolchain(prefix), *torchrun(prefix, script=script)]
+    error = run(*job, status=1).stderr
+    command = next(line for line in error.splitlines() if " --record -- " in line)
+    run("sh", "-c", command, variables=path)
+    assert run(*job).stdout.count("told: [42, 43") == 2
+
+
+@pytest.mark.matrix
+def test_one_rank_builds_a_miss_for_all(torch_env, tmp_path):
+    prefix, script = torch_env(), write_project(tmp_path / "project", "tell(module().answer)")
+    variables = {"DSPREBUILD_ON_EXTENSION_MISS": "build", "DSPREBUILD_BUILDER_PYTHON": sys.executable}
+    process = run(*torchrun(prefix, script=script), variables=variables)
+    assert process.stdout.count("told: [42]") == 2 and process.stderr.count("Building it once") == 1
+
+
+@pytest.mark.matrix
+def test_a_standalone_program_is_left_to_torch_and_a_broken_source_is_reported(torch_env, tmp_path):
+    job = """
+    open(f"{here}/main.cpp", "w").write("int main() { return 7; }")
+    program = cpp_extension.load("program", [f"{here}/main.cpp"], is_python_module=False, is_standalone=True)
+    tell(os.system(program) >> 8)
+    module("oops")
+    """
+    script, path = write_project(tmp_path / "project", job), {"PATH": f"{sys.prefix}/bin:/usr/bin:/bin"}
+    report, output = record(script, torch_env() / "bin/python", status=1, variables=path)
+    assert told(output) == [7] and "program cannot be prebuilt, so torch compiles it: it is a standalone" in output
+    assert "oops" in report["failed"][0]["reason"] and not report["published"]
+
+
+@pytest.mark.matrix
+def test_operators_named_after_their_extension_get_the_names_that_torch_gives(torch_env, tmp_path):
+    job = """
+    text = open(f"{here}/src/library.cpp").read()
+    text = text.replace("TORCH_LIBRARY(toy_library", "EXPANDED_LIBRARY(TORCH_EXTENSION_NAME")
+    for factor in "232":
+        source = "#define EXPANDED_LIBRARY(name, m) TORCH_LIBRARY(name, m)" + text.replace("2 *", f"{factor} *")
+        cpp_extension.load_inline("named", source, is_python_module=False, no_implicit_headers=True)
+    tell(torch.ops.named.twice(1), torch.ops.named_v1.twice(1))
+    """
+    script, prefix = write_project(tmp_path / "project", job), torch_env()
+    assert len(record(script, prefix / "bin/python")[0]["published"]) == 2
+    assert told(run(*without_toolchain(prefix), prefix / "bin/python", script, variables=STRICT).stdout) == [2, 3]
+
+
+@pytest.mark.matrix
+def test_installed_wheels_serve_with_no_cache(torch_env, tmp_path):
+    script, prefix = write_project(tmp_path / "project", "tell(module().answer)"), torch_env()
+    install = shlex.split(record(script, prefix / "bin/python")[0]["install"])
+    lab.install(prefix, "--index-url", install[3], "--no-deps", install[-1])
+    node = {"DSPREBUILD_CACHE": None, "HOME": tmp_path / "home", "DSPREBUILD_STORE": tmp_path / "empty"}
+    assert told(run(*without_toolchain(prefix), prefix / "bin/python", script, variables=node).stdout) == [42]
