@@ -20,6 +20,7 @@ _COMMANDS = {
     **dict.fromkeys(["pin", "init"], "install"),
     "doctor": "doctor",
     **dict.fromkeys(["list", "verify", "copy", "revoke", "gc", "keygen", "sign"], "maintenance"),
+    **dict.fromkeys(["misses", "worker"], "misses"),
     "serve": "serve",
     "slurm": "slurm",
 }

@@ -9,18 +9,23 @@ import sys
 import tempfile
 import threading
 from collections.abc import Sequence
+from functools import partial
 
 from ..cache.lease import TIMEOUTS_OF_SILENCE, Claimant, Died, Lease
 from ..errors import BuildError, ForbiddenError, MissError
 from ..messages import say
 from ..model.document import fingerprint
+from ..model.manifest import DEEPSPEED
 from ..model.miss import Miss
 from ..model.ops import OpChoice
 from ..model.selection import OpRequest
+from ..resolver.explain import for_whole_job
 from ..resolver.resolver import Resolver
+from ..resolver.waiting import wait_for_worker
 from ..settings import Settings, variable_name
 from ..settings.values import node_name
 from ..store.store import LocalArtifact
+from .extensions import with_its_cure
 
 # This asks for SIGTERM at the parent's death, then becomes the command. A `preexec_fn` would fork the rank.
 _TIED_TO_PARENT = """
@@ -35,9 +40,7 @@ def build_missing(resolver: Resolver, request: OpRequest, miss: Miss, started: f
     """Have the op built, and return it. `started` is roughly when this process started."""
     settings = resolver.settings
     if settings.on_miss == "wait":
-        from ..resolver.waiting import wait_for_worker
-
-        return wait_for_worker(resolver, request, miss)
+        return wait_for_worker(resolver, request, miss, partial(_with_cure, resolver))
     build = miss.request._replace(ops=OpChoice.of(request.op))
 
     def work() -> None:
@@ -63,6 +66,12 @@ def build_missing(resolver: Resolver, request: OpRequest, miss: Miss, started: f
             f"{miss.error()}\non_miss = build cannot do that from this job. {error.cause}", fix=error.fix
         ) from None
     return resolver.obtain(request)
+
+
+def _with_cure(resolver: Resolver, miss: Miss) -> Miss:
+    if resolver.node.environment.provider == DEEPSPEED:
+        return for_whole_job(miss, resolver.node, resolver.cache)
+    return with_its_cure(miss, resolver)
 
 
 def _claimant(started: float) -> Claimant:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
-from contextlib import suppress
 
 from ..cache.index import OpIndex
 from ..cache.locks import best_effort_lock
-from ..cache.misses.inbox import FOLDER, open_inbox
+from ..cache.misses.inbox import open_inbox
 from ..cache.misses.report import ID_LENGTH, MAX_REJECTED, MissReport
 from ..cache.reader import Cache
 from ..messages import say
@@ -69,13 +67,9 @@ def send_report(report: MissReport, cache: Cache, store: Store, settings: Settin
 
 
 def _send(report: MissReport, cache: Cache, is_own: bool, settings: Settings) -> None:
-    storage = cache.storage
     try:
-        if not storage.is_remote and is_own and "cache" in settings.origins:
-            with suppress(OSError):  # A cache that was named and is still empty has misses too.
-                os.mkdir(storage.location)
-        if storage.is_remote or is_own or os.path.isdir(os.path.join(storage.location, FOLDER)):
-            open_inbox(storage).add(report)
+        # A cache that somebody has named has misses even while it is empty.
+        open_inbox(cache.storage).add(report, makes_cache=is_own and "cache" in settings.origins)
     except Exception as error:
         if settings.log == "info":
             say(f"The miss of {report.op} was not reported to {cache}. {error}")

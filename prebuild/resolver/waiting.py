@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from ..cache.index import OpIndex
@@ -14,22 +15,24 @@ from ..messages import say
 from ..model.miss import Miss
 from ..model.selection import OpRequest
 from ..store.store import LocalArtifact
-from .explain import for_whole_job
 from .reporting import report_of
 from .resolver import Resolver
 
 _LONGEST_PAUSE_SECONDS = 5
 
 
-def wait_for_worker(resolver: Resolver, request: OpRequest, miss: Miss) -> LocalArtifact:
-    """Return the op once it is built. If it will not be, raise the miss, with why the waiting ended."""
-    return _Wait(resolver, request, miss).run()
+def wait_for_worker(
+    resolver: Resolver, request: OpRequest, miss: Miss, with_cure: Callable[[Miss], Miss]
+) -> LocalArtifact:
+    """Return the op once it is built. If it will not be, raise the miss, with its cure and why the waiting ended."""
+    return _Wait(resolver, request, miss, with_cure).run()
 
 
 class _Wait:
     """A worker counts as alive while what it writes keeps changing, by this node's own clock."""
 
-    def __init__(self, resolver: Resolver, request: OpRequest, miss: Miss) -> None:
+    def __init__(self, resolver: Resolver, request: OpRequest, miss: Miss, with_cure: Callable[[Miss], Miss]) -> None:
+        self._with_cure = with_cure
         self._resolver, self._request, self._miss = resolver, request, miss
         self._settings, self._cache = resolver.settings, resolver.cache
         self._patience = TIMEOUTS_OF_SILENCE * self._settings.timeout
@@ -109,5 +112,5 @@ class _Wait:
             say(f"Waiting for {self._holder} to build {self._request.op}.")
 
     def _ending(self, why: str) -> DsprebuildError:
-        miss = for_whole_job(self._miss, self._resolver.node, self._cache)
+        miss = self._with_cure(self._miss)
         return miss._replace(way_out=f"{miss.way_out}\non_miss = wait has stopped waiting. {why}").error()

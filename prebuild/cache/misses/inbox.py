@@ -47,7 +47,8 @@ def open_inbox(storage: Storage) -> Inbox:
 
 class Inbox(ABC):
     @abstractmethod
-    def add(self, report: MissReport) -> None: ...
+    def add(self, report: MissReport, *, makes_cache: bool = False) -> None:
+        """A directory takes the report if it has the folder for that. With `makes_cache`, both are made first."""
 
     @abstractmethod
     def reports(self) -> list[MissReport]:
@@ -64,7 +65,7 @@ class _ServerInbox(Inbox):
     def __init__(self, storage: HttpStorage) -> None:
         self._storage = storage
 
-    def add(self, report: MissReport) -> None:
+    def add(self, report: MissReport, *, makes_cache: bool = False) -> None:
         self._storage.post(ROUTE, report.dump())
 
     def reports(self) -> list[MissReport]:
@@ -86,7 +87,7 @@ class _BucketInbox(Inbox):
         self._storage = storage
         self._known: dict[Entry, MissReport | None] = {}
 
-    def add(self, report: MissReport) -> None:
+    def add(self, report: MissReport, *, makes_cache: bool = False) -> None:
         others = []
         for path in self._slots_of(report):
             held = self._load(path)
@@ -165,8 +166,11 @@ class _DirectoryInbox(_BucketInbox):
         with suppress(ForbiddenError):
             self._storage.batched(FOLDER, self._make_folder)
 
-    def add(self, report: MissReport) -> None:
-        self.prepare()
+    def add(self, report: MissReport, *, makes_cache: bool = False) -> None:
+        if makes_cache:
+            with suppress(ForbiddenError):
+                self._storage.batched("", lambda: self._root.mkdir(exist_ok=True))
+            self.prepare()
         super().add(report)
 
     def sweep(self) -> None:

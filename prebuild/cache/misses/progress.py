@@ -47,6 +47,17 @@ class Progress(NamedTuple):
         return FAILED if latest.state == FAILED else MISSING
 
     @property
+    def failure(self) -> Claim | None:
+        return self.latest if self.state == FAILED else None
+
+    @property
+    def advice(self) -> str:
+        """These words lead to the command."""
+        if self.report.is_extension:
+            return "To build it, run this in that environment, with the command that loads the extension"
+        return "To build it, run this in that environment"
+
+    @property
     def next_attempt(self) -> float:
         return next_attempt(self.attempts)
 

@@ -58,6 +58,10 @@ class MissReport(NamedTuple):
         return stack_of(self.environment, self.version)
 
     @property
+    def software(self) -> str:
+        return f"{describe_package(self.environment.provider, self.version)}, {self.environment}"
+
+    @property
     def hardware(self) -> str:
         return f"GPU {';'.join(self.gpus)}, {self.cpu}" if self.gpus else self.cpu
 
@@ -152,6 +156,12 @@ class MissReport(NamedTuple):
     def tidied(self) -> MissReport:
         """Cut a node's own words down to what `load` takes."""
         return self._replace(reason=_tidy(self.reason, _REASON_LENGTH), host=_tidy(self.host, _NAME_LENGTH))
+
+
+def describe_package(provider: str, version: str) -> str:
+    """An extension has no package of its own."""
+    title = {DEEPSPEED: "DeepSpeed", "triton": "Triton"}.get(provider)
+    return f"{title} {version}" if title else "Extensions"
 
 
 def stack_of(environment: Environment, version: str) -> str:

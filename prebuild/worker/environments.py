@@ -1,0 +1,89 @@
+"""The environments that a worker was given. It builds for no other."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ..cache.misses.report import stack_of
+from ..cache.storage.location import without_credentials
+from ..errors import DsprebuildError, UsageError
+from ..fleet.file import read_fleet
+from ..fleet.matrix import lay_out
+from ..messages import say
+from ..node.installation import Installation
+from ..providers import ANY, find_installation
+from ..settings import Settings, load_settings
+
+_FRESH_SECONDS = 60
+
+
+class Served(NamedTuple):
+    installation: Installation  # as one provider sees it
+    settings: Settings
+
+
+class Environments:
+    """They are read again and again, since people upgrade torch in them while the worker runs."""
+
+    def __init__(self, settings_by_python: Mapping[str, Settings]) -> None:
+        self._settings = dict(settings_by_python)
+        self._served: dict[str, Served] = {}
+        self._problems: dict[str, str] = {}
+        self._read = -float("inf")
+
+    @classmethod
+    def given(cls, pythons: Sequence[str], fleets: Sequence[Path], cache: str | None) -> Environments:
+        """Each environment has the settings that `build` would take for it. They must agree on the cache."""
+        found = {}
+        for python in pythons:
+            installation = find_installation(python, ANY)
+            installation.require_support("cpu")
+            found[os.path.abspath(installation.python)] = load_settings(installation.prefix, cache=cache)
+        for file in fleets:
+            cells, gaps = lay_out(read_fleet(file), cache, may_install=True)
+            found.update({cell.installation.python: cell.settings for cell in cells})
+            for name, reason in dict.fromkeys((gap.environment, gap.reason) for gap in gaps):
+                say(f"Warning: {name}: {reason}")
+        if not found:
+            raise UsageError("The worker has no environment to build for.", fix="Name one with --python or --fleet.")
+        if len(caches := {each.cache for each in found.values()}) > 1:
+            raise UsageError(
+                f"The environments use different caches: {', '.join(sorted(map(without_credentials, caches)))}.",
+                fix="Choose one with --cache, or start a worker for each.",
+            )
+        return cls(found)
+
+    @property
+    def settings(self) -> Settings:
+        """These are for what the environments share, which is the cache."""
+        return next(iter(self._settings.values()))
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._settings)
+
+    def by_stack(self, *, is_stale: bool = False) -> dict[str, Served]:
+        if is_stale or time.monotonic() - self._read > _FRESH_SECONDS:
+            self._served, self._read = {}, time.monotonic()
+            for python, settings in self._settings.items():
+                if installation := self._probe(python):
+                    for each in (installation, *map(installation.of, installation.others)):
+                        stack = stack_of(each.environment, each.provider.version)
+                        self._served.setdefault(stack, Served(each, settings))
+        return self._served
+
+    def _probe(self, python: str) -> Installation | None:
+        """An environment is broken for a while during an upgrade, and that must not stop the others' builds."""
+        try:
+            installation = find_installation(python, ANY)
+        except DsprebuildError as error:
+            if self._problems.get(python) != str(error):
+                say(f"Warning: passing over {python} for now. {error}")
+            self._problems[python] = str(error)
+            return None
+        self._problems.pop(python, None)
+        return installation

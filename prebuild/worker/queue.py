@@ -1,0 +1,138 @@
+"""Deciding which of the reported misses to build, and in which order."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from ..builder.support import check_request
+from ..cache.lease import DONE
+from ..cache.misses.inbox import open_inbox
+from ..cache.misses.progress import announce_queue, progress_of
+from ..cache.misses.report import MissReport
+from ..cache.reader import Cache
+from ..errors import CorruptError, NewerFormatError, UsageError
+from ..messages import say
+from ..model.request import BuildRequest
+from .environments import Environments, Served
+
+# Reports can name thousands of valid mixes of GPUs, and each build of one would stay in the cache.
+MAX_BUILDS_OF_AN_OP = 48
+_SWEEP_SECONDS = 60
+_NEVER = float("inf")
+
+
+class Task(NamedTuple):
+    report: MissReport
+    served: Served
+    request: BuildRequest
+
+    @property
+    def is_missed(self) -> bool:
+        """If not, it is an op that a job would miss next."""
+        return self.report.times > 0
+
+    def __str__(self) -> str:
+        return f"{self.report.op} ({self.report.hardware}) for {self.served.installation}"
+
+
+class Queue:
+    def __init__(
+        self, cache: Cache, environments: Environments, trusted_keys: Collection[bytes], *, only_missed: bool
+    ) -> None:
+        self._cache = cache
+        self._inbox = open_inbox(cache.storage)
+        self._environments = environments
+        self._trusted_keys = trusted_keys
+        self._only_missed = only_missed
+        self._swept = -_NEVER
+        self._seen: set[MissReport] = set()
+        self._resting: dict[MissReport, float] = {}  # until when a report needs no look, unless it is renewed
+        self.passed_over: dict[str, tuple[MissReport, str]] = {}  # with the reasons, by the reports' keys
+
+    def tasks(self, *, is_stale: bool = False) -> list[Task]:
+        """Return what is due, the most wanted first, and tell the jobs that wait for it."""
+        if time.monotonic() - self._swept > _SWEEP_SECONDS:
+            self._inbox.sweep()
+            self._swept = time.monotonic()
+        reports = self._inbox.reports()
+        stacks = self._environments.by_stack(is_stale=is_stale or not self._seen.issuperset(reports))
+        self._seen, wanted = set(reports), {report.key: report for report in reports}
+        for report in reports:
+            if report.is_first and report.stack in stacks and not self._only_missed:
+                for each in _missed_next(report, stacks[report.stack]):
+                    wanted.setdefault(each.key, each)
+        self._resting = {report: self._resting[report] for report in wanted.values() if report in self._resting}
+        self.passed_over = {key: each for key, each in self.passed_over.items() if key in wanted}
+        tasks = [task for report in wanted.values() if (task := self._task(report, stacks.get(report.stack)))]
+        self._announce(tasks)
+        return tasks
+
+    def is_due(self, report: MissReport) -> bool:
+        """What was built after its last report stays done, so what `gc` or `revoke` removed needs a new miss."""
+        if time.time() < self._resting.get(report, 0):
+            return False
+        progress = progress_of(self._cache, report, self._trusted_keys)
+        latest = progress.latest
+        if progress.artifacts or (latest and latest.state == DONE and latest.time > report.last):
+            self._resting[report] = _NEVER
+            return False
+        if latest and (pause := progress.next_attempt - time.time()) > 0:
+            self._resting[report] = progress.next_attempt
+            self._pass_over(report, f"Its last build failed, and the next is due in {pause:.0f} s.")
+            return False
+        return True
+
+    def _task(self, report: MissReport, served: Served | None) -> Task | None:
+        if not self.is_due(report):
+            return None
+        try:
+            task = _checked(report, served)
+            self._require_room(report)
+        except (UsageError, CorruptError, NewerFormatError) as error:
+            self._resting[report] = time.time() + _SWEEP_SECONDS
+            self._pass_over(report, error.cause)
+            return None
+        self.passed_over.pop(report.key, None)
+        return task
+
+    def _require_room(self, report: MissReport) -> None:
+        builds = self._cache.index(report.environment.key, report.op).artifacts
+        if sum(each.manifest.provenance.deepspeed == report.version for each in builds) >= MAX_BUILDS_OF_AN_OP:
+            raise UsageError(f"The cache has {MAX_BUILDS_OF_AN_OP} builds of it, and workers add no more.")
+
+    def _pass_over(self, report: MissReport, reason: str) -> None:
+        if report.times:
+            if report.key not in self.passed_over:
+                say(f"Passing over {report.op} ({report.hardware}) for {report.software}. {reason}")
+            self.passed_over[report.key] = report, reason
+
+    def _announce(self, tasks: Sequence[Task]) -> None:
+        for stack in {task.report.stack for task in tasks}:
+            announce_queue(self._cache.storage, stack, [task.report for task in tasks if task.report.stack == stack])
+
+
+def _checked(report: MissReport, served: Served | None) -> Task:
+    """A report only chooses among the worker's own environments, their ops, and the hardware in our tables."""
+    if report.is_extension:
+        raise UsageError("It is an extension, which only `dsprebuild build --record` builds.")
+    if not served:
+        raise UsageError("That is not one of this worker's environments.")
+    if not report.is_curable:
+        raise UsageError("Its node says that no build would help.")
+    request = report._replace(environment=served.installation.environment).build_request()
+    check_request(served.installation, request)
+    if report.op not in served.installation.provider.available_ops(request.accelerator):
+        raise UsageError(f"That environment has no such op on the {request.accelerator} accelerator.")
+    return Task(report, served, request)
+
+
+def _missed_next(report: MissReport, served: Served) -> Iterator[MissReport]:
+    """A job stops at its first miss, and each further one would cost it another wait in the cluster's queue."""
+    try:
+        ops = served.installation.provider.default_ops(_checked(report, served).request.accelerator)
+    except UsageError:
+        return
+    for op in ops if report.op in ops else ():
+        yield report._replace(op=op, times=0, rejected=())

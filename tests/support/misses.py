@@ -1,0 +1,21 @@
+"""Reports of misses, as the nodes of `support.artifacts` would make them."""
+
+import time
+
+from dsprebuild.cache.lease import FAILED, Claimant
+from dsprebuild.cache.misses.progress import attempts_at
+from dsprebuild.cache.misses.report import MissReport
+from support.artifacts import ENVIRONMENT
+
+
+def make_report(op="fused_adam", **fields):
+    usual = {"gpus": ("8.0",), "reason": "the cache has no build of it", "host": "gpu01", "last": time.time()}
+    return MissReport(op, "cuda", ENVIRONMENT, "0.15.4", "x86-64-v3", **usual)._replace(**fields)
+
+
+def fail(cache, report, error, log=""):
+    """Leave what a worker leaves whose build has failed."""
+    attempts = attempts_at(cache.storage, report)
+    number = len(attempts.history()) + 1
+    claim = attempts.take(number, Claimant("the worker 1 on build01", "", 0), 30)
+    attempts.write(number, claim._replace(state=FAILED, error=error, log=log))

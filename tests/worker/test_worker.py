@@ -1,0 +1,301 @@
+"""Workers and waiting ranks, with a stand-in for the compiler. tests/worker/test_journeys.py has the real one."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from dsprebuild.builder.build import Outcome
+from dsprebuild.builder.finishing import Failure
+from dsprebuild.builder.plan import Plan
+from dsprebuild.cache.lease import BUILDING, DONE, FAILED, Claim, Claimant, Claims
+from dsprebuild.cache.misses import progress
+from dsprebuild.cache.misses.inbox import open_inbox
+from dsprebuild.cache.misses.progress import attempts_at, next_attempt, progress_of
+from dsprebuild.cache.publisher import Publisher
+from dsprebuild.errors import BuildError, MissError, UsageError
+from dsprebuild.hook.on_miss import build_missing
+from dsprebuild.model.gpu import format_archs, parse_archs
+from dsprebuild.model.selection import OpRequest
+from dsprebuild.node.facts import Description, Node
+from dsprebuild.resolver import reporting
+from dsprebuild.resolver.resolver import Resolver
+from dsprebuild.worker import environments, queue, worker
+from dsprebuild.worker.environments import Environments
+from dsprebuild.worker.worker import Tools, Worker
+from support.artifacts import ENVIRONMENT, make_installation, open_cache, publish, settings
+from support.misses import make_report
+from support.processes import dsprebuild
+
+REQUEST = OpRequest("fused_adam", "cuda")
+
+
+class Site:
+    """`builds` lists the requests that reached the builder, which publishes what they ask for."""
+
+    def __init__(self, folder):
+        self.folder, self.cache = folder, open_cache(folder / "cache")
+        self.installation = make_installation(folder / "env")
+        self.builds, self.broken, self.gate = [], set(), threading.Event()
+        self.gate.set()
+        Publisher(self.cache).prepare()
+
+    def report(self, *op, **fields):
+        open_inbox(self.cache.storage).add(report := make_report(*op, **fields))
+        return report
+
+    def worker(self, tools=Tools(), only_missed=False, timeout=60):  # noqa: B008
+        given = Environments({"python": settings(cache=self.cache, timeout=timeout)})
+        made = Worker(given, tools, only_missed=only_missed)
+        made._pause = 0.02
+        return made
+
+    def drain(self, **options):
+        return list(self.worker(**options).drain())
+
+    def run_jobs(self, jobs, sbatch, dry_run):
+        self.builds += [job.request for job in jobs]
+        self.gate.wait()
+        return [self._outcome(job.request, job.installation.environment) for job in jobs]
+
+    def _outcome(self, request, environment):
+        traits = {"arch": format_archs(request.archs), "environment": environment}
+        good = [publish(self.cache, self.folder, op, **traits) for op in request.ops.names if op not in self.broken]
+        bad = [Failure(op, "any hardware", "op.cpp:1: error: no") for op in request.ops.names if op in self.broken]
+        return Outcome(Plan([], [], []), good, bad, self.folder / "build.log")
+
+    def wait(self, timeout=60, **flags):
+        """Do what the hook does with on_miss = wait."""
+        places = {"cache": self.cache, "store": self.folder / "store", "site_store": self.folder / "none"}
+        given = settings(on_miss="wait", timeout=timeout, **places | flags)
+        resolver = Resolver(given, Node(self.installation, (), Description(parse_archs("8.0"), 3)))
+        with pytest.raises(MissError) as raised:
+            resolver.obtain(REQUEST)
+        return build_missing(resolver, REQUEST, raised.value.miss, 0)
+
+    def until_reported(self):
+        while not open_inbox(self.cache.storage).reports():
+            time.sleep(0.01)
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    site = Site(tmp_path)
+    monkeypatch.setattr(worker, "run_jobs", site.run_jobs)
+    monkeypatch.setattr(environments, "find_installation", lambda *_: site.installation)
+    monkeypatch.setattr(reporting, "_LIMIT_SECONDS", 120)
+    return site
+
+
+def ops_of(requests):
+    return [",".join(request.ops.names) for request in requests]
+
+
+def test_the_most_wanted_is_built_first_and_nothing_twice(site):
+    for op, times in {"cpu_adam": 1, "fused_adam": 30, "quantizer": 2}.items():
+        site.report(op, times=times)
+    assert [result.error for result in site.drain()] == [""] * 3
+    assert site.drain() == []
+    assert ops_of(site.builds) == ["fused_adam", "quantizer", "cpu_adam"]
+    assert site.builds[0].arguments() == [
+        "build",
+        "--ops",
+        "fused_adam",
+        "--arch",
+        "8.0",
+        "--cpu",
+        "x86-64-v3",
+        "--accelerator",
+        "cuda",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("only_missed", "built"), [(False, ["fused_adam", "async_io,cpu_adam,pin_memory"]), (True, ["fused_adam"])]
+)
+def test_a_jobs_first_miss_brings_the_training_set(site, only_missed, built):
+    site.report(is_first=True)
+    site.drain(only_missed=only_missed)
+    assert ops_of(site.builds) == built
+
+
+def test_a_node_reports_as_first_only_a_miss_that_hides_others(site):
+    def is_first():
+        with pytest.raises(MissError):
+            site.wait(build_wait=0.001)
+        [report] = open_inbox(site.cache.storage).reports()
+        for file in [*site.folder.glob("cache/misses/*"), *site.folder.rglob(".reported.json")]:
+            file.unlink()
+        return report.is_first
+
+    assert is_first()
+    publish(site.cache, site.folder, arch="9.0", deepspeed="0.14.0")
+    assert is_first()
+    publish(site.cache, site.folder, arch="9.0")
+    assert not is_first()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"environment": ENVIRONMENT._replace(torch="2.6.0")},
+        {"environment": ENVIRONMENT._replace(machine="aarch64")},
+        {"environment": ENVIRONMENT._replace(provider="extension")},
+        {"version": "0.16.0"},
+        {"op": "all"},
+        {"op": "no_such_op"},
+        {"accelerator": "rocm"},
+        {"cpu": "native -fplugin=/tmp/x.so"},
+        {"cpu": "v3,v4"},
+        {"gpus": ("8.0 --pre-include /tmp/x",)},
+        {"gpus": ("9.0a",)},
+        {"gpus": ("12.0",)},
+        {"is_curable": False},
+    ],
+    ids=repr,
+)
+def test_a_report_that_names_anything_unknown_builds_and_writes_nothing(site, fields):
+    site.report(**{"is_first": True} | fields)
+    running = site.worker()
+    assert list(running.drain()) == site.builds == []
+    assert len(running.queue.passed_over) == 1
+    assert not (site.folder / "cache/builds").exists()
+
+
+def test_valid_reports_cannot_fill_the_cache_with_builds(site, monkeypatch):
+    monkeypatch.setattr(queue, "MAX_BUILDS_OF_AN_OP", 2)
+    monkeypatch.setattr(queue, "_SWEEP_SECONDS", 3600)
+    for gpu in ("5.0", "6.0", "7.0", "8.0", "9.0"):
+        site.report(gpus=(gpu,))
+    assert len(site.drain()) == 2
+
+
+def test_an_environment_that_is_upgraded_under_a_running_worker_is_served(site):
+    running, upgraded = site.worker(), ENVIRONMENT._replace(torch="2.6.0+cu124")
+    assert list(running.drain()) == []
+    site.installation = site.installation._replace(environment=upgraded)
+    report = site.report(environment=upgraded)
+    assert len(list(running.drain())) == 1 and progress_of(site.cache, report).artifacts
+
+
+def test_a_revoked_op_is_built_again_only_after_a_new_miss(site):
+    site.report(last=time.time() - 5)
+    site.drain()
+    Publisher(site.cache).revoke(next(site.cache.records()))
+    assert site.drain() == []
+    site.report()
+    site.broken.add("fused_adam")
+    assert len(site.drain()) == 1
+
+
+def test_several_workers_build_one_binary_once(site):
+    for cpu in ("x86-64-v2", "x86-64-v3", "x86-64-v4"):  # The op has no CPU level, so one binary serves all.
+        site.report(cpu=cpu)
+    site.report("cpu_adam")
+    with ThreadPoolExecutor(4) as workers:
+        list(workers.map(lambda _: site.drain(), range(4)))
+    assert sorted(ops_of(site.builds)) == ["cpu_adam", "fused_adam"]
+
+
+def test_a_killed_worker_blocks_nothing(site):
+    report, killed = site.report(), Claimant("a killed worker", "", 0)
+    Claims(site.cache.storage, f"{report.op}-{report.stack}").take(1, killed, 0.1)
+    attempts_at(site.cache.storage, report).take(1, killed, 0.1)
+    assert [result.error for result in site.drain()] == [""]
+
+
+def test_a_failed_build_rests_and_is_then_tried_again(site, monkeypatch):
+    report = site.report()
+    site.broken.add("fused_adam")
+    [result] = site.drain()
+    failure = progress_of(site.cache, report).failure
+    assert "op.cpp:1: error: no" in failure.error == result.error and failure.log == str(site.folder / "build.log")
+    site.broken.clear()
+    assert site.drain() == []
+    monkeypatch.setattr(progress, "_FIRST_PAUSE_SECONDS", 0)
+    assert [result.error for result in site.drain()] == [""]
+
+
+@pytest.mark.parametrize(
+    ("states", "pause"),
+    [
+        ([], 0),
+        ([FAILED], 60),
+        ([FAILED] * 3, 240),
+        ([FAILED] * 50, 61440),
+        ([FAILED, FAILED, DONE, FAILED], 60),
+        ([BUILDING] * 2, 0),
+        ([BUILDING] * 4, 120),
+    ],
+)
+def test_the_pause_doubles_with_each_failure_and_with_repeated_deaths(states, pause):
+    assert next_attempt([Claim(state) for state in states]) == pause
+
+
+def test_the_cluster_gets_different_ops_in_one_array(site, monkeypatch):
+    arrays = []
+    monkeypatch.setattr(
+        worker, "run_jobs", lambda jobs, *more, **flags: arrays.append(jobs) or site.run_jobs(jobs, *more, **flags)
+    )
+    site.report(times=3), site.report("cpu_adam", times=2), site.report(gpus=("9.0",))
+    site.drain(tools=Tools(sbatch={}))
+    assert [ops_of(job.request for job in jobs) for jobs in arrays] == [["fused_adam,cpu_adam"], ["fused_adam"]]
+
+
+def test_a_waiting_rank_gets_the_op_from_a_worker_upstream(site, capsys):
+    with ThreadPoolExecutor() as pool:
+        open_inbox(site.cache.storage).prepare()
+        rank = pool.submit(site.wait, cache=site.folder / "mine", upstream=site.cache)
+        site.until_reported()
+        site.drain(only_missed=True)
+        assert rank.result().artifact.op == "fused_adam"
+    assert "Waiting for a worker, for at most 1800 s." in capsys.readouterr().err
+
+
+def test_a_rank_stops_waiting_when_the_build_fails_and_a_later_one_at_once(site):
+    site.broken.add("fused_adam")
+    with ThreadPoolExecutor() as pool:
+        rank = pool.submit(site.wait)
+        site.until_reported()
+        site.drain(only_missed=True)
+        for result in (rank.result, site.wait):
+            with pytest.raises(BuildError, match=r"(?s)op.cpp:1: error: no.*build\.log"):
+                result()
+
+
+@pytest.mark.parametrize(
+    ("flags", "why"),
+    [
+        ({"report_misses": False}, "report_misses is off"),
+        ({"build_wait": 0.01}, "within 0.01 s"),
+        ({}, "No worker for this environment has answered"),
+    ],
+)
+def test_a_rank_that_no_worker_serves_gets_the_miss_and_why(site, monkeypatch, flags, why):
+    monkeypatch.setattr("dsprebuild.resolver.waiting.TIMEOUTS_OF_SILENCE", 0.005 if not flags else 3)
+    with pytest.raises(MissError, match=rf"(?s)dsprebuild build .*{why}"):
+        site.wait(**flags)
+
+
+def test_a_busy_worker_tells_the_ranks_whose_turn_has_not_come(site):
+    site.gate.clear()
+    site.report("cpu_adam")
+    with ThreadPoolExecutor() as pool:
+        draining = pool.submit(site.drain)
+        while not site.builds:
+            time.sleep(0.01)
+        report, times = site.report(), set()
+        while len(times - {None}) < 2:
+            times.add(progress.last_queued(site.cache.storage, report))
+        site.gate.set()
+        assert len(draining.result()) == 2
+
+
+def test_environments_must_be_named_and_share_a_cache(site, monkeypatch):
+    assert "Name one with --python or --fleet" in dsprebuild("worker", "--once", status=2).stderr
+    caches = iter(["/one", "/other"])
+    monkeypatch.setattr(environments, "load_settings", lambda *_, **__: settings(cache=next(caches)))
+    monkeypatch.setattr(environments, "find_installation", lambda python, _: site.installation._replace(python=python))
+    with pytest.raises(UsageError, match="different caches: /one, /other"):
+        Environments.given(["a", "b"], [], None)
