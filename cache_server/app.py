@@ -2,7 +2,9 @@
 
 import asyncio
 import errno
+import json
 import logging
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -16,8 +18,11 @@ from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from dsprebuild.cache import layout
+from dsprebuild.cache.misses.inbox import ROUTE
+from dsprebuild.cache.misses.progress import Progress
 from dsprebuild.cache.reader import Cache
-from dsprebuild.errors import DiskError, DsprebuildError, UnreachableError
+from dsprebuild.errors import DiskError, DsprebuildError, MissError, UnreachableError
+from dsprebuild.model import document
 
 from . import simple
 from .access import Access
@@ -27,11 +32,18 @@ from .downloads import Downloads, body_response
 from .home import Query, home_page, read_coverage
 from .intake import Intake
 from .metrics import Metrics
+from .mirror import Mirror
 from .paths import Kind, kind_of
+from .reports import Reports
+from .requirements import Release, requirements_text, wheels_of
 from .scratch import draft_folder
 from .uploads import Upload
+from .upstream import Upstream
 
 log = logging.getLogger(__package__)
+
+_NO_STORE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+_MISSES_SECONDS = 5
 
 
 class Site(NamedTuple):
@@ -42,6 +54,9 @@ class Site(NamedTuple):
     trusted_keys: list[bytes]
     wheel_limit: int
     public_url: str | None
+    upstream: Sequence[Cache] = ()
+    refresh: float = 10  # the seconds for which a mirror believes an upstream index
+    takes_reports: bool = True
 
 
 def make_app(site: Site, scratch: Path) -> Starlette:
@@ -53,6 +68,9 @@ def make_app(site: Site, scratch: Path) -> Starlette:
         Route("/simple", handlers.add_slash),
         Route("/healthz", handlers.health),
         Route("/metrics", handlers.metrics),
+        Route(f"/{ROUTE}", handlers.misses),
+        Route(f"/{ROUTE}", handlers.report, methods=["POST"]),
+        Route("/pins/{environment}/{name}.txt", handlers.requirements),
         Route("/", handlers.home),
         Route("/{path:path}", handlers.download),
         Route("/{path:path}", handlers.upload, methods=["PUT"]),
@@ -73,30 +91,62 @@ class _Handlers:
         self._site = site
         self._scratch = scratch
         self._metrics = Metrics()
-        self._downloads = Downloads(site.cache.storage, scratch)
+        own = site.cache.storage
+        self._upstream = [Upstream(each.storage, own, scratch, site.refresh) for each in site.upstream]
+        mirror = Mirror(own, self._upstream) if site.upstream else None
+        served, shown = Cache(mirror or own), Cache(Mirror(own, self._upstream, is_for_display=True) if mirror else own)
+        self._downloads = Downloads(own, scratch, mirror)
+        self._reports = Reports(site.cache, shown, site.upstream, site.trusted_keys, self._metrics.missed_ops)
+        self._shown: list[Progress] = []
         self._intake = Intake(site.cache, site.trusted_keys)
         self._publishing = ThreadPoolExecutor(8)  # Publishers get their own threads, so they can't hold up readers.
-        self._folders = Batched(site.cache.storage.folders)
-        self._coverage = Batched(partial(read_coverage, site.cache, site.trusted_keys))
+        self._folders = Batched(served.storage.folders)
+        self._coverage = Batched(partial(read_coverage, shown, site.trusted_keys))
+        self._wheels = Batched(partial(wheels_of, served, site.trusted_keys))
         self._probe = Batched(Cache.exists)
         self._has_existed = site.cache.exists()
 
     async def home(self, request: Request) -> Response:
         self._site.access.require_reader(request)
-        url = self._site.public_url or str(request.base_url).rstrip("/")
-        coverage = await self._coverage(Query.parse(request.url.query))
-        return await asyncio.to_thread(home_page, coverage, url, self._site.access)
+        coverage, misses = await asyncio.gather(self._coverage(Query.parse(request.url.query)), self._progress())
+        is_cut_off = any(upstream.is_down for upstream in self._upstream)
+        return await asyncio.to_thread(home_page, coverage, misses, self._url(request), self._site.access, is_cut_off)
+
+    async def requirements(self, request: Request) -> Response:
+        self._site.access.require_reader(request)
+        release = Release(**request.path_params)
+        try:
+            wheels = kind_of(layout.ops_index(release.environment)) and await self._wheels(release)
+        except MissError:
+            raise HTTPException(
+                404, "The cache lacks dsprebuild's own wheel. Any `dsprebuild build` adds it."
+            ) from None
+        if not wheels:
+            return _not_found()
+        return PlainTextResponse(requirements_text(wheels, self._url(request)), headers=_NO_STORE)
+
+    async def misses(self, request: Request) -> Response:
+        self._site.access.require_reader(request)
+        reports = [json.loads(report.dump()) for report in await self._reports.all()]
+        return Response(document.dump(misses=reports), 200, _NO_STORE, "application/json")
+
+    async def report(self, request: Request) -> Response:
+        self._site.access.require_reader(request)
+        if not self._site.takes_reports:
+            raise HTTPException(405, "This server takes no reports: report_misses is off.", {"Allow": "GET, HEAD"})
+        await self._reports.take(request)
+        return PlainTextResponse("reported\n")
 
     async def health(self, request: Request) -> Response:
         if await self._probe(self._site.cache):
             self._has_existed = True
         elif self._has_existed:
             raise UnreachableError(f"The cache at {self._site.cache} is gone.", fix="Check that its disk is mounted.")
-        return PlainTextResponse("ok\n", headers={"Cache-Control": "no-store"})
+        return PlainTextResponse("ok\n", headers=_NO_STORE)
 
     async def metrics(self, request: Request) -> Response:
         self._site.access.require_reader(request)
-        return self._metrics.response()
+        return self._metrics.response(await self._progress(), self._url(request))
 
     async def add_slash(self, request: Request) -> Response:
         """Redirect to a relative address, which stays right behind a reverse proxy."""
@@ -160,6 +210,17 @@ class _Handlers:
             return PlainTextResponse("The server's disk or storage is full. Its log says which.\n", 507)
         return PlainTextResponse("The storage behind this server failed. The server's log has the cause.\n", 503)
 
+    async def _progress(self) -> list[Progress]:
+        """The page and the metrics are wanted most when the storage is in trouble, so the last answer will do."""
+        try:
+            self._shown = await asyncio.wait_for(self._reports.progress(), _MISSES_SECONDS)
+        except (asyncio.TimeoutError, DsprebuildError) as error:
+            log.warning("Cannot read the misses: %s", str(error) or "the storage is slow")
+        return self._shown
+
+    def _url(self, request: Request) -> str:
+        return self._site.public_url or str(request.base_url).rstrip("/")
+
     def _counted(self, kind: Kind, response: Response | None) -> Response:
         (self._metrics.hits if response else self._metrics.misses)[kind].inc()
         return response or _not_found()
@@ -167,4 +228,4 @@ class _Handlers:
 
 def _not_found() -> Response:
     """No proxy may remember this answer, since the file can be published a moment later."""
-    return PlainTextResponse("Not in this cache.\n", 404, {"Cache-Control": "no-store"})
+    return PlainTextResponse("Not in this cache.\n", 404, _NO_STORE)

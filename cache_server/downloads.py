@@ -1,16 +1,20 @@
 """Answer a GET of one of the cache's files."""
 
+import asyncio
 import hashlib
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from starlette.requests import Request
 from starlette.responses import Response
 
+from dsprebuild.cache.maintenance import use
 from dsprebuild.cache.storage.base import Storage
 
 from .batching import Batched
 from .confined import ConfinedDirectory
+from .mirror import Mirror
 from .paths import Kind
 from .sending import FrugalFileResponse
 from .wheels import Spool, digest_in
@@ -30,9 +34,11 @@ class Body(NamedTuple):
 
 
 class Downloads:
-    def __init__(self, storage: Storage, scratch: Path) -> None:
-        self._storage = storage
-        self._wheel = Batched(storage.find if isinstance(storage, ConfinedDirectory) else Spool(storage, scratch).find)
+    def __init__(self, storage: Storage, scratch: Path, mirror: Mirror | None = None) -> None:
+        self._storage = mirror or storage
+        find = storage.find if isinstance(storage, ConfinedDirectory) else Spool(storage, scratch).find
+        self._wheel = Batched(partial(mirror.find_wheel, find) if mirror else find)
+        self._use = use.Downloads(storage)
         self.document = Batched(self._read)
 
     async def respond(self, request: Request, path: str, kind: Kind) -> Response | None:
@@ -42,6 +48,8 @@ class Downloads:
             return body and body_response(request, body, kind, _MEDIA_TYPES.get(kind, "application/json"))
         if not (file := await self._wheel(path)):
             return None
+        if self._use.is_due(path):
+            await asyncio.to_thread(self._use.note, path)
         headers = _headers(Kind.WHEEL, f'"{digest_in(path)}"')
         whole = FrugalFileResponse(file.path, 200, headers, "application/octet-stream", stat_result=file.stat)
         return _unchanged(request, headers) or whole

@@ -1,56 +1,62 @@
-"""Make the home page, which shows what the cache covers and the command that installs it."""
+"""Make the home page, which shows what the cache covers, how to install it, and what nodes have missed."""
 
 import re
 import secrets
 import shlex
+import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 from urllib.parse import parse_qsl, urlencode
 
 import jinja2
 from starlette.responses import HTMLResponse
 
-from dsprebuild.cache.pins import hook_pin, install_command, op_pins
+from dsprebuild.cache.misses.progress import Progress
+from dsprebuild.cache.misses.report import describe_package
 from dsprebuild.cache.reader import Cache
-from dsprebuild.errors import CorruptError, MissError, NewerFormatError
+from dsprebuild.errors import CorruptError, NewerFormatError
 from dsprebuild.model.manifest import Environment
 from dsprebuild.model.trust import distrust
 from dsprebuild.model.wheel import Record
 from dsprebuild.model.words import Version, count, parse_version
 
 from .access import Access
+from .requirements import Release
 
 PAGE_SIZE = 6  # environments
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("dsprebuild_server"), autoescape=True, undefined=jinja2.StrictUndefined
 )
-_TEMPLATES.globals.update(count=count, shell=lambda *words: shlex.join(words))
 
 
 class Row(NamedTuple):
     """A row holds the artifacts of one op that differ only in their hardware."""
 
     op: str
-    deepspeed: str
     proof: str
     signers: tuple[str, ...]
     hardware: list[str]
 
     @property
     def text(self) -> str:
-        return " ".join(
-            [self.op, *self.hardware, "DeepSpeed", self.deepspeed, self.proof, *(self.signers or ["unsigned"])]
-        )
+        return " ".join([self.op, *self.hardware, self.proof, *(self.signers or ["unsigned"])])
 
 
 class Section(NamedTuple):
+    """A section shows one release of a package in one environment."""
+
     environment: Environment
     accelerator: str
+    version: str
     rows: list[Row]
     builds: int
-    pins: list[str]  # none while the cache lacks dsprebuild's own wheel
+    requirements: str  # the path of its file; empty while the cache lacks dsprebuild's own wheel
+
+    @property
+    def package(self) -> str:
+        return describe_package(self.environment.provider, self.version)
 
     @property
     def details(self) -> str:
@@ -65,7 +71,7 @@ class Section(NamedTuple):
 
     def matches(self, words: list[str]) -> bool:
         """The page's script filters by the same rule, on the text that the page shows."""
-        texts = (f"{self.environment} {self.details} {row.text}".lower() for row in self.rows)
+        texts = (f"{self.package} {self.environment} {self.details} {row.text}".lower() for row in self.rows)
         return any(all(word in text for word in words) for text in texts)
 
 
@@ -107,9 +113,7 @@ class Coverage(NamedTuple):
 
 def read_coverage(cache: Cache, trusted_keys: Collection[bytes], query: Query) -> Coverage:
     sections: list[Section] = []
-    unreadable, words, hook = [], query.words.lower().split(), []
-    with suppress(MissError):
-        hook = [hook_pin(cache)]
+    unreadable, words, has_hook = [], query.words.lower().split(), bool(cache.hook_wheels())
 
     @contextmanager
     def reading(what: str) -> Iterator[None]:
@@ -125,28 +129,44 @@ def read_coverage(cache: Cache, trusted_keys: Collection[bytes], query: Query) -
             for op in cache.ops(environment):
                 with reading(f"{op} in {environment}"):
                     records += cache.index(environment, op).records
-        by_accelerator = defaultdict(list)
+        groups = defaultdict(list)
         for record in records:
             if not distrust(record.artifact, trusted_keys):
-                by_accelerator[record.artifact.manifest.identity.accelerator].append(record)
-        for accelerator, group in by_accelerator.items():
-            pins = hook and [*hook, *op_pins(group)]
-            sections.append(Section(group[0].artifact.environment, accelerator, _rows(group), len(group), pins))
+                groups[Release.of(record)].append(record)
+        found = [_section(group, release.path * has_hook) for release, group in groups.items()]
+        sections += sorted(found, key=lambda each: (parse_version(each.version), each.accelerator), reverse=True)
     sections = [section for section in sections if section.matches(words)]
     return Coverage(sections, unreadable, len(environments), query)
 
 
-def home_page(coverage: Coverage, url: str, access: Access) -> HTMLResponse:
+def home_page(
+    coverage: Coverage, misses: Sequence[Progress], url: str, access: Access, is_cut_off: bool
+) -> HTMLResponse:
     nonce = secrets.token_urlsafe(16)
     page = _TEMPLATES.get_template("home.html").render(
         coverage=coverage,
         url=url,
-        install_line=lambda section: install_command(f"{url}/simple", section.pins),
+        open_misses=[each for each in misses if not each.artifacts],
+        built_misses=[each for each in misses if each.artifacts],
         access=access,
+        is_cut_off=is_cut_off,
         nonce=nonce,
+        count=count,
+        shell=lambda *words: shlex.join(words),
+        relative=_relative,
     )
     policy = f"default-src 'none'; img-src data:; style-src 'nonce-{nonce}'; script-src 'nonce-{nonce}'"
     return HTMLResponse(page, headers={"Content-Security-Policy": policy, "Cache-Control": "no-store"})
+
+
+def _relative(moment: float) -> str:
+    """Return words such as "5 minutes ago" or "in 2 hours"."""
+    seconds = moment - time.time()
+    for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        if abs(seconds) >= length:
+            span = count(int(abs(seconds) / length), unit)
+            return f"{span} ago" if seconds < 0 else f"in {span}"
+    return "just now" if seconds < 2 else "within a minute"
 
 
 def _rank(key: str, words: list[str]) -> tuple[int, Version, str]:
@@ -155,10 +175,15 @@ def _rank(key: str, words: list[str]) -> tuple[int, Version, str]:
     return named, parse_version(key.partition("-torch")[2]), key
 
 
+def _section(records: list[Record], requirements: str) -> Section:
+    identity, version = records[0].artifact.manifest.identity, records[0].artifact.manifest.provenance.deepspeed
+    return Section(identity.environment, identity.accelerator, version, _rows(records), len(records), requirements)
+
+
 def _rows(records: list[Record]) -> list[Row]:
     groups = defaultdict(set)
     for artifact, *_ in records:
         needs, provenance = artifact.manifest.requirements, artifact.manifest.provenance
-        shared = artifact.op, provenance.deepspeed, provenance.proof, tuple(sorted(artifact.signatures))
+        shared = artifact.op, provenance.proof, tuple(sorted(artifact.signatures))
         groups[shared].add((needs.gpu_code, needs.cpu_level or 0, needs.hardware))
     return [Row(*shared, [name for *_, name in sorted(hardware)]) for shared, hardware in sorted(groups.items())]

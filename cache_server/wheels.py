@@ -28,6 +28,15 @@ def digest_in(path: str) -> str:
     return path.split("/")[-2]
 
 
+def fetch_checked(storage: Storage, path: str, file: Path) -> bool:
+    """Save a wheel, and return False if it is absent. A damaged copy would outlive the repair of its origin."""
+    if not storage.save(path, file, MAX_ARTIFACT_BYTES):
+        return False
+    if not content_of(file).sha256.startswith(digest_in(path)):
+        raise CorruptError(f"{storage.describe(path)} was altered.", fix="Run `dsprebuild verify`.")
+    return True
+
+
 class Spool:
     """The spool keeps copies of a bucket's wheels. Those never change, so a copy is dropped only to make room."""
 
@@ -43,11 +52,8 @@ class Spool:
         if found := self._use(file):
             return found
         with draft_folder(self._folder) as drafts:
-            if not self._storage.save(path, draft := Path(drafts, file.name), MAX_ARTIFACT_BYTES):
+            if not fetch_checked(self._storage, path, draft := Path(drafts, file.name)):
                 return None
-            # A damaged copy would outlive the bucket's repair.
-            if not content_of(draft).sha256.startswith(digest_in(path)):
-                raise CorruptError(f"{self._storage.describe(path)} was altered.", fix="Run `dsprebuild verify`.")
             draft.replace(file)
         found = self._use(file)
         self._make_room()

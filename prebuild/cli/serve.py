@@ -24,6 +24,20 @@ _MB = 10**6
 
 @click.command(context_settings={"show_default": True})
 @click.option("--cache", metavar="LOCATION", help="The directory or s3:// bucket to serve.")
+@click.option(
+    "--upstream",
+    metavar="LOCATION",
+    type=options.LOCATION,
+    multiple=True,
+    help="Serve this cache too, and keep a copy of what is asked for. May be repeated.",
+)
+@click.option(
+    "--refresh",
+    type=click.FloatRange(0, 86400),
+    metavar="SECONDS",
+    default=10,
+    help="How long to go by an upstream index before asking again.",
+)
 @click.option("--host", metavar="ADDRESS", default="127.0.0.1", help="0.0.0.0 lets other machines in.")
 @click.option("--port", type=click.IntRange(0, 65535), metavar="PORT", default=8470, help="0 takes a free one.")
 @click.option("--tls-cert", type=_FILE, help="Serve HTTPS with this PEM certificate chain.")
@@ -44,6 +58,8 @@ _MB = 10**6
 )
 @click.option("--public-url", metavar="URL", help="The address that the home page gives, behind a reverse proxy.")
 def serve(
+    upstream: tuple[str, ...],
+    refresh: float,
     host: str,
     port: int,
     tls_cert: Path | None,
@@ -61,8 +77,10 @@ def serve(
     \b
     Examples:
       dsprebuild serve --cache /srv/ops
+      dsprebuild serve --cache /srv/mirror --upstream https://ops.example.org
       dsprebuild serve --cache s3://bucket/ops --host 0.0.0.0 --tls-cert cert.pem --tls-key key.pem
     """
+    from ..cache.chain import open_upstream
     from ..cache.reader import Cache
     from ..settings.keys import read_trusted_keys
 
@@ -74,7 +92,10 @@ def serve(
 
     if public_url and not re.fullmatch(r"https?://[^\s@?#/]+(/[^\s@?#]*)?", public_url):
         raise UsageError("--public-url must look like https://ops.example.org/PATH, with no password or query.")
-    settings = options.settings_of(None, **flags)
+    # Only the flag counts, since a file that this machine shares with the nodes may name this very server.
+    settings = options.settings_of(None, upstream=list(upstream), **flags)
+    if settings.cache in settings.upstream:
+        raise UsageError("--upstream names the cache that is served.", fix="Give --cache a folder for the copies.")
     if settings.token_home is not None:  # Nodes read that file too.
         say(f"The token in {settings.origins['token']} is for clients. Only DSPREBUILD_TOKEN lets anyone publish here.")
         settings = settings._replace(token=None)
@@ -84,6 +105,9 @@ def serve(
         read_trusted_keys(settings.trusted_keys),
         max_upload * _MB,
         public_url and public_url.rstrip("/"),
+        [open_upstream(settings, location) for location in dict.fromkeys(settings.upstream)],
+        refresh,
+        settings.report_misses,
     )
     listener = plan_listener(host, port, tls_cert, tls_key)
     require_servable(site.cache)
@@ -96,7 +120,9 @@ def _announce(site: Site, listener: Listener) -> None:
     readers = "needs a token" if site.access.is_private else "is open to all who can connect"
     publishers = "needs the token" if site.access.takes_uploads else "is off, since DSPREBUILD_TOKEN is not set"
     say(f"Serving {site.cache}. Reading {readers}. Publishing {publishers}.")
-    if not site.cache.exists():
+    if site.upstream:
+        say(f"Mirroring {', '.join(map(str, site.upstream))}.")
+    elif not site.cache.exists():
         say("Nothing is published there yet.")
     if not listener.certificate and not is_loopback(listener.address):
         say("Warning: this is plain HTTP, so tokens travel unencrypted and nodes need trusted_keys. See --tls-cert.")

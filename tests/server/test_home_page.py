@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+import sys
 from urllib.parse import urlencode
 
 import pytest
@@ -9,10 +10,15 @@ import requests
 from playwright.sync_api import expect, sync_playwright
 
 from dsprebuild.cache import layout
+from dsprebuild.cache.misses.inbox import open_inbox
 from dsprebuild.cache.publisher import Publisher
+from dsprebuild.model.manifest import Artifact
 from dsprebuild.model.trust import public_key_of
 from dsprebuild_server.home import PAGE_SIZE, Query, read_coverage
-from support.artifacts import ENVIRONMENT, open_cache, publish
+from dsprebuild_server.requirements import Release, wheels_of
+from support.artifacts import ENVIRONMENT, make_artifact, make_wheel, open_cache, publish
+from support.misses import fail, make_report
+from support.processes import run
 from support.pure import needs
 from support.server import serving
 
@@ -42,6 +48,10 @@ def page(browser):
     assert not complaints
 
 
+def projects_at(url):
+    return {line.partition("@")[0] for line in requests.get(url).text.splitlines()}
+
+
 def test_coverage_filter_and_install_line(site, page, tmp_path, hook_wheel):
     cache, cpu_only = site.cache, ENVIRONMENT._replace(torch="2.13.0+cpu", cuda="")
     kept = [publish(cache, tmp_path, arch=arch) for arch in ("10.0", "8.0")]
@@ -57,9 +67,9 @@ def test_coverage_filter_and_install_line(site, page, tmp_path, hook_wheel):
 
     section.get_by_role("button").click()
     page.get_by_text("Copied").wait_for()
-    pins = ["dsprebuild==0.1.0+h0123", *sorted(record.wheel.pin for record in kept)]
     copied = shlex.split(page.evaluate("navigator.clipboard.readText()"))
-    assert copied == ["pip", "install", "--extra-index-url", f"{site.url}/simple", *pins]
+    assert copied == ["pip", "install", "-r", f"{site.url}/pins/{ENVIRONMENT.key}/cuda-0.15.4.txt"]
+    assert projects_at(copied[-1]) == {"dsprebuild", *(record.wheel.project for record in kept)}
 
     page.get_by_label("Filter").fill("CU124 gpu")
     expect(page.locator("tbody th:visible")).to_have_text(["fused_adam"])
@@ -111,9 +121,9 @@ def test_behind_a_proxy_with_a_damaged_index(tmp_path, hook_wheel):
         assert "No install line yet" in requests.get(url).text
         Publisher(cache).publish_hook(hook_wheel)
         text = requests.get(url).text
-    assert "--extra-index-url https://ops.example.org/team/simple dsprebuild==" in text
+    assert f"pip install -r https://ops.example.org/team/pins/{ENVIRONMENT.key}/cuda-0.15.4.txt" in text
     assert "cannot be read: cpu_adam in" in text
-    assert "dsprebuild-fused-adam" in text
+    assert ">fused_adam<" in text
 
 
 def test_only_trusted_builds_are_offered_and_a_damaged_environment_is_named(tmp_path, hook_wheel):
@@ -125,4 +135,61 @@ def test_only_trusted_builds_are_offered_and_a_damaged_environment_is_named(tmp_
     cache.storage.write(layout.ops_index(other.key), b"{")
     for key, record in zip(keys, records, strict=True):
         [section], unreadable, *_ = read_coverage(cache, [public_key_of(key)], Query())
-        assert (section.pins[1:], unreadable) == ([record.wheel.pin], [other.key])
+        assert (section.builds, unreadable) == (1, [other.key])
+        assert wheels_of(cache, [public_key_of(key)], Release.of(record))[1:] == [record.wheel]
+
+
+def test_each_release_has_a_line_that_pip_installs(page, tmp_path, hook_wheel):
+    cache = open_cache(tmp_path / "cache")
+    Publisher(cache).publish_hook(hook_wheel)
+    environment = ENVIRONMENT._replace(python=f"cp3{sys.version_info.minor}")
+
+    def publish_for(release, op, **inputs):
+        manifest = make_artifact(op, environment=environment, deepspeed=release).manifest
+        artifact = Artifact.of(manifest._replace(identity=manifest.identity._replace(inputs=inputs)))
+        record, file = make_wheel(tmp_path, artifact)
+        Publisher(cache).publish(record, file)
+        return record.wheel.project
+
+    old = {publish_for("0.19.9", op, builder="old") for op in ("cpu_adam", "fused_adam")}
+    unchanged, new = publish_for("0.20.2", "async_io", builder="new"), publish_for("0.20.3", "cpu_adam", builder="new")
+    with serving(tmp_path / "cache") as url:
+        page.goto(url)
+        titles = [f"DeepSpeed {release} with torch" for release in ("0.20.3", "0.20.2", "0.19.9")]
+        expect(page.locator(".environment h2")).to_contain_text(titles)
+        newest, _, oldest = (line.split()[-1] for line in page.get_by_label("Install line").all_inner_texts())
+        assert projects_at(oldest) == {"dsprebuild", *old}
+        run(sys.executable, "-m", "pip", "install", "--no-index", "--target", tmp_path / "target", "-r", newest)
+        assert requests.get(newest.replace("0.20.3", "0.1")).status_code == 404
+    installed = {each.name.partition("-")[0].replace("_", "-") for each in (tmp_path / "target").glob("*.dist-info")}
+    assert installed == {"dsprebuild", new, unchanged}
+
+
+@pytest.mark.parametrize("width", [1280, 380])
+def test_misses_show_with_their_state_and_their_markup_as_text(page, tmp_path, width):
+    cache = open_cache(tmp_path / "cache")
+    publish(cache, tmp_path, "cpu_adam")
+    marked = dict.fromkeys(["version", "cpu", "reason", "host"], MARKUP)
+    reports = [
+        make_report("fused_adam", times=40),
+        make_report("cpu_adam", times=30),
+        make_report("quantizer", times=20),
+    ]
+    reports.append(make_report("marked", environment=ENVIRONMENT._replace(torch=MARKUP), gpus=("<b>x</b>",), **marked))
+    for report in reports:
+        open_inbox(cache.storage).add(report)
+    fail(cache, reports[2], f"op.cpp:1: error: {MARKUP}", log=f"/logs/{MARKUP}")
+    page.set_viewport_size({"width": width, "height": 800})
+    with serving(tmp_path / "cache") as url:
+        page.goto(url)
+    expect(page.get_by_text("3 ops that nodes missed are not built yet.")).to_be_visible()
+    expect(page.locator(".state")).to_have_text(["missing", "failed", "missing", "built"])
+    for summary in page.locator(".miss > summary:visible").all():
+        summary.click()
+    wanted, failed, hostile, _ = page.locator(".miss").all()
+    expect(wanted).to_contain_text("40 reports, ")
+    expect(wanted.locator("pre")).to_contain_text("dsprebuild build --ops fused_adam --arch '8.0' --cpu x86-64-v3")
+    assert (failed.inner_text().count(MARKUP), hostile.inner_text().count(MARKUP)) == (2, 5)
+    expect(hostile).to_contain_text("No build can cure this.")
+    assert page.locator("#misses").locator("img, script, b").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -1,0 +1,114 @@
+"""Show the server's own cache and its upstream ones as a single cache."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import BinaryIO, NoReturn
+
+from dsprebuild.cache import layout
+from dsprebuild.cache.chain import INCOMPLETE
+from dsprebuild.cache.index import html_page, id_of_entry
+from dsprebuild.cache.storage.base import Entry, Payload, Storage
+from dsprebuild.errors import DsprebuildError
+from dsprebuild.model import document
+
+from .paths import Kind, kind_of
+from .upstream import Upstream
+from .wheels import LocalFile
+
+_OUTAGE = "The mirror cannot reach a cache upstream of it."  # Which one is for the server's log.
+
+
+class Mirror(Storage):
+    """This storage is only read. Indexes and pages are merged, and of any other file the first copy counts."""
+
+    def __init__(self, own: Storage, upstream: Sequence[Upstream], *, is_for_display: bool = False) -> None:
+        """For display, a file that is out of reach is left out. To a client that would be a lie."""
+        super().__init__(own.location, own.timeout)
+        self.url = own.location
+        self._own = own
+        self._upstream = upstream
+        self._is_for_display = is_for_display
+
+    def download(self, path: str, sink: BinaryIO, limit: int) -> bool:
+        if (data := self._document(path)) is not None:
+            self._receive(path, [data], sink, limit, float("inf"))
+        return data is not None
+
+    def find_wheel(self, find: Callable[[str], LocalFile | None], path: str) -> LocalFile | None:
+        """`find` looks in the server's own storage."""
+        for folder in ["", *(upstream.folder for upstream in self._upstream)]:
+            if file := find(folder + path):
+                return file
+        faults = []
+        for upstream in self._upstream:
+            try:
+                if upstream.fetch_wheel(path):
+                    return find(upstream.folder + path)
+            except DsprebuildError as error:
+                faults.append(error)
+        if faults:
+            raise faults[0].with_traceback(None)
+        return None
+
+    def folders(self, folder: str) -> list[str]:
+        """A server lists no folders, so of upstream's there are only those that have been copied."""
+        tops = ["", *(upstream.folder for upstream in self._upstream)]
+        return sorted({name for top in tops for name in self._own.folders(top + folder)})
+
+    def _document(self, path: str) -> bytes | None:
+        kind, own = kind_of(path), self._own.read(path)
+        if own is not None and kind not in (Kind.INDEX, Kind.PAGE):
+            return own
+        answers = [upstream.document(path) for upstream in self._upstream]
+        copies = [data for data in (own, *(answer.data for answer in answers)) if data is not None]
+        fault = next((answer.fault for answer in answers if answer.fault), None)
+        if not copies:
+            # Ranks can agree on a build here without upstream.
+            if fault and kind is not Kind.BUILD and not self._is_for_display:
+                raise fault.with_traceback(None)
+            return None
+        is_incomplete = bool(fault and layout.place_of_index(path))
+        if kind is Kind.INDEX and (len(copies) > 1 or is_incomplete):
+            return _merged_index(copies, self.describe(path), is_incomplete=is_incomplete)
+        return _merged_page(copies) if kind is Kind.PAGE and len(copies) > 1 else copies[0]
+
+    def create(self, path: str, payload: Payload) -> bool:
+        _refuse()
+
+    def write(self, path: str, data: bytes) -> None:
+        _refuse()
+
+    def delete(self, path: str) -> None:
+        _refuse()
+
+    def files(self, folder: str) -> Iterator[Entry]:
+        _refuse()
+
+
+def _refuse() -> NoReturn:
+    raise TypeError("A mirror is only read, by known paths. Use the storage behind it.")
+
+
+def _merged_index(copies: Sequence[bytes], origin: str, *, is_incomplete: bool) -> bytes:
+    """Each index is a few lists, which are joined as they are, so later releases' entries pass through too."""
+    merged: document.Document = {}
+    for copy in copies:
+        with document.reading(copy, origin) as fields:
+            for name, value in fields.items():
+                if isinstance(value, list):
+                    items = {json.dumps(item, sort_keys=True): item for item in (*merged.get(name, ()), *value)}
+                    merged[name] = [items[text] for text in sorted(items)]
+                else:
+                    merged.setdefault(name, value)
+    if "artifacts" in merged:
+        entries = {id_of_entry(entry): entry for entry in merged["artifacts"] if isinstance(entry, dict)}
+        merged["artifacts"] = [entries[name] for name in sorted(entries) if name not in merged.get("revoked", ())]
+    return document.dump(**merged, **({INCOMPLETE: _OUTAGE} if is_incomplete and INCOMPLETE not in merged else {}))
+
+
+def _merged_page(copies: Sequence[bytes]) -> bytes:
+    links = [link for copy in copies for link in re.findall(r"<a .*?</a>", copy.decode(errors="replace"))]
+    return html_page("Links", dict.fromkeys(links))

@@ -1,0 +1,58 @@
+"""Answer `pip install -r URL`, with a file for each release of a package in each environment."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from dsprebuild.cache.pins import url_pin, wheels_to_install
+from dsprebuild.cache.reader import Cache
+from dsprebuild.model.trust import distrust
+from dsprebuild.model.wheel import Record, Wheel
+
+
+class Release(NamedTuple):
+    """A release stands for the ops of one DeepSpeed, on one accelerator, in one environment."""
+
+    environment: str  # the key
+    name: str
+
+    @classmethod
+    def of(cls, record: Record) -> Release:
+        manifest = record.artifact.manifest
+        version = re.sub(r"[^A-Za-z0-9.]+", "_", manifest.provenance.deepspeed)[:60]
+        return cls(record.artifact.environment.key, f"{manifest.identity.accelerator}-{version}")
+
+    @property
+    def path(self) -> str:
+        return f"pins/{self.environment}/{self.name}.txt"
+
+
+def wheels_of(cache: Cache, trusted_keys: Collection[bytes], release: Release) -> list[Wheel]:
+    """Return nothing if the cache has no op for the release."""
+    indexes = [cache.index(release.environment, op) for op in cache.ops(release.environment)]
+    records = [each for index in indexes for each in index.understood if not distrust(each.artifact, trusted_keys)]
+    own = [record for record in records if Release.of(record) == release]
+    return wheels_to_install(cache, [*own, *_inherited(own, records)]) if own else []
+
+
+def requirements_text(wheels: Iterable[Wheel], url: str) -> str:
+    return "".join(f"{url_pin(url, wheel)}\n" for wheel in wheels)
+
+
+def _inherited(own: list[Record], records: list[Record]) -> list[Record]:
+    """Return the other releases' builds that may fit too. `build` makes no new one where an op's files are unchanged.
+
+    The hook compares every file, so a build that turns out not to fit is merely never loaded.
+    """
+    identities = [record.artifact.manifest.identity for record in own]
+    known = {path: digest for identity in identities for path, digest in identity.inputs.items()}
+    covered = {(each.artifact.op, each.artifact.manifest.requirements.hardware) for each in own}
+    return [
+        record
+        for record in records
+        if (identity := record.artifact.manifest.identity).accelerator == identities[0].accelerator
+        and (identity.op, record.artifact.manifest.requirements.hardware) not in covered
+        and all(known.get(path, digest) == digest for path, digest in identity.inputs.items())
+    ]

@@ -1,0 +1,132 @@
+"""`serve --upstream`, in front of a real nginx and of each kind of cache."""
+
+import shutil
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import requests
+
+from dsprebuild.cache import layout
+from dsprebuild.cache.misses.inbox import open_inbox
+from dsprebuild.cache.misses.progress import progress_of
+from dsprebuild.cache.publisher import Publisher
+from dsprebuild.cache.reader import Cache
+from dsprebuild.errors import CorruptError, MissError, UnreachableError
+from dsprebuild.model.selection import OpRequest
+from dsprebuild_server import upstream as copying
+from dsprebuild_server.mirror import Mirror
+from support.artifacts import ENVIRONMENT, open_cache
+from support.misses import fail, make_report
+from support.nginx import HIDE_ABSENCE, nginx
+from support.server import serving
+from support.slurm import until
+
+REQUEST = OpRequest("fused_adam", "cuda")
+INDEX = layout.op_index(ENVIRONMENT.key, "fused_adam")
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr("dsprebuild.cache.storage.base.pause", lambda *_, **__: None)
+
+
+@pytest.fixture
+def site(tmp_path):
+    return open_cache(tmp_path / "site")
+
+
+@pytest.fixture
+def mirror(tmp_path, cache, site, monkeypatch):
+    """What a server with `--refresh 0` shows of `cache` and `site`, without the server."""
+    monkeypatch.setattr(copying, "_PATIENCE_SECONDS", 120)
+    return Cache(Mirror(cache.storage, [copying.Upstream(site.storage, cache.storage, tmp_path / "scratch", 0)]))
+
+
+def test_a_mirror_serves_both_formats_and_passes_misses_on(any_cache, tmp_path, publish, resolver_from):
+    record = publish(any_cache, arch="8.0")
+    helper = publish(any_cache, "triton_helper", environment=ENVIRONMENT._replace(provider="triton"))
+    with serving(tmp_path / "mirror", "--upstream", any_cache) as url:
+        assert resolver_from(url).obtain(REQUEST).artifact == record.artifact
+        assert {each.wheel for each in open_cache(url).records()} == {record.wheel, helper.wheel}
+        open_cache(url).download(helper.wheel, tmp_path / "wheel")
+        assert record.wheel.filename in requests.get(f"{url}/simple/{record.wheel.project}/").text
+        open_inbox(open_cache(url).storage).add(report := make_report("cpu_adam"))
+        until(lambda: open_inbox(any_cache.storage).reports(), "the report to arrive upstream")
+        fail(any_cache, report, "an error")
+        assert progress_of(open_cache(url), report).failure.error == "an error"
+
+
+def test_each_file_is_fetched_once_and_served_on_when_upstream_is_down(tmp_path, site, publish, resolver_from):
+    record, never_asked = publish(site, arch="8.0"), publish(site, "cpu_adam")
+    paths = [INDEX, layout.wheel(record.wheel), layout.ops_index(ENVIRONMENT.key)]
+    with (
+        nginx(tmp_path / "site", tmp_path / "nginx", HIDE_ABSENCE) as origin,
+        serving(tmp_path / "mirror", "--upstream", origin, "--refresh", 3600) as url,
+    ):
+        with ThreadPoolExecutor(20) as nodes:
+            assert set(nodes.map(lambda path: requests.get(f"{url}/{path}").status_code, paths * 40)) == {200}
+        asked = Counter(line.split()[6] for line in (tmp_path / "nginx/access.log").read_text().splitlines())
+        assert list(asked.values()) == [1, 1, 1]
+        assert open_cache(url).index(ENVIRONMENT.key, "quantizer").records == ()
+
+    with serving(tmp_path / "mirror", "--upstream", origin) as url:
+        assert resolver_from(url).obtain(REQUEST).artifact == record.artifact
+        for path in (layout.op_index(ENVIRONMENT.key, "cpu_adam"), layout.wheel(never_asked.wheel)):
+            assert requests.get(f"{url}/{path}").status_code == 503
+        with pytest.raises(UnreachableError, match="The mirror cannot reach"):
+            resolver_from(url).published(OpRequest("fused_adam", "cpu"))
+        assert "upstream of this mirror does not answer" in requests.get(url).text
+        assert requests.get(f"{url}/healthz").status_code == 200
+
+
+@pytest.mark.parametrize("revoker", ["cache", "site"])
+def test_both_caches_are_merged_and_a_revocation_in_either_wins(mirror, cache, site, publish, request, revoker):
+    own, shared, _, theirs = (
+        publish(where, arch=arch) for where, arch in [(cache, "7.0"), (cache, "8.0"), (site, "8.0"), (site, "9.0")]
+    )
+    publish(site, "cpu_adam")
+    assert mirror.ops(ENVIRONMENT.key) == ["cpu_adam", "fused_adam"]
+    assert len(mirror.index(ENVIRONMENT.key, "fused_adam").records) == 3
+    Publisher(request.getfixturevalue(revoker)).revoke(shared)
+    index = mirror.index(ENVIRONMENT.key, "fused_adam")
+    assert (set(index.wheels), index.revoked) == ({own.wheel, theirs.wheel}, {shared.artifact.id})
+
+
+def test_a_damaged_wheel_is_not_kept_and_a_revoked_one_is_dropped(tmp_path, mirror, cache, site, publish):
+    def pull():
+        return mirror.storage.find_wheel(lambda path: cache.storage.read(path), layout.wheel(record.wheel))
+
+    record = publish(site, arch="8.0")
+    good = site.storage.read(layout.wheel(record.wheel))
+    site.storage.write(layout.wheel(record.wheel), b"damaged")
+    with pytest.raises(CorruptError):
+        pull()
+    site.storage.write(layout.wheel(record.wheel), good)
+    assert pull() == good and mirror.index(ENVIRONMENT.key, "fused_adam").records
+    Publisher(site).revoke(record)
+    assert mirror.index(ENVIRONMENT.key, "fused_adam").revoked
+    assert not list((tmp_path / "cache").rglob("*.whl"))
+
+
+@pytest.mark.parametrize("fault", ["unmounted", "garbage", "hangs"])
+def test_a_copy_outlasts_a_fault_upstream(tmp_path, mirror, site, publish, resolver_from, monkeypatch, fault):
+    record, node, released = publish(site, arch="8.0"), resolver_from(tmp_path / "unused"), threading.Event()
+    node.cache = mirror
+    with pytest.raises(MissError):
+        node.published(OpRequest("fused_adam", "cpu"))
+    if fault == "unmounted":
+        shutil.rmtree(tmp_path / "site")
+        (tmp_path / "site").mkdir()
+    elif fault == "garbage":
+        site.storage.write(INDEX, b"<html>Please log in</html>")
+    else:
+        monkeypatch.setattr(copying, "_PATIENCE_SECONDS", 0)
+        monkeypatch.setattr(site.storage, "read", lambda path: released.wait() and None)
+    try:
+        assert node.published(REQUEST) == record
+        with pytest.raises(UnreachableError):
+            node.published(OpRequest("fused_adam", "cpu"))
+    finally:
+        released.set()
