@@ -22,8 +22,8 @@ from support.processes import free_port, run, start
 from support.server import running_server, stop, wait_for_port
 
 _ROUNDS, _SECONDS, _CONNECTIONS = 3, 3, 64
-_NODES = 1000
-_OPS = {"fused_adam": 5_000_000, "cpu_adam": 300_000, "async_io": 300_000}  # the bytes of each binary
+NODES = 1000
+OPS = {"fused_adam": 5_000_000, "cpu_adam": 300_000, "async_io": 300_000}  # the bytes of each binary
 _NGINX = """
 daemon off;
 master_process off;
@@ -43,7 +43,7 @@ http {{
 def measure(scratch: Path) -> list[Row]:
     root, wheels = scratch / "served", scratch / "served-wheels"
     cache = open_cache(root)
-    records = [publish(cache, wheels, op, binary=random.Random(op).randbytes(size)) for op, size in _OPS.items()]
+    records = [publish(cache, wheels, op, binary=random.Random(op).randbytes(size)) for op, size in OPS.items()]
     with _ours(root) as server:
         rows = [_pages(server.url, wheels, records[0]), _files(server.url, scratch, root, records[0])]
     with _ours(root) as server:  # a new one, whose peak memory is this row's alone
@@ -111,23 +111,23 @@ def _cold_start(server, records):
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     started = time.monotonic()
-    failures = asyncio.run(_failures_of_cluster(urlsplit(server.url).port, records))
+    failures = asyncio.run(failures_of_cluster(urlsplit(server.url).port, records))
     seconds = time.monotonic() - started
     status = Path(f"/proc/{server.process.pid}/status").read_text()
     peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6
     return Row(
-        f"{_NODES:,} simulated empty nodes fetching at once",
+        f"{NODES:,} simulated empty nodes fetching at once",
         "",
         "no failure, server under 300 MB",
-        f"{sum(_OPS.values()) / 1e6:.1f} MB each in {seconds:.0f} s",
+        f"{sum(OPS.values()) / 1e6:.1f} MB each in {seconds:.0f} s",
         "",
         f"{failures} failures, {peak:.0f} MB",
         failures == 0 and peak < 300,
     )
 
 
-async def _failures_of_cluster(port, records):
-    outcomes = await asyncio.gather(*(_node(port, records) for _ in range(_NODES)), return_exceptions=True)
+async def failures_of_cluster(port, records):
+    outcomes = await asyncio.gather(*(_node(port, records) for _ in range(NODES)), return_exceptions=True)
     return sum(isinstance(outcome, Exception) for outcome in outcomes)
 
 
