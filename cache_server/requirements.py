@@ -6,8 +6,10 @@ import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from dsprebuild.cache.misses.report import TRITON_HELPER
 from dsprebuild.cache.pins import url_pin, wheels_to_install
 from dsprebuild.cache.reader import Cache
+from dsprebuild.model.manifest import DEEPSPEED
 from dsprebuild.model.trust import distrust
 from dsprebuild.model.wheel import Record, Wheel
 
@@ -31,10 +33,18 @@ class Release(NamedTuple):
 
 def wheels_of(cache: Cache, trusted_keys: Collection[bytes], release: Release) -> list[Wheel]:
     """Return nothing if the cache has no op for the release."""
-    indexes = [cache.index(release.environment, op) for op in cache.ops(release.environment)]
-    records = [each for index in indexes for each in index.understood if not distrust(each.artifact, trusted_keys)]
-    own = [record for record in records if Release.of(record) == release]
-    return wheels_to_install(cache, [*own, *_inherited(own, records)]) if own else []
+
+    def trusted(environment: str, ops: Iterable[str]) -> list[Record]:
+        found = [record for op in ops for record in cache.index(environment, op).understood]
+        return [record for record in found if not distrust(record.artifact, trusted_keys)]
+
+    records = trusted(release.environment, cache.ops(release.environment))
+    if not (own := [record for record in records if Release.of(record) == release]):
+        return []
+    identity, helpers = own[0].artifact.manifest.identity, []
+    if (identity.environment.provider, identity.accelerator) == (DEEPSPEED, "cuda"):  # As in the training set.
+        helpers = trusted(identity.environment._replace(provider="triton").key, [TRITON_HELPER])
+    return wheels_to_install(cache, [*own, *_inherited(own, records), *helpers])
 
 
 def requirements_text(wheels: Iterable[Wheel], url: str) -> str:

@@ -54,6 +54,10 @@ class Chain(Cache):
     def members(self) -> list[Cache]:
         return self._members
 
+    @property
+    def faults(self) -> list[UnreachableError]:
+        return list(self._faults.values())
+
     def close(self) -> None:
         self._faults.clear()
         for member in self._members:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from ..errors import CorruptError, ForbiddenError
+from ..errors import CorruptError, ForbiddenError, UnreachableError
 from ..model import document
 from ..model.document import RUN_VERIFY
 from ..model.wheel import Record, Wheel
@@ -35,6 +35,11 @@ class Cache:
     def members(self) -> list[Cache]:
         """A chain has several."""
         return [self]
+
+    @property
+    def faults(self) -> list[UnreachableError]:
+        """A chain has one for each member that it has gone on without."""
+        return []
 
     def close(self) -> None:
         self.storage.close()

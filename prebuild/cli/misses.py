@@ -63,7 +63,10 @@ def _row(progress: Progress) -> tuple[object, ...]:
 
 def _details(progress: Progress, cache: str) -> list[str]:
     report, failure, command = progress.report, progress.failure, progress.command(cache)
-    lines = [f"{report.op} ({report.hardware}) for {report.software}:", f"  On {report.host}, {report.reason}."]
+    lines = [
+        f"{report.op} ({report.hardware}) for {report.software}:",
+        f'  The node {report.host} says: "{report.reason}"',
+    ]
     if failure:
         lines.append(f"  Its build by {failure.holder} failed. The next is due at {_utc(progress.next_attempt)}.")
         lines += [indent(failure.error, "    "), *[f"  The log is {failure.log}."] * bool(failure.log)]

@@ -23,6 +23,7 @@ class Miss(NamedTuple):
     revoke_first: str = ""  # the id of a revoked build that the cache still counts as built
     program: str = "dsprebuild"  # how to start dsprebuild on that node
     verb: str = "build"  # or "fix", which also installs what it builds
+    upstream: str = ""  # the further caches that were asked
     way_out: str = ""  # how a job can go on without the op
     first: str = ""  # a command that has to run before the build
     command: str = ""  # It takes the place of the build, where an install cures the miss.
@@ -43,7 +44,8 @@ class Miss(NamedTuple):
         if self.is_untrusted:
             error = UntrustedError(f"{self.reason}.", fix=self.fix)
         else:
-            facts = f"  node:  {self.node}\n  cache: {self.cache}\n  why:   {self.reason}"
+            also = self.upstream and f", and upstream {self.upstream}"
+            facts = f"  node:  {self.node}\n  cache: {self.cache}{also}\n  why:   {self.reason}"
             cause = f"No prebuilt {self.op} fits this node.\n{facts}"
             arguments = self.request._replace(ops=OpChoice()).arguments(self.cache)
             error = MissError(

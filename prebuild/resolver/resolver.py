@@ -242,6 +242,7 @@ class Resolver:
         intact = [each.artifact for each in local.artifacts(request.op) if each.is_intact()]
         revoked, builder_python = local.revoked(request.op), self.settings.python_that_builds
         miss = explain_miss(request, self.node, self.cache, index, intact, revoked, builder_python)
+        miss = miss._replace(upstream=", ".join(map(str, self.cache.members[1:])))
         return (miss if self._stores == [] else for_pip_route(miss, request, self)).error()
 
     def _index(self, op: str) -> OpIndex:

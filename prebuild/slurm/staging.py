@@ -51,10 +51,16 @@ def asking_cache(resolver: Resolver, store: Store, *, insist: bool = False) -> I
     note = [] if insist else store.note(topic) or []
     if len(note) == 2 and note[0].isdecimal() and 0 <= time.time() - int(note[0]) < _PAUSE_SECONDS:
         raise UnreachableError(f"Not asking again within {_PAUSE_SECONDS} s. {note[1]}")
+
+    def pause_for(error: UnreachableError) -> None:
+        with suppress(DiskError):
+            store.keep_note(topic, [str(int(time.time())), str(error)])
+
     try:
         resolver.cache.exists()
         yield
     except UnreachableError as error:
-        with suppress(DiskError):
-            store.keep_note(topic, [str(int(time.time())), str(error)])
+        pause_for(error)
         raise
+    if faults := resolver.cache.faults:  # A chain goes on without a member, but has waited for it just as long.
+        pause_for(faults[0])

@@ -11,6 +11,8 @@ from dsprebuild.errors import CorruptError, ForbiddenError, MissError, Unreachab
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.resolver.setup import is_set_up
 from dsprebuild.settings import merge_settings
+from dsprebuild.slurm.staging import asking_cache
+from dsprebuild.store.choice import writable_store
 from support import artifacts
 from support.artifacts import ENVIRONMENT, open_cache
 from support.server import serving
@@ -121,3 +123,19 @@ def test_upstream_alone_sets_an_environment_up_and_a_file_may_list_it(tmp_path):
     settings = merge_settings({"store": str(tmp_path / "store")}, {}, [file])
     assert settings.upstream == (str(tmp_path / "team"), "https://ops.example.org")
     assert is_set_up(settings, [])
+
+
+def test_a_miss_names_every_cache_and_builds_into_the_first(cache, site, publish, resolver_from):
+    publish(site, arch="9.0")
+    with pytest.raises(MissError, match=f"cache: {cache}, and upstream {site}\n") as raised:
+        resolver_from(cache, upstream=site).obtain(REQUEST)
+    assert raised.value.fix.endswith(f"--cache {cache}")
+
+
+def test_a_prolog_pauses_after_going_on_without_a_member(tmp_path, cache, publish, resolver_from):
+    publish(cache, arch="8.0")
+    node = resolver_from(cache, upstream=DOWN)
+    with asking_cache(node, store := writable_store(node.settings)):
+        assert node.fetch(REQUEST)
+    with pytest.raises(UnreachableError, match="Not asking again"), asking_cache(node, store):
+        pass

@@ -155,14 +155,17 @@ def test_each_release_has_a_line_that_pip_installs(page, tmp_path, hook_wheel):
     unchanged, new = publish_for("0.20.2", "async_io", builder="new"), publish_for("0.20.3", "cpu_adam", builder="new")
     with serving(tmp_path / "cache") as url:
         page.goto(url)
+        helper = publish(
+            cache, tmp_path, "triton_helper", environment=environment._replace(provider="triton")
+        ).wheel.project
         titles = [f"DeepSpeed {release} with torch" for release in ("0.20.3", "0.20.2", "0.19.9")]
         expect(page.locator(".environment h2")).to_contain_text(titles)
         newest, _, oldest = (line.split()[-1] for line in page.get_by_label("Install line").all_inner_texts())
-        assert projects_at(oldest) == {"dsprebuild", *old}
+        assert projects_at(oldest) == {"dsprebuild", helper, *old}
         run(sys.executable, "-m", "pip", "install", "--no-index", "--target", tmp_path / "target", "-r", newest)
         assert requests.get(newest.replace("0.20.3", "0.1")).status_code == 404
     installed = {each.name.partition("-")[0].replace("_", "-") for each in (tmp_path / "target").glob("*.dist-info")}
-    assert installed == {"dsprebuild", new, unchanged}
+    assert installed == {"dsprebuild", helper, new, unchanged}
 
 
 @pytest.mark.parametrize("width", [1280, 380])

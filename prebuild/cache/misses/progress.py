@@ -63,12 +63,12 @@ class Progress(NamedTuple):
 
     def command(self, cache: str) -> str:
         """Return the command that builds it, for the environment that missed it, or nothing if no build helps."""
+        report = self.report
         with suppress(UsageError):
-            request = self.report.build_request()
-            if self.report.is_curable and self.report.is_extension:
-                return f"{request._replace(ops=OpChoice()).command(cache)} --record -- COMMAND"
-            if self.report.is_curable:
-                return request.command(cache)
+            request = report.build_request()
+            if report.is_extension or report.is_first:  # With no op named, `build` takes the whole training set.
+                request = request._replace(ops=OpChoice(), record=("COMMAND",) * report.is_extension)
+            return request.command(cache) if report.is_curable else ""
         return ""
 
 

@@ -25,7 +25,7 @@ MAX_COUNT = 10**9
 MAX_REJECTED = 32
 ID_LENGTH = 8  # of the start of an artifact's id
 _MAX_GPU_KINDS = 4
-_TRITON_HELPER = "triton_helper"
+TRITON_HELPER = "triton_helper"
 _NAME_LENGTH, _REASON_LENGTH = 100, 300
 _ANY_ARCH = Arch(8, 0)  # With no GPU in sight any arch loads, and every CUDA builds this one.
 
@@ -68,7 +68,7 @@ class MissReport(NamedTuple):
     @property
     def is_extension(self) -> bool:
         """Its sources are known only to the job that loads it, so no worker can build it."""
-        return self.environment.provider != DEEPSPEED and self.op != _TRITON_HELPER
+        return self.environment.provider != DEEPSPEED and self.op != TRITON_HELPER
 
     def plus(self, earlier: MissReport | None) -> MissReport:
         """Return this report, with the count of an earlier one of the same miss added."""
