@@ -12,7 +12,7 @@ import click
 from ..errors import DsprebuildError
 from ..model import trust
 from ..model.cpu import level_name
-from ..model.manifest import Artifact
+from ..model.manifest import DEEPSPEED, Artifact
 from ..model.wheel import Record
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def artifact_json(artifact: Artifact) -> Json:
         "id": artifact.id,
         **fields(identity, "op accelerator"),
         "environment": identity.environment.to_json(),
-        "deepspeed": provenance.deepspeed,
+        "deepspeed": provenance.deepspeed if identity.environment.provider == DEEPSPEED else None,
         "requirements": artifact.manifest.requirements.to_json(),
         **fields(provenance, "compiler nvcc checks"),
         "signed_by": list(artifact.signatures),

@@ -51,7 +51,8 @@ def build_recorded(
             f"--record runs the job, and this host cannot run one for {machine}.", fix=f"Record on an {machine} host."
         )
     require_levels_of(machine, levels)
-    installation.require_support(installation.default_accelerator if archs else "cpu")
+    # A DeepSpeed that is not supported is no obstacle to the extensions beside it.
+    installation.of((installation.provider, *installation.others)[-1]).require_support("cuda" if archs else "cpu")
     settings = load_settings(installation.prefix, cache=given["cache"])
     _require_hook(installation, settings)
     recorder = Recorder(settings, Hardware(levels, archs, given["mixed"]), toolchain, jobs)

@@ -41,7 +41,7 @@ def with_its_cure(miss: Miss, resolver: Resolver) -> Miss:
         reason = f"the cache has {count(len(others), 'build')} of {name}, from other sources, headers or flags"
         miss = miss._replace(reason=reason)
     request = miss.request._replace(ops=OpChoice(), accelerator="", record=_job_command())
-    return miss._replace(request=request, verb="build", first="", way_out=way_out)
+    return miss._replace(request=request, verb="build", way_out=way_out)
 
 
 def _job_command() -> tuple[str, ...]:

@@ -27,7 +27,7 @@ from ..providers.loading import WAY_OUT, T, import_binary
 from ..providers.recording import Question, is_recording
 from ..resolver.resolver import open_resolver
 from ..resolver.setup import is_set_up
-from ..settings import Settings, is_disabled_by_variable, load_settings
+from ..settings import Settings, is_disabled_by_variable, load_settings, variable_name
 from ..store.store import LocalArtifact
 from .journal import Journal, to_standard_error
 
@@ -82,22 +82,31 @@ def _state(provider: str) -> _State:
 def _find_state(provider: str) -> _State:
     if is_disabled_by_variable() or HOST not in MACHINES:
         return _State()
-    with only_our_errors(WAY_OUT):
-        settings = load_settings(Path(sys.prefix))
-        if settings.disable:
-            return _State()
-        is_chosen = provider != DEEPSPEED and "on_extension_miss" in settings.origins
-        if not is_chosen and not is_set_up(settings, sys.path, provider):
-            with suppress(Exception):  # Nothing may break a job that has not asked for us.
-                if provider == DEEPSPEED:
-                    return _State(awaits_setup=_is_supported(find_installation(provider=provider), settings))
-            return _State()
-        if not _is_supported(installation := find_installation(provider=provider), settings):
-            return _State()
-        _require_running_torch(installation)
-        if provider != DEEPSPEED:
-            settings = settings._replace(on_miss=settings.on_extension_miss)
-        return _State(Loader(settings, installation))
+    on_miss = "error" if provider == DEEPSPEED else os.environ.get(variable_name("on_extension_miss"), "jit")
+    try:
+        with only_our_errors(WAY_OUT):
+            settings = load_settings(Path(sys.prefix))
+            if provider != DEEPSPEED:
+                settings = settings._replace(on_miss=(on_miss := settings.on_extension_miss))
+            return _State() if settings.disable else _state_with(settings, provider)
+    except DsprebuildError as error:
+        if on_miss != "jit":
+            raise
+        say(f"not serving this job's {provider} modules. {error}")
+        return _State()
+
+
+def _state_with(settings: Settings, provider: str) -> _State:
+    is_chosen = provider != DEEPSPEED and "on_extension_miss" in settings.origins
+    if not is_chosen and not is_set_up(settings, sys.path, provider):
+        with suppress(Exception):  # Nothing may break a job that has not asked for us.
+            if provider == DEEPSPEED:
+                return _State(awaits_setup=_is_supported(find_installation(provider=provider), settings))
+        return _State()
+    if not _is_supported(installation := find_installation(provider=provider), settings):
+        return _State()
+    _require_running_torch(installation)
+    return _State(Loader(settings, installation))
 
 
 @cache
@@ -177,7 +186,9 @@ class Loader:
                     local = self._obtain(request, call)
                     _loaded[request] = self._open(local, open_binary)
             except DsprebuildError as error:
-                compiles = self.settings.on_miss == "jit" and not isinstance(error, UsageError)
+                # Nobody has asked for extensions to be served, so even a wrong setting must not stop their job.
+                is_fatal = isinstance(error, UsageError) and self._provider.package == DEEPSPEED
+                compiles = self.settings.on_miss == "jit" and not is_fatal
                 self._journal.failed(request, error, compiles=compiles, is_swallowed=is_swallowed)
                 if compiles:
                     return

@@ -16,7 +16,7 @@ from ..errors import DsprebuildError, UsageError
 from ..machines import HOST
 from ..model.document import fingerprint, typed
 from ..model.manifest import DEEPSPEED, Environment
-from ..model.support import Stack, why_unsupported
+from ..model.support import OLDEST_CUDA, Stack, why_unsupported
 from ..model.wheel import HOOK_FILE
 from ..model.words import parse_version
 from . import elf
@@ -167,6 +167,8 @@ class Installation(NamedTuple):
     @property
     def default_accelerator(self) -> str:
         """This is what to build for. A CUDA torch means cuda even with no GPU in sight, as on a login node."""
+        if self.provider.op_prefix:  # Its ops serve jobs with and without GPUs alike, and need no CUDA that is too old.
+            return "cuda" if parse_version(self.environment.cuda) >= OLDEST_CUDA else "cpu"
         return self.provider.chosen_accelerator or ("cuda" if self.environment.cuda else "cpu")
 
     @property

@@ -63,8 +63,9 @@ def _prepare(task: Task) -> bool:
     if settings.disable:
         return True
     # A job that can compile gets over a miss.
-    on_miss = settings.on_miss if installation.environment.provider == DEEPSPEED else settings.on_extension_miss
-    task = task._replace(must_hit=task.must_hit and on_miss == "error")
+    task = task._replace(must_hit=task.must_hit and settings.on_miss == "error")
+    if installation.environment.provider != DEEPSPEED:  # The site's list of ops is for jobs that have DeepSpeed.
+        task = task._replace(ops=None, must_hit=False)
     resolver = open_resolver(installation, settings if task.must_hit else impatient(settings))
     accelerator = installation.provider.chosen_accelerator or resolver.node.likely_accelerator
     try:

@@ -127,7 +127,10 @@ def test_a_standalone_program_is_left_to_torch_and_a_broken_source_is_reported(t
     open(f"{here}/main.cpp", "w").write("int main() { return 7; }")
     program = cpp_extension.load("program", [f"{here}/main.cpp"], is_python_module=False, is_standalone=True)
     tell(os.system(program) >> 8)
-    module("oops")
+    try:
+        module("oops")
+    except RuntimeError:
+        pass
     """
     script, path = write_project(tmp_path / "project", job), {"PATH": f"{sys.prefix}/bin:/usr/bin:/bin"}
     report, output = record(script, torch_env() / "bin/python", status=1, variables=path)
@@ -157,3 +160,18 @@ def test_installed_wheels_serve_with_no_cache(torch_env, tmp_path):
     lab.install(prefix, "--index-url", install[3], "--no-deps", install[-1])
     node = {"DSPREBUILD_CACHE": None, "HOME": tmp_path / "home", "DSPREBUILD_STORE": tmp_path / "empty"}
     assert told(run(*without_toolchain(prefix), prefix / "bin/python", script, variables=node).stdout) == [42]
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"DSPREBUILD_CACHE": "http://127.0.0.1:9", "DSPREBUILD_TIMEOUT": 1},
+        pytest.param({"DSPREBUILD_CACHE": "gopher://127.0.0.1/ops"}, marks=pytest.mark.matrix),
+        pytest.param({"DSPREBUILD_ON_MISS": "banana"}, marks=pytest.mark.matrix),
+    ],
+)
+def test_a_fault_of_ours_is_told_once_and_torch_compiles(variables, cpu_env, tmp_path):
+    job = 'cpp_extension._jit_compile = lambda *_, **__: "compiled"; tell(module(), module(1))'
+    process = run(cpu_env / "bin/python", write_project(tmp_path / "project", job), variables=variables)
+    assert told(process.stdout) == ["compiled"] * 2 and process.stderr.count("dsprebuild: ") == 1
+    assert not (tmp_path / "store").exists()

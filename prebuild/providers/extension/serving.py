@@ -9,9 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...errors import only_our_errors
 from ...model.selection import OpRequest
-from ..loading import WAY_OUT, GetLoader, Unservable, import_binary, own_compile
+from ..loading import GetLoader, Unservable, import_binary, own_compile
 from .call import MODULE, Call, Extension
 
 # This holds each extension under the name that it has in this process, by its digest under the name that the job gave.
@@ -27,20 +26,22 @@ def serve(stock: partial[Any], cpp_extension: Any, get_loader: GetLoader) -> Any
     except TypeError:
         return stock()  # torch says what is wrong with the call.
     bound.apply_defaults()
-    name, environment = bound.arguments["name"], loader.node.environment
+    name, accelerator = bound.arguments["name"], loader.node.installation.default_accelerator
     versions = cpp_extension.JIT_EXTENSION_VERSIONER
+    extension: Extension | None
     try:
-        with only_our_errors(WAY_OUT):
-            extension = _read(bound.arguments, os.path.dirname(os.path.dirname(cpp_extension.__file__)))
-        if extension.call.with_cuda and not environment.cuda:
-            raise Unservable("it uses CUDA, and this torch does not")
+        extension = _read(bound.arguments, os.path.dirname(os.path.dirname(cpp_extension.__file__)))
+        if extension.call.with_cuda and accelerator != "cuda":
+            raise Unservable("it uses CUDA, and this torch has no CUDA 11 or newer")
         last = versions.entries.get(name)
         if last and extension.registers_its_name:
             named = extension._replace(call=extension.call._replace(name=f"{name}_v{last.version + 1}"))
             extension = _loaded_as.setdefault(extension.digest, named)
     except Unservable as reason:
         loader.pass_over(name, str(reason))
-        return stock()
+        extension = None
+    if not extension:
+        return stock()  # Out here, an error of torch's does not show ours as its context.
 
     def open_binary(binary: Path) -> Any:
         call = extension.call
@@ -53,15 +54,15 @@ def serve(stock: partial[Any], cpp_extension: Any, get_loader: GetLoader) -> Any
         _take_name(versions, name, last.version + 1 if last else 0, extension.digest)
         return result
 
-    request = OpRequest(extension.op, loader.node.installation.default_accelerator, extension.builder)
+    request = OpRequest(extension.op, accelerator, extension.builder)
     return loader.serve(request, open_binary, stock, call=extension.call._asdict())
 
 
 def _read(arguments: dict[str, Any], torch: str) -> Extension:
     try:
         return Call.of(arguments, [f"{torch}/include", sysconfig.get_path("include", "posix_prefix")]).read()
-    except TypeError:
-        raise Unservable("one of its arguments has an unusual type") from None
+    except (TypeError, ValueError, LookupError, AttributeError) as error:  # If the call is wrong, torch says how.
+        raise Unservable(f"its arguments are not understood ({error})") from None
 
 
 def _take_name(versions: Any, name: str, version: int, digest: str) -> None:

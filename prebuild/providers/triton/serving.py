@@ -70,6 +70,8 @@ def _serve(
 
     triton = loader.node.installation.provider
     assert isinstance(triton, Triton)
+    if loader.node.installation.default_accelerator != "cuda":
+        return stock()
     if name == HELPER_MODULE and source in (None, triton.helper_source()):
         return loader.serve(OpRequest(HELPER, "cuda"), with_driver, stock)
     if name == LAUNCHER_MODULE and source:
