@@ -16,7 +16,7 @@ from .toolchain.folders import COMPLETE
 # Only what we write is matched, since the setting may name a folder that also holds its user's files.
 # Each row has where to look, the pattern of the name and, where a name says too little, a file that must be inside.
 _OURS = [
-    ("*", r"cp\w+-torch[\w.]+-[0-9a-f]{12}(-[\w.-]+)?", ""),
+    ("*", r"(v2-[a-z0-9]+-)?cp\w+-torch[\w.]+-[0-9a-f]{12}(-[\w.-]+)?", ""),
     ("toolchains/*", r"toolchains/\w[\w.+-]*", COMPLETE),
     ("environments/*", r"environments/[0-9a-f]{12}(-[0-9a-f]{8})?", ""),
 ]

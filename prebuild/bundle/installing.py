@@ -35,6 +35,14 @@ class Installed(NamedTuple):
     undo: str  # a shell command
 
 
+def ops_to_install(label: Label, installation: Installation, accelerator: str, choice: OpChoice | None) -> list[str]:
+    """Return the chosen ops, or else the bundle's, less those that another release of DeepSpeed has no use for."""
+    available = installation.available_ops(accelerator)
+    offered = [op for op in label.ops if op in available or installation.for_op(op).provider.op_prefix]
+    wanted = choice.names if choice and not choice.is_everything else offered or label.ops
+    return sorted({*wanted, *installation.provider.unasked_ops(accelerator)})
+
+
 def install_bundle(
     bundle: Path, label: Label, resolvers: Sequence[Resolver], accelerator: str, ops: Sequence[str]
 ) -> Installed:
@@ -48,7 +56,8 @@ def install_bundle(
         )
     records = best_of_each_project(records_for_any_hardware(resolver, accelerator, ops, must_exist=True))
     projects = [record.wheel.project for record in records]
-    removed = sorted(set(_unwanted_wheels(resolver)).difference(projects))
+    unwanted = {project for each in (resolver, *resolver.others) for project in _unwanted_wheels(each)}
+    removed = sorted(unwanted.difference(projects))
     pip = pip_in(bundle / FOLDER, installation.python)
     # A mirror in pip's settings would be tried in vain, even with --no-index.
     offline = {"PIP_CONFIG_FILE": os.devnull, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": (bundle / FOLDER).as_uri()}
@@ -78,6 +87,7 @@ def _what_to_run_outside(label: Label, resolver: Resolver, ops: Sequence[str], m
     """The environment is described in a few words, since they may have to be carried out on paper."""
     installation = resolver.node.installation
     far = ["--requirements", "far.txt", "--python-version", python_version(installation)]
+    far += ["--machine", installation.environment.machine]
     targets = tuple(dict.fromkeys(target for miss in misses for target in miss.request.targets))
     toolchain = "managed" if any(miss.request.toolchain == "managed" for miss in misses) else "auto"
     request = misses[0].request._replace(ops=OpChoice.of(*ops), targets=targets, toolchain=toolchain, python="")
@@ -94,6 +104,7 @@ def _what_to_run_outside(label: Label, resolver: Resolver, ops: Sequence[str], m
 
 
 def _requirements(installation: Installation) -> Iterator[str]:
-    for package in ("torch", installation.provider.package, *_ALSO_DESCRIBED):
+    providers = [each.imported_as for each in (installation.provider, *installation.others)]
+    for package in dict.fromkeys(["torch", *providers, *_ALSO_DESCRIBED]):
         for folder in installation.package_folders(f"{package}-*.dist-info")[:1]:
             yield folder.stem.replace("-", "==")

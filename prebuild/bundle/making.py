@@ -9,13 +9,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..builder.packing import pack
+from ..builder.toolchain.conda import Conda
+from ..builder.toolchain.managed import managed_python
 from ..cache.contents import content_of
 from ..cache.own_wheel import own_wheel
 from ..errors import MissError, UsageError
+from ..machines import HOST
 from ..messages import say
 from ..model.miss import merged_fixes
 from ..model.ops import OpChoice
-from ..node.installation import Installation
 from ..resolver.lookups import records_for_any_hardware, usual_ops
 from ..resolver.resolver import Resolver
 from .fit import misses_in_cache, reasons
@@ -55,13 +57,18 @@ def require_room(bundle: Path) -> None:
                 raise UsageError(f"{path} exists, and is no part of a bundle.", fix="Choose another folder.")
 
 
-def add_installer(bundle: Path, installation: Installation, accelerator: str, ops: list[str], source: str) -> Path:
+def add_installer(bundle: Path, resolver: Resolver, accelerator: str, ops: list[str]) -> Path:
     """Write the script and its wheels, in place of those of an earlier bundle in that folder. Return the script."""
+    installation, source = resolver.node.installation, str(resolver.cache)
     version, machine = python_version(installation), installation.environment.machine
+    # This host can't run another machine's Python. One of the same version needs the same packages.
+    python = installation.python
+    if machine != HOST:
+        python = str(managed_python(Conda(resolver.settings), version) / "bin/python")
     say(f"Downloading dsprebuild's requirements for Python {version}.")
     with tempfile.TemporaryDirectory(prefix=".bundle-", dir=bundle) as scratch:
         (draft := Path(scratch, FOLDER)).mkdir()
-        _download(installation, draft, Path(scratch))
+        _download(python, version, machine, draft, Path(scratch))
         wheels = {file.name: content_of(file).sha256 for file in sorted(draft.iterdir())}
         (draft / LABEL).write_bytes(Label(version, machine, accelerator, ops, source, str(bundle), wheels).dump())
         shutil.copyfile(_SCRIPT_SOURCE, bundle / SCRIPT)
@@ -71,15 +78,12 @@ def add_installer(bundle: Path, installation: Installation, accelerator: str, op
     return bundle / SCRIPT
 
 
-def _download(installation: Installation, folder: Path, scratch: Path) -> None:
+def _download(python: str, version: str, machine: str, folder: Path, scratch: Path) -> None:
     """The far Python has to run pip itself, since pip judges a requirement's marker by the Python that it runs in."""
     download: list[str | Path] = ["download", "--only-binary=:all:", "--dest", folder]
-    run_pip(
-        [sys.executable, "-m", "pip", *download, "--python-version", python_version(installation), "pip"], _CHECK_INDEX
-    )
+    run_pip([sys.executable, "-m", "pip", *download, "--python-version", version, "pip"], _CHECK_INDEX)
     own = own_wheel()  # This is our own copy, because the cache's is not signed, and may lack the installer.
     wheel = pack(own.files, ("py3", "none", "any"), own.metadata, scratch)
     # The far machine's glibc may be older than this one's, so take wheels for the oldest that torch runs on.
-    machine = installation.environment.machine
     platforms = [f"--platform=manylinux2014_{machine}", f"--platform=manylinux_2_17_{machine}"]
-    run_pip([*pip_in(folder, installation.python), *download, *platforms, wheel], _CHECK_INDEX)
+    run_pip([*pip_in(folder, python), *download, *platforms, wheel], _CHECK_INDEX)

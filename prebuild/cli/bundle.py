@@ -9,12 +9,12 @@ from typing import Any
 
 import click
 
-from ..bundle.installing import install_bundle
+from ..bundle.installing import install_bundle, ops_to_install
 from ..bundle.label import SCRIPT, Label
 from ..errors import DsprebuildError, only_our_errors
 from ..messages import say
 from ..model.words import count
-from ..providers import find_installation
+from ..providers import ANY, find_installation
 from . import options
 from .output import warn_of_missing_hook
 
@@ -33,8 +33,7 @@ def install(place: tuple[Path, str], /, accelerator: str | None, **given: Any) -
     label = Label.read(bundle)
     scope = options.scope_of(python=python, cache=str(bundle), accelerator=accelerator or label.accelerator, **given)
     scope = scope._replace(settings=scope.settings._replace(upstream=()))
-    available = scope.installation.provider.available_ops(scope.accelerator)
-    ops = scope.ops.names if scope.ops else [op for op in label.ops if op in available] or label.ops
+    ops = ops_to_install(label, scope.installation, scope.accelerator, scope.ops)
     installed = install_bundle(bundle, label, scope.resolvers(), scope.accelerator, ops)
     names = ", ".join(sorted({record.artifact.op for record in installed.records}))
     click.echo(f"Installed the hook and {count(len(installed.records), 'build')} of {names}. Start your job as before.")
@@ -42,7 +41,7 @@ def install(place: tuple[Path, str], /, accelerator: str | None, **given: Any) -
         click.echo(f"Removed {count(len(installed.removed), 'op wheel')}, outdated or revoked.")
     click.echo(f"To run the ops once on a node:\n  {shlex.join([python, '-m', 'dsprebuild', 'verify', '--run'])}")
     click.echo(f"To undo this:\n  {installed.undo}")
-    warn_of_missing_hook(find_installation(python))
+    warn_of_missing_hook(find_installation(python, ANY))
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ import click
 
 from ..errors import MissError, UsageError
 from ..messages import say
-from ..providers import find_installation
+from ..providers import ANY, find_installation
 from ..settings import Settings, config_files, environment_file, merge_settings, read_config_file, variable_name
 from . import options
 from .json_output import print_json
@@ -92,7 +92,7 @@ def init(python: str | None, file: Path | None, **flags: str | None) -> None:
     from ..settings.editing import write_settings
 
     python = python or options.default_python()
-    installation = find_installation(python) if python else None
+    installation = find_installation(python, ANY) if python else None
     prefix = installation.prefix if installation else Path(sys.prefix)
     file = file or environment_file(prefix)
     given = {name: value for name, value in flags.items() if value is not None}

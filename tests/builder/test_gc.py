@@ -9,6 +9,7 @@ from dsprebuild.cli import dsprebuild
 from support.artifacts import ENVIRONMENT, settings
 
 OURS = [ENVIRONMENT.key, "toolchains/g++-12-glibc-2.28", "toolchains/nvcc-12.4", "environments/0123456789ab"]
+OURS.append(ENVIRONMENT._replace(provider="triton").key)
 
 
 @pytest.fixture

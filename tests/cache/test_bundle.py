@@ -1,17 +1,20 @@
 """A bundle from `copy --bundle` to a job, with the network really absent."""
 
 import json
+import os
 import re
 import shlex
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
 import lab
+from dsprebuild.cache.publisher import Publisher
 from dsprebuild.providers import find_installation
 from released.stand_in import make_environment
-from support.artifacts import SOURCE, open_cache, publish
+from support.artifacts import SOURCE, SOURCE_TEXT, open_cache, publish
 from support.processes import dsprebuild, losses, run, torchrun, without_toolchain
 
 NO_SETTINGS = {"DSPREBUILD_CACHE": None}
@@ -23,19 +26,22 @@ def offline(*command, **options):
 
 
 def far_environment(prefix, version):
-    """Stand-ins for torch and DeepSpeed in an environment that has nothing else, not even pip."""
+    """Stand-ins for torch, DeepSpeed and Triton in an environment that has nothing else, not even pip."""
     lab.uv("venv", "--python", lab.interpreter(version), prefix)
     (nothing := prefix / "nothing").mkdir()
     site = lab.site_packages(prefix)
     shutil.copytree(lab.site_packages(make_environment(prefix / "stand-in", nothing)), site, dirs_exist_ok=True)
-    for name in ("torch-2.5.1", "deepspeed-0.15.4"):
+    for name in ("__init__.py", "backends/nvidia/driver.c", "backends/nvidia/include/cuda.h", SOURCE):
+        (site / "triton" / name).parent.mkdir(parents=True, exist_ok=True)
+        (site / "triton" / name).write_bytes(SOURCE_TEXT if name == SOURCE else b"__version__ = '3.1.0'")
+    for name in ("torch-2.5.1", "deepspeed-0.15.4", "triton-3.1.0"):
         (site / f"{name}.dist-info").mkdir()
         (site / f"{name}.dist-info/METADATA").write_text("Name: {}\nVersion: {}\n".format(*name.split("-")))
     return prefix
 
 
 def publish_for(prefix, cache, op, **traits):
-    environment = find_installation(str(prefix)).environment
+    environment = find_installation(str(prefix)).for_op(op).environment
     return publish(open_cache(cache), cache.parent / "made", op, environment=environment, **traits)
 
 
@@ -50,6 +56,7 @@ def made(tmp_path_factory):
     outside = far_environment(folder / "outside", "3.8")
     for op, traits in [("fused_adam", {"arch": "7.0"}), ("fused_adam", {"arch": "8.0"}), ("cpu_adam", {"cpu": 1})]:
         publish_for(outside, folder / "cache", op, **traits)
+    publish_for(outside, folder / "cache", "triton_helper", deepspeed="3.1.0")
     output = dsprebuild("copy", folder / "cache", folder / "usb", "--bundle", "--python", outside)
     assert f"python {folder}/usb/install.py" in output.stdout
     assert "would fail: async_io" in output.stderr
@@ -88,14 +95,28 @@ def test_an_old_python_with_no_pip_gets_the_ops_then_an_update_and_can_undo_it(b
     status = [inside / "bin/dsprebuild", "status", "--arch", "7.0;8.0", "--json"]
     assert {each["source"] for each in json.loads(offline(*status).stdout)["ops"]} == {"installed wheel"}
     offline(inside / "bin/python", "-c", "import cryptography.hazmat.primitives.asymmetric.ed25519, tomli")
-    assert len(ours_in(inside)) == 4 and not (lab.site_packages(inside) / "pip").exists()
+    assert len(ours_in(inside)) == 5 and not (lab.site_packages(inside) / "pip").exists()
 
     [volta] = [each for each in open_cache(bundle).records() if "sm70" in each.wheel.project]
     command("revoke", volta.artifact.id, "--cache", bundle)
     output = install(inside, bundle).stdout
-    assert "Removed 1 op wheel" in output and len(ours_in(inside)) == 3
+    assert "Removed 1 op wheel" in output and len(ours_in(inside)) == 4
     offline("sh", "-c", output.splitlines()[-1])
     assert ours_in(inside) == []
+
+
+def test_pins_and_a_fleet_cover_tritons_helper_too(made, any_cache, command, tmp_path):
+    command("copy", made / "cache", any_cache)
+    hook = next(made.glob("usb/bundle/dsprebuild-*.whl"))
+    Publisher(any_cache).publish_hook(hook)
+    pins = command("pin", "--python", made / "outside", "--cache", any_cache, "--urls").stdout.split()
+    [helper] = [pin for pin in pins if pin.startswith("dsprebuild2-triton-helper")]
+    assert len(pins) == 5 and f"@{any_cache.storage.url}/v2/wheels/" in helper
+    if not any_cache.storage.is_managed:
+        fleet = f'[environments.far]\npython = "{made}/outside"\n[nodes.a100]\narch = "8.0"\ncpu = "v3"'
+        (tmp_path / "fleet.toml").write_text(fleet)
+        command("gc", "--cache", any_cache, "--keep-fleet", tmp_path / "fleet.toml", "--older-than", "0s", "--delete")
+        assert sorted(each.artifact.op for each in any_cache.records()) == ["cpu_adam", "fused_adam", "triton_helper"]
 
 
 def test_the_requirements_run_on_an_old_glibc(bundle):
@@ -110,9 +131,11 @@ def test_ops_for_another_deepspeed_change_nothing_and_name_what_to_run_outside(m
     message = install(inside, bundle, "--arch", "9.0", status=1).stderr
     assert "built for DeepSpeed 0.15.4, and this is 0.16.0" in message and ours_in(inside) == []
     describe, build, copy = (shlex.split(line) for line in message.splitlines()[-3:])
-    assert describe[2:] == ["torch==2.5.1", "deepspeed==0.15.4", ">", "far.txt"]
-    assert build[:6] == ["dsprebuild", "build", "--ops", "cpu_adam,fused_adam", "--arch", "9.0"]
-    assert build[-6:] == ["--cache", str(made / "cache"), "--requirements", "far.txt", "--python-version", "3.8"]
+    assert describe[2:] == ["torch==2.5.1", "deepspeed==0.15.4", "triton==3.1.0", ">", "far.txt"]
+    assert build[:6] == ["dsprebuild", "build", "--ops", "cpu_adam,fused_adam,triton_helper", "--arch", "9.0"]
+    assert (
+        shlex.join(build[-8:]) == f"--cache {made}/cache --requirements far.txt --python-version 3.8 --machine x86_64"
+    )
     assert copy[:5] == ["dsprebuild", "copy", str(made / "cache"), str(made / "usb"), "--bundle"]
 
 
@@ -159,3 +182,31 @@ def test_the_users_own_files_are_never_replaced(made, tmp_path, command):
 @pytest.mark.parametrize("flags", [["s3://bucket/ops", "--bundle"], ["usb", "--arch", "8.0"]])
 def test_flags_that_do_not_go_together_are_refused(command, flags):
     command("copy", "/nowhere", *flags, status=2)
+
+
+@pytest.mark.matrix
+def test_the_commands_that_it_prints_inside_cure_it_from_a_description(cpu_base, cpu_cache, tmp_path):
+    cache = shutil.copytree(cpu_cache, tmp_path / "ops")
+    dsprebuild("copy", cache, tmp_path / "usb", "--bundle", "--python", cpu_base)
+    prefix = lab.clone(cpu_base, tmp_path / "inside")
+    commands = install(prefix, tmp_path / "usb", "--ops", "cpu_lion", status=1).stderr.splitlines()[-3:]
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    run("sh", "-ec", "\n".join(commands), variables={"PATH": path}, cwd=tmp_path)
+    assert "cpu_lion" in install(prefix, tmp_path / "usb").stdout
+    assert "ran fp32" in offline(prefix / "bin/dsprebuild", "verify", "--run", "--ops", "cpu_lion").stdout
+
+
+@pytest.mark.matrix
+def test_a_bundle_for_another_type_of_machine_has_that_machines_wheels(tmp_path):
+    """This host cannot run that environment's Python, of which there is just the start."""
+    prefix = far_environment(tmp_path / "arm", "3.11")
+    module = next(lab.site_packages(prefix).glob("torch/_C.*"))
+    module.rename(module.with_name(module.name.replace("x86_64", "aarch64")))
+    header = (prefix / "bin/python").read_bytes()[:64]
+    (prefix / "bin/python").unlink()
+    (prefix / "bin/python").write_bytes(header[:18] + (183).to_bytes(2, "little") + header[20:])
+    publish_for(prefix, tmp_path / "ops", "fused_adam", arch="9.0")
+    dsprebuild("copy", tmp_path / "ops", tmp_path / "usb", "--bundle", "--python", prefix)
+    [binary] = (tmp_path / "usb/bundle").glob("cryptography-*.whl")
+    assert "aarch64" in binary.name
+    assert "on aarch64" in run(lab.interpreter("3.11"), tmp_path / "usb/install.py", status=1).stderr

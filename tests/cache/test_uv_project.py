@@ -6,6 +6,8 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
+
 import lab
 from dsprebuild.builder.packing import pack, pack_artifact
 from dsprebuild.cache.contents import content_of
@@ -49,6 +51,7 @@ def publish_for(prefix, cache, folder):
     return artifact
 
 
+@pytest.mark.matrix
 def test_the_ops_outlast_uv_sync_and_an_upgrade_replaces_them(tmp_path):
     (project := tmp_path / "project").mkdir()
     files = contents(lab.site_packages(make_environment(tmp_path / "stand-in", project)))

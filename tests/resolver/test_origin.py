@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import sys
 import zipfile
@@ -17,6 +18,7 @@ from dsprebuild.model.selection import OpRequest
 from dsprebuild.resolver import origin
 from dsprebuild.resolver.resolver import open_resolver
 from dsprebuild.settings.keys import generate_keys, read_signing_key
+from support import toy
 from support.artifacts import make_installation, open_cache, publish, settings
 from support.processes import dsprebuild, free_port, run
 from support.scripts import BUILDERS_ONLY
@@ -155,5 +157,5 @@ def test_a_base_install_gets_the_build_extra_before_it_is_told_to_build(toy_env,
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     lab.install(toy_env, *cpu_cache.glob("wheels/*/dsprebuild_deepspeed_shm_comm*.whl"))
     message = job(toy_env, "ReflowCPULionBuilder", status=1).stderr
-    follow(message.replace(" fix ", " fix --yes ").replace(" --cpu ", " --ops reflow_cpu_lion --cpu "))
+    follow(re.sub(r" fix --ops \S+", f" fix --yes --ops {toy.OP}", message))  # The other ops would take minutes.
     job(toy_env, "ReflowCPULionBuilder")

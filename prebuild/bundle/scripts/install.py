@@ -33,7 +33,7 @@ def main() -> int:
             f"Python {version} on {platform.machine()}.\nRun this file with the training environment's Python. If "
             f"this is it, carry out what `{shlex.quote(sys.executable)} -m pip freeze` prints as far.txt, and give "
             f"`dsprebuild build` and `dsprebuild copy --bundle` the flags --requirements far.txt --python-version "
-            f"{version}."
+            f"{version} --machine {platform.machine()}."
         )
     # dsprebuild runs from a temporary folder, so the environment stays as it is until the ops are known to fit.
     # -S keeps the environment's own packages out of that process, an earlier dsprebuild among them.

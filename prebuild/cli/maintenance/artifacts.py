@@ -24,7 +24,7 @@ from ..output import finish
 if TYPE_CHECKING:
     from ...cache.maintenance.inventory import Inventory
 
-_COLUMNS = ("ID", "ENVIRONMENT", "DEEPSPEED", "OP", "HARDWARE", "PROVEN", "SIGNER", "SIZE")
+_COLUMNS = ("ID", "ENVIRONMENT", "VERSION", "OP", "HARDWARE", "PROVEN", "SIGNER", "SIZE")
 
 
 @click.command("list")

@@ -110,5 +110,5 @@ def _make_bundle(source: str, destination: str, given: dict[str, Any]) -> tuple[
     outcome, target = _copy(source, destination, chosen)
     if outcome.problems:
         return outcome, target, None
-    script = making.add_installer(folder, installation, scope.accelerator, ops, str(resolvers[0].cache))
+    script = making.add_installer(folder, resolvers[0], scope.accelerator, ops)
     return outcome, target, shlex.join(["python", str(script)])
