@@ -67,7 +67,7 @@ def usual_ops(resolver: Resolver, accelerator: str) -> list[str]:
     further = [op for op in known if installation.for_op(op).provider.op_prefix]
     further = [lookup.op for lookup in look_up(resolver, accelerator, further) if lookup.found]
     if installation.provider.op_prefix:
-        return further or installation.default_ops(accelerator)
+        return further or known or installation.default_ops(accelerator)
     available = installation.provider.available_ops(accelerator)
     return ([op for op in known if op in available] or installation.provider.default_ops(accelerator)) + further
 

@@ -55,7 +55,7 @@ def test_a_mirror_serves_both_formats_and_passes_misses_on(any_cache, tmp_path, 
         open_inbox(open_cache(url).storage).add(report := make_report("cpu_adam"))
         until(lambda: open_inbox(any_cache.storage).reports(), "the report to arrive upstream")
         fail(any_cache, report, "an error")
-        assert progress_of(open_cache(url), report).failure.error == "an error"
+        assert until(lambda: progress_of(open_cache(url), report).failure, "the failure to show").error == "an error"
 
 
 def test_each_file_is_fetched_once_and_served_on_when_upstream_is_down(tmp_path, site, publish, resolver_from):

@@ -8,8 +8,10 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
+import boto3
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,7 +20,7 @@ from dsprebuild.cache.misses import inbox
 from dsprebuild.cache.misses.inbox import SLOTS, open_inbox
 from dsprebuild.cache.misses.report import MAX_BYTES, MissReport
 from dsprebuild.cache.publisher import Publisher
-from dsprebuild.errors import CorruptError, MissError, NewerFormatError, UsageError
+from dsprebuild.errors import CorruptError, ForbiddenError, MissError, NewerFormatError, UsageError
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.resolver import reporting
 from dsprebuild.resolver.lookups import look_up
@@ -140,6 +142,28 @@ def test_a_user_who_may_only_read_the_cache_reports_and_replaces_nothing(as_root
         assert [report.times for report in mine.reports()] == [2]
 
 
+def test_a_node_that_may_put_only_reports_into_a_bucket_reports(s3, resolver_from, publish, monkeypatch):
+    bucket = open_cache(s3.bucket())
+    publish(bucket, arch="9.0")
+    files = f"arn:aws:s3:::{str(bucket).removeprefix('s3://')}"
+    rights = {"s3:GetObject": f"{files}/*", "s3:PutObject": f"{files}/misses/*"}
+    rules = [{"Effect": "Allow", "Action": action, "Resource": resource} for action, resource in rights.items()]
+    with closing(boto3.client("sts", endpoint_url=s3.endpoint, region_name="us-east-1")) as sts:
+        policy = json.dumps({"Version": "2012-10-17", "Statement": rules})
+        keys = sts.assume_role(RoleArn="arn:xxx:xxx:xxx:xxxx", RoleSessionName="node", Policy=policy)["Credentials"]
+    with monkeypatch.context() as node:
+        for variable, key in [
+            ("ACCESS_KEY_ID", "AccessKeyId"),
+            ("SECRET_ACCESS_KEY", "SecretAccessKey"),
+            ("SESSION_TOKEN", "SessionToken"),
+        ]:
+            node.setenv(f"AWS_{variable}", keys[key])
+        miss(resolver_from(bucket))
+        with pytest.raises(ForbiddenError):
+            publish(open_cache(bucket), arch="8.0")
+    assert [report.op for report in reports_in(bucket)] == ["fused_adam"]
+
+
 def test_a_cache_in_a_home_is_not_opened_to_other_users(tmp_path, cache, publish, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     publish(cache)
@@ -187,6 +211,14 @@ def test_whatever_else_lies_in_the_slots_is_neither_followed_nor_kept(tmp_path, 
     box.sweep()
     assert len(os.listdir(folder)) == 3  # the report, the folder and the notes
     assert outside.read_bytes() == secret
+
+
+def test_a_link_in_place_of_the_folder_is_not_followed(tmp_path, cache, resolver_from):
+    for name in ("cache", "elsewhere"):
+        (tmp_path / name).mkdir(0o700)
+    (tmp_path / "cache/misses").symlink_to(tmp_path / "elsewhere")
+    miss(resolver_from(cache))
+    assert (os.listdir(tmp_path / "elsewhere"), (tmp_path / "elsewhere").stat().st_mode & 0o7777) == ([], 0o700)
 
 
 def test_a_failed_build_is_shown_with_its_log_and_an_extension_with_its_advice(cache, command):

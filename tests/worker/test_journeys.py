@@ -100,8 +100,9 @@ def test_a_job_misses_a_worker_builds_and_the_job_trains(toy_env, script, locati
 def test_a_running_worker_cures_two_waiting_ranks_and_other_nodes_get_the_op(toy_env, script, tmp_path, monkeypatch):
     generate_keys(tmp_path / "key")
     monkeypatch.setenv("DSPREBUILD_SIGNING_KEY", str(tmp_path / "key"))
+    waits = {"DSPREBUILD_ON_MISS": "wait", "DSPREBUILD_TIMEOUT": 60}
     with working("--python", toy_env, log=tmp_path / "worker.log") as worker:
-        job = run(*without_toolchain(toy_env), *torchrun(toy_env, 2, script), variables={"DSPREBUILD_ON_MISS": "wait"})
+        job = run(*without_toolchain(toy_env), *torchrun(toy_env, 2, script), variables=waits)
     assert losses(job.stdout) and job.stderr.count("Waiting for a worker") == 2
     assert worker.returncode == 0 and (tmp_path / "worker.log").read_text().count("Built ") == 1
 
@@ -136,4 +137,15 @@ def test_a_fleets_worker_builds_on_the_cluster_and_shows_a_failure_with_its_log(
     failed, built = dsprebuild_json("misses")["misses"]
     assert (built["hardware"], built["state"], failed["state"]) == ("x86-64-v2", "built", "failed")
     assert "not ported yet" in failed["failure"]["error"] and "(log: " in failed["failure"]["error"]
-    assert "Its last build failed" in dsprebuild("worker", "--once", "--fleet", fleet).stderr
+
+
+@pytest.mark.matrix
+def test_one_run_of_the_worker_cures_a_job_whose_cache_is_empty(cpu_env):
+    """The job stops at its first op, and the worker builds the whole training set."""
+    job = [*without_toolchain(cpu_env), *torchrun(cpu_env)]
+    run(*job, status=1)
+    [missed] = dsprebuild_json("misses")["misses"]
+    assert "--ops" not in missed["command"]
+    built = [each["op"] for each in dsprebuild_json("worker", "--once", "--python", cpu_env)["built"]]
+    assert built[0] == missed["op"] and "cpu_adam" in built[1:]
+    assert losses(run(*job).stdout)

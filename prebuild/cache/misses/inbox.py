@@ -14,7 +14,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -181,11 +181,21 @@ class _DirectoryInbox(_BucketInbox):
         """A folder that exists keeps the rights that its owner gave it. Nobody else gets to write in a home."""
         root = self._root.stat()
         self._folder.mkdir(0o700)
-        with suppress(OSError):
-            os.chown(self._folder, root.st_uid if os.geteuid() == 0 else -1, root.st_gid, follow_symlinks=False)
         is_personal = is_relative_to(self._root, home := Path(os.path.expanduser("~"))) and home != home.parent
         readers_write = 0 if is_personal else (root.st_mode & 0o044) >> 1
-        self._folder.chmod(root.st_mode & 0o2777 | readers_write | stat.S_ISVTX)
+        with self._pinned() as folder:
+            with suppress(OSError):
+                os.chown(folder, root.st_uid if os.geteuid() == 0 else -1, root.st_gid)
+            folder.chmod(root.st_mode & 0o2777 | readers_write | stat.S_ISVTX)
+
+    @contextmanager
+    def _pinned(self) -> Iterator[Path]:
+        """Yield a path to the folder that nobody can lead elsewhere by putting a link in its place."""
+        descriptor = os.open(self._folder, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            yield Path(f"/proc/self/fd/{descriptor}")
+        finally:
+            os.close(descriptor)
 
     def _slots_of(self, report: MissReport, writer: int = 0) -> Iterator[str]:
         return super()._slots_of(report, os.geteuid())
@@ -216,21 +226,17 @@ class _DirectoryInbox(_BucketInbox):
 
     def _put(self, path: str, data: bytes) -> bool:
         def put() -> bool:
-            file = self._root / path
-            try:
-                with replacing(file, draft_beside(file), 0o644) as stream:
-                    stream.write(data)
-            except (IsADirectoryError, PermissionError):
-                return False
+            with self._pinned() as folder:
+                file = folder / Path(path).name
+                if not os.access(folder, os.W_OK):
+                    raise ForbiddenError(f"This user may not write to {self._folder}.")
+                try:
+                    with replacing(file, draft_beside(file), 0o644) as stream:
+                        stream.write(data)
+                except (IsADirectoryError, PermissionError):  # The slot is another user's.
+                    return False
             return True
 
-        if self._storage.is_linked(FOLDER) or not self._storage.batched(
-            FOLDER, lambda: os.access(self._folder, os.W_OK)
-        ):
-            raise ForbiddenError(
-                f"This user may not write to {self._folder}.",
-                fix="Have the cache's owner run `dsprebuild worker` once.",
-            )
         return self._storage.batched(FOLDER, put)
 
 
