@@ -13,6 +13,7 @@ from ..model.cpu import runs_on
 from ..model.manifest import EMULATED, KNOWN_DEFECT, Artifact, Manifest
 from ..model.selection import Obstacle, OpRequest, select
 from ..node.facts import Description, Node
+from ..node.provider import ReferenceCheck
 from ..node.scripts import run_script
 from .emulator import find_emulator
 from .toolchain.conda import Conda
@@ -63,10 +64,15 @@ def check(node: Node, all_built: Sequence[BuiltOp], conda: Conda | None = None) 
         # Even an import can execute instructions that this host lacks. That says nothing about the op.
         is_too_new = not runs_on(built.manifest.requirements.cpu_level or node.cpu_level, node.cpu_level)
         excused = is_too_new and "SIGILL" in answer["error"]
-        defects = node.installation.provider.reference_check(built.manifest.identity).known_defects
+        defects = _reference(node, built).known_defects
         passed = (*answer["passed"], *(KNOWN_DEFECT + defect for defect in defects), *[EMULATED] * bool(emulator))
         verdicts.append(Verdict(passed, "" if excused else answer["error"]))
     return verdicts
+
+
+def _reference(node: Node, built: BuiltOp) -> ReferenceCheck:
+    identity = built.manifest.identity
+    return node.installation.for_op(identity.op).provider.reference_check(identity)
 
 
 def _describe(node: Node, built: BuiltOp) -> dict[str, object]:
@@ -74,7 +80,7 @@ def _describe(node: Node, built: BuiltOp) -> dict[str, object]:
     identity, needs = manifest.identity, manifest.requirements
     rejections = select(OpRequest(identity.op, identity.accelerator), node, [Artifact.of(manifest)]).rejections
     is_foreign = any(rejection.obstacle in (Obstacle.GPU, Obstacle.CPU) for rejection in rejections)
-    reference, libraries = node.installation.provider.reference_check(identity), []
+    reference, libraries = _reference(node, built), []
     for soname in needs.libraries:
         spares = (file for file in built.spare_libraries if file.name.partition(".")[0] == soname.partition(".")[0])
         if library := node.libraries.find(soname) or next(spares, None):

@@ -15,6 +15,7 @@ from ..slurm.commands import parse_options
 from . import options
 from .json_output import outcome_json, print_json, reporting_failure
 from .output import install_line, print_outcome
+from .record import build_recorded, record_options
 
 
 @click.command()
@@ -35,6 +36,7 @@ from .output import install_line, print_outcome
 )
 @click.option("--sbatch", metavar="NAME=VALUE", multiple=True, help="An option for that array, such as partition=cpu.")
 @options.as_json
+@record_options
 @reporting_failure
 def build(
     toolchain: str,
@@ -44,6 +46,8 @@ def build(
     executor: str,
     sbatch: tuple[str, ...],
     as_json: bool,
+    record: bool,
+    command: tuple[str, ...],
     **given: Any,
 ) -> None:
     """Compile what the cache lacks, check it and publish it. No GPU is needed.
@@ -56,12 +60,16 @@ def build(
       dsprebuild build --arch H100 --from-config ds_config.json --cache s3://bucket/ops
       dsprebuild build --python /opt/train/bin/python --arch A100 --ops all --dry-run
       dsprebuild build --requirements requirements.txt --python-version 3.11 --machine aarch64 --arch GH200
+      dsprebuild build --arch A100 --record -- python train.py
       dsprebuild build --fleet dsprebuild.toml --executor slurm --sbatch partition=cpu
     """
     from ..builder.targets import choose_targets
     from ..fleet.matrix import Job
     from ..fleet.run import advice_after, run_jobs
 
+    if record or command:
+        given.update(dry_run=dry_run, fleet=fleet, executor=executor != "local", sbatch=sbatch)
+        raise SystemExit(not build_recorded(record, command, given, toolchain, jobs, as_json=as_json))
     if sbatch and executor != "slurm":
         raise UsageError("--sbatch is for builds on the cluster.", fix="Add --executor slurm.")
     array = parse_options(sbatch) if executor == "slurm" else None
@@ -72,7 +80,10 @@ def build(
     scope = options.scope_of(**given)
     installation, accelerator = scope.installation, scope.accelerator
     ops = scope.ops or choose_ops(installation, accelerator, None)
-    targets = choose_targets(installation, accelerator, scope.levels, scope.archs, mixed=scope.mixed)
+    needs_archs = any(installation.for_op(op).provider.has_gpu_code for op in ops.names)
+    targets = choose_targets(
+        installation, accelerator if needs_archs else "cpu", scope.levels, scope.archs, mixed=scope.mixed
+    )
     job = Job(accelerator, installation, BuildRequest(ops, targets, accelerator, toolchain), scope.settings, jobs)
     [outcome] = run_jobs([job], array, dry_run=dry_run)
     if isinstance(outcome, DsprebuildError):

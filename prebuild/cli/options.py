@@ -17,7 +17,7 @@ from ..model.gpu import Arch, parse_archs
 from ..model.ops import OpChoice
 from ..model.target import ACCELERATORS
 from ..node.installation import Installation
-from ..providers import active_environment, choose_ops, find_installation
+from ..providers import ANY, active_environment, choose_ops, find_installation
 from ..resolver.lookups import resolvers_for
 from ..resolver.resolver import Resolver
 from ..settings import Settings, load_settings
@@ -113,7 +113,7 @@ def scope_of(
     **described: Any,
 ) -> Scope:
     archs, levels = hardware_of(arch, cpu, accelerator)
-    installation = find_installation(python_of(python, **described) or default_python())
+    installation = find_installation(python_of(python, **described) or default_python(), ANY)
     accelerator = accelerator or ("cuda" if archs else installation.default_accelerator)
     installation.require_support(accelerator)
     require_levels_of(installation.environment.machine, levels)
@@ -181,7 +181,7 @@ def _implied_ops(configs: tuple[str, ...], installation: Installation, accelerat
 
 def settings_of(python: str | None, **flags: object) -> Settings:
     """Load the settings for a command that needs no torch. `--python` only says whose configuration file to read."""
-    return load_settings(find_installation(python).prefix if python else Path(sys.prefix), **flags)
+    return load_settings(find_installation(python, ANY).prefix if python else Path(sys.prefix), **flags)
 
 
 filters = together(
@@ -201,7 +201,7 @@ class Filter(NamedTuple):
         names = " ".join(ops) if ops else None
         if python is None:
             return cls(Path(sys.prefix), None, names)
-        installation = find_installation(python)
+        installation = find_installation(python, ANY)
         return cls(installation.prefix, installation.environment.key, names, installation)
 
     def settings(self, cache: str | None) -> Settings:

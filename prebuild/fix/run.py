@@ -60,6 +60,7 @@ def carry_out(plan: FixPlan) -> FixResult:
         left_out = {lookup.op for lookup in lookups if not lookup.found}
     undo = _change_environment(installation, installer, sources, plan) if installer else ""
     ops = [op for op in plan.request.ops.names if op not in left_out]
+    ops = [op for op in ops if installation.for_op(op) is installation]  # Triton's helper loads only beside a driver.
     loaded = _load(installation, plan.request, ops, undo)
     return FixResult(built, [record for _, record in sources], loaded, undo)
 

@@ -62,7 +62,8 @@ def _ops(installation: Installation, given: BuildRequest, in_log: BuildRequest, 
     had = {artifact.op for artifact in earlier.artifacts}
     is_known = given.ops.names or (earlier.is_installed and had and had.issuperset(in_log.ops.names))
     usual = provider.unasked_ops(accelerator) if is_known else provider.default_ops(accelerator)
-    available = provider.available_ops(accelerator)
+    usual += [op for other in installation.others for op in other.default_ops(accelerator)]
+    available = installation.available_ops(accelerator)
     names = {*given.ops.names, *in_log.ops.names, *had, *usual}.intersection(available)
     return OpChoice(tuple(sorted(names)), given.ops.named.union(in_log.ops.names).intersection(available))
 

@@ -179,13 +179,13 @@ def _offered_ops(installation: Installation, accelerator: str, ops: Sequence[str
     """One list serves the whole fleet, so an op is left out for an environment that does not have it."""
     if not ops:
         return choose_ops(installation, accelerator, None)
-    available = [ALL, *installation.provider.available_ops(accelerator)]
+    available = [ALL, *installation.available_ops(accelerator)]
     offered = [op for op in ops if op in available]
     return choose_ops(installation, accelerator, " ".join(offered)) if offered else OpChoice(())
 
 
 def _check_op_names(fleet: Fleet, installations: set[Installation]) -> None:
-    known = {op for each in installations for name in ACCELERATORS for op in each.provider.available_ops(name)}
+    known = {op for each in installations for name in ACCELERATORS for op in each.available_ops(name)}
     for op in (op for environment in fleet.environments for op in environment.ops):
         if op != ALL and op not in known:
             raise UsageError(f"{fleet.file}: no environment has an op {op[:64]!r}.", fix=suggestion(op, known))
