@@ -25,6 +25,7 @@ ENVIRONMENTS = {
     "torch112": ("3.10", ["torch==1.12.1", "deepspeed==0.9.2", "numpy<2", "pydantic<2", "setuptools<70"]),
     "torch113": ("3.10", ["torch==1.13.1", "deepspeed==0.9.5", "numpy<2", "pydantic<2", "setuptools<70"]),
     "cu124": ("3.10", ["torch==2.5.1", "deepspeed==0.15.4", "numpy<2"]),
+    "torch26": ("3.10", ["torch==2.6.0", "deepspeed==0.15.4", "numpy<2"]),
     "cu130": ("3.11", ["torch==2.14.1", "deepspeed==0.20.3", "numpy"]),
     "cu132": ("3.15", ["torch==2.16.0", "deepspeed==0.20.3", "numpy"]),
     # All that the offline GPU kit may assume of its host. A later typer would bring pydantic, which the kit must carry.

@@ -76,6 +76,9 @@ def _diagnose(logs: tuple[BinaryIO, ...], python: str | None, accelerator: str |
             "The log shows no failure that dsprebuild knows, so nothing was changed.",
             fix="To prebuild the ops all the same, leave out --log.",
         )
+    if diagnosis.request.record:
+        say(render(diagnosis) + "\n")
+        raise DsprebuildError("Only the job itself shows what has to be built, so nothing was changed.")
     if diagnosis.install:
         say("Installing DeepSpeed is what failed. Unless you have done so, first run this in the job's environment:")
         say(f"  {diagnosis.install}")

@@ -128,8 +128,6 @@ def test_a_traceback_implies_the_op(file, function, ops):
 @pytest.mark.parametrize(
     "lines",
     [
-        [frame(f"{SITE}/torch/utils/cpp_extension.py", "load_inline"), "No such file or directory: 'ninja'"],
-        ["Time to load fused_adam op: 1 seconds", "Building extension module rope...", "sh: nvcc: not found"],
         [frame(f"{SITE}/torch/_inductor/cpp_builder.py", "run"), "a.cpp:1:9: fatal error: Python.h: No such file"],
         [f"RuntimeError: CUDA error: {NO_KERNEL}"],
         ["Time to load fused_adam op: 1 seconds", f"Error {NO_KERNEL} at line 81 in file /src/csrc/ops.cu"],

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...machines import HOST
 from .diagnosis import Diagnosis, Finding
+from .recording import recording_advice
 
 _NOTHING = (
     "Nothing in this log is a known failure of DeepSpeed's ops.\n"
@@ -58,6 +59,8 @@ def _cure(diagnosis: Diagnosis) -> list[str]:
         return []
     if any(map(_COMMAND.search, (root.text, *root.rest))):
         lines = ["Run the command in that message. It names the job's own Python and cache."]
+    elif request.record:
+        lines = recording_advice(request, root.rule, diagnosis.python)
     else:
         logs = [word for log in diagnosis.logs or ["FILE"] for word in ("--log", log)]
         logs += ["--python", diagnosis.python] if diagnosis.python else []
@@ -68,6 +71,8 @@ def _cure(diagnosis: Diagnosis) -> list[str]:
             lines.append("  FILE stands for a file that holds this log.")
         if not request.archs and request.accelerator != "cpu" and stack.cuda != ():
             lines.append("  The log names no GPU. Away from the job's GPUs, add their archs, as in --arch '8.0;9.0'.")
+        if root.rule == "triton-toolchain":
+            lines += recording_advice(request, root.rule, diagnosis.python)
     if diagnosis.install:
         return [
             "Installing DeepSpeed is what failed. First install it with no toolkit:",
@@ -94,7 +99,8 @@ def to_json(diagnosis: Diagnosis) -> dict[str, Any]:
         "symptoms": [_finding_json(finding) for finding in diagnosis.symptoms],
         "ops": list(request.ops.names) if request else [],
         "archs": list(map(str, request.archs)) if request else [],
-        "command": request.command() if request else None,
+        "command": request.command() if request and not request.record else None,
+        "record": request.command() if request and request.record else None,
         "install": diagnosis.install or None,
         "obstacle": obstacle and {"cause": obstacle.cause, "fix": obstacle.fix},
         "environment": diagnosis.environment and str(diagnosis.environment),
