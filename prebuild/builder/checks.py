@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..backports import zip_strict
 from ..machines import HOST
@@ -15,8 +15,9 @@ from ..model.selection import Obstacle, OpRequest, select
 from ..node.facts import Description, Node
 from ..node.provider import ReferenceCheck
 from ..node.scripts import run_script
-from .emulator import find_emulator
-from .toolchain.conda import Conda
+
+if TYPE_CHECKING:
+    from .toolchain.conda import Conda
 
 _SCRIPT = Path(__file__).parent / "scripts/check.py"
 # A program needs these to start, to find its packages and to see its GPUs. None leads to a toolchain.
@@ -53,6 +54,8 @@ def check(node: Node, all_built: Sequence[BuiltOp], conda: Conda | None = None) 
     variables = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
     python, emulator = node.installation.python, None
     if node.environment.machine != HOST:
+        from .emulator import find_emulator  # It needs the `build` extra, which a node that checks its own ops lacks.
+
         if not (emulator := conda and find_emulator(node.installation, conda)):
             return [Verdict((), "")] * len(all_built)
         python, variables = emulator.python, emulator.variables
