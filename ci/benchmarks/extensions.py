@@ -38,8 +38,12 @@ def measure(scratch):
     rounds = [[told(run(each, script, variables=variables).stdout) for each, variables in jobs] for _ in range(6)][1:]
     for number, work in enumerate(("first extension from a warm store, with the hook's set-up", "a further extension")):
         mine, theirs = (median(times[side][number] for times in rounds) for side in (0, 1))
-        peer, times = "`load()` with a warm JIT folder", (f"{each * 1000:.1f} ms" for each in (mine, theirs))
-        yield Row(work, peer, "faster", *times, f"{theirs / mine:.1f} times", mine < theirs)
+        peer = "`load()` with a warm JIT folder"
+        yield Row(work, peer, "faster", _ms(mine), _ms(theirs), f"{theirs / mine:.1f} times", mine < theirs)
     more = median(json.loads(run(python, "-c", _IMPORT).stdout) for _ in range(5))
     work = "import of `cpp_extension` by a process that loads no extension"
-    yield Row(work, "", "under 2 ms more", f"{more * 1000:.1f} ms more", "", "", more < 0.002)
+    yield Row(work, "", "under 2 ms more", f"{_ms(more)} more", "", "", more < 0.002)
+
+
+def _ms(seconds):
+    return f"{seconds * 1000:.1f} ms"

@@ -16,12 +16,13 @@ from ..errors import BuildError, DsprebuildError, UsageError
 from ..messages import say
 from ..model.gpu import Arch, parse_archs
 from ..model.ops import OpChoice
+from ..model.recipe import Recorded
 from ..model.request import BuildRequest
 from ..model.target import Target, targets_to_build
 from ..node.installation import Installation
-from ..node.provider import Recorded
 from ..providers import find_installation
-from ..providers.recording import VARIABLE, Question
+from ..providers.loading import RECORDER
+from ..providers.recording import Question
 from ..settings import Settings, variable_name
 from .build import Builder, Outcome
 from .finishing import Failure
@@ -54,7 +55,7 @@ class Recorder:
         """Return the command's exit status. Its standard output goes to `output`, if that is given."""
         with _listening() as listener:
             variables = {name: value for name, value in os.environ.items() if name != variable_name("disable")}
-            variables.update({VARIABLE: listener.getsockname(), variable_name("cache"): self._settings.cache})
+            variables.update({RECORDER: listener.getsockname(), variable_name("cache"): self._settings.cache})
             try:
                 child = subprocess.Popen(command, env=variables, stdout=output)
             except OSError as error:
@@ -101,14 +102,14 @@ class Recorder:
         installation = find_installation(question.python, question.provider)
         with tempfile.TemporaryDirectory(prefix="dsprebuild-") as folder:
             provider = installation.provider
-            recorded = Recorded(provider, question.op, has_gpu_code=provider.has_gpu_code)
+            recorded = Recorded(question.op, has_gpu_code=provider.has_gpu_code)
             if question.call is not None:
-                recorded = provider.record(question.call, Path(folder))
+                provider, recorded = provider.record(question.call, Path(folder))
             if recorded.op != question.op:
                 raise BuildError("Its files changed while the command was loading it.", fix="Run the command again.")
             targets = self._targets(installation, question, recorded)
             request = BuildRequest(OpChoice.of(question.op), targets, question.accelerator, self._toolchain)
-            return Builder(installation.of(recorded.provider), request, self._settings, jobs=self._jobs).run()
+            return Builder(installation.of(provider), request, self._settings, jobs=self._jobs).run()
 
     def _targets(self, installation: Installation, question: Question, recorded: Recorded) -> tuple[Target, ...]:
         levels, archs, mixed = self._hardware

@@ -1,4 +1,4 @@
-"""What the hook does for other providers than DeepSpeed when a node lacks an op. A warm job never imports this."""
+"""What the hook does under `--record`, and when another provider than DeepSpeed misses. Warm jobs never import it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 
 from ..errors import MissError
+from ..model.document import Document
 from ..model.miss import Miss
 from ..model.ops import OpChoice
 from ..model.selection import OpRequest
@@ -16,9 +17,13 @@ from ..resolver.resolver import Resolver
 from ..store.store import LocalArtifact
 
 
-def obtain_recorded(resolver: Resolver, request: OpRequest, question: Question) -> LocalArtifact:
+def question_for(resolver: Resolver, request: OpRequest, call: Document | None) -> Question:
+    return Question(sys.executable, resolver.node.environment.provider, request.op, request.accelerator, call)
+
+
+def obtain_recorded(resolver: Resolver, request: OpRequest, call: Document | None) -> LocalArtifact:
     """The builder is asked even if this node has the op, since other targets may lack it."""
-    ask(question)
+    ask(question := question_for(resolver, request, call))
     try:
         return resolver.obtain(request)
     except MissError as error:

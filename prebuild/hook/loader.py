@@ -23,8 +23,7 @@ from ..model.wheel import INSTALLED_FOLDER
 from ..node.installation import Installation
 from ..node.libraries import ProcessLibraries
 from ..providers import find_installation
-from ..providers.loading import WAY_OUT, T, import_binary
-from ..providers.recording import Question, is_recording
+from ..providers.loading import RECORDER, WAY_OUT, T, import_binary
 from ..resolver.resolver import open_resolver
 from ..resolver.setup import is_set_up
 from ..settings import Settings, is_disabled_by_variable, load_settings, variable_name
@@ -171,7 +170,7 @@ class Loader:
             raise
 
     def pass_over(self, name: str, reason: str) -> None:
-        if is_recording() or self.settings.on_miss != "jit" or self.settings.log == "info":
+        if RECORDER in os.environ or self.settings.on_miss != "jit" or self.settings.log == "info":
             say(f"{name} cannot be prebuilt, so torch compiles it: {reason}.")
 
     def _load(
@@ -197,11 +196,10 @@ class Loader:
             self._journal.loaded(local)
 
     def _obtain(self, request: OpRequest, call: Document | None) -> LocalArtifact:
-        question = Question(sys.executable, self._provider.package, request.op, request.accelerator, call)
-        if is_recording():
+        if RECORDER in os.environ:
             from .extensions import obtain_recorded
 
-            return obtain_recorded(self.resolver, request, question)
+            return obtain_recorded(self.resolver, request, call)
         try:
             return self._obtain_listed(request) if call else self.resolver.obtain(request)
         except MissError as error:
@@ -209,9 +207,14 @@ class Loader:
                 raise
         # A job imports these only when it misses.
         if self.settings.on_miss in ("build", "wait"):
+            from .extensions import question_for
             from .on_miss import build_missing
 
-            build = miss.request._replace(record=question.command()) if call else miss.request
+            build = (
+                miss.request._replace(record=question_for(self.resolver, request, call).command())
+                if call
+                else miss.request
+            )
             return build_missing(self.resolver, request, miss._replace(request=build), _STARTED)
         from ..resolver.explain import for_whole_job
         from .extensions import with_its_cure
@@ -244,7 +247,7 @@ class Loader:
         """A compile has failed, perhaps for want of a compiler, so the miss that led to it is worth telling."""
         from .extensions import with_its_cure
 
-        if is_recording() or self._listed_until == float("inf"):
+        if RECORDER in os.environ or self._listed_until == float("inf"):
             return
         with suppress(Exception), closing(self.resolver):
             try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple, Tuple
 
+from .gpu import Arch
 from .target import Target
 
 Flags = Tuple[str, ...]
@@ -59,3 +60,12 @@ class Curable(str):
 class Capture(NamedTuple):
     recipes: dict[str, dict[Target, Recipe | str]]  # a string says why there is no recipe
     python_headers: Path
+
+
+class Recorded(NamedTuple):
+    """A job has asked for this op, and its sources have been put into a folder."""
+
+    op: str
+    has_gpu_code: bool = False
+    archs: tuple[Arch, ...] = ()  # those that its flags name
+    cpu_level: int = 0  # the one that its flags need, or 0 if they suit any target

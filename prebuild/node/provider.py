@@ -11,9 +11,8 @@ from ..errors import UsageError
 
 if TYPE_CHECKING:
     from ..model.document import Document
-    from ..model.gpu import Arch
     from ..model.manifest import Identity
-    from ..model.recipe import Capture
+    from ..model.recipe import Capture, Recorded
     from ..model.request import BuildRequest
     from ..model.words import Version
     from .installation import Installation
@@ -25,16 +24,6 @@ class ReferenceCheck(NamedTuple):
     script: Path | None  # Its function `run(op, subject)` yields the name of each check that passes.
     options: dict[str, object]  # These are added to `subject`.
     known_defects: Sequence[str] = ()  # An op that has any is labelled with them, and not run.
-
-
-class Recorded(NamedTuple):
-    """A job has asked for this op, and `provider` has its sources."""
-
-    provider: Provider
-    op: str
-    has_gpu_code: bool = False
-    archs: tuple[Arch, ...] = ()  # those that its flags name
-    cpu_level: int = 0  # the one that its flags need, or 0 if they suit any target
 
 
 @dataclass(unsafe_hash=True)
@@ -91,8 +80,8 @@ class Provider:
         """Tell whether only a job's call shows the op's sources. Its name is then a digest of them."""
         return False
 
-    def record(self, call: Document, folder: Path) -> Recorded:
-        """Put the sources of a job's call into an empty folder."""
+    def record(self, call: Document, folder: Path) -> tuple[Provider, Recorded]:
+        """Put the sources of a job's call into an empty folder. Return a provider that has them, and the op."""
         raise NotImplementedError
 
     def files_to_compile(self, inputs: Sequence[str]) -> Sequence[str]:

@@ -20,6 +20,7 @@ from ..model.selection import OpRequest
 from ..node.facts import Node
 
 WAY_OUT = "Run `dsprebuild doctor` here. With DSPREBUILD_DISABLE=1, jobs compile their ops as they do without us."
+RECORDER = "DSPREBUILD_RECORDER"  # `build --record` sets this variable for its command.
 T = TypeVar("T")
 
 

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import json
 import os
+import socket
 import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..errors import BuildError
 from ..model.document import Document
+from .loading import RECORDER
 
-VARIABLE = "DSPREBUILD_RECORDER"
 _WORD_LENGTH = 100_000  # Linux limits one argument to 128 KiB.
 
 
@@ -36,18 +37,12 @@ class Question(NamedTuple):
         return (self.python, "-m", f"{__package__}.recording", *words)
 
 
-def is_recording() -> bool:
-    return bool(os.environ.get(VARIABLE))
-
-
 def ask(question: Question) -> None:
     """Return once the op is published. This waits as long as the build takes, and ends if the builder does."""
-    import socket
-
     try:
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rw", encoding="ascii") as stream:
             connection.settimeout(None)
-            connection.connect(os.environ[VARIABLE])
+            connection.connect(os.environ[RECORDER])
             print(json.dumps(question._asdict()), file=stream, flush=True)
             answer = json.loads(stream.readline())
     except (OSError, ValueError):

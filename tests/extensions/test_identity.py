@@ -141,7 +141,7 @@ def test_inline_sources_count_with_their_headers_and_their_functions(project):
 def test_flags_that_name_a_gpu_become_targets(project, tmp_path, option, archs):
     call = call_in(project, ["kernel.cu"], extra_cuda_cflags=["-O3", option])
     assert call.read().op == op_in(project, ["kernel.cu"], extra_cuda_cflags=["-O3"])
-    recorded = Extensions(tmp_path).record(json.loads(json.dumps(call._asdict())), tmp_path / "copy")
+    _, recorded = Extensions(tmp_path).record(json.loads(json.dumps(call._asdict())), tmp_path / "copy")
     assert recorded.op == call.read().op and recorded.has_gpu_code
     assert recorded.archs == (parse_archs(archs) if archs else ())
 

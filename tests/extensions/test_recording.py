@@ -7,8 +7,10 @@ import sys
 import pytest
 
 import lab
+from support import toy
 from support.extensions import hardware, told, write_project
 from support.processes import dsprebuild, dsprebuild_json, run, torchrun, without_toolchain
+from support.scripts import BUILDERS_ONLY
 
 STRICT = {"DSPREBUILD_ON_EXTENSION_MISS": "error"}
 EVERY_KIND = """
@@ -175,3 +177,17 @@ def test_a_fault_of_ours_is_told_once_and_torch_compiles(variables, cpu_env, tmp
     process = run(cpu_env / "bin/python", write_project(tmp_path / "project", job), variables=variables)
     assert told(process.stdout) == ["compiled"] * 2 and process.stderr.count("dsprebuild: ") == 1
     assert not (tmp_path / "store").exists()
+
+
+@pytest.mark.matrix
+def test_deepspeeds_ops_are_recorded_as_its_own_and_never_taken_for_extensions(toy_env, tmp_path):
+    job = [toy_env / "bin/python", "-c", f"{BUILDERS_ONLY}{toy.LOAD}; print(op.answer, op.__file__)"]
+    compiling = {**STRICT, "DSPREBUILD_ON_MISS": "jit", "PATH": f"{sys.prefix}/bin:/usr/bin:/bin"}
+    assert f"42 {tmp_path}/jit/" in run(*job, variables=compiling).stdout
+    assert f"42 {tmp_path}/store/v1/" in dsprebuild("build", "--record", "--", *job).stdout
+    assert not (tmp_path / "cache/v2").exists()
+
+
+def test_doctor_checks_an_environment_without_deepspeed(torch_env):
+    findings = dsprebuild_json("doctor", "--python", torch_env())["findings"]
+    assert "active, with on_extension_miss = jit" in str(findings)

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from ...node.provider import Provider, Recorded, ReferenceCheck
+from ...node.provider import Provider, ReferenceCheck
 from .call import MODULE, OP_PREFIX, Extension
 
 if TYPE_CHECKING:
     from ...model.document import Document
     from ...model.manifest import Identity
-    from ...model.recipe import Capture
+    from ...model.recipe import Capture, Recorded
     from ...model.request import BuildRequest
     from ...model.words import Version
     from ...node.installation import Installation
@@ -31,10 +31,11 @@ class Extensions(Provider):
     def is_recorded(self, op: str) -> bool:
         return True
 
-    def record(self, call: Document, folder: Path) -> Recorded:
-        from .recipes import recorded
+    def record(self, call: Document, folder: Path) -> tuple[Provider, Recorded]:
+        from .recipes import copy_call
 
-        return recorded(lambda extension: Extensions(folder, self.machine, extension), call, folder)
+        extension, recorded = copy_call(call, folder)
+        return Extensions(folder, self.machine, extension), recorded
 
     def capture(self, installation: Installation, request: BuildRequest, cuda: Version) -> Capture:
         from .recipes import capture

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ...errors import BuildError
 from ...model.cpu import level_name, march_of, required_level
 from ...model.document import Document
 from ...model.gpu import parse_archs
-from ...model.recipe import Capture, Curable, Flags, Recipe, Source
+from ...model.recipe import Capture, Curable, Flags, Recipe, Recorded, Source
 from ...model.request import BuildRequest
 from ...node.installation import Installation
-from ...node.provider import Provider, Recorded
 from ...node.scripts import run_script
 from ..loading import Unservable
 from ..sources import roots_of
@@ -48,7 +47,7 @@ class _Copy:
         return [word for option, path in present for word in (option, f"{package}/{self.name(path)}")]
 
 
-def recorded(provider: Callable[[Extension], Provider], fields: Document, folder: Path) -> Recorded:
+def copy_call(fields: Document, folder: Path) -> tuple[Extension, Recorded]:
     """Copy the files of a call into `folder`."""
     try:
         extension = Call(**fields).read()
@@ -60,8 +59,7 @@ def recorded(provider: Callable[[Extension], Provider], fields: Document, folder
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)
     words = [*call.cxx_flags, *call.nvcc_flags]
-    return Recorded(
-        provider(extension),
+    return extension, Recorded(
         extension.op,
         has_gpu_code=any(source.endswith(".cu") for source in call.sources),
         archs=parse_archs(";".join(call.archs)) if call.archs else (),

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 from ...errors import UsageError
 from ...lazy import cached_property
 from ...model.document import fingerprint
-from ...node.provider import Provider, Recorded, ReferenceCheck
+from ...node.provider import Provider, ReferenceCheck
 
 if TYPE_CHECKING:
     from ...model.document import Document
     from ...model.manifest import Identity
-    from ...model.recipe import Capture
+    from ...model.recipe import Capture, Recorded
     from ...model.request import BuildRequest
     from ...model.words import Version
     from ...node.installation import Installation
@@ -100,13 +100,15 @@ class Triton(Provider):
     def is_recorded(self, op: str) -> bool:
         return op.startswith(LAUNCHER_PREFIX)
 
-    def record(self, call: Document, folder: Path) -> Recorded:
+    def record(self, call: Document, folder: Path) -> tuple[Provider, Recorded]:
+        from ...model.recipe import Recorded
+
         for file in ("__init__.py", self.layout.helper, *self._shared_files):
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             (folder / file).write_bytes((self.root / file).read_bytes())
         (folder / _LAUNCHER_FILE).write_text(call["source"], "utf-8")
         copy = Triton(folder, self.machine)
-        return Recorded(copy, copy.launcher_op(call["source"]))
+        return copy, Recorded(copy.launcher_op(call["source"]))
 
     def capture(self, installation: Installation, request: BuildRequest, cuda: Version) -> Capture:
         from ...model.recipe import Capture, Recipe
