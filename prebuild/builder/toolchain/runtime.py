@@ -53,7 +53,7 @@ def _hide_newer_symbols(library: bytearray) -> set[bytes]:
     for number, symbol in enumerate(symbols.iter_symbols()):
         position = table["sh_offset"] + number * _VERSION.size
         index = _VERSION.unpack_from(library, position)[0] & ~_HIDDEN
-        if symbol["st_shndx"] not in ("SHN_UNDEF", "SHN_ABS"):
+        if index in versions and symbol["st_shndx"] not in ("SHN_UNDEF", "SHN_ABS"):
             _VERSION.pack_into(library, position, index | _HIDDEN)
             if is_portable(versions[index]):  # The versions are numbered from the oldest to the newest.
                 name = symbol.name.encode()

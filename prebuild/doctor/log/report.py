@@ -19,6 +19,7 @@ _NOTHING = (
 
 # A miss of ours holds a command, and the report quotes the miss.
 _COMMAND = re.compile(r"\bdsprebuild'? (?:build|fix)\b")
+_INSTALL_LINE = re.compile(r"pip install .*dsprebuild[\w-]*@")
 
 
 def render(diagnosis: Diagnosis) -> str:
@@ -57,6 +58,8 @@ def _cure(diagnosis: Diagnosis) -> list[str]:
         return [f"No build cures this. {obstacle}"]
     if not request:
         return []
+    if any(map(_INSTALL_LINE.search, root.rest)):
+        return ["Run the install line of that message. Copy it from the log itself, since it may be cut short here."]
     if any(map(_COMMAND.search, (root.text, *root.rest))):
         lines = ["Run the command in that message. It names the job's own Python and cache."]
     elif request.record:
