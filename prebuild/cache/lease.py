@@ -31,7 +31,7 @@ _MAX_BYTES = 16_000
 _MAX_ERROR_CHARACTERS = 1200  # JSON spells a character with up to 12 bytes
 _BEATS_PER_PATIENCE = 10
 _MAX_DEATHS = 3
-_MAX_HISTORY = 1000
+_SUSPICIOUSLY_MANY = 20  # claims
 _LATE_SECONDS = 600  # how long a failure holds for processes that were running when it happened
 _SAME_JOB_SECONDS = 60  # and for those of its job that had not even started
 
@@ -74,8 +74,10 @@ class Claims:
         """Return the attempts by their time, since `gc` frees the lowest numbers for later ones."""
         claims: list[Claim] = []
         with suppress(ForbiddenError):  # A bucket that may not be listed answers 403 for the first free number.
-            while len(claims) < _MAX_HISTORY and (claim := self.read(len(claims) + 1)):
+            while claim := self.read(len(claims) + 1):
                 claims.append(claim)
+                if len(claims) == _SUSPICIOUSLY_MANY and self.read(0):  # Its server answers for any file.
+                    return []
         return sorted(claims, key=lambda claim: claim.time)
 
     def take(self, number: int, claimant: Claimant, patience: float) -> Claim | None:

@@ -116,12 +116,15 @@ class Worker:
         with ExitStack() as held:
             earlier = turns.history()
             is_taken = bool([claim for claim in earlier if not self._is_over(claim)])
-            yield (
+            is_ours = (
                 not is_taken
                 and self._take(held, turns, len(earlier), lambda: None)
                 and self.queue.is_due(report)  # Another worker may have finished it just now.
                 and self._take(held, attempts, len(attempts.history()), lambda: ended.get(report.key))
             )
+            if not is_ours:
+                held.close()
+            yield is_ours
 
     def _take(self, held: ExitStack, claims: Claims, earlier: int, result_of: Callable[[], Result | None]) -> bool:
         if not (claim := claims.take(earlier + 1, self._claimant, self._patience)):

@@ -128,14 +128,14 @@ def test_a_fleets_worker_builds_on_the_cluster_and_shows_a_failure_with_its_log(
     installation, cache = installation_at(toy_env), open_cache(tmp_path / "cache")
     stack = {"environment": installation.environment, "version": installation.provider.version}
     Publisher(cache).prepare()
-    for cpu, times in (("x86-64-v2", 2), ("x86-64-v3", 1)):
+    for cpu, times in (("x86-64-v4", 2), ("x86-64-v3", 1)):
         open_inbox(cache.storage).add(make_report(toy.OP, accelerator="cpu", gpus=(), cpu=cpu, times=times, **stack))
-    toy.header(toy_env).write_text("#ifdef __AVX2__\n#error not ported yet\n#endif\n#define ANSWER 42\n")
+    toy.header(toy_env).write_text("#ifndef __AVX512F__\n#error not ported yet\n#endif\n#define ANSWER 42\n")
     with cluster(monkeypatch):
         ended = dsprebuild("worker", "--once", "--fleet", fleet, "--executor", "slurm", status=1)
     assert ended.stderr.count("Submitted 1 array task") == 2, ended.stderr
     failed, built = dsprebuild_json("misses")["misses"]
-    assert (built["hardware"], built["state"], failed["state"]) == ("x86-64-v2", "built", "failed")
+    assert (built["hardware"], built["state"], failed["state"]) == ("x86-64-v4", "built", "failed")
     assert "not ported yet" in failed["failure"]["error"] and "(log: " in failed["failure"]["error"]
 
 

@@ -299,3 +299,12 @@ def test_environments_must_be_named_and_share_a_cache(site, monkeypatch):
     monkeypatch.setattr(environments, "find_installation", lambda python, _: site.installation._replace(python=python))
     with pytest.raises(UsageError, match="different caches: /one, /other"):
         Environments.given(["a", "b"], [], None)
+
+
+def test_a_long_history_is_read_whole_unless_the_cache_answers_for_any_file(site, monkeypatch):
+    claims = Claims(site.cache.storage, "op-key")
+    for number in range(1, 26):
+        claims.write(number, Claim(DONE))
+    assert len(claims.history()) == 25
+    monkeypatch.setattr(site.cache.storage, "read", lambda *_: b"<html>Welcome</html>")
+    assert claims.history() == []
