@@ -229,7 +229,7 @@ def test_a_failed_build_is_shown_with_its_log_and_an_extension_with_its_advice(c
     fail(cache, make_report(), "op.cpp:1: error: no", log="/logs/1.log")
     text = command("misses").stdout
     assert "op.cpp:1: error: no" in text and "The log is /logs/1.log." in text
-    assert f"--accelerator cuda --cache {cache} --record -- COMMAND" in text
+    assert f"--cpu x86-64-v3 --cache {cache} --record -- COMMAND" in text
 
 
 _VALUES = st.recursive(

@@ -24,6 +24,7 @@ from dsprebuild.resolver.resolver import Resolver
 from dsprebuild.store import choice as store
 from support.artifacts import ENVIRONMENT, make_artifact, make_installation, make_wheel, open_cache, publish, settings
 from support.processes import dsprebuild, run
+from support.pure import needs
 
 REQUEST = OpRequest("fused_adam", "cuda")
 
@@ -223,6 +224,7 @@ def test_a_child_that_is_forked_while_a_thread_asks_the_cache_can_ask_too(tmp_pa
             forked.wait()
         return ["fused_adam"]
 
+    needs("a fork")  # A pure run would stop at it, and leave the thread waiting.
     parent, asking, forked, node = os.getpid(), threading.Event(), threading.Event(), resolver()
     monkeypatch.setattr(type(cache), "ops", stall)
     (thread := threading.Thread(target=node.is_available, args=[REQUEST])).start()

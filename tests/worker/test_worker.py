@@ -16,6 +16,7 @@ from dsprebuild.cache.misses.progress import attempts_at, next_attempt, progress
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import BuildError, MissError, UsageError
 from dsprebuild.hook.on_miss import build_missing
+from dsprebuild.model.cpu import level_name, parse_levels
 from dsprebuild.model.gpu import format_archs, parse_archs
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.node.facts import Description, Node
@@ -148,6 +149,7 @@ def test_a_node_reports_as_first_only_a_miss_that_hides_others(site):
         {"accelerator": "rocm"},
         {"cpu": "native -fplugin=/tmp/x.so"},
         {"cpu": "v3,v4"},
+        {"cpu": "sve"},
         {"gpus": ("8.0 --pre-include /tmp/x",)},
         {"gpus": ("9.0a",)},
         {"gpus": ("12.0",)},
@@ -161,6 +163,14 @@ def test_a_report_that_names_anything_unknown_builds_and_writes_nothing(site, fi
     assert list(running.drain()) == site.builds == []
     assert len(running.queue.passed_over) == 1
     assert not (site.folder / "cache/builds").exists()
+
+
+def test_a_miss_on_another_machine_type_is_built_in_its_environment(site):
+    arm = ENVIRONMENT._replace(machine="aarch64")
+    site.installation = site.installation._replace(environment=arm)
+    report = site.report(environment=arm, cpu=level_name(*parse_levels("sve")))
+    assert [result.error for result in site.drain()] == [""]
+    assert site.builds[0].cpu_levels == list(parse_levels("sve")) and progress_of(site.cache, report).artifacts
 
 
 def test_valid_reports_cannot_fill_the_cache_with_builds(site, monkeypatch):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...errors import UsageError
 from ...formats import v1, v2
 from ...model import document
-from ...model.cpu import level_name, parse_levels
+from ...model.cpu import level_name, parse_levels, require_levels_of
 from ...model.document import matching, typed
 from ...model.gpu import Arch, buildable_for, parse_archs, why_cuda_cannot_build
 from ...model.manifest import DEEPSPEED, Artifact, Environment
@@ -111,6 +111,7 @@ class MissReport(NamedTuple):
         if self.accelerator not in ACCELERATORS:
             raise UsageError(f"{self.accelerator!r} is not an accelerator that dsprebuild builds for.")
         [level, *_] = parse_levels(self.cpu)
+        require_levels_of(self.environment.machine, [level])
         gpus = parse_archs(" ".join(self.gpus)) if self.gpus else ()
         if (level_name(level), tuple(str(gpu.gpu) for gpu in gpus)) != (self.cpu, self.gpus):
             raise UsageError(f"No node calls its hardware {self.hardware!r}.")
