@@ -52,7 +52,7 @@ def for_pip_route(miss: Miss, request: OpRequest, resolver: Resolver) -> Miss:
         if origin := origin_of(installation):
             return _from_origin(miss, request, resolver, origin)
         if not resolver.local_ops.artifacts(request.op) and not resolver.cache.exists():
-            reason = f"{_NOT_INSTALLED}, and no cache is set; if the wheels came from one, add it as --cache below"
+            reason = f"{_NOT_INSTALLED}, and no cache is set; if the wheels came from one, give that as --cache"
             miss = miss._replace(reason=reason)
     return _with_a_builder(miss, resolver)
 

@@ -192,7 +192,7 @@ def test_copy_passes_through_every_home(cache, make_cache, publish, publish_hook
 def far_installation(tmp_path, monkeypatch):
     """Stands in for the environment that `--python` names."""
     installation = make_installation(tmp_path / "env", ENVIRONMENT._replace(python="cp312"))
-    monkeypatch.setattr(type(installation), "probe", lambda *_: installation)
+    monkeypatch.setattr(type(installation), "probe", lambda *_, **__: installation)
     return installation
 
 
