@@ -56,7 +56,7 @@ def test_a_project_loads_its_extension_from_another_install(
     assert record_then_serve(*commands, tmp_path, *flags) == ([needs], expected)
 
 
-@pytest.mark.parametrize("base", ["torch112", "py38", "cu130"])
+@pytest.mark.parametrize("base", ["torch112", "py38", "cu132"])
 def test_each_series_of_torch(base, env_from, tmp_path):
     """`load_inline` takes its arguments in another order from torch 2.7 on."""
     python = env_from(lab.environment(base), "env", without=["deepspeed"]) / "bin/python"

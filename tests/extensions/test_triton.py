@@ -85,7 +85,8 @@ def test_the_helper_is_in_the_default_set_of_a_cuda_torch_alone():
 @pytest.mark.matrix
 @pytest.mark.parametrize("release", ["2.1.0", "2.3.1", "3.0.0", "3.3.1", "3.4.0", "3.6.0", "3.7.0", "3.9.0"])
 def test_every_layout_of_triton(release, env_from, tmp_path):
-    prefix = env_from(lab.environment("cu124"), "env", without=["deepspeed", "triton"])
+    base = lab.environment("cu124" if release < "3.8" else "gpu-host")  # Later ones have no wheel for Python 3.10.
+    prefix = env_from(base, "env", without=["deepspeed", "triton"])
     lab.install(prefix, "--no-deps", "--no-cache", f"triton=={release}")
     try:
         check_triton(prefix, tmp_path, has_launchers=release < "3.7")
