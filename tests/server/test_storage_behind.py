@@ -42,7 +42,7 @@ def test_a_private_bucket(tmp_path, hook_wheel):
             assert requests.get(f"{server.url}/simple/dsprebuild-unknown/").status_code == 404
             assert record.wheel.project in requests.get(f"{server.url}/simple/").text
             home = requests.get(server.url).text
-            assert f"{server.url}/simple" in home
+            assert f"pip install -r {server.url}/pins/" in home
             assert s3.endpoint not in home
 
             with ThreadPoolExecutor(8) as pool:
