@@ -135,9 +135,10 @@ def recorded_extension(workspace, attempt):
 
 def triton_kernel(workspace, attempt):
     """Triton compiles the kernel itself in both runs, with its own ptxas and no C compiler."""
-    ops = _record(workspace, attempt, "triton_kernel")
+    driver = workspace.driver_for_triton(attempt)
+    ops = _record(workspace, attempt, "triton_kernel", **driver)
     expect("triton_helper" in ops and len(ops) == 2, f"It published {ops}, not the helper and one launcher.")
-    variables = _recorded(workspace, attempt, "node") | {"KIT_ALLOWED": "ptxas"}
+    variables = _recorded(workspace, attempt, "node") | driver | {"KIT_ALLOWED": "ptxas"}
     workspace.hidden_job(attempt, "triton_kernel", loads=ops, **variables)
 
 

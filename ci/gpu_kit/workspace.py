@@ -70,10 +70,21 @@ class Workspace:
                 if not is_compiler(program.name) and not link.is_symlink():
                     link.symlink_to(program)
         if self.is_rehearsal:
-            (others := self.stand_in_driver.with_name("others.c")).write_text(_other_driver_functions())
-            attempt.run("g++", "-shared", "-fPIC", "-xc", SOURCE / "driver.c", others, "-o", self.stand_in_driver)
+            attempt.run("g++", "-shared", "-fPIC", "-xc", SOURCE / "driver.c", "-o", self.stand_in_driver)
             self.stand_in_driver.with_name("libcuda.so.1").symlink_to(self.stand_in_driver)
         return [_release(wheel) for wheel in wheels]
+
+    def driver_for_triton(self, attempt):
+        """In a rehearsal, returns the variables for a driver that has every function of Triton's C modules."""
+        if not self.is_rehearsal:
+            return {}
+        header = next(file for each in _host_folders() for file in Path(each).glob("triton/*/nvidia/include/cuda.h"))
+        names = sorted(set(re.findall(r"\bcu[A-Z]\w+", header.read_text())))
+        source = self.folder(attempt) / "others.c"
+        source.write_text("".join(f"__attribute__((weak)) int {name}() {{ return 100; }}\n" for name in names))
+        library = source.with_name("libcuda.so.1")
+        attempt.run("g++", "-shared", "-fPIC", "-xc", SOURCE / "driver.c", "-xc", source, "-o", library)
+        return {"LD_LIBRARY_PATH": f"{library.parent}:{self.variables()['LD_LIBRARY_PATH']}"}
 
     def _has(self, wheel):
         return (self.site / f"{_release(wheel)}.dist-info").is_dir()
@@ -173,13 +184,6 @@ def _host_folders():
     """Where this Python finds its packages: its site folders, and whatever PYTHONPATH adds."""
     folders = [*os.environ.get("PYTHONPATH", "").split(":"), site.getusersitepackages(), *site.getsitepackages()]
     return [folder for folder in sys.path if folder in folders and os.path.isdir(folder)]
-
-
-def _other_driver_functions():
-    """Triton's C modules load only if the driver has every function that they call. These all fail."""
-    header = next(file for folder in _host_folders() for file in Path(folder).glob("triton/*/nvidia/include/cuda.h"))
-    names = sorted(set(re.findall(r"\bcu[A-Z]\w+", header.read_text())))
-    return "".join(f"__attribute__((weak)) int {name}() {{ return 100; }}\n" for name in names)
 
 
 def _is_needed(distribution):
