@@ -28,7 +28,7 @@ FILES = {
     "shared/base.h": "#define BASE 40\n",
 }
 _PRELUDE = """
-import json, os, sys, torch
+import json, os, shlex, sys, torch
 from torch.utils import cpp_extension
 here = os.path.dirname(os.path.abspath(__file__))
 def module(extra=0, flags=(), sources=(), **options):
@@ -41,7 +41,7 @@ def library():
 def inline(**options):
     text = open(f"{here}/src/module.cpp").read()
     return cpp_extension.load_inline(
-        "inline", text, extra_cflags=["-DEXTRA=100", f"-I{here}/include"], **options
+        "inline", text, extra_cflags=["-DEXTRA=100", shlex.quote(f"-I{here}/include")], **options
     )
 def tell(*values):
     print("told:", json.dumps(values))
