@@ -9,13 +9,6 @@ from ..model.recipe import Flags
 
 NAME_WORD = "TORCH_EXTENSION_NAME"
 
-# Some headers of torch's C++ frontend are for writing models. They take a third of a compile, and ops don't use
-# them. So a file is first tried with these stand-ins, and compiled with the real ones only if that fails.
-FRONTEND_STAND_INS = {
-    f"torch/{name}.h": "#include <torch/types.h>\n"  # An older torch/fft.h relies on one of them to include this.
-    for name in ("autograd", "data", "jit", "nn", "optim", "serialize")
-}
-
 
 def without_name(flags: Flags) -> Flags:
     """Drop the op's name for a file that does not use it, so that ops which share the file compile it once."""

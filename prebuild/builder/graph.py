@@ -18,14 +18,14 @@ from ..model.cpu import level_name
 from ..model.document import fingerprint
 from ..model.recipe import Flags, Source
 from ..providers.sources import TORCH_HEADER, mentions
-from . import flags
+from . import flags, shortcuts
 from .build_folder import BuildFolder
 from .dependencies import Dependencies
 from .plan import Build
 from .toolchain import Toolchain
 from .tree import SYSTEM_HEADERS, Tree
 
-SECOND_TRY = "Trying again with all of the torch headers."
+SECOND_TRY = "Trying again the plain way."
 
 # Precompiling torch's header costs about 1.3 files and halves each, so it pays from three files.
 _FILES_PER_HEADER = 3
@@ -41,16 +41,28 @@ class Edge(NamedTuple):
     inputs: tuple[str, ...] = ()
     header_flags: Flags = ()  # those of the precompiled header that it could use
     shortcut: Flags = ()  # flags that only save time; if the command fails with them, it runs without
+    merged: tuple[str, ...] = ()  # sources that are compiled ahead of the command's own, in the same unit
     kept_as: str = ""  # where other runs find a copy of the output
 
     @property
     def script(self) -> str:
-        first, second = (shlex.join([*self.command, *more, "-o", self.output]) for more in (self.shortcut, ()))
-        steps = [f"{first} || {{ echo {SECOND_TRY}; {second}; }}" if self.shortcut else first]
+        merging = [word for source in self.merged for word in ("-include", source)]
+        first = shlex.join([*self.command, *self.shortcut, *merging, "-o", self.output])
+        steps = [f"{first} || {{ echo {SECOND_TRY}; {self._plain_script}; }}" if self.shortcut else first]
         if self.kept_as:
             draft = f"{self.output}.part"
             steps += [shlex.join(["cp", self.output, draft]), shlex.join(["mv", "-f", draft, self.kept_as])]
         return " && ".join(steps)
+
+    @property
+    def _plain_script(self) -> str:
+        """Compile each source alone, and join the objects into the one that the link expects."""
+        if not self.merged:
+            return shlex.join([*self.command, "-o", self.output])
+        *start, last = self.command
+        parts = {f"{self.output}.{number}.o": source for number, source in enumerate([*self.merged, last])}
+        commands = [[*start, source, "-o", part] for part, source in parts.items()]
+        return " && ".join(map(shlex.join, [*commands, [start[0], "-r", "-nostdlib", *parts, "-o", self.output]]))
 
 
 class Graph:
@@ -61,7 +73,7 @@ class Graph:
         self._tree = tree
         self._toolchain = toolchain
         self._compiler = str(toolchain.compiler.path)
-        self._no_frontend = (f"-I{tree.include_folder(flags.FRONTEND_STAND_INS)}",)
+        self._sources = tree.root / tree.package
         self.edges: dict[str, Edge] = {}
         self.folder = tree.root
         self.scratch = tree.relative(build_folder.scratch())
@@ -70,9 +82,8 @@ class Graph:
         """Add the edges that compile and link a build, and return the binary's path."""
         includes = [*map(self._tree.alias, dependencies.include_folders), SYSTEM_HEADERS]
         extra = tuple(word for folder in includes for word in ("-isystem", folder))
-        objects = tuple(
-            self._compile(build, source, extra, dependencies.header_stamps) for source in build.recipe.sources
-        )
+        units = shortcuts.units(self._sources, build.recipe.sources)
+        objects = tuple(self._compile(build, unit, extra, dependencies.header_stamps) for unit in units)
         binary = f"{self.scratch}/{fingerprint([objects, build.op])}/{build.op}.so"
         command = (self._compiler, *objects, *self._link_flags(build, dependencies))
         self.edges[binary] = Edge(binary, command, f"link {build}", objects)
@@ -97,16 +108,19 @@ class Graph:
                 ninja.build([edge.output], "make", list(edge.inputs), variables=variables)
         return name
 
-    def _compile(self, build: Build, source: Source, extra: Flags, stamps: Sequence[str]) -> str:
+    def _compile(self, build: Build, unit: Sequence[Source], extra: Flags, stamps: Sequence[str]) -> str:
         recipe, toolchain = build.recipe, self._toolchain
+        source, files = unit[-1], sorted({file for each in unit for file in each.files})
         own = (*recipe.nvcc_flags, *flags.gencode(build.archs)) if source.is_cuda else recipe.cxx_flags
-        if not mentions(self.folder / self._tree.package, source.files, flags.NAME_WORD):
+        if not mentions(self._sources, files, flags.NAME_WORD):
             own = flags.without_name(own)
         if toolchain.compiler.version < (11,):
             own = flags.for_old_gcc(own)
         tools = str(toolchain if recipe.uses_cuda else toolchain.compiler)
-        contents = [build.identity.inputs[file] for file in source.files]
-        digest = fingerprint([tools, own, flags.FRONTEND_STAND_INS, source.path, contents, build.generation, *stamps])
+        contents = [build.identity.inputs[file] for file in files]
+        paths = [f"{self._tree.package}/{each.path}" for each in unit]
+        stand_ins = shortcuts.stand_ins(self._sources, unit, self.folder / "torch")
+        digest = fingerprint([tools, own, stand_ins, paths, contents, build.generation, *stamps])
         name = f"{digest}-{Path(source.path).name}.o"
         output = f"{self.scratch}/{name}"
         if output in self.edges or self._build_folder.reuse(name):
@@ -114,27 +128,28 @@ class Graph:
         program: Flags = (self._compiler, *_LAZY_COLLECTOR)
         header_flags: Flags = ()
         hardware = build.hardware if source.is_cuda else recipe.cpu_level and level_name(recipe.cpu_level)
-        label = f"compile {Path(source.path).name}" + (f" ({hardware})" if hardware else "")
+        label = f"compile {', '.join(Path(path).name for path in paths)}" + (f" ({hardware})" if hardware else "")
         if source.is_cuda and toolchain.toolkit:
             program = (str(toolchain.toolkit.nvcc), "-ccbin", self._compiler, "-Xcompiler", ",".join(_LAZY_COLLECTOR))
         elif source.starts_with_torch:
             header_flags = tuple(flag for flag in flags.without_name(own) if not flag.startswith(("-I", "-W")))
             header_flags += ("-isystem", SYSTEM_HEADERS)
-        command = (*program, *own, *extra, "-c", f"{self._tree.package}/{source.path}")
-        shortcut = self._no_frontend if source.includes_torch else ()
+        command = (*program, *own, *extra, "-c", paths[-1])
+        uses_torch = any(header.startswith(("torch/", "ATen/")) for header in source.outside_headers)
+        shortcut = (f"-I{self._tree.include_folder(stand_ins)}",) if uses_torch else ()
         kept_as = self._tree.relative(self._build_folder.objects / name)
-        self.edges[output] = Edge(output, command, label, header_flags=header_flags, shortcut=shortcut, kept_as=kept_as)
+        self.edges[output] = Edge(output, command, label, (), header_flags, shortcut, tuple(paths[:-1]), kept_as)
         return output
 
     def _precompile_headers(self) -> None:
-        users = Counter(edge.header_flags for edge in self.edges.values() if edge.header_flags)
+        users = Counter((edge.header_flags, edge.shortcut) for edge in self.edges.values() if edge.header_flags)
         for edge in list(self.edges.values()):
-            if users[edge.header_flags] >= _FILES_PER_HEADER:
-                header = f"{self.scratch}/{fingerprint(edge.header_flags)}.h"
+            if users[edge.header_flags, edge.shortcut] >= _FILES_PER_HEADER:
+                header = f"{self.scratch}/{fingerprint([edge.header_flags, edge.shortcut])}.h"
                 (self.folder / header).write_text(f"#include <{TORCH_HEADER}>\n")
                 command = (self._compiler, *_LAZY_COLLECTOR, *edge.header_flags, "-x", "c++-header", header)
                 output = f"{header}.gch"
-                self.edges[output] = Edge(output, command, f"precompile {TORCH_HEADER}", shortcut=self._no_frontend)
+                self.edges[output] = Edge(output, command, f"precompile {TORCH_HEADER}", shortcut=edge.shortcut)
                 shortcut = (*edge.shortcut, "-include", header, "-Winvalid-pch")
                 self.edges[edge.output] = edge._replace(shortcut=shortcut, inputs=(output,))
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 import tomlkit
 
-from ..model.cpu import level_name
+from ..model.cpu import short_name
 from ..node.facts import Description
 from ..node.installation import Installation
 from ..settings.textfile import VERSION
@@ -22,7 +22,7 @@ def node_types(probed: ProbedNodes) -> dict[str, dict[str, str]]:
     types: dict[str, dict[str, str]] = {}
     for node, hosts in groups.items():
         gpus = [f"sm{arch.number}" for arch in node.gpus or ()]
-        name = "-".join([*(gpus or ["cpu"]), level_name(node.cpu_level or 1).rpartition("64-")[2]])
+        name = "-".join([*(gpus or ["cpu"]), short_name(node.cpu_level or 1)])
         facts = {key: value for key, value in facts_of(node).items() if value}
         types[_unused(name, types)] = {**facts, "hosts": host_list(hosts)}
     return types

@@ -18,6 +18,11 @@ def level_name(level: int) -> str:
     return _LEVELS[level].name
 
 
+def short_name(level: int) -> str:
+    """Return the shortest spelling, such as `v3` or `sve`."""
+    return min((_LEVELS[level].name, *_LEVELS[level].aliases), key=len)
+
+
 def march_of(level: int) -> str:
     return _LEVELS[level].march
 

@@ -1,6 +1,7 @@
 """Whole builds with real compilers, of an op that compiles in a second."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -73,26 +74,27 @@ def test_a_failed_compile_shows_its_error_and_keeps_the_other_ops(toy_env):
         assert "-isystem" in log.read()
 
 
-def test_torchs_frontend_is_left_out_unless_a_file_needs_it(toy_env, tmp_path):
-    """With small stand-ins for torch's headers, and enough files for a precompiled one."""
+def test_what_a_shortcut_breaks_is_compiled_the_plain_way(toy_env, tmp_path):
+    """With small stand-ins for torch's headers. a and b make one unit, and with c and d it is worth a precompile."""
     (tmp_path / "torch").mkdir()
     for name, text in {"extension": "#include <torch/nn.h>", "nn": "constexpr int layers = 7;", "types": ""}.items():
         (tmp_path / f"torch/{name}.h").write_text(f"#pragma once\n{text}\n")
-    for name in "abc":
-        toy.source(toy_env).with_name(f"{name}.cpp").write_text("#include <torch/extension.h>\n")
-    append(toy.builder(toy_env), "\n    def sources(self): return [f'csrc/{name}.cpp' for name in ('toy', *'abc')]\n")
-    variables = {"CPATH": tmp_path, "DSPREBUILD_BUILD_DIR": tmp_path / "build"}
+    for name, text in {"b": "static int twin;", "c": "#define APART", "d": "#define APART"}.items():
+        toy.source(toy_env).with_name(f"{name}.cpp").write_text(f"#include <torch/extension.h>\n{text}\n")
+    append(toy.builder(toy_env), "\n    def sources(self): return [f'csrc/{name}.cpp' for name in ('toy', *'abcd')]\n")
 
-    def build(value, **options):
-        toy.source(toy_env).with_name("a.cpp").write_text(f"#include <torch/extension.h>\nint a = {value};\n")
+    def build(code, **options):
+        toy.source(toy_env).with_name("a.cpp").write_text(f"#include <torch/extension.h>\n{code} /* APART */\n")
         shutil.rmtree(tmp_path / "build", ignore_errors=True)
+        variables = {"CPATH": tmp_path, "DSPREBUILD_BUILD_DIR": tmp_path / "build"}
         report = dsprebuild_json(*arguments(toy_env, "--toolchain", "system"), variables=variables, **options)
-        assert ".h.gch" in Path(report["log"]).read_text()
+        assert re.search(r"\.h\.gch(?s:.*)-include deepspeed/ops/csrc/a.cpp", Path(report["log"]).read_text())
         return second_tries(report), report["failed"]
 
-    assert build("42") == (0, [])
-    assert build("layers") == (1, [])
-    assert "'typo' was not declared" in build("layers + typo", status=1)[1][0]["reason"]
+    assert build("int a = 42;") == (0, [])
+    assert build("int a = layers;") == (1, [])
+    assert build("static int twin;") == (1, [])
+    assert "'typo' was not declared" in build("int a = layers + typo;", status=1)[1][0]["reason"]
 
 
 def test_a_projects_own_build_py_is_not_imported(toy_env, tmp_path):

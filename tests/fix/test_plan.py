@@ -152,8 +152,8 @@ def in_log(installation, monkeypatch):
     """A log's environment, which may be read. Running its Python fails the test."""
     for name in ("VIRTUAL_ENV", "CONDA_PREFIX"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(Installation, "at", lambda *_: installation)
-    monkeypatch.setattr(Installation, "probe", lambda *_: pytest.fail("A Python from a log was run."))
+    monkeypatch.setattr(Installation, "at", lambda *_, **__: installation)
+    monkeypatch.setattr(Installation, "probe", lambda *_, **__: pytest.fail("A Python from a log was run."))
     return installation.prefix
 
 

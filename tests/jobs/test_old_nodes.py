@@ -40,3 +40,13 @@ def test_on_a_haswell_from_a_cache_that_also_has_avx512(cpu_env, cpu_cache, tmp_
     process = run(*haswell, cpu_env / "bin/python", "-c", STEP, variables={"DSPREBUILD_LOG": "info"})
     assert "(x86-64-v3) from the store" in process.stderr
     assert "caught: Adam optimizer with param type Int" in process.stdout
+
+
+def test_ops_link_only_symbols_that_an_old_libstdcxx_has(toolchains, tmp_path):
+    def visible(library):
+        listing = run("nm", "--dynamic", "--defined-only", library).stdout
+        return {line.split()[-1].replace("@@", "@") for line in listing.splitlines() if "@@" in line or old == library}
+
+    old = lab.conda_package("libstdcxx-ng 8.5.*") / "lib/libstdc++.so.6"
+    for linked in toolchains.glob("g++-*/runtime/libstdc++_old.so"):
+        assert len(visible(linked)) > 5000 and visible(linked) <= visible(old)

@@ -52,7 +52,7 @@ def cuda_env(tmp_path, monkeypatch):
     installation = artifacts.make_installation(tmp_path / "env")
     (installation.provider.root / "accelerator").mkdir()
     (installation.provider.root / "accelerator/cpu_accelerator.py").write_text("CpuAdamBuilder")
-    monkeypatch.setattr(Installation, "probe", lambda *_: installation)
+    monkeypatch.setattr(Installation, "probe", lambda *_, **__: installation)
 
 
 def test_it_reads_what_people_type(fleet, tmp_path):

@@ -21,6 +21,7 @@ from .folders import ToolFolders, Unavailable
 
 # Every CUDA 11 torch gets this release. Its code runs with the runtime and the drivers of the whole major version.
 CUDA = (11, 8)
+_NVIDIA = "https://developer.download.nvidia.com/compute/cuda/redist"
 _CHUNK = 2**20
 
 
@@ -58,7 +59,7 @@ class NvidiaArchives:
 
     def __init__(self, settings: Settings, installation: Installation) -> None:
         self._folders = ToolFolders(settings)
-        self._mirror = settings.cuda_mirror.rstrip("/")
+        self._mirror = (settings.cuda_mirror or _NVIDIA).rstrip("/")
         self._timeout = settings.timeout
         self._installation = installation
 
@@ -93,7 +94,7 @@ class NvidiaArchives:
                 listing = "".join(f"\n  {each.path}" for each in dict.fromkeys([*archives, *self._missing()]))
                 raise Unavailable(
                     f"Cannot get {archive.filename} from {without_credentials(self._mirror)}: {problem}.",
-                    fix=f"Download these files from {Settings._field_defaults['cuda_mirror']}/ on any machine, put "
+                    fix=f"Download these files from {_NVIDIA}/ on any machine, put "
                     f"them into one folder here, and set DSPREBUILD_CUDA_MIRROR to it:{listing}\n"
                     "Or set CUDA_HOME to a whole CUDA 11 toolkit.",
                 ) from None

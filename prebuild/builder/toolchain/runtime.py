@@ -9,6 +9,7 @@ So we turn each such definition into a reference to the shared library.
 from __future__ import annotations
 
 import io
+import re
 import struct
 import subprocess
 from collections.abc import Iterator
@@ -26,6 +27,8 @@ ARCHIVE = "libstdc++_newer.a"
 _SYMBOL = struct.Struct("<IBBHQQ")
 _LOCAL, _GLOBAL = 0, 1
 _VERSION = struct.Struct("<H")
+# Wildcards give these newer templates and local names an old version, though an old library lacks them.
+_BY_ACCIDENT = re.compile(rb"^_ZZ|enable_if|string_view")
 _HIDDEN = 0x8000  # A linker binds nothing to a symbol whose version has this bit.
 
 
@@ -49,14 +52,14 @@ def _hide_newer_symbols(library: bytearray) -> set[bytes]:
     symbols, defined, table = map(elf.get_section_by_name, (".dynsym", ".gnu.version_d", ".gnu.version"))
     assert isinstance(symbols, SymbolTableSection) and isinstance(defined, GNUVerDefSection) and table
     versions = {entry["vd_ndx"]: newest_versions([next(names).name]) for entry, names in defined.iter_versions()}
-    visible: dict[bytes, tuple[int, int]] = {}
+    visible: dict[bytes, tuple[int, int]] = {}  # Versions are numbered from the oldest, so the greatest index wins.
     for number, symbol in enumerate(symbols.iter_symbols()):
         position = table["sh_offset"] + number * _VERSION.size
         index = _VERSION.unpack_from(library, position)[0] & ~_HIDDEN
         if index in versions and symbol["st_shndx"] not in ("SHN_UNDEF", "SHN_ABS"):
             _VERSION.pack_into(library, position, index | _HIDDEN)
-            if is_portable(versions[index]):  # The versions are numbered from the oldest to the newest.
-                name = symbol.name.encode()
+            name = symbol.name.encode()
+            if is_portable(versions[index]) and not _BY_ACCIDENT.search(name):
                 visible[name] = max(visible.get(name, (0, 0)), (index, position))
     for index, position in visible.values():
         _VERSION.pack_into(library, position, index)
