@@ -42,11 +42,12 @@ class Edge(NamedTuple):
     header_flags: Flags = ()  # those of the precompiled header that it could use
     shortcut: Flags = ()  # flags that only save time; if the command fails with them, it runs without
     merged: tuple[str, ...] = ()  # sources that are compiled ahead of the command's own, in the same unit
+    prelude: str = ""  # the file that includes those
     kept_as: str = ""  # where other runs find a copy of the output
 
     @property
     def script(self) -> str:
-        merging = [word for source in self.merged for word in ("-include", source)]
+        merging = ("-iquote", ".", "-Wno-deprecated", "-include", self.prelude) if self.merged else ()
         first = shlex.join([*self.command, *self.shortcut, *merging, "-o", self.output])
         steps = [f"{first} || {{ echo {SECOND_TRY}; {self._plain_script}; }}" if self.shortcut else first]
         if self.kept_as:
@@ -137,8 +138,11 @@ class Graph:
         command = (*program, *own, *extra, "-c", paths[-1])
         uses_torch = any(header.startswith(("torch/", "ATen/")) for header in source.outside_headers)
         shortcut = (f"-I{self._tree.include_folder(stand_ins)}",) if uses_torch else ()
+        prelude = f"{self._tree.include_folder({'unit.h': shortcuts.prelude(self._sources, unit)})}/unit.h"
         kept_as = self._tree.relative(self._build_folder.objects / name)
-        self.edges[output] = Edge(output, command, label, (), header_flags, shortcut, tuple(paths[:-1]), kept_as)
+        self.edges[output] = Edge(
+            output, command, label, (), header_flags, shortcut, tuple(paths[:-1]), prelude, kept_as
+        )
         return output
 
     def _precompile_headers(self) -> None:

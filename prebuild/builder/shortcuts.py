@@ -30,6 +30,7 @@ _PLAIN_NAMES = re.compile(
     r"|typeMetaToScalarType|elementSize|acc_type|cuda"
 )
 _NEEDS_MORE = re.compile(r"\bnamespace\s+(at|torch)\b|\bTORCH_LIBRARY|\btorch\s*::\s*cuda\b")
+_GUARD = re.compile(r"#\s*pragma\s+once|#\s*ifndef\s+(\w+)\s*#\s*define\s+\1\b")
 _OVERLOADED_ELSEWHERE = ("std", "std_mean", "var", "var_mean")  # ATen/Functions.h adds overloads to their own headers'.
 
 
@@ -61,6 +62,19 @@ def units(root: Path, sources: Sequence[Source]) -> list[list[Source]]:
         else:
             groups.append([source])
     return groups
+
+
+def prelude(root: Path, unit: Sequence[Source]) -> str:
+    """Return the text that is read ahead of a unit's last source. Its paths start with the name of `root`.
+
+    Some headers have no include guard. gcc's `#import` of a file that it has read already acts as one.
+    """
+    lines = []
+    for number, source in enumerate(unit[:-1], 1):
+        shared = {file for later in unit[number:] for file in later.files}.intersection(source.files)
+        unguarded = [file for file in sorted(shared) if not _GUARD.search(text_of(root / file))]
+        lines += [f'#include "{root.name}/{source.path}"', *(f'#import "{root.name}/{file}"' for file in unguarded)]
+    return "".join(f"{line}\n" for line in lines)
 
 
 def _may_follow(root: Path, earlier: Sequence[Source], source: Source) -> bool:

@@ -38,7 +38,7 @@ class Settings(NamedTuple):
     build_wait: float = 1800
     builder_python: Path | None = None
     conda_channel: str = "conda-forge"
-    cuda_mirror: str = "https://developer.download.nvidia.com/compute/cuda/redist"
+    cuda_mirror: str | None = None
     log: str = "warning"
     audit_log: Path | None = None
 

@@ -79,16 +79,19 @@ def test_what_a_shortcut_breaks_is_compiled_the_plain_way(toy_env, tmp_path):
     (tmp_path / "torch").mkdir()
     for name, text in {"extension": "#include <torch/nn.h>", "nn": "constexpr int layers = 7;", "types": ""}.items():
         (tmp_path / f"torch/{name}.h").write_text(f"#pragma once\n{text}\n")
-    for name, text in {"b": "static int twin;", "c": "#define APART", "d": "#define APART"}.items():
+    for name, text in {"b": '#include "bare.h"\nstatic int twin;', "c": "#define APART", "d": "#define APART"}.items():
         toy.source(toy_env).with_name(f"{name}.cpp").write_text(f"#include <torch/extension.h>\n{text}\n")
+    toy.source(toy_env).with_name("bare.h").write_text("struct Unguarded {};\n")
     append(toy.builder(toy_env), "\n    def sources(self): return [f'csrc/{name}.cpp' for name in ('toy', *'abcd')]\n")
 
     def build(code, **options):
-        toy.source(toy_env).with_name("a.cpp").write_text(f"#include <torch/extension.h>\n{code} /* APART */\n")
+        toy.source(toy_env).with_name("a.cpp").write_text(
+            f'#include <torch/extension.h>\n#include "bare.h"\n{code} /* APART */\n'
+        )
         shutil.rmtree(tmp_path / "build", ignore_errors=True)
         variables = {"CPATH": tmp_path, "DSPREBUILD_BUILD_DIR": tmp_path / "build"}
         report = dsprebuild_json(*arguments(toy_env, "--toolchain", "system"), variables=variables, **options)
-        assert re.search(r"\.h\.gch(?s:.*)-include deepspeed/ops/csrc/a.cpp", Path(report["log"]).read_text())
+        assert re.search(r"\.h\.gch(?s:.*)/unit.h", Path(report["log"]).read_text())
         return second_tries(report), report["failed"]
 
     assert build("int a = 42;") == (0, [])
