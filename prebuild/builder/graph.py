@@ -136,8 +136,7 @@ class Graph:
             header_flags = tuple(flag for flag in flags.without_name(own) if not flag.startswith(("-I", "-W")))
             header_flags += ("-isystem", SYSTEM_HEADERS)
         command = (*program, *own, *extra, "-c", paths[-1])
-        uses_torch = any(header.startswith(("torch/", "ATen/")) for header in source.outside_headers)
-        shortcut = (f"-I{self._tree.include_folder(stand_ins)}",) if uses_torch else ()
+        shortcut = (f"-I{self._tree.include_folder(stand_ins)}",) if source.includes_torch else ()
         prelude = f"{self._tree.include_folder({'unit.h': shortcuts.prelude(self._sources, unit)})}/unit.h"
         kept_as = self._tree.relative(self._build_folder.objects / name)
         self.edges[output] = Edge(

@@ -25,7 +25,7 @@ class Source(NamedTuple):
 
     @property
     def includes_torch(self) -> bool:
-        return any(header.startswith("torch/") for header in self.outside_headers)
+        return any(header.startswith(("torch/", "ATen/")) for header in self.outside_headers)
 
 
 class Recipe(NamedTuple):
