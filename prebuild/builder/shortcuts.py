@@ -78,16 +78,16 @@ def prelude(root: Path, unit: Sequence[Source]) -> str:
 
 
 def _may_follow(root: Path, earlier: Sequence[Source], source: Source) -> bool:
-    """No macro and no `using namespace` of one file may reach another, since it could change a meaning silently."""
+    """No macro, static name or `using namespace` of one file may reach another, since it could change a meaning silently."""
     if not all(each.starts_with_torch and not each.is_cuda for each in (*earlier, source)):
         return False
-    own_macros = _macros(text_of(root / source.path))
+    own_names = _private_names(text_of(root / source.path))
     unseen_files = {file for each in earlier for file in each.files}.difference(source.files)
-    unseen_macros = {macro for file in unseen_files for macro in _macros(text_of(root / file))}
+    unseen_names = {name for file in unseen_files for name in _private_names(text_of(root / file))}
     return (
         _namespaces(root, earlier) <= _namespaces(root, [source])
-        and unseen_macros.isdisjoint(re.findall(r"\w+", _text(root, [source])))
-        and own_macros.isdisjoint(re.findall(r"\w+", _text(root, earlier)))
+        and unseen_names.isdisjoint(re.findall(r"\w+", _text(root, [source])))
+        and own_names.isdisjoint(re.findall(r"\w+", _text(root, earlier)))
     )
 
 
@@ -96,8 +96,9 @@ def _text(root: Path, sources: Iterable[Source]) -> str:
     return re.sub(r"(?m)^[ \t]*//.*", "", "\n".join(text_of(root / file) for each in sources for file in each.files))
 
 
-def _macros(text: str) -> set[str]:
-    return set(re.findall(r"(?m)^[ \t]*#[ \t]*(?:define|undef)[ \t]+(\w+)", text))
+def _private_names(text: str) -> set[str]:
+    macros = re.findall(r"(?m)^[ \t]*#[ \t]*(?:define|undef)[ \t]+(\w+)", text)
+    return {*macros, *re.findall(r"(?m)^static\b[^=(;\[]*?(\w+)\s*[=(;\[]", text)}
 
 
 def _namespaces(root: Path, sources: Iterable[Source]) -> set[str]:

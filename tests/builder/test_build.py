@@ -79,7 +79,11 @@ def test_what_a_shortcut_breaks_is_compiled_the_plain_way(toy_env, tmp_path):
     (tmp_path / "torch").mkdir()
     for name, text in {"extension": "#include <torch/nn.h>", "nn": "constexpr int layers = 7;", "types": ""}.items():
         (tmp_path / f"torch/{name}.h").write_text(f"#pragma once\n{text}\n")
-    for name, text in {"b": '#include "bare.h"\nstatic int twin;', "c": "#define APART", "d": "#define APART"}.items():
+    for name, text in {
+        "b": '#include "bare.h"\nnamespace { int twin; }',
+        "c": "#define APART",
+        "d": "#define APART",
+    }.items():
         toy.source(toy_env).with_name(f"{name}.cpp").write_text(f"#include <torch/extension.h>\n{text}\n")
     toy.source(toy_env).with_name("bare.h").write_text("struct Unguarded {};\n")
     append(toy.builder(toy_env), "\n    def sources(self): return [f'csrc/{name}.cpp' for name in ('toy', *'abcd')]\n")
@@ -96,7 +100,7 @@ def test_what_a_shortcut_breaks_is_compiled_the_plain_way(toy_env, tmp_path):
 
     assert build("int a = 42;") == (0, [])
     assert build("int a = layers;") == (1, [])
-    assert build("static int twin;") == (1, [])
+    assert build("namespace { int twin; }") == (1, [])
     assert "'typo' was not declared" in build("int a = layers + typo;", status=1)[1][0]["reason"]
 
 

@@ -47,6 +47,8 @@ def test_aten_is_cut_down_only_where_no_name_can_change_its_meaning(tmp_path, so
         ("using namespace pybind11::literals;", "int g();", [["a", "b"]]),
         ("#define TILE 4", "int TILE;", [["a"], ["b"]]),
         ("#ifdef TILE\n#endif", "#define TILE 4", [["a"], ["b"]]),
+        ("static int rank = -1;", "static int rank;", [["a"], ["b"]]),
+        ("static void f(float);", "void g() { f(1); }", [["a"], ["b"]]),
         ("#define TILE 4", "int g();", [["a", "b"]]),
     ],
 )
