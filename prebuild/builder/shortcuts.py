@@ -1,7 +1,7 @@
 """Nearly all of a compile goes on torch's headers, so the builder first tries to read fewer of them, and less often.
 
-These shortcuts only take declarations away or share them. What they break fails to compile, and is then compiled
-the plain way.
+A shortcut is taken only where the source's text shows no way for it to change a meaning. What it breaks all the
+same fails to compile, and is then compiled the plain way.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ _WITHOUT_FRONTEND = {f"torch/{name}.h": _TYPES for name in ("autograd", "data", 
 # Most ops use tensors and pybind11 alone, and none of ATen's functions, the dispatcher or autograd.
 _TENSORS_ONLY = {
     **_WITHOUT_FRONTEND,
-    "torch/all.h": _TYPES,
+    "torch/all.h": f"{_TYPES}#include <torch/version.h>\n",
     "torch/python.h": f"{_TYPES}#include <torch/csrc/utils/pybind.h>\n",
     "torch/library.h": "",
     "torch/csrc/autograd/variable.h": "",
@@ -29,7 +29,14 @@ _PLAIN_NAMES = re.compile(
     r"k[A-Z]\w*|Tensor(Options)?|Device(Type)?|Scalar(Type)?|Type|Half|BFloat16|IntArrayRef|MemoryFormat"
     r"|typeMetaToScalarType|elementSize|acc_type|cuda"
 )
-_NEEDS_MORE = re.compile(r"\bnamespace\s+(at|torch)\b|\bTORCH_LIBRARY|\btorch\s*::\s*cuda\b")
+_NEEDS_MORE = re.compile(
+    r"""
+      \bnamespace\s+torch\b | \bTORCH_LIBRARY | \btorch\s*::\s*cuda\b
+    # A test of a macro that a left-out header defines would take the other branch.
+    | \#\s*(el)?if(.|\\\n)*?\b(AT|ATEN|C10|CAFFE2|THP|TORCH)_(?!VERSION|CHECK\b|EXTENSION_NAME)
+    """,
+    re.VERBOSE,
+)
 _GUARD = re.compile(r"#\s*pragma\s+once|#\s*ifndef\s+(\w+)\s*#\s*define\s+\1\b")
 _OVERLOADED_ELSEWHERE = ("std", "std_mean", "var", "var_mean")  # ATen/Functions.h adds overloads to their own headers'.
 
@@ -41,7 +48,7 @@ def stand_ins(root: Path, sources: Iterable[Source], torch: Path) -> dict[str, s
     `torch::` keeps all of ATen and autograd.
     """
     text = _text(root, sources)
-    headers = ["core/Tensor", "Dispatch", *["DeviceGuard"] * bool(re.search(r"device_of|DeviceGuard", text))]
+    headers = ["Config", "core/Tensor", "Dispatch", *["DeviceGuard"] * bool(re.search(r"device_of|DeviceGuard", text))]
     for namespace, name in sorted(set(re.findall(r"\b(at|torch)\s*::\s*(\w+)", text))):
         if _PLAIN_NAMES.fullmatch(name):
             continue
@@ -78,7 +85,7 @@ def prelude(root: Path, unit: Sequence[Source]) -> str:
 
 
 def _may_follow(root: Path, earlier: Sequence[Source], source: Source) -> bool:
-    """No macro, static name or `using namespace` of one file may reach another, since it could change a meaning silently."""
+    """No macro, static name or `using namespace` of one file may reach another, whose meaning it could change."""
     if not all(each.starts_with_torch and not each.is_cuda for each in (*earlier, source)):
         return False
     own_names = _private_names(text_of(root / source.path))

@@ -12,6 +12,7 @@ import click
 
 from ..errors import MissError, UsageError
 from ..messages import say
+from ..model.request import BuildRequest
 from ..providers import ANY, find_installation
 from ..settings import Settings, config_files, environment_file, merge_settings, read_config_file, variable_name
 from . import options
@@ -55,9 +56,9 @@ def pin(hashes: bool, urls: bool, as_json: bool, **given: Any) -> None:
     else:
         records = records_for_any_hardware(resolvers[0], scope.accelerator, ops, must_exist=bool(named))
     if not records:
-        raise MissError(
-            f"The cache at {cache} has no ops for {scope.installation}.", fix="Run `dsprebuild build` first."
-        )
+        build = BuildRequest(accelerator=scope.accelerator, python=scope.installation.python).command(str(cache))
+        arch = ", with --arch for your GPUs" if scope.accelerator == "cuda" else ""
+        raise MissError(f"The cache at {cache} has no ops for {scope.installation}.", fix=f"Run `{build}` first{arch}.")
     pins = [
         (url_pin(cache.storage.url, wheel) if urls else wheel.pin) + f" --hash=sha256:{wheel.content.sha256}" * hashes
         for wheel in wheels_to_install(cache, records)

@@ -113,6 +113,8 @@ def scope_of(
     **described: Any,
 ) -> Scope:
     archs, levels = hardware_of(arch, cpu, accelerator)
+    if described.get("requirements"):  # This is refused before the environment is installed.
+        require_levels_of(parse_machine(described.get("machine") or HOST), levels)
     installation = find_installation(python_of(python, **described) or default_python(), ANY)
     accelerator = accelerator or ("cuda" if archs else installation.default_accelerator)
     installation.require_support(accelerator)

@@ -7,12 +7,16 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from ..errors import UsageError
+from ..model.support import Stack, why_unsupported
+from ..providers import why_release_unsupported
 from ..settings.textfile import read_text
 
 # Only these and what they require are installed. The file's other lines say which versions those get.
@@ -38,16 +42,24 @@ def read_requirements(file: Path, python_version: str, machine: str) -> Requirem
         if line.startswith("-"):
             options.append(line)
         elif requirement := _requirement(where, line, {**markers, "platform_machine": machine}):
-            found.setdefault(canonicalize_name(requirement.name), requirement)
-    for name in _NEEDED:
-        _require_exact(file, name, found.get(name))
+            earlier = found.setdefault(name := canonicalize_name(requirement.name), requirement)
+            if not (earlier.url or _is_pinned(earlier)):
+                found[name] = requirement
+            elif name in _NEEDED and _is_pinned(requirement) and requirement.specifier != earlier.specifier:
+                raise UsageError(f"{where}: this is a second version of {name}.", fix="Leave only the installed one.")
+    for needed in _NEEDED:
+        _require_exact(file, needed, found.get(needed))
+    if error := why_unsupported(_stack(found["torch"], machine)) or why_release_unsupported(
+        _version(found["deepspeed"])
+    ):
+        raise error  # It would come all the same, but only after gigabytes of downloads.
     wanted = [_plain(found[name]) for name in (*_NEEDED, *_OPTIONAL) if name in found and not _is_local(found[name])]
     pins = [_plain(each) for each in found.values() if _is_pinned(each)]
     return Requirements(tuple(wanted), tuple(sorted(pins)), tuple(options))
 
 
 def _lines(file: Path, opened: list[Path]) -> Iterator[tuple[str, str]]:
-    """Yield each requirement and index option with its place, those of the files that `-r` names included."""
+    """Yield each requirement and index option with its place, those of the files that `-r` and `-c` name included."""
     opened.append(file)
     if len(opened) > _MAX_FILES:
         raise UsageError(f"{opened[0]} leads to over {_MAX_FILES} files.", fix="Give the output of `pip freeze`.")
@@ -57,10 +69,14 @@ def _lines(file: Path, opened: list[Path]) -> Iterator[tuple[str, str]]:
         if pending.endswith("\\"):
             pending = pending[:-1]
             continue
-        line, pending = pending.partition(" --hash")[0].strip(), ""
+        line, pending = re.split(r"\s--hash", pending)[0].strip(), ""
+        if not line.replace("\t", " ").isprintable():
+            raise UsageError(f"{file}, line {number}: this is not text.", fix="Is it the right file?")
         if not (option := _OPTION.fullmatch(line)):
             yield from [(f"{file}, line {number}", line)] if line else []
-        elif option[1] in ("-r", "--requirement"):
+        elif option[1] in ("-r", "--requirement", "-c", "--constraint"):
+            if "://" in option[2]:
+                raise UsageError(f"{file}, line {number} names a file by URL.", fix="Download it, and name the copy.")
             yield from _lines(file.parent / option[2], opened)
         elif (name := _INDEX_OPTIONS.get(option[1], option[1])) in ("--extra-index-url", *_INDEX_OPTIONS.values()):
             place = os.path.expandvars(option[2])
@@ -68,15 +84,19 @@ def _lines(file: Path, opened: list[Path]) -> Iterator[tuple[str, str]]:
 
 
 def _requirement(where: str, line: str, markers: Mapping[str, str]) -> Requirement | None:
-    """Return None for a line that is for other machines, or that is a bare path or address, as of a user's project."""
+    """Return None for a line that is for other machines, or that is not understood and is about another package.
+
+    Such are a path to the user's own project, and a version as Ubuntu spells it. No line is quoted in an error,
+    since it may hold a password.
+    """
     try:
         requirement = Requirement(line)
         return requirement if not requirement.marker or requirement.marker.evaluate(dict(markers)) else None
     except (InvalidRequirement, UndefinedComparison, UndefinedEnvironmentName, RecursionError):
-        if re.match(r"[./~]|[\w+]+://", line):
+        if not re.match(rf"(?i)({'|'.join(_NEEDED)})(?![\w.-])", line):
             return None
         raise UsageError(
-            f"{where}: {line[:60]!r} is not a requirement.",
+            f"{where}: this is not a requirement.",
             fix="Give the output of `pip freeze`, `pip list --format=freeze` or `uv export`.",
         ) from None
 
@@ -95,9 +115,17 @@ def _require_exact(file: Path, name: str, requirement: Requirement | None) -> No
         )
 
 
+def _stack(torch: Requirement, machine: str) -> Stack:
+    return Stack(machine=machine, accelerator="rocm" if "+rocm" in _version(torch) else "", torch=_version(torch))
+
+
+def _version(requirement: Requirement) -> str:
+    return next((each.version for each in requirement.specifier if each.operator.startswith("==")), "")
+
+
 def _is_local(requirement: Requirement) -> bool:
     url = requirement.url or ""
-    return url.startswith("file:") and not os.path.isfile(re.sub(r"^file://|#.*", "", url).replace("%2B", "+"))
+    return url.startswith("file:") and not os.path.isfile(url2pathname(urlsplit(url).path))
 
 
 def _is_pinned(requirement: Requirement) -> bool:

@@ -61,7 +61,7 @@ class Environment(NamedTuple):
         return v1.fields_of(self, v1.ENVIRONMENT_FIELDS if self.format == v1.FORMAT else v2.ENVIRONMENT_FIELDS)
 
     def __str__(self) -> str:
-        return f"torch {self.torch} on {self.python}"
+        return f"torch {self.torch} on {self.python}" + f" for {self.machine}" * (self.machine != "x86_64")
 
     @classmethod
     def parse(cls, fields: Document, format: int = v1.FORMAT) -> Environment:

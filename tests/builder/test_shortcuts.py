@@ -19,11 +19,13 @@ def sources(tmp_path):
 @pytest.mark.parametrize(
     ("text", "headers"),
     [
-        ("torch::Tensor f(at::Half, torch::kFloat32);\n// torch::empty", "core/Tensor Dispatch"),
-        ("at::empty({1}); guard(device_of(x));", "core/Tensor Dispatch DeviceGuard ops/empty"),
+        ("torch::Tensor f(at::Half, torch::kFloat32);\n// torch::empty", "Config core/Tensor Dispatch"),
+        ("at::empty({1}); guard(device_of(x));", "Config core/Tensor Dispatch DeviceGuard ops/empty"),
         ("torch::empty({1});", None),
         ("at::empty({1}); torch :: empty({1});", None),
         ("using namespace torch; at::empty({1});", None),
+        ("using namespace at;\n#if TORCH_VERSION_MAJOR > 1\n#endif", "Config core/Tensor Dispatch"),
+        ("#if defined(A) && \\\n  defined(TORCH_FN)\n#endif", None),
         ("at::std(x, 1);", None),
         ("at::indexing::Slice();", None),
         ("TORCH_LIBRARY(mine, m) {}", None),
@@ -35,6 +37,7 @@ def test_aten_is_cut_down_only_where_no_name_can_change_its_meaning(tmp_path, so
         (ops / f"{name}.h").touch()
     found = shortcuts.stand_ins(tmp_path, sources(op=text), tmp_path / "torch")
     assert found.get("ATen/ATen.h") == (headers and "".join(f"#include <ATen/{each}.h>\n" for each in headers.split()))
+    assert "torch/version.h" in found.get("torch/all.h", "torch/version.h")
     assert ("torch/csrc/autograd/generated/variable_factories.h" in found) == bool(headers)
 
 

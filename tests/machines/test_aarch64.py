@@ -11,6 +11,8 @@ from dsprebuild.builder.targets import choose_targets
 from dsprebuild.builder.toolchain import ToolchainChooser
 from dsprebuild.builder.toolchain.conda import Conda
 from dsprebuild.cache.pins import index_url
+from dsprebuild.cli.maintenance.verify_run import run_ops
+from dsprebuild.cli.options import Scope
 from dsprebuild.errors import BuildError, UsageError
 from dsprebuild.fix.plan import make_plan
 from dsprebuild.fleet import matrix
@@ -129,6 +131,11 @@ def test_fix_sends_an_arm_environment_to_an_arm_node(arm, tmp_path):
     request = BuildRequest(OpChoice.of("cpu_adam"), (Target(NEON),), "cpu")
     with pytest.raises(UsageError, match=r"(?s)on an aarch64 node.*dsprebuild build --ops cpu_adam --cpu neon"):
         make_plan(arm, settings(cache=tmp_path / "cache"), request)
+
+
+def test_verify_does_not_pass_ops_that_it_cannot_load_here(arm):
+    with pytest.raises(UsageError, match="for aarch64 do not run here"):
+        run_ops(Scope(arm, settings(), "cpu", None, (), (), False), as_json=False)
 
 
 @pytest.mark.parametrize("machine", MACHINES)

@@ -15,6 +15,7 @@ from urllib.request import url2pathname
 import requests
 
 from ...cache.storage.location import without_credentials
+from ...machines import HOST
 from ...node.installation import Installation
 from ...settings import Settings
 from .folders import ToolFolders, Unavailable
@@ -22,6 +23,7 @@ from .folders import ToolFolders, Unavailable
 # Every CUDA 11 torch gets this release. Its code runs with the runtime and the drivers of the whole major version.
 CUDA = (11, 8)
 _NVIDIA = "https://developer.download.nvidia.com/compute/cuda/redist"
+_MACHINE = "x86_64"
 _CHUNK = 2**20
 
 
@@ -33,11 +35,11 @@ class Archive(NamedTuple):
 
     @property
     def filename(self) -> str:
-        return f"{self.component}-linux-x86_64-{self.version}-archive.tar.xz"
+        return f"{self.component}-linux-{_MACHINE}-{self.version}-archive.tar.xz"
 
     @property
     def path(self) -> str:
-        return f"{self.component}/linux-x86_64/{self.filename}"
+        return f"{self.component}/linux-{_MACHINE}/{self.filename}"
 
 
 # The figures are those of NVIDIA's manifest, redistrib_11.8.0.json.
@@ -68,6 +70,9 @@ class NvidiaArchives:
 
     def install(self, component: str) -> Path:
         """Return a folder that holds this component's `include` and `lib`."""
+        if (HOST, self._installation.environment.machine) != (_MACHINE, _MACHINE):
+            cause = f"dsprebuild downloads CUDA 11 only for {_MACHINE}."
+            raise Unavailable(cause, fix="Set CUDA_HOME to a whole CUDA 11 toolkit.")
         name = _folder_name(component)
         archives = [archive for archive in ARCHIVES if _folder_name(archive.component) == name]
         return self._folders.once(name, without_credentials(self._mirror), lambda draft: self._fill(draft, archives))

@@ -8,6 +8,8 @@ import click
 
 from ...backports import zip_strict
 from ...builder.checks import BuiltOp, check
+from ...errors import UsageError
+from ...machines import HOST
 from ...messages import say
 from ...model.manifest import Artifact
 from ...model.words import table
@@ -34,6 +36,8 @@ class Trial(NamedTuple):
 
 def run_ops(scope: Scope, *, as_json: bool) -> bool:
     """Print the results, and return False if an op is missing or failed."""
+    if (machine := scope.installation.environment.machine) != HOST:
+        raise UsageError(f"The ops of {scope.installation} do not run here.", fix=f"Run this on an {machine} node.")
     [resolver] = scope.resolvers()
     named = scope.ops and not scope.ops.is_everything and scope.ops.names
     hardware = resolver.node.hardware(scope.accelerator)
