@@ -31,6 +31,7 @@ from .targets import choose_targets, default_levels
 
 _POLL_SECONDS = 0.1
 _QUESTION_SECONDS = 60
+_HEADER_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 
 
 class Hardware(NamedTuple):
@@ -109,7 +110,9 @@ class Recorder:
                 raise BuildError("Its files changed while the command was loading it.", fix="Run the command again.")
             targets = self._targets(installation, question, recorded)
             request = BuildRequest(OpChoice.of(question.op), targets, question.accelerator, self._toolchain)
-            return Builder(installation.of(provider), request, self._settings, jobs=self._jobs).run()
+            # A recorded op's name does not cover the headers that these lead to, so their edits would go unnoticed.
+            with _hiding(_HEADER_VARIABLES if question.call is not None else ()):
+                return Builder(installation.of(provider), request, self._settings, jobs=self._jobs).run()
 
     def _targets(self, installation: Installation, question: Question, recorded: Recorded) -> tuple[Target, ...]:
         levels, archs, mixed = self._hardware
@@ -124,6 +127,15 @@ class Recorder:
         specific = {arch.gpu: arch for arch in recorded.archs if arch.specific}
         archs = tuple(dict.fromkeys(specific.get(arch.gpu, arch) for arch in archs or recorded.archs))
         return choose_targets(installation, question.accelerator, levels, archs, mixed=mixed)
+
+
+@contextmanager
+def _hiding(variables: Sequence[str]) -> Iterator[None]:
+    hidden = {name: os.environ.pop(name) for name in variables if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 @contextmanager

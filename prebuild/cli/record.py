@@ -52,7 +52,8 @@ def build_recorded(
         )
     require_levels_of(machine, levels)
     # A DeepSpeed that is not supported is no obstacle to the extensions beside it.
-    installation.of((installation.provider, *installation.others)[-1]).require_support("cuda" if archs else "cpu")
+    for_extensions = installation.of((installation.provider, *installation.others)[-1])
+    for_extensions.require_support("cuda" if archs else "cpu")
     settings = load_settings(installation.prefix, cache=given["cache"])
     _require_hook(installation, settings)
     recorder = Recorder(settings, Hardware(levels, archs, given["mixed"]), toolchain, jobs)
@@ -65,6 +66,7 @@ def build_recorded(
         print_json(**outcome_json(job, outcome, install), status=status)
     elif recorder.was_asked:
         print_outcome(outcome, install, dry_run=False)
+        job = job._replace(installation=for_extensions)  # The command has shown which of DeepSpeed's ops it needs.
         for warning in advice_after(job, has_install_line=bool(install), is_described=False):
             say(warning)
     kept = len({record.artifact.id for record in (*outcome.published, *outcome.plan.cached)})

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 from ..errors import MissError
 from ..model.document import Document
@@ -15,6 +17,9 @@ from ..model.words import count
 from ..providers.recording import Question, ask
 from ..resolver.resolver import Resolver
 from ..store.store import LocalArtifact
+
+# The children of torchrun, DeepSpeed's launcher, multiprocessing and torch.compile are started with one of these.
+_LAUNCHED = re.compile(rb"TORCHELASTIC_RUN_ID=|\bCROSS_RANK=|from multiprocessing\.\w+ import|/compile_worker/")
 
 
 def question_for(resolver: Resolver, request: OpRequest, call: Document | None) -> Question:
@@ -50,8 +55,15 @@ def with_its_cure(miss: Miss, resolver: Resolver) -> Miss:
 
 
 def _job_command() -> tuple[str, ...]:
-    """A rank of torchrun's can't start without its launcher, which is its parent."""
-    process = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else os.getpid()
-    with suppress(OSError), open(f"/proc/{process}/cmdline", "rb") as file:
-        return (sys.executable, *map(os.fsdecode, file.read().split(b"\0")[1:-1]))
+    """A rank or a worker can't start without the process that launched it, so the command is that one's."""
+    process = os.getpid()
+    with suppress(OSError):
+        while _LAUNCHED.search(_about(process, "environ") + _about(process, "cmdline")):
+            process = int(_about(process, "stat").rpartition(b")")[2].split()[1])
+        if os.path.samefile(f"/proc/{process}/exe", "/proc/self/exe"):
+            return (sys.executable, *map(os.fsdecode, _about(process, "cmdline").split(b"\0")[1:-1]))
     return (sys.executable, *sys.argv)
+
+
+def _about(process: int, file: str) -> bytes:
+    return Path(f"/proc/{process}/{file}").read_bytes()

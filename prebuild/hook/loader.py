@@ -35,6 +35,7 @@ send_to(to_standard_error)
 _STARTED = time.time()
 _LIST_SECONDS = 60  # how long a process goes by the cache's list of ops
 _loaded: dict[OpRequest, Any] = {}  # Some ops abort the process if they load twice.
+_compiled: set[OpRequest] = set()  # The package has loaded its own build of these, so ours would be a second load.
 _lock = threading.RLock()
 
 
@@ -160,14 +161,17 @@ class Loader:
     def serve(
         self, request: OpRequest, open_binary: Callable[[Path], T], stock: Callable[[], T], call: Document | None = None
     ) -> T:
-        self._load(request, open_binary, call, False)
+        if request not in _compiled:
+            self._load(request, open_binary, call, False)
         if request in _loaded:
             return cast("T", _loaded[request])
         try:
-            return stock()
+            result = stock()
         except Exception:
             self._say_cure(request)
             raise
+        _compiled.add(request)
+        return result
 
     def pass_over(self, name: str, reason: str) -> None:
         if RECORDER in os.environ or self.settings.on_miss != "jit" or self.settings.log == "info":

@@ -78,6 +78,8 @@ def test_a_file_that_nothing_includes_does_not_count(project):
         ("#if __has_include(<late.h>)\n#endif", []),
         ('#define HEADER "late.h"\n#include HEADER', []),
         ("#include HEADER", ["-DHEADER='\"late.h\"'"]),
+        ("#include STRING(HEADER)", ["-DHEADER={project}/include/late.h"]),
+        ("#define HEADER late.h\n#include STRING(HEADER)", []),
         ("", ["-include {project}/include/late.h"]),
     ],
 )
@@ -89,6 +91,13 @@ def test_every_way_to_reach_a_header_is_followed(project, text, options):
         write(project / "include/late.h", content)
         names.append(op_in(project, extra_cflags=cflags))
     assert names[0] != names[1]
+
+
+def test_a_header_with_an_absolute_path_counts_where_no_folder_is_searched(project):
+    write(project / "src/module.cpp", f"#include <{project}/shared/base.h>")
+    before = op_in(project, extra_include_paths=None)
+    write(project / "shared/base.h")
+    assert op_in(project, extra_include_paths=None) != before
 
 
 def test_headers_that_include_each_other_are_read_once(project):

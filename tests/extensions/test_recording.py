@@ -9,7 +9,7 @@ import pytest
 import lab
 from support import toy
 from support.extensions import hardware, told, write_project
-from support.processes import dsprebuild, dsprebuild_json, run, torchrun, without_toolchain
+from support.processes import DSPREBUILD, dsprebuild, dsprebuild_json, run, torchrun, without_toolchain
 from support.scripts import BUILDERS_ONLY
 
 STRICT = {"DSPREBUILD_ON_EXTENSION_MISS": "error"}
@@ -54,11 +54,57 @@ def test_what_was_recorded_is_served_elsewhere_until_a_header_is_edited(torch_en
     assert len(lookups) == 4 and len(list(tmp_path.glob("prolog/v2/*/*/*/*.so"))) == 4
 
 
-def test_a_command_that_fails_later_keeps_what_was_built(torch_env, tmp_path):
+def test_a_command_that_fails_later_keeps_what_was_built(cpu_env, tmp_path):
     script = write_project(tmp_path / "project", "module(); sys.exit(3)")
-    process = dsprebuild("build", "--record", "--", torch_env() / "bin/python", script, status=1)
+    process = dsprebuild("build", "--record", "--", cpu_env / "bin/python", script, status=1)
+    assert "--ops" not in process.stderr  # `--record` does not take that flag.
     assert "exited with status 3. What it loaded until then is kept: 1 build." in process.stderr
     assert len(dsprebuild_json("list")["artifacts"]) == 1
+
+
+def test_a_header_that_only_cpath_leads_to_is_not_built_in(cpu_env, tmp_path):
+    script = write_project(tmp_path / "project", "module()")
+    (script.parent / "include/answer.h").write_text("#include <base.h>\n#define ANSWER BASE\n")
+    variables = {"CPATH": script.parent / "shared"}
+    report, _ = record(script, cpu_env / "bin/python", "--toolchain", "system", variables=variables, status=1)
+    assert "base.h" in report["failed"][0]["reason"] and not report["published"]
+
+
+def test_what_torch_has_compiled_is_not_loaded_again_once_it_is_recorded(cpu_env, tmp_path):
+    job = f"""
+    import subprocess, time
+    first = module()
+    if not sys.argv[1:]:
+        subprocess.run([*{DSPREBUILD!r}, "build", "--record", "--", sys.executable, __file__, "again"], check=True)
+        time.monotonic = lambda clock=time.monotonic: clock() + 100  # The cache's list is read again.
+        tell(first.__file__ == module().__file__)
+    """
+    script, path = write_project(tmp_path / "project", job), {"PATH": f"{sys.prefix}/bin:/usr/bin:/bin"}
+    assert told(run(cpu_env / "bin/python", script, variables=path).stdout) == [True]
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        "subprocess.run([sys.executable, __file__, 'rank'], env={**os.environ, 'CROSS_RANK': '0'})",
+        "subprocess.run([sys.executable, __file__, 'rank'], env={**os.environ, 'TORCHELASTIC_RUN_ID': '0'})",
+        "in_worker('spawn')",
+        "in_worker('forkserver')",
+    ],
+)
+def test_the_command_to_record_is_that_of_the_launcher(launch, tmp_path):
+    (script := tmp_path / "job.py").write_text(f"""
+import multiprocessing, os, subprocess, sys
+def tell():
+    from dsprebuild.hook.extensions import _job_command
+    print(*_job_command())
+def in_worker(method):
+    (worker := multiprocessing.get_context(method).Process(target=tell)).start()
+    worker.join()
+if __name__ == "__main__":
+    in_worker("fork") if sys.argv[1] == "rank" else {launch}
+""")
+    assert run(sys.executable, script, "launcher").stdout == f"{sys.executable} {script} launcher\n"
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """Real Tritons get their C modules with no compiler. The driver is a stand-in, so no GPU code runs."""
 
+import functools
 import re
 import shutil
 
 import pytest
 
 import lab
+from dsprebuild.providers.triton.serving import SEAMS
 from support import driver
 from support.extensions import hardware, told
 from support.processes import dsprebuild, dsprebuild_json, run, without_toolchain
@@ -30,7 +32,7 @@ if is_second:
     assert importlib.util.module_from_spec(spec).launch
 else:
     class Metadata:
-        tensordesc_meta, cluster_dims = None, (1, 1, 1)
+        tensordesc_meta, cluster_dims, instrumentation_mode = None, (1, 1, 1), ""
         __getattr__ = lambda self, name: 0
     source = types.SimpleNamespace(signature=signature, constants={{}})
     assert triton.runtime.driver.active.launcher_cls(source, Metadata()).launch
@@ -72,6 +74,14 @@ def test_the_helper_and_a_recorded_launcher_need_no_compiler_and_no_home(env_fro
     job, node = check_triton(prefix, tmp_path, has_launchers=True)
     error = run(*job, "i64", variables=node | {"TRITON_CACHE_DIR": tmp_path / "triton"}, status=1).stderr
     assert "No prebuilt triton_launcher_" in error and " --record -- " in error and "C compiler" in error
+
+
+def test_a_release_with_other_arguments_compiles_for_itself():
+    def compile_module_from_src(text, module):
+        return f"{module} from {text}"
+
+    call = functools.partial(compile_module_from_src, "int x;", "cuda_utils")
+    assert SEAMS["compile_module_from_src"](call, None) == "cuda_utils from int x;"
 
 
 def test_the_helper_is_in_the_default_set_of_a_cuda_torch_alone():

@@ -19,7 +19,9 @@ _HEADER = rb'("[^"\n]+"|<[^>\n]+>)'
 _INCLUDE = re.compile(
     rb"(?:#[ \t]*(?:include|import|embed)|__has_include)(_next)?[ \t(]*(?:" + _HEADER + rb"|(?<=[ \t(])(\w))"
 )
-_MACRO_FOR_HEADER = re.compile(rb"#[ \t]*define[ \t]+\w+[ \t]+" + _HEADER)
+# A macro may also hold a header's name with no quotes, for another macro to turn into a string.
+_HEADER_OR_BARE = rb"(?:" + _HEADER + rb"|([\w./+-]+\.[a-z]\w*))"
+_MACRO_FOR_HEADER = re.compile(rb"#[ \t]*define[ \t]+\w+[ \t]+" + _HEADER_OR_BARE)
 
 
 class Unit(NamedTuple):
@@ -48,6 +50,7 @@ def read_unit(source: str, places: Sequence[Sequence[str]], flags: Sequence[str]
         name, is_quoted = os.fsdecode(header[1:-1]), header.startswith(b'"')
         folders = [os.path.dirname(includer)] * is_quoted
         folders += [path for option, path in searched if is_quoted or option != "-iquote"]
+        folders = ["/"] if os.path.isabs(name) else folders
         found = [folder for folder in folders if os.path.isfile(os.path.join(folder, name))]
         if not found:
             unit.outside_headers.add(name)
@@ -71,8 +74,9 @@ def read_unit(source: str, places: Sequence[Sequence[str]], flags: Sequence[str]
     known = 0
     while computing and known < len(unit.files):
         known = len(unit.files)
-        headers = [header for data in unit.files.values() for header in _MACRO_FOR_HEADER.findall(data)]
-        headers += re.findall(b"=" + _HEADER, os.fsencode("\n".join(flags)))
+        values = [value for data in unit.files.values() for value in _MACRO_FOR_HEADER.findall(data)]
+        values += re.findall(b"=" + _HEADER_OR_BARE, os.fsencode("\n".join(flags)))
+        headers = [header or b'"%s"' % bare for header, bare in values]
         for path, leads in computing.items():
             leads.extend(number for header in headers for number in follow(header, path))
         read_new_files()

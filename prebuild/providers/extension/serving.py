@@ -50,12 +50,13 @@ def serve(stock: partial[Any], cpp_extension: Any, get_loader: GetLoader) -> Any
             result = import_binary(f"{binary.stem}.{call.name}" if last else call.name, binary)
         else:
             result = cpp_extension._import_module_from_library(binary.stem, str(binary.parent), False)
-        _loaded_as[extension.digest] = extension
         _take_name(versions, name, last.version + 1 if last else 0, extension.digest)
         return result
 
     request = OpRequest(extension.op, accelerator, extension.builder)
-    return loader.serve(request, open_binary, stock, call=extension.call._asdict())
+    result = loader.serve(request, open_binary, stock, call=extension.call._asdict())
+    _loaded_as[extension.digest] = extension
+    return result
 
 
 def _read(arguments: dict[str, Any], torch: str) -> Extension:

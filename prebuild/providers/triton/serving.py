@@ -19,9 +19,14 @@ _DRIVER = "libcuda.so.1"
 
 def _compile_module(stock: partial[Any], loader: OpLoader) -> Any:
     """From Triton 3.0, one function compiles a source and imports the result."""
-    arguments = _arguments(stock)
-    name = arguments["name"]
-    source = arguments["src"] if "src" in arguments else Path(arguments["src_path"]).read_text()
+    try:
+        arguments = _arguments(stock)
+        name = arguments["name"]
+        source = arguments["src"] if "src" in arguments else Path(arguments["src_path"]).read_text()
+    except (TypeError, KeyError, OSError):  # A later release or a fork may have other arguments.
+        name = ""
+    if not name:
+        return stock()
     is_usual = not arguments.get("ccflags") and set(arguments.get("libraries") or ()) <= {"cuda", _DRIVER}
     return _serve(name, source, partial(import_binary, name), stock, loader) if is_usual else stock()
 
