@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator
 
 from ...errors import BuildError, DsprebuildError, needing_extra
+from ...machines import HOST
 from ...model.manifest import DEEPSPEED
 from ...model.request import BuildRequest
 from ...model.target import Target
@@ -79,6 +80,8 @@ def check_extensions(installation: Installation, settings: Settings, accelerator
 
 
 def check_libstdcxx(installation: Installation) -> Iterator[Finding]:
+    if installation.environment.machine != HOST:
+        return  # This host's libraries say nothing about the nodes of another type of machine.
     libraries = Node(installation).libraries
     if library := libraries.find("libstdc++.so.6"):
         versions = (f"{family}_{dotted(libraries.symbol_version(family))}" for family in ("GLIBCXX", "GLIBC"))
