@@ -47,7 +47,8 @@ def with_its_cure(miss: Miss, resolver: Resolver) -> Miss:
     if not provider.is_recorded(miss.op):
         return miss._replace(request=miss.request._replace(ops=OpChoice.of(miss.op)), way_out=way_out)
     listed, name = resolver.cache.ops(resolver.node.environment.key), miss.op.rpartition("_")[0]
-    if miss.op not in listed and (others := [op for op in listed if op.rpartition("_")[0] == name]):
+    others = [op for op in listed if op.rpartition("_")[0] == name]
+    if others and miss.op not in listed and not miss.is_untrusted:
         reason = f"the cache has {count(len(others), 'build')} of {name}, from other sources, headers or flags"
         miss = miss._replace(reason=reason)
     request = miss.request._replace(ops=OpChoice(), accelerator="", record=_job_command())

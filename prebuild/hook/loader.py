@@ -13,7 +13,15 @@ from types import ModuleType
 from typing import Any, NamedTuple, cast
 
 from ..backports import cache
-from ..errors import CorruptError, DsprebuildError, MissError, UnreachableError, UsageError, only_our_errors
+from ..errors import (
+    CorruptError,
+    DsprebuildError,
+    MissError,
+    UnreachableError,
+    UntrustedError,
+    UsageError,
+    only_our_errors,
+)
 from ..machines import HOST, MACHINES
 from ..messages import say, send_to
 from ..model.document import Document
@@ -206,11 +214,11 @@ class Loader:
             return obtain_recorded(self.resolver, request, call)
         try:
             return self._obtain_listed(request) if call else self.resolver.obtain(request)
-        except MissError as error:
-            if not (miss := error.miss):
+        except (MissError, UntrustedError) as error:
+            if not (miss := error.miss) or (miss.is_untrusted and not call):
                 raise
         # A job imports these only when it misses.
-        if self.settings.on_miss in ("build", "wait"):
+        if self.settings.on_miss in ("build", "wait") and not miss.is_untrusted:
             from .extensions import question_for
             from .on_miss import build_missing
 

@@ -62,6 +62,17 @@ def test_a_command_that_fails_later_keeps_what_was_built(cpu_env, tmp_path):
     assert len(dsprebuild_json("list")["artifacts"]) == 1
 
 
+def test_an_unsigned_extension_is_refused_and_its_command_cures_it(cpu_env, tmp_path):
+    job = [cpu_env / "bin/python", write_project(tmp_path / "project", "tell(module().answer)")]
+    dsprebuild("build", "--record", "--", *job)
+    dsprebuild("keygen", key := tmp_path / "key")
+    node = {**STRICT, "DSPREBUILD_TRUSTED_KEYS": f"{key}.pub", "DSPREBUILD_BUILDER_PYTHON": sys.executable}
+    error = run(*job, variables=node, status=1).stderr
+    assert "UntrustedError" in error and "it is not signed" in error
+    command = next(line for line in error.splitlines() if " --record -- " in line)
+    assert told(run("sh", "-c", command, variables={**node, "DSPREBUILD_SIGNING_KEY": key}).stdout) == [42]
+
+
 def test_a_header_that_only_cpath_leads_to_is_not_built_in(cpu_env, tmp_path):
     script = write_project(tmp_path / "project", "module()")
     (script.parent / "include/answer.h").write_text("#include <base.h>\n#define ANSWER BASE\n")
