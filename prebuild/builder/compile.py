@@ -12,6 +12,7 @@ from pathlib import Path
 
 import ninja
 
+from ..cache.lease import repeating
 from ..errors import BuildError
 from .cuda_headers import CudaHeaders
 from .graph import SECOND_TRY, Graph
@@ -24,6 +25,8 @@ _ERROR = re.compile(r"\berror\b ?(#\d+(-D)?)?:|\bfatal\b|undefined reference|can
 _HIDDEN_FLAGS = re.compile(r"NVCC_\w+|LD_RUN_PATH|MAKEFLAGS")
 _FIXED_VARIABLES = {"NINJA_STATUS": "[%f/%t] ", "LC_ALL": "C", "SOURCE_DATE_EPOCH": "0"}
 _PR_SET_PDEATHSIG = 1
+# Four hours are far more than any one file takes, even under emulation.
+_LOOK_SECONDS, _SILENT_LOOKS = 60.0, 240
 
 
 def variables_for(compiler: Compiler, cuda_headers: CudaHeaders) -> dict[str, str]:
@@ -49,10 +52,11 @@ def compile_all(graph: Graph, log_file: Path, jobs: int, variables: dict[str, st
         stderr=subprocess.STDOUT,
         errors="replace",
         preexec_fn=_end_with_parent,
-    ) as process, showing_progress() as step:
+    ) as process, repeating((watchdog := _Watchdog(process)).look, _LOOK_SECONDS), showing_progress() as step:
         output = ""
         try:
             for line in process.stdout or ():
+                watchdog.reset()
                 log.write(line)
                 if status := _STATUS.fullmatch(line.rstrip()):
                     output = status[3]
@@ -63,10 +67,38 @@ def compile_all(graph: Graph, log_file: Path, jobs: int, variables: dict[str, st
         except BaseException:
             process.terminate()
             raise
+    if watchdog.has_fired:
+        raise BuildError(
+            f"The build was stopped: no compiler had finished for {_SILENT_LOOKS * _LOOK_SECONDS / 3600:g} hours.",
+            fix=f"Check the compiler and the build folder's filesystem. The log is {log_file}.",
+        )
     failed = {name: lines[2:] for name, lines in printed.items() if lines[0].startswith("FAILED:")}
     if process.returncode and not failed:
         raise BuildError(f"ninja stopped with status {process.returncode}.", fix=f"Its output is in {log_file}.")
     return {output: first_error(lines) for output, lines in failed.items()}
+
+
+class _Watchdog:
+    """It stops a ninja that stays silent, since a hung compiler would hold up a worker for good.
+
+    It counts its looks and reads no clock, so a suspended build does not wake up to an error.
+    """
+
+    def __init__(self, process: subprocess.Popen[str]) -> None:
+        self._process = process
+        self._looks = 0
+        self.has_fired = False
+
+    def reset(self) -> None:
+        self._looks = 0
+
+    def look(self) -> None:
+        self._looks += 1
+        if self.has_fired:  # ninja waits for a compiler that ignores its signal.
+            self._process.kill()
+        elif self._looks > _SILENT_LOOKS:
+            self.has_fired = True
+            self._process.terminate()
 
 
 def first_error(lines: Sequence[str]) -> str:
