@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import threading
 import time
@@ -14,8 +13,8 @@ from typing import NamedTuple
 from dsprebuild.cache import layout
 from dsprebuild.cache.index import OpIndex
 from dsprebuild.cache.storage.base import Storage
-from dsprebuild.errors import CorruptError, DsprebuildError, ForbiddenError, UnreachableError
-from dsprebuild.model.document import fingerprint
+from dsprebuild.errors import DsprebuildError, ForbiddenError, NewerFormatError, UnreachableError
+from dsprebuild.model.document import fingerprint, reading
 
 from .paths import Kind, kind_of
 from .scratch import draft_folder
@@ -74,6 +73,8 @@ class Upstream:
         with draft_folder(self._scratch) as drafts:
             try:
                 is_found = fetch_checked(self._origin, path, file := Path(drafts, "wheel"))
+                if not is_found and not self._origin.is_remote:
+                    self._require_cache()
             except ForbiddenError:
                 self._require_cache()
                 is_found = False
@@ -128,14 +129,21 @@ class Upstream:
                 raise
             self._require_cache()
             return None
-        if data is None and (had_it or not (self._origin.is_remote or Path(self._origin.location).is_dir())):
+        if data is None and (had_it or not self._origin.is_remote):
             self._require_cache()
         if data is not None and path.endswith(".json"):
-            try:
-                json.loads(data)
-            except (ValueError, RecursionError):  # A proxy's error page must not replace a good copy.
-                raise CorruptError(f"{self._origin.describe(path)} is not JSON.") from None
+            self._require_readable(path, data)
         return data
+
+    def _require_readable(self, path: str, data: bytes) -> None:
+        """A proxy's error page, which may be JSON too, must not replace a good copy. Later formats pass through."""
+        origin = self._origin.describe(path)
+        with suppress(NewerFormatError):
+            if layout.place_of_index(path):
+                OpIndex.load(data, origin)
+            else:
+                with reading(data, origin):
+                    pass
 
     def _require_cache(self) -> None:
         """A file counts as absent only where there is a cache, and not on a disk that is not mounted."""

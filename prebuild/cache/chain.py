@@ -124,10 +124,10 @@ class Chain(Cache):
             raise self._faults[self._members[0]]
 
     def _present(self, member: Cache) -> Cache:
-        """The first cache is made by the first build. Nothing makes an upstream folder, so it has to be there."""
-        storage = member.storage
-        if member is self._members[0] or storage.is_remote or storage.batched("", Path(storage.location).is_dir):
+        """The first cache is made by the first build. An upstream folder with no cache may be a bare mount point."""
+        if member is self._members[0] or member.storage.is_remote or member.exists():
             return member
         raise UnreachableError(
-            f"The upstream cache {member} does not exist.", fix="Check its path, and that its disk is mounted."
+            f"The upstream cache {member} is empty or does not exist.",
+            fix="Check its path, and that its disk is mounted.",
         )

@@ -71,9 +71,10 @@ def test_the_node_checks_the_signatures_of_upstream(cache, site, publish, resolv
     assert resolver_from(cache, upstream=site, trusted_keys=theirs.public_file).obtain(REQUEST)
 
 
-@pytest.mark.parametrize("gone", [DOWN, "not-mounted"])
+@pytest.mark.parametrize("gone", [DOWN, "not-mounted", "mount-point"])
 def test_a_cache_that_is_out_of_reach_never_counts_as_empty(tmp_path, cache, publish, resolver_from, capsys, gone):
     upstream = gone if gone == DOWN else tmp_path / gone
+    (tmp_path / "mount-point").mkdir()
     publish(cache, arch="9.0")
     with pytest.raises(UnreachableError, match=gone):
         resolver_from(cache, upstream=upstream).obtain(REQUEST)

@@ -110,7 +110,7 @@ def test_a_damaged_wheel_is_not_kept_and_a_revoked_one_is_dropped(tmp_path, mirr
     assert not list((tmp_path / "cache").rglob("*.whl"))
 
 
-@pytest.mark.parametrize("fault", ["unmounted", "garbage", "hangs"])
+@pytest.mark.parametrize("fault", ["unmounted", "garbage", "other JSON", "hangs"])
 def test_a_copy_outlasts_a_fault_upstream(tmp_path, mirror, site, publish, resolver_from, monkeypatch, fault):
     record, node, released = publish(site, arch="8.0"), resolver_from(tmp_path / "unused"), threading.Event()
     node.cache = mirror
@@ -121,6 +121,8 @@ def test_a_copy_outlasts_a_fault_upstream(tmp_path, mirror, site, publish, resol
         (tmp_path / "site").mkdir()
     elif fault == "garbage":
         site.storage.write(INDEX, b"<html>Please log in</html>")
+    elif fault == "other JSON":
+        site.storage.write(INDEX, b'{"message": "Please log in"}')
     else:
         monkeypatch.setattr(copying, "_PATIENCE_SECONDS", 0)
         monkeypatch.setattr(site.storage, "read", lambda path: released.wait() and None)
@@ -130,3 +132,20 @@ def test_a_copy_outlasts_a_fault_upstream(tmp_path, mirror, site, publish, resol
             node.published(OpRequest("fused_adam", "cpu"))
     finally:
         released.set()
+
+
+def test_a_disk_that_is_not_mounted_upstream_never_counts_as_empty(tmp_path, mirror, cache, site, publish):
+    record = publish(site, arch="8.0")
+    shutil.rmtree(tmp_path / "site")
+    (tmp_path / "site").mkdir()
+    with pytest.raises(UnreachableError):
+        mirror.storage.find_wheel(cache.storage.read, layout.wheel(record.wheel))
+    with pytest.raises(UnreachableError):
+        mirror.index(ENVIRONMENT.key, "fused_adam")
+
+
+def test_records_and_revocations_pass_through(mirror, site, publish):
+    Publisher(site).revoke(publish(site, arch="8.0"))
+    publish(site, arch="9.0")
+    paths = [layout.MARKER, *site.storage.paths(layout.MANIFESTS), *site.storage.paths(layout.INDEXES)]
+    assert [mirror.storage.read(path) for path in paths] == [site.storage.read(path) for path in paths]
