@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
@@ -128,7 +129,10 @@ def _cold_start(server, records):
 
 async def failures_of_cluster(port, records):
     outcomes = await asyncio.gather(*(_node(port, records) for _ in range(NODES)), return_exceptions=True)
-    return sum(isinstance(outcome, Exception) for outcome in outcomes)
+    causes = Counter(repr(outcome)[:100] for outcome in outcomes if isinstance(outcome, Exception))
+    for cause, times in causes.items():  # One thread plays all nodes, so a busy machine can cause time-outs by itself.
+        print(f"{times} nodes failed with {cause}", file=sys.stderr)
+    return causes.total()
 
 
 async def _node(port, records):
