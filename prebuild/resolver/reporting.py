@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import threading
 import time
+from contextlib import suppress
+from functools import partial
 
 from ..cache.index import OpIndex
 from ..cache.locks import best_effort_lock
 from ..cache.misses.inbox import open_inbox
 from ..cache.misses.report import ID_LENGTH, MAX_REJECTED, MissReport
 from ..cache.reader import Cache
+from ..errors import DsprebuildError
 from ..messages import say
 from ..model.cpu import level_name
 from ..model.miss import Miss
@@ -55,15 +58,17 @@ def send_report(report: MissReport, cache: Cache, store: Store, settings: Settin
         *noted, when = store.note("reported", *place) or [""]
         if not is_our_turn or (noted == topic and when.isdecimal() and 0 <= now - int(when) < _QUIET_SECONDS):
             return
-        store.keep_note("reported", [*topic, str(now)], *place)
-        senders = [
-            threading.Thread(target=_send, args=(report, member, member is cache.members[0], settings), daemon=True)
-            for member in cache.members
-        ]
-        for sender in senders:
-            sender.start()
-        for sender in senders:
-            sender.join(max(deadline - time.monotonic(), 0))
+
+        def note() -> None:  # The store's disk may be as slow as a cache, or full.
+            with suppress(DsprebuildError):
+                store.keep_note("reported", [*topic, str(now)], *place)
+
+        sends = [partial(_send, report, member, member is cache.members[0], settings) for member in cache.members]
+        writers = [threading.Thread(target=write, daemon=True) for write in (*sends, note)]
+        for writer in writers:
+            writer.start()
+        for writer in writers:
+            writer.join(max(deadline - time.monotonic(), 0))
 
 
 def _send(report: MissReport, cache: Cache, is_own: bool, settings: Settings) -> None:

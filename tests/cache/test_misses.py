@@ -1,5 +1,6 @@
 """Nodes report what they miss, and `misses` shows it."""
 
+import itertools
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import boto3
 import pytest
@@ -20,10 +22,11 @@ from dsprebuild.cache.misses import inbox
 from dsprebuild.cache.misses.inbox import SLOTS, open_inbox
 from dsprebuild.cache.misses.report import MAX_BYTES, MissReport
 from dsprebuild.cache.publisher import Publisher
-from dsprebuild.errors import CorruptError, ForbiddenError, MissError, NewerFormatError, UsageError
+from dsprebuild.errors import CorruptError, DiskError, ForbiddenError, MissError, NewerFormatError, UsageError
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.resolver import reporting
 from dsprebuild.resolver.lookups import look_up
+from dsprebuild.store.store import Store
 from released.releases import first_release
 from support.artifacts import ENVIRONMENT, SOURCE, open_cache
 from support.misses import fail, make_report
@@ -123,6 +126,18 @@ def test_a_cache_that_takes_no_report_does_not_change_the_miss(cache, resolver_f
     released.set()
 
 
+def test_a_store_that_is_full_or_slow_holds_up_neither_the_report_nor_the_job(cache, resolver_from, monkeypatch):
+    def keep_note(store, topic, *_):
+        if topic == "reported":
+            writers.append(threading.current_thread())
+            raise DiskError("The disk is full.")
+
+    writers = []
+    monkeypatch.setattr(Store, "keep_note", keep_note)
+    miss(resolver_from(cache))
+    assert len(reports_in(cache)) == 1 and [writer.daemon for writer in writers] == [True]
+
+
 def test_a_user_who_may_only_read_the_cache_reports_and_replaces_nothing(as_root, publish):
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         os.chmod(folder, 0o755)
@@ -193,6 +208,22 @@ def test_reports_expire(listable_cache, monkeypatch):
     assert box.reports() == []
     box.sweep()
     assert list(listable_cache.storage.files("misses/")) == []
+
+
+def test_a_file_that_is_dated_ahead_expires_like_any_other(tmp_path, cache):
+    Publisher(cache).prepare()
+    box, ahead = open_inbox(cache.storage), time.time() + 10**8
+    box.add(make_report(last=ahead))
+    os.utime(next((tmp_path / "cache/misses").iterdir()), (ahead, ahead))
+    assert box.reports()[0].last < time.time() + 3600
+
+
+def test_a_folder_that_is_crowded_with_other_files_is_not_listed_to_its_end(tmp_path, cache, monkeypatch):
+    Publisher(cache).prepare()
+    open_inbox(cache.storage).add(make_report())
+    endless = (SimpleNamespace(name=f"other-{number}") for number in itertools.count())
+    monkeypatch.setattr(os, "scandir", lambda _: closing(endless))
+    assert [report.op for report in reports_in(cache)] == ["fused_adam"]
 
 
 def test_whatever_else_lies_in_the_slots_is_neither_followed_nor_kept(tmp_path, cache, command):

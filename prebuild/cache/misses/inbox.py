@@ -15,6 +15,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -23,6 +24,7 @@ from ...errors import CorruptError, ForbiddenError, NewerFormatError, UsageError
 from ...files import draft_beside, replacing
 from ...model import document
 from ..storage.base import Entry, Storage
+from ..storage.watch import progress
 from .report import MAX_BYTES, MissReport
 
 if TYPE_CHECKING:
@@ -33,6 +35,7 @@ ROUTE = "misses"  # of a server
 SLOTS = 512
 LIFETIME_SECONDS = 14 * 86400
 _SLOTS_OF_A_REPORT = 4
+_MOST_LISTED = 10 * SLOTS  # Whoever may report may also store any number of other files there.
 _SLOT = re.compile(rf"{FOLDER}[01][0-9a-f]{{2}}\.json")
 _DRAFT = re.compile(rf"{FOLDER}\.[0-9a-f]{{3}}\.json\.[0-9a-f]{{16}}")
 _SETTLED_SECONDS = 60  # After this long, a file's time and size show whether it has changed.
@@ -123,7 +126,7 @@ class _BucketInbox(Inbox):
             # The storage's own time keeps a report from claiming the future. S3 rounds that time down.
             return report and report._replace(last=min(report.last, entry.modified + 1))
 
-        entries = [entry for entry in self._entries() if _SLOT.fullmatch(entry.path) or _DRAFT.fullmatch(entry.path)]
+        entries = [entry for entry in self._entries() if _is_ours(entry.path)]
         with ThreadPoolExecutor(8 if self._storage.is_remote else 1) as pool:
             contents = dict(zip(entries, pool.map(report_in, entries)))
         self._known = {entry: each for entry, each in contents.items() if now - entry.modified > _SETTLED_SECONDS}
@@ -138,7 +141,7 @@ class _BucketInbox(Inbox):
 
     def _slots_of(self, report: MissReport, writer: int = 0) -> Iterator[str]:
         for number in range(_SLOTS_OF_A_REPORT):
-            yield f"{FOLDER}{int(document.fingerprint([report.key, writer, number]), 16) % SLOTS:03x}.json"
+            yield _slot(int(document.fingerprint([report.key, writer, number]), 16) % SLOTS)
 
     def _entries(self) -> Iterable[Entry]:
         return self._storage.files(FOLDER)
@@ -202,11 +205,17 @@ class _DirectoryInbox(_BucketInbox):
 
     def _entries(self) -> Iterable[Entry]:
         def look() -> Iterator[Entry]:
+            paths = []
             with suppress(FileNotFoundError), os.scandir(self._folder) as items:
-                for item in items:
-                    with suppress(FileNotFoundError):
-                        found = item.stat(follow_symlinks=False)
-                        yield Entry(FOLDER + item.name, found.st_size, found.st_mtime)
+                paths = [FOLDER + item.name for item in islice(items, _MOST_LISTED)]
+            if len(paths) == _MOST_LISTED:  # Other files crowd the folder, so the slots are asked for by name.
+                paths += map(_slot, range(SLOTS))
+            for path in filter(_is_ours, set(paths)):
+                progress()
+                with suppress(FileNotFoundError):
+                    found = os.lstat(self._root / path)
+                    # A file's owner can set its mtime ahead, so that it would never expire, but not its ctime.
+                    yield Entry(path, found.st_size, min(found.st_mtime, found.st_ctime))
 
         return [] if self._storage.is_linked(FOLDER) else self._storage.batched(FOLDER, lambda: list(look()))
 
@@ -238,6 +247,14 @@ class _DirectoryInbox(_BucketInbox):
             return True
 
         return self._storage.batched(FOLDER, put)
+
+
+def _slot(number: int) -> str:
+    return f"{FOLDER}{number:03x}.json"
+
+
+def _is_ours(path: str) -> bool:
+    return bool(_SLOT.fullmatch(path) or _DRAFT.fullmatch(path))
 
 
 def _merged(reports: Iterable[MissReport]) -> list[MissReport]:
