@@ -50,10 +50,14 @@ def report_of(miss: Miss, node: Node, index: OpIndex) -> MissReport:
     return report._replace(rejected=tuple(each.id[:ID_LENGTH] for each in rejected[:MAX_REJECTED])).tidied()
 
 
-def send_report(report: MissReport, cache: Cache, store: Store, settings: Settings) -> None:
-    """One of a node's ranks reports. The others wait for it, as a launcher kills all ranks once one has failed."""
-    deadline, place = time.monotonic() + _LIMIT_SECONDS, (report.environment.key, report.op)
-    with best_effort_lock(store.folder(*place, ".reporting.lock"), wait=_LIMIT_SECONDS) as is_our_turn:
+def send_report(report: MissReport, cache: Cache, store: Store, settings: Settings, spent: float) -> None:
+    """One of a node's ranks reports. The others wait for it, as a launcher kills all ranks once one has failed.
+
+    The limit is for all of a process's reports together, and earlier ones have `spent` some of its seconds.
+    """
+    limit, place = max(_LIMIT_SECONDS - spent, 0), (report.environment.key, report.op)
+    deadline = time.monotonic() + limit
+    with best_effort_lock(store.folder(*place, ".reporting.lock"), wait=limit) as is_our_turn:
         now, topic = int(time.time()), [report.key, str(cache)]
         *noted, when = store.note("reported", *place) or [""]
         if not is_our_turn or (noted == topic and when.isdecimal() and 0 <= now - int(when) < _QUIET_SECONDS):

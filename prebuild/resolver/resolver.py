@@ -60,6 +60,7 @@ class Resolver:
         self.node = node
         self._stores = stores
         self._environment = node.environment.key
+        self._reporting_seconds = 0.0
         self.others: list[Resolver] = []  # those of the environment's further providers
         self.main: Resolver | None = None  # the one whose cache this one shares
 
@@ -118,13 +119,17 @@ class Resolver:
             say(f"Keeping this node's {request.op}. {error}")
             return local
 
-    def report(self, miss: Miss, index: OpIndex) -> None:
+    def report(self, miss: Miss, index: OpIndex, *, is_waiting: bool = False) -> None:
         """Leave a report of this node's miss in the caches. Whatever goes wrong with that is no fault of the job."""
         if self.settings.report_misses and not miss.op.startswith(_UNREPORTED):
             from .reporting import report_of, send_report
 
+            main, started = self.main or self, time.monotonic()
             with suppress(Exception):
-                send_report(report_of(miss, self.node, index), self.cache, self._writable_store(), self.settings)
+                report, spent = report_of(miss, self.node, index), 0 if is_waiting else main._reporting_seconds
+                send_report(report, self.cache, self._writable_store(), self.settings, spent)
+            if not is_waiting:  # A rank that waits for a worker loses no time by reporting.
+                main._reporting_seconds += time.monotonic() - started
 
     def drop_revoked(self) -> None:
         """Check every op on this node. An index that can't be read does not keep the others from being checked."""

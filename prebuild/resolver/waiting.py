@@ -83,7 +83,7 @@ class _Wait:
         self._follow(latest, queued)
         if time.monotonic() - max(self._heard, self._reported) > self._patience / 2:  # The report may have been lost.
             self._reported = time.monotonic()
-            resolver.report(self._miss, index)
+            resolver.report(self._miss, index, is_waiting=True)
         return None
 
     def _stop_for_failure(self, history: list[Claim]) -> None:

@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -124,6 +124,21 @@ def test_a_cache_that_takes_no_report_does_not_change_the_miss(cache, resolver_f
     monkeypatch.setattr(reporting, "open_inbox", lambda _: released.wait() if fault == "hangs" else 1 / 0)
     assert "No prebuilt fused_adam fits" in str(miss(resolver_from(cache)))
     released.set()
+
+
+def test_all_reports_of_a_process_share_one_time_limit(cache, resolver_from, monkeypatch):
+    def lock(path, wait):
+        waits.append(wait)
+        return nullcontext(True)
+
+    waits, released, node = [], threading.Event(), resolver_from(cache)
+    monkeypatch.setattr(reporting, "_LIMIT_SECONDS", 0.05)
+    monkeypatch.setattr(reporting, "best_effort_lock", lock)
+    monkeypatch.setattr(reporting, "open_inbox", lambda _: released.wait())
+    for op in ("fused_adam", "cpu_adam", "quantizer"):
+        miss(node, OpRequest(op, "cuda"))
+    released.set()
+    assert waits == [0.05, 0, 0]
 
 
 def test_a_store_that_is_full_or_slow_holds_up_neither_the_report_nor_the_job(cache, resolver_from, monkeypatch):
