@@ -20,7 +20,8 @@ _COMMANDS = {
     **dict.fromkeys(["pin", "init"], "install"),
     "doctor": "doctor",
     **dict.fromkeys(["list", "verify", "copy", "revoke", "gc", "keygen", "sign"], "maintenance"),
-    **dict.fromkeys(["misses", "worker"], "misses"),
+    "misses": "misses",
+    "worker": "worker",
     "serve": "serve",
     "slurm": "slurm",
 }
