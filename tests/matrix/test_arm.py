@@ -58,11 +58,13 @@ def arm_env(shared, cross_build, own_wheel):
 
 
 def on_arm(folder, cpu, *command, **variables):
-    entry = f":arm:M::{_ELF_HEADER}:{_MASK}:{shutil.which('qemu-aarch64')}:"
+    """QEMU's options are in a script, because dsprebuild starts some processes with few variables."""
     sysroot = next(lab.BUILD_DIR.glob("toolchains/sysroot-*-for-aarch64/*/sysroot"))
+    (qemu := folder / "qemu").write_text(f'#!/bin/sh\nexec {shutil.which("qemu-aarch64")} -L {sysroot} -cpu {cpu} "$@"')
+    qemu.chmod(0o755)
     (folder / "binfmt").mkdir(exist_ok=True)
-    namespace = ["unshare", "--map-root-user", "--mount", "sh", "-c", _REGISTER, "-", folder / "binfmt", entry]
-    return run(*namespace, *command, variables={"QEMU_LD_PREFIX": sysroot, "QEMU_CPU": cpu, **variables})
+    register = ["sh", "-c", _REGISTER, "-", folder / "binfmt", f":arm:M::{_ELF_HEADER}:{_MASK}:{qemu}:"]
+    return run("unshare", "--map-root-user", "--mount", *register, *command, variables=variables)
 
 
 def test_the_cross_build_says_what_was_proven(cross_build, shared):
