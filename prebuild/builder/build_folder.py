@@ -20,6 +20,7 @@ from ..errors import DiskError
 from ..messages import say
 from ..node.installation import Installation
 
+COMPLETE = ".dsprebuild-complete"  # This file marks a toolchain or an environment that was installed to its end.
 _WAIT_MINUTES = 60
 _DAY = 86400
 

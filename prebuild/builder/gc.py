@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..cache.maintenance.retention import GRACE_SECONDS, Limits, Removal
 from ..files import draft_beside
-from .toolchain.folders import COMPLETE
+from .build_folder import COMPLETE
 
 # Only what we write is matched, since the setting may name a folder that also holds its user's files.
 # Each row has where to look, the pattern of the name and, where a name says too little, a file that must be inside.

@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from ..builder.toolchain.folders import COMPLETE
+from ..builder.build_folder import COMPLETE
 from ..cache.locks import best_effort_lock
 from ..errors import BuildError
 from ..machines import HOST

@@ -120,6 +120,7 @@ def test_it_says_when_jobs_would_not_get_what_was_built(cpu_base, cpu_cache):
     assert "dsprebuild is not installed" in dsprebuild("status", "--python", base, "--cache", cpu_cache).stderr
 
 
+@pytest.mark.matrix
 def test_a_rebuild_never_takes_a_revoked_id_and_an_untrusted_signer_is_warned(toy_env, tmp_path, monkeypatch):
     for name in ("old", "new"):
         dsprebuild("keygen", tmp_path / name)
@@ -198,6 +199,7 @@ def test_an_unknown_builder_is_refused(toy_env):
     assert "will not guess" in dsprebuild(*arguments(toy_env), status=2).stderr
 
 
+@pytest.mark.matrix
 def test_two_runs_at_once_both_succeed(toy_env, tmp_path):
     elsewhere = {"DSPREBUILD_BUILD_DIR": tmp_path / "another host"}
     command = [*DSPREBUILD, *arguments(toy_env, "--toolchain", "system")]
@@ -247,6 +249,7 @@ def as_on_a_terminal():
 
 
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.matrix
 def test_an_interrupted_build_keeps_what_was_finished(toy_env, tmp_path, monkeypatch, blow):
     compiler, gate = tmp_path / "g++", tmp_path / "gate"
     compiler.write_text(
@@ -315,6 +318,7 @@ def test_real_ops_are_portable_and_proven(cpu_base, cpu_cache, tmp_path):
     assert "LESSER GENERAL PUBLIC LICENSE" in next(tmp_path.glob("unpacked/**/libaio.LICENSE")).read_text("utf-8")
 
 
+@pytest.mark.matrix
 def test_the_same_inputs_give_the_same_wheel_from_other_folders(cpu_cache, tmp_path):
     """The first was compiled with a precompiled header, beside other ops. This one is not."""
     [first] = cpu_cache.glob("wheels/*/dsprebuild_cpu_adagrad_*.whl")

@@ -39,6 +39,7 @@ def test_a_leftover_cuda_13_is_neither_included_nor_linked(prefix):
     assert build(prefix)["requirements"]["libraries"] == ["libcudart.so.12"]
 
 
+@pytest.mark.matrix
 def test_separate_builds_give_the_same_id_although_line_tables_hold_paths(prefix, tmp_path):
     with (lab.site_packages(prefix) / f"deepspeed/ops/op_builder/{toy.CUDA_OP}.py").open("a") as file:
         file.write("\n    def nvcc_args(self):\n        return ['-lineinfo']\n")

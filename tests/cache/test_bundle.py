@@ -90,6 +90,7 @@ def test_a_real_job_trains_where_there_was_nothing_of_ours_and_no_network(cpu_ba
     assert not list(tmp_path.glob("jit/**/*.so"))
 
 
+@pytest.mark.matrix
 def test_an_old_python_with_no_pip_gets_the_ops_then_an_update_and_can_undo_it(bundle, inside, command):
     install(inside, bundle)
     status = [inside / "bin/dsprebuild", "status", "--arch", "7.0;8.0", "--json"]

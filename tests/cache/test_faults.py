@@ -270,7 +270,8 @@ def test_a_site_may_have_its_own_authority(variable, cache, record, monkeypatch,
         with pytest.raises(UnreachableError, match=r"TLS with .* failed"):
             open_cache(location).exists()
         monkeypatch.setenv(variable, str(certificate))
-        assert list(open_cache(location).records()) == [record]
+        index = open_cache(location).index(record.artifact.environment.key, record.artifact.op)
+        assert list(index.records) == [record]
 
 
 @pytest.mark.parametrize("fault", [None, 403, 500, "altered"])

@@ -108,6 +108,7 @@ def make_strangers(folder, pins):
     return folder
 
 
+@pytest.mark.matrix
 def test_signed_variants_install_side_by_side_and_can_be_rebuilt(cpu_base, make_key, tmp_path):
     prefix = toy.plant(lab.clone(cpu_base, tmp_path / "env", copy=["deepspeed"]))
     site, other = make_key("site"), make_key("other")

@@ -62,6 +62,7 @@ def test_a_command_that_fails_later_keeps_what_was_built(cpu_env, tmp_path):
     assert len(dsprebuild_json("list")["artifacts"]) == 1
 
 
+@pytest.mark.matrix
 def test_an_unsigned_extension_is_refused_and_its_command_cures_it(cpu_env, tmp_path):
     job = [cpu_env / "bin/python", write_project(tmp_path / "project", "tell(module().answer)")]
     dsprebuild("build", "--record", "--", *job)
@@ -81,6 +82,7 @@ def test_a_header_that_only_cpath_leads_to_is_not_built_in(cpu_env, tmp_path):
     assert "base.h" in report["failed"][0]["reason"] and not report["published"]
 
 
+@pytest.mark.matrix
 def test_what_torch_has_compiled_is_not_loaded_again_once_it_is_recorded(cpu_env, tmp_path):
     job = f"""
     import subprocess, time

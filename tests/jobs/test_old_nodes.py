@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 import lab
 from support.processes import dsprebuild, run
 from support.scripts import BUILDERS_ONLY
@@ -32,6 +34,7 @@ def test_under_an_old_libstdcxx(cpu_env, cpu_cache):
     assert output.endswith("libstdc++.so.6.0.25\n")
 
 
+@pytest.mark.matrix
 def test_on_a_haswell_from_a_cache_that_also_has_avx512(cpu_env, cpu_cache, tmp_path):
     shutil.copytree(cpu_cache, tmp_path / "cache")
     dsprebuild("build", "--python", cpu_env, "--ops", "cpu_adam")

@@ -65,6 +65,7 @@ def test_all_get_the_compilers_own_error(site, job):
     assert compiles(site) == 1
 
 
+@pytest.mark.matrix
 def test_another_takes_over_from_a_killed_builder(site, job):
     gate = site.home / "gate"
     gate.touch()

@@ -171,6 +171,7 @@ def pointer_wheel(folder, name, prefix):
         wheel.writestr(f"{name}-1.0.dist-info/RECORD", "")
 
 
+@pytest.mark.matrix
 def test_versions_are_installed_by_build_once_and_a_failed_install_is_tried_again(fleet, site, tmp_path):
     pip = {"PIP_CONFIG_FILE": "/dev/null", "PIP_NO_INDEX": 1, "PIP_FIND_LINKS": tmp_path}
     variables = {**pip, "DSPREBUILD_BUILD_DIR": tmp_path / "build", "DSPREBUILD_CACHE": None}

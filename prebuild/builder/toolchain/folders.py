@@ -11,9 +11,8 @@ from ...cache.locks import best_effort_lock
 from ...errors import BuildError
 from ...messages import say
 from ...settings import Settings
-from ..build_folder import mark_used, remove_older
+from ..build_folder import COMPLETE, mark_used, remove_older
 
-COMPLETE = ".dsprebuild-complete"
 INSTALL_SECONDS = 3600
 _DRAFT_SECONDS = 86400  # An older draft was left by a run that was killed.
 
