@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
 import lab
+from dsprebuild.cli.options import python_of
 from support import toy
 from support.processes import dsprebuild_json, run
 from support.scripts import BUILDERS_ONLY
@@ -40,7 +42,7 @@ def cross_build(shared, described):
 @pytest.fixture(scope="module")
 def arm_env(shared, cross_build, own_wheel):
     """What an Arm node has: the same packages at another path, and dsprebuild."""
-    [base] = {file.parents[4].resolve() for file in lab.BUILD_DIR.glob("environments/*/lib/*/*/torch/_C.*aarch64*")}
+    base = Path(python_of(None, shared / "arm.txt", "3.11", "aarch64")).resolve()
     prefix = shared / "arm-env"
     run("cp", "-al", base, prefix)
     platform = ["--python-version", "3.11", "--python-platform", "aarch64-manylinux_2_28"]
