@@ -12,7 +12,7 @@ from support.processes import as_a_user, losses, run, torchrun, without_toolchai
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_failed_job_trains_after_the_plain_command(source, own_wheel, cpu_base, tmp_path):
     run(sys.executable, "-m", "venv", tool := tmp_path / "tool")
-    sources = {"wheel": f"{own_wheel}[build]", "git": f"dsprebuild[build] @ git+{lab.CHECKOUT.as_uri()}"}
+    sources = {"wheel": f"{own_wheel}[build]", "git": f"dsprebuild[build] @ git+file://localhost{lab.CHECKOUT}"}
     run(tool / "bin/pip", "install", "--no-compile", sources[source])
 
     prefix = lab.clone(cpu_base, tmp_path / "env", copy=["deepspeed"])
