@@ -37,4 +37,5 @@ def find_emulator(installation: Installation, conda: Conda) -> Emulator | None:
         return None
     command = (qemu, "-L", str(next(system.glob("*/sysroot"))))
     variables = {"PYTHONPATH": ":".join(map(str, installation.path)), "QEMU_CPU": machine.emulated_cpu}
+    variables["G_SLICE"] = "always-malloc"  # With the allocator of older GLibs, a child that QEMU forks can hang.
     return Emulator(command, str(prefix / "bin/python"), variables, machine.emulated_level)

@@ -7,8 +7,12 @@ from pathlib import Path
 import pytest
 
 import lab
+from dsprebuild.builder.emulator import find_emulator
+from dsprebuild.builder.toolchain.conda import Conda
 from dsprebuild.cli.options import python_of
+from dsprebuild.providers import installation_at
 from support import toy
+from support.artifacts import settings
 from support.processes import dsprebuild_json, run
 from support.scripts import BUILDERS_ONLY
 
@@ -40,9 +44,10 @@ def cross_build(shared, described):
 
 
 @pytest.fixture(scope="module")
-def arm_env(shared, cross_build, own_wheel):
+def arm_env(shared, described, own_wheel):
     """What an Arm node has: the same packages at another path, and dsprebuild."""
     base = Path(python_of(None, shared / "arm.txt", "3.11", "aarch64")).resolve()
+    find_emulator(installation_at(base), Conda(settings(build_dir=lab.BUILD_DIR)))  # This installs Arm's C library.
     prefix = shared / "arm-env"
     run("cp", "-al", base, prefix)
     platform = ["--python-version", "3.11", "--python-platform", "aarch64-manylinux_2_28"]
@@ -62,7 +67,9 @@ def arm_env(shared, cross_build, own_wheel):
 def on_arm(folder, cpu, *command, **variables):
     """QEMU's options are in a script, because dsprebuild starts some processes with few variables."""
     sysroot = next(lab.BUILD_DIR.glob("toolchains/sysroot-*-for-aarch64/*/sysroot"))
-    (qemu := folder / "qemu").write_text(f'#!/bin/sh\nexec {shutil.which("qemu-aarch64")} -L {sysroot} -cpu {cpu} "$@"')
+    (qemu := folder / "qemu").write_text(
+        f'#!/bin/sh\nG_SLICE=always-malloc exec {shutil.which("qemu-aarch64")} -L {sysroot} -cpu {cpu} "$@"'
+    )
     qemu.chmod(0o755)
     (folder / "binfmt").mkdir(exist_ok=True)
     register = ["sh", "-c", _REGISTER, "-", folder / "binfmt", f":arm:M::{_ELF_HEADER}:{_MASK}:{qemu}:"]
@@ -86,7 +93,7 @@ def test_without_an_emulator_the_ops_are_audited_and_not_loaded(cross_build, des
 
 
 @pytest.mark.parametrize(("cpu", "level"), [("neoverse-n1", "neon"), ("max,pauth=off,sve128=on", "sve")])
-def test_an_arm_node_loads_its_level_through_the_hook(arm_env, shared, tmp_path, cpu, level):
+def test_an_arm_node_loads_its_level_through_the_hook(cross_build, arm_env, shared, tmp_path, cpu, level):
     variables = {"DSPREBUILD_CACHE": shared / "arm-cache", "DSPREBUILD_LOG": "info", "DS_ACCELERATOR": "cuda"}
     job = on_arm(tmp_path, cpu, arm_env / "bin/python", "-c", STEPS, REFERENCES, **variables)
     assert f"({level}) from the store" in job.stderr and "(GPU 9.0) from the store" in job.stderr
@@ -94,7 +101,9 @@ def test_an_arm_node_loads_its_level_through_the_hook(arm_env, shared, tmp_path,
 
 
 @pytest.mark.parametrize(("cpu", "level"), [("cortex-a72", "neon"), ("max,sve256=on", "sve256"), ("a64fx", "sve512")])
-def test_the_kernel_tells_the_level_and_the_node_finds_the_cross_builds(arm_env, shared, tmp_path, cpu, level):
+def test_the_kernel_tells_the_level_and_the_node_finds_the_cross_builds(
+    cross_build, arm_env, shared, tmp_path, cpu, level
+):
     status = [arm_env / "bin/python", "-m", "dsprebuild", "status", "--cache", shared / "arm-cache", "--json"]
     found = json.loads(on_arm(tmp_path, cpu, *status).stdout)["ops"]
     assert {(each["op"], each["node"]) for each in found} == {("cpu_adam", level), ("fused_adam", level)}
