@@ -29,7 +29,8 @@ def _journey(folder):
     (folder / "job.out").write_text(failed.stdout + failed.stderr)
     started = time.perf_counter()
     fix = [*DSPREBUILD, "fix", "--log", folder / "job.out", "--python", prefix, "--ops", "cpu_adam", "--yes"]
-    run(*node, *fix, variables=variables | {"DSPREBUILD_BUILD_DIR": folder / "build"})
+    fix += ["--toolchain", "managed"]
+    run(*fix, variables=variables | {"DSPREBUILD_BUILD_DIR": folder / "build"})
     fixed = time.perf_counter()
     run(*node, *torchrun(prefix), variables=variables)
     return f"{fixed - started:.0f} s, then {time.perf_counter() - fixed:.0f} s for the job"
