@@ -147,7 +147,7 @@ def _folder_name(component: str) -> str:
 
 def _unpack(file: Path, archive: Archive, folder: Path) -> None:
     """The hash has shown that this is NVIDIA's archive. Its static libraries, which are most of it, are left out."""
-    with tarfile.open(file, "r|xz") as tar:
+    with tarfile.open(file, "r:xz") as tar:
         tar.extraction_filter = lambda member, _: member
         for member in tar:
             member.name = member.name.partition("/")[2]
