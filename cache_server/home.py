@@ -176,7 +176,7 @@ def _rank(key: str, words: list[str]) -> tuple[int, Version, str]:
 
 
 def _section(records: list[Record], requirements: str) -> Section:
-    identity, version = records[0].artifact.manifest.identity, records[0].artifact.manifest.provenance.deepspeed
+    identity, version = records[0].artifact.manifest.identity, records[0].artifact.manifest.provenance.version
     return Section(identity.environment, identity.accelerator, version, _rows(records), len(records), requirements)
 
 

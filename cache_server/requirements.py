@@ -23,7 +23,7 @@ class Release(NamedTuple):
     @classmethod
     def of(cls, record: Record) -> Release:
         manifest = record.artifact.manifest
-        version = re.sub(r"[^A-Za-z0-9.]+", "_", manifest.provenance.deepspeed)[:60]
+        version = re.sub(r"[^A-Za-z0-9.]+", "_", manifest.provenance.version)[:60]
         return cls(record.artifact.environment.key, f"{manifest.identity.accelerator}-{version}")
 
     @property

@@ -18,7 +18,7 @@ from dsprebuild.builder.toolchain.tools import host_compilers
 from dsprebuild.messages import send_to
 from dsprebuild.model.cpu import level_name
 from dsprebuild.model.words import parse_version
-from dsprebuild.node.cpuid import cpu_level
+from dsprebuild.node.cpu import cpu_level
 from dsprebuild.providers import installation_at
 from support import artifacts, toy
 from support.processes import dsprebuild

@@ -7,7 +7,7 @@ import lab
 from benchmarks.row import Row
 from benchmarks.timing import cost, stock
 from dsprebuild.model.cpu import level_name
-from dsprebuild.node.cpuid import cpu_level
+from dsprebuild.node.cpu import cpu_level
 from dsprebuild.providers import find_installation
 from support.processes import DSPREBUILD, run
 

@@ -15,7 +15,7 @@ from benchmarks.server import NODES, OPS, failures_of_cluster
 from benchmarks.timing import cost
 from dsprebuild.cache.misses.inbox import open_inbox
 from dsprebuild.model.cpu import level_name
-from dsprebuild.node.cpuid import cpu_level
+from dsprebuild.node.cpu import cpu_level
 from support.artifacts import open_cache, publish
 from support.nginx import nginx
 from support.processes import DSPREBUILD, dsprebuild, start, torchrun, without_toolchain

@@ -97,7 +97,7 @@ class Finisher:
         """Write the manifest for `folder`, which must hold an audited binary, what goes with it, and nothing else."""
         recipe, provider = build.recipe, self._host.installation.provider
         provenance = Provenance(
-            deepspeed=provider.version,
+            version=provider.version,
             recipe=build.recipe_digest,
             compiler=compiler,
             nvcc=nvcc,

@@ -10,7 +10,7 @@ from ..model.cpu import with_any_vectors
 from ..model.gpu import Arch, buildable_for, parse_archs
 from ..model.target import Target, targets_to_build
 from ..model.words import parse_version
-from ..node.cpuid import level_to_assume
+from ..node.cpu import level_to_assume
 from ..node.gpus import find_gpus
 from ..node.installation import Installation
 

@@ -38,7 +38,7 @@ class Installed(NamedTuple):
 def ops_to_install(label: Label, installation: Installation, accelerator: str, choice: OpChoice | None) -> list[str]:
     """Return the chosen ops, or else the bundle's, less those that another release of DeepSpeed has no use for."""
     available = installation.available_ops(accelerator)
-    offered = [op for op in label.ops if op in available or installation.for_op(op).provider.op_prefix]
+    offered = [op for op in label.ops if op in available or not installation.for_op(op).provider.is_primary]
     wanted = choice.names if choice and not choice.is_everything else offered or label.ops
     return sorted({*wanted, *installation.provider.unasked_ops(accelerator)})
 

@@ -57,7 +57,7 @@ def artifact_json(artifact: Artifact) -> Json:
         "id": artifact.id,
         **fields(identity, "op accelerator"),
         "environment": identity.environment.to_json(),
-        "deepspeed": provenance.deepspeed if identity.environment.provider == DEEPSPEED else None,
+        "deepspeed": provenance.version if identity.environment.provider == DEEPSPEED else None,
         "requirements": artifact.manifest.requirements.to_json(),
         **fields(provenance, "compiler nvcc checks"),
         "signed_by": list(artifact.signatures),

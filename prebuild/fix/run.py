@@ -26,7 +26,7 @@ from ..model.ops import OpChoice
 from ..model.request import BuildRequest
 from ..model.wheel import HOOK_PROJECT, Record
 from ..model.words import count
-from ..node.cpuid import cpu_level
+from ..node.cpu import cpu_level
 from ..node.gpus import find_gpus
 from ..node.installation import Installation
 from ..providers import find_installation

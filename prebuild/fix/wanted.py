@@ -13,7 +13,7 @@ from ..model.manifest import Artifact
 from ..model.ops import OpChoice
 from ..model.request import BuildRequest
 from ..model.words import parse_version
-from ..node.cpuid import cpu_level
+from ..node.cpu import cpu_level
 from ..node.installation import Installation
 
 

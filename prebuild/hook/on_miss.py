@@ -15,7 +15,6 @@ from ..cache.lease import TIMEOUTS_OF_SILENCE, Claimant, Died, Lease
 from ..errors import BuildError, ForbiddenError, MissError
 from ..messages import say
 from ..model.document import fingerprint
-from ..model.manifest import DEEPSPEED
 from ..model.miss import Miss
 from ..model.ops import OpChoice
 from ..model.selection import OpRequest
@@ -69,7 +68,7 @@ def build_missing(resolver: Resolver, request: OpRequest, miss: Miss, started: f
 
 
 def _with_cure(resolver: Resolver, miss: Miss) -> Miss:
-    if resolver.node.environment.provider == DEEPSPEED:
+    if resolver.node.installation.provider.is_primary:
         return for_whole_job(miss, resolver.node, resolver.cache)
     return with_its_cure(miss, resolver)
 

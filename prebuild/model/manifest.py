@@ -20,6 +20,7 @@ KNOWN_DEFECT = "known defect: "
 EMULATED = "under emulation"  # a check that says how the others were made
 DEEPSPEED = "deepspeed"  # the one provider of format 1
 MAX_ARTIFACT_BYTES = 2**30
+_VERSION_FIELDS = {v1.FORMAT: "deepspeed", v2.FORMAT: "version"}  # where a provenance stores its `version`
 
 
 def format_of(key: str) -> int:
@@ -173,7 +174,7 @@ def describe_hardware(archs: tuple[Arch, ...], cpu_level: int | None) -> str:
 class Provenance(NamedTuple):
     """Recorded. A node never compares it with itself."""
 
-    deepspeed: str  # the version of the provider's package, which format 2 stores as `version`
+    version: str  # of the provider's package
     recipe: str  # a digest of sources and flags: equal recipes give interchangeable binaries
     compiler: str
     nvcc: str
@@ -192,10 +193,14 @@ class Provenance(NamedTuple):
             return f"ran {', '.join(ran)}{how}"
         return "; ".join([f"loaded{how}, not run" if "loaded" in self.checks else "not loaded", *defects])
 
+    def to_json(self, format: int) -> Document:
+        fields = v1.fields_of(self, tuple(name for name in v1.PROVENANCE_FIELDS if name != _VERSION_FIELDS[v1.FORMAT]))
+        return {**fields, _VERSION_FIELDS[format]: self.version, "checks": list(self.checks)}
+
     @classmethod
     def parse(cls, fields: Document, format: int = v1.FORMAT) -> Provenance:
         return cls(
-            deepspeed=printable(fields["deepspeed" if format == v1.FORMAT else "version"]),
+            version=printable(fields[_VERSION_FIELDS[format]]),
             recipe=printable(fields["recipe"]),
             compiler=printable(fields["compiler"]),
             nvcc=printable(fields["nvcc"]),
@@ -234,16 +239,12 @@ class Manifest(NamedTuple):
         return v1.binary_name(self.identity.op)
 
     def to_json(self) -> Document:
-        provenance = v1.fields_of(self.provenance, v1.PROVENANCE_FIELDS)
-        stated = {}
-        if self.identity.environment.format == v2.FORMAT:
-            provenance["version"] = provenance.pop("deepspeed")
-            stated = {"format": v2.FORMAT}
+        format = self.identity.environment.format
         return {
-            **stated,
+            **({} if format == v1.FORMAT else {"format": format}),
             "identity": self.identity.to_json(),
             "requirements": self.requirements.to_json(),
-            "provenance": {**provenance, "checks": list(self.provenance.checks)},
+            "provenance": self.provenance.to_json(format),
             "files": {name: content.to_json() for name, content in self.files.items()},
             "loads_first": list(self.loads_first),
         }

@@ -12,7 +12,7 @@ from ..model import trust
 from ..model.gpu import Arch
 from ..model.manifest import Artifact, Environment, describe_hardware
 from ..model.words import Version
-from .cpuid import level_to_assume
+from .cpu import level_to_assume
 from .gpus import Device, Gpus, ask_driver, usable_gpus
 from .installation import Installation
 from .libraries import Libraries

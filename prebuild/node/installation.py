@@ -159,7 +159,7 @@ class Installation(NamedTuple):
     def default_ops(self, accelerator: str) -> list[str]:
         """Return the default set of all providers. An environment without DeepSpeed may have none, and is refused."""
         ops = [op for provider in (self.provider, *self.others) for op in provider.default_ops(accelerator)]
-        if not ops and self.environment.provider != DEEPSPEED:
+        if not ops and not self.provider.is_primary:
             error = _lacking(self.python, [DEEPSPEED])
             raise UsageError(error.cause, fix=f"{error.fix} `build --record` builds the extensions of other projects.")
         return ops
@@ -167,7 +167,9 @@ class Installation(NamedTuple):
     @property
     def default_accelerator(self) -> str:
         """This is what to build for. A CUDA torch means cuda even with no GPU in sight, as on a login node."""
-        if self.provider.op_prefix:  # Its ops serve jobs with and without GPUs alike, and need no CUDA that is too old.
+        if (
+            not self.provider.is_primary
+        ):  # Its ops serve jobs with and without GPUs alike, and need no CUDA that is too old.
             return "cuda" if parse_version(self.environment.cuda) >= OLDEST_CUDA else "cpu"
         return self.provider.chosen_accelerator or ("cuda" if self.environment.cuda else "cpu")
 

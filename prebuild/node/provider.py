@@ -36,7 +36,10 @@ class Provider:
     package: ClassVar[str]  # its name in stored keys, which is also its folder's here and its root's in recipes
     imported_as: ClassVar[str]  # the package that an environment must have
     title: ClassVar[str]  # its name in messages
-    op_prefix: ClassVar[str] = ""  # Its ops' names start so. DeepSpeed has all the other names.
+    # Environments are set up for the primary provider. Its ops differ by accelerator, and a job that misses one
+    # follows `on_miss`. The other providers' ops come on top, and follow `on_extension_miss`.
+    is_primary: ClassVar[bool] = False
+    op_prefix: ClassVar[str] = ""  # Its ops' names start so. The primary provider has all the other names.
     has_gpu_code: ClassVar[bool] = False  # Some op that it lists needs archs to be built.
     root: Path  # the folder that the paths of an op's inputs start from
     machine: str = "x86_64"  # that of its environment

@@ -74,7 +74,7 @@ def explain_miss(
 
 def _why_it_does_not_fit(rejection: Rejection, node: Node) -> str:
     """A changed file reads like tampering, although its usual cause is an upgrade."""
-    provider, built_for = node.installation.provider, rejection.artifact.manifest.provenance.deepspeed
+    provider, built_for = node.installation.provider, rejection.artifact.manifest.provenance.version
     if rejection.obstacle is Obstacle.INPUTS and built_for != provider.version:
         return f"it was built for {provider.title} {built_for}, and this is {provider.version}"
     return rejection.reason

@@ -64,9 +64,9 @@ def usual_ops(resolver: Resolver, accelerator: str) -> list[str]:
     Other providers' ops follow if they fit the node. Jobs may compile those, so one that does not fit is no miss.
     """
     installation, known = resolver.node.installation, resolver.known_ops(accelerator)
-    further = [op for op in known if installation.for_op(op).provider.op_prefix]
+    further = [op for op in known if not installation.for_op(op).provider.is_primary]
     further = [lookup.op for lookup in look_up(resolver, accelerator, further) if lookup.found]
-    if installation.provider.op_prefix:
+    if not installation.provider.is_primary:
         return further or known or installation.default_ops(accelerator)
     available = installation.provider.available_ops(accelerator)
     return ([op for op in known if op in available] or installation.provider.default_ops(accelerator)) + further

@@ -44,7 +44,7 @@ def origin_of(installation: Installation) -> str | None:
 def for_pip_route(miss: Miss, request: OpRequest, resolver: Resolver) -> Miss:
     """Make the miss of an environment that has op wheels name a command that works there."""
     installation, settings = resolver.node.installation, resolver.settings
-    if installation.provider.op_prefix:  # A job compiles such an op as a rule, and should not wait for advice.
+    if not installation.provider.is_primary:  # A job compiles such an op as a rule, and should not wait for advice.
         return miss
     if settings.on_miss in ("build", "wait") or not miss.is_curable or not has_op_wheels(installation.path):
         return miss

@@ -27,7 +27,7 @@ _QUIET_SECONDS = 10  # between two reports of one miss from one node
 
 def report_of(miss: Miss, node: Node, index: OpIndex) -> MissReport:
     provider, accelerator = node.installation.provider, miss.request.accelerator
-    releases = {each.manifest.provenance.deepspeed for each in index.artifacts}
+    releases = {each.manifest.provenance.version for each in index.artifacts}
     is_new_stack = not miss.request.ops.names or bool(releases and provider.version not in releases)
     report = MissReport(
         op=miss.op,
@@ -45,7 +45,7 @@ def report_of(miss: Miss, node: Node, index: OpIndex) -> MissReport:
         last=time.time(),
     )
     rejected = sorted(
-        report.fitting(index.artifacts), key=lambda each: each.manifest.provenance.deepspeed != provider.version
+        report.fitting(index.artifacts), key=lambda each: each.manifest.provenance.version != provider.version
     )
     return report._replace(rejected=tuple(each.id[:ID_LENGTH] for each in rejected[:MAX_REJECTED])).tidied()
 

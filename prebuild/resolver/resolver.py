@@ -71,12 +71,11 @@ class Resolver:
         return self.main.cache if self.main else open_chain(self.settings)
 
     def for_op(self, op: str, accelerator: str) -> tuple[Resolver, OpRequest]:
-        """Return the resolver of the op's provider, and what to ask it. Only DeepSpeed's ops differ by accelerator."""
+        """Return the resolver of the op's provider, and what to ask it."""
         provider = self.node.installation.for_op(op).provider
         resolver = next((each for each in self.others if each.node.installation.provider is provider), self)
-        return resolver, OpRequest(
-            op, resolver.node.installation.default_accelerator if provider.op_prefix else accelerator
-        )
+        accelerator = accelerator if provider.is_primary else resolver.node.installation.default_accelerator
+        return resolver, OpRequest(op, accelerator)
 
     @property
     def local_ops(self) -> LocalOps:
@@ -149,7 +148,7 @@ class Resolver:
     def known_ops(self, accelerator: str) -> list[str]:
         """Return the ops of which this node or the cache has some build for this environment, or may have."""
         installation, further = self.node.installation, self.others
-        if installation.provider.op_prefix:
+        if not installation.provider.is_primary:
             return [op for each in (self, *further) for op in each._current_ops()]
         own = self._known_ops(accelerator)
         if own or accelerator == installation.default_accelerator:
@@ -176,7 +175,7 @@ class Resolver:
             if not artifacts:
                 raise
             say(f"Going by this node's own ops. {error}")
-        artifacts = [each for each in artifacts if release in (None, each.manifest.provenance.deepspeed)]
+        artifacts = [each for each in artifacts if release in (None, each.manifest.provenance.version)]
         return sorted({each.op for each in artifacts if each.manifest.identity.accelerator == accelerator} | unreadable)
 
     def _download(self, request: OpRequest, *, takes_local: bool) -> LocalArtifact:

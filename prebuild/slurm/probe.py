@@ -16,7 +16,7 @@ from ..model import document
 from ..model.cpu import LEVELS_BY_NAME, level_name, parse_levels
 from ..model.gpu import format_archs, parse_archs
 from ..model.words import dotted, parse_version
-from ..node.cpuid import cpu_level
+from ..node.cpu import cpu_level
 from ..node.facts import Description
 from ..node.gpus import find_gpus
 from ..node.libraries import glibc_version

@@ -14,7 +14,6 @@ from typing import NamedTuple
 from ..cache.locks import best_effort_lock
 from ..errors import CorruptError, DsprebuildError, MissError, UsageError
 from ..messages import say
-from ..model.manifest import DEEPSPEED
 from ..model.selection import OpRequest
 from ..providers import ANY, choose_ops, find_installation
 from ..resolver.lookups import Lookup, fetch_ops, fixes_for, usual_ops
@@ -64,7 +63,7 @@ def _prepare(task: Task) -> bool:
         return True
     # A job that can compile gets over a miss.
     task = task._replace(must_hit=task.must_hit and settings.on_miss == "error")
-    if installation.environment.provider != DEEPSPEED:  # The site's list of ops is for jobs that have DeepSpeed.
+    if not installation.provider.is_primary:  # The site's list of ops is for jobs that have DeepSpeed.
         task = task._replace(ops=None, must_hit=False)
     resolver = open_resolver(installation, settings if task.must_hit else impatient(settings))
     accelerator = installation.provider.chosen_accelerator or resolver.node.likely_accelerator

@@ -99,7 +99,7 @@ class Queue:
 
     def _require_room(self, report: MissReport) -> None:
         builds = self._cache.index(report.environment.key, report.op).artifacts
-        if sum(each.manifest.provenance.deepspeed == report.version for each in builds) >= MAX_BUILDS_OF_AN_OP:
+        if sum(each.manifest.provenance.version == report.version for each in builds) >= MAX_BUILDS_OF_AN_OP:
             raise UsageError(f"The cache has {MAX_BUILDS_OF_AN_OP} builds of it, and workers add no more.")
 
     def _pass_over(self, report: MissReport, reason: str) -> None:

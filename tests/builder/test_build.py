@@ -18,7 +18,7 @@ from dsprebuild.builder.toolchain.managed import managed_compiler, managed_toolk
 from dsprebuild.errors import BuildError
 from dsprebuild.model.cpu import level_name
 from dsprebuild.model.gpu import parse_archs
-from dsprebuild.node.cpuid import cpu_level
+from dsprebuild.node.cpu import cpu_level
 from dsprebuild.node.facts import Node
 from support import toy
 from support.artifacts import settings

@@ -6,7 +6,7 @@ import pytest
 
 import lab
 from dsprebuild.model.cpu import level_name
-from dsprebuild.node.cpuid import cpu_level
+from dsprebuild.node.cpu import cpu_level
 from support.debian_cuda import with_debian_nvcc
 from support.processes import run, second_tries, without_toolchain
 

@@ -10,7 +10,7 @@ from dsprebuild.errors import UsageError
 from dsprebuild.model.cpu import level_of
 from dsprebuild.model.gpu import Arch
 from dsprebuild.node import elf
-from dsprebuild.node.cpuid import cpu_level
+from dsprebuild.node.cpu import cpu_level
 from dsprebuild.node.gpus import Device, visible
 from dsprebuild.node.libraries import Libraries
 from dsprebuild.providers import find_installation, installation_at
@@ -26,7 +26,7 @@ def test_cpuid_agrees_with_the_kernel():
 
 @pytest.mark.parametrize(("model", "level"), [("Nehalem", 2), ("Haswell-v4", 3)])
 def test_cpuid_sees_an_emulated_cpu(model, level):
-    program = "from dsprebuild.node.cpuid import cpu_level; print(cpu_level())"
+    program = "from dsprebuild.node.cpu import cpu_level; print(cpu_level())"
     assert int(run("qemu-x86_64", "-cpu", model, sys.executable, "-c", program).stdout) == level
 
 

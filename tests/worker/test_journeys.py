@@ -10,7 +10,7 @@ import lab
 from dsprebuild.cache.misses.inbox import open_inbox
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.model.cpu import level_name
-from dsprebuild.node.cpuid import cpu_level
+from dsprebuild.node.cpu import cpu_level
 from dsprebuild.providers import installation_at
 from dsprebuild.settings.keys import generate_keys
 from support import toy

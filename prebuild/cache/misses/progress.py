@@ -103,7 +103,7 @@ def progress_of(cache: Cache, report: MissReport, trusted_keys: Collection[bytes
             each
             for each in report.fitting(index.artifacts)
             if each.id not in index.revoked
-            and (is_confirmed or each.manifest.provenance.deepspeed == report.version)
+            and (is_confirmed or each.manifest.provenance.version == report.version)
             and not distrust(each, trusted_keys)
         ]
     return Progress(report, artifacts, attempts)

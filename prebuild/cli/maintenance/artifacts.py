@@ -117,7 +117,7 @@ def _row(record: Record, keys: Collection[bytes]) -> tuple[str, ...]:
     return (
         artifact.id,
         artifact.environment.key,
-        manifest.provenance.deepspeed,
+        manifest.provenance.version,
         artifact.op,
         manifest.requirements.hardware,
         manifest.provenance.proof,

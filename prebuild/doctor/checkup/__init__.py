@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import DsprebuildError
-from ...model.manifest import DEEPSPEED
 from ...node.facts import Node
 from ...providers import ANY, find_installation
 from ...settings import load_settings
@@ -30,7 +29,7 @@ def check_up(python: str | None, **flags: object) -> Checkup:
     findings, installation, accelerator = [], None, ""
     try:
         probed = find_installation(python, ANY)
-        if probed.environment.provider != DEEPSPEED and not probed.has_hook:
+        if not probed.provider.is_primary and not probed.has_hook:
             probed = find_installation(python)  # With neither, this is hardly the training environment.
         accelerator = probed.default_accelerator
         probed.require_support(accelerator)

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 from ...errors import BuildError, DsprebuildError, needing_extra
 from ...machines import HOST
-from ...model.manifest import DEEPSPEED
 from ...model.request import BuildRequest
 from ...model.target import Target
 from ...model.words import dotted
@@ -30,7 +29,7 @@ def check_hook(installation: Installation, settings: Settings) -> Iterator[Findi
     elif settings.disable:
         text = f"it is turned off by {settings.origins['disable']}, so DeepSpeed compiles"
         yield Finding("hook", Level.WARNING, text, "Remove that setting.")
-    elif installation.environment.provider != DEEPSPEED:
+    elif not installation.provider.is_primary:
         yield Finding("hook", Level.OK, f"active, with on_extension_miss = {settings.on_extension_miss}")
     elif not is_set_up(settings, installation.path):
         text = "it is installed, but nothing is set up for this environment, so DeepSpeed compiles"
@@ -42,7 +41,7 @@ def check_hook(installation: Installation, settings: Settings) -> Iterator[Findi
 
 
 def check_ops(installation: Installation, settings: Settings, accelerator: str) -> Iterator[Finding]:
-    if installation.environment.provider != DEEPSPEED:
+    if not installation.provider.is_primary:
         return
     resolver = open_resolver(installation._replace(others=()), settings)
     ops = sorted({*usual_ops(resolver, accelerator), *installation.provider.unasked_ops(accelerator)})
@@ -66,7 +65,9 @@ def check_extensions(installation: Installation, settings: Settings, accelerator
     """Check the ops of the other providers. A job may compile those, so their lack matters only with no compiler."""
     resolver = open_resolver(installation, settings)
     ops = {*resolver.known_ops(accelerator), *installation.available_ops(accelerator)}
-    lookups = look_up(resolver, accelerator, sorted(op for op in ops if installation.for_op(op).provider.op_prefix))
+    lookups = look_up(
+        resolver, accelerator, sorted(op for op in ops if not installation.for_op(op).provider.is_primary)
+    )
     if hits := [lookup.op for lookup in lookups if lookup.artifact]:
         names = ", ".join(hits[:_NAMES_SHOWN]) + f" and {len(hits) - _NAMES_SHOWN} more" * (len(hits) > _NAMES_SHOWN)
         yield Finding("extensions", Level.OK, f"this node can load {names}")

@@ -29,6 +29,7 @@ class DeepSpeed(Provider):
     package: ClassVar[str] = "deepspeed"
     imported_as: ClassVar[str] = "deepspeed"
     title: ClassVar[str] = "DeepSpeed"
+    is_primary: ClassVar[bool] = True
     has_gpu_code: ClassVar[bool] = True
 
     @cached_property
