@@ -167,9 +167,7 @@ class Installation(NamedTuple):
     @property
     def default_accelerator(self) -> str:
         """This is what to build for. A CUDA torch means cuda even with no GPU in sight, as on a login node."""
-        if (
-            not self.provider.is_primary
-        ):  # Its ops serve jobs with and without GPUs alike, and need no CUDA that is too old.
+        if not self.provider.is_primary:  # One build serves jobs with and without GPUs, unless CUDA is too old.
             return "cuda" if parse_version(self.environment.cuda) >= OLDEST_CUDA else "cpu"
         return self.provider.chosen_accelerator or ("cuda" if self.environment.cuda else "cpu")
 

@@ -56,7 +56,7 @@ def made(tmp_path_factory):
     outside = far_environment(folder / "outside", "3.8")
     for op, traits in [("fused_adam", {"arch": "7.0"}), ("fused_adam", {"arch": "8.0"}), ("cpu_adam", {"cpu": 1})]:
         publish_for(outside, folder / "cache", op, **traits)
-    publish_for(outside, folder / "cache", "triton_helper", deepspeed="3.1.0")
+    publish_for(outside, folder / "cache", "triton_helper", version="3.1.0")
     output = dsprebuild("copy", folder / "cache", folder / "usb", "--bundle", "--python", outside)
     assert f"python {folder}/usb/install.py" in output.stdout
     assert "would fail: async_io" in output.stderr

@@ -199,7 +199,7 @@ def far_installation(tmp_path, monkeypatch):
 def test_copy_for_an_environment_that_no_op_fits_fails_with_the_build(
     cache, publish, command, far_installation, tmp_path
 ):
-    publish(cache, environment=far_installation.environment, deepspeed="0.15.3")
+    publish(cache, environment=far_installation.environment, version="0.15.3")
     (far_installation.provider.root / SOURCE).write_text("// the next release")
     errors = command("copy", cache, tmp_path / "usb", "--python", far_installation.python, status=1).stderr
     assert "built for DeepSpeed 0.15.3, and this is 0.15.4" in errors and " build --ops fused_adam " in errors

@@ -66,7 +66,7 @@ def test_a_jobs_miss_names_one_command_for_the_whole_job_and_the_way_out(tmp_pat
 
 
 def test_after_an_upgrade_the_miss_says_so_and_names_fix_where_ops_are_installed(tmp_path, untouched, installation):
-    install(tmp_path, publish(open_cache(untouched.cache), tmp_path, deepspeed="0.15.3"), installation)
+    install(tmp_path, publish(open_cache(untouched.cache), tmp_path, version="0.15.3"), installation)
     (installation.provider.root / SOURCE).write_text("// the next release")
     (builder := tmp_path / "python").touch()
     miss = miss_of_job(installation, untouched._replace(builder_python=builder), "fused_adam")

@@ -83,7 +83,7 @@ def test_coverage_filter_and_install_line(site, page, tmp_path, hook_wheel):
 
 def test_markup_in_a_manifest_shows_as_text(site, page, tmp_path):
     environment = ENVIRONMENT._replace(torch=MARKUP, cuda=MARKUP, torch_build="<b>x</b>")
-    publish(site.cache, tmp_path, "marked", environment=environment, deepspeed=MARKUP, checks=(f"ran {MARKUP}",))
+    publish(site.cache, tmp_path, "marked", environment=environment, version=MARKUP, checks=(f"ran {MARKUP}",))
     page.goto(site.url)
     section = page.locator(".environment", has_text="marked")
     assert section.inner_text().count(MARKUP) == 4
@@ -145,7 +145,7 @@ def test_each_release_has_a_line_that_pip_installs(page, tmp_path, hook_wheel):
     environment = ENVIRONMENT._replace(python=f"cp3{sys.version_info.minor}")
 
     def publish_for(release, op, **inputs):
-        manifest = make_artifact(op, environment=environment, deepspeed=release).manifest
+        manifest = make_artifact(op, environment=environment, version=release).manifest
         artifact = Artifact.of(manifest._replace(identity=manifest.identity._replace(inputs=inputs)))
         record, file = make_wheel(tmp_path, artifact)
         Publisher(cache).publish(record, file)

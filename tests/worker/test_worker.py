@@ -131,7 +131,7 @@ def test_a_node_reports_as_first_only_a_miss_that_hides_others(site):
         return report.is_first
 
     assert is_first()
-    publish(site.cache, site.folder, arch="9.0", deepspeed="0.14.0")
+    publish(site.cache, site.folder, arch="9.0", version="0.14.0")
     assert is_first()
     publish(site.cache, site.folder, arch="9.0")
     assert not is_first()
