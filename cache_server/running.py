@@ -23,10 +23,12 @@ from dsprebuild.cache.reader import Cache
 from dsprebuild.errors import DsprebuildError, UsageError
 
 from .app import Site, make_app
+from .keep_alive import IDLE_SECONDS, LimitedKeepAlive
 from .listener import Listener
 from .uploads import STALL_SECONDS
 
 _CONNECTIONS = 4096  # at once; as many again wait in the kernel's queue
+_BUFFER_BYTES = 2**15  # Each download in flight holds one.
 _GRACE_SECONDS = 10
 _LOGGING = {
     "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(message)s"}},
@@ -57,17 +59,18 @@ def require_servable(cache: Cache) -> None:
 
 
 def run(site: Site, listener: Listener, on_start: Callable[[], object]) -> None:
+    connections = _affordable_connections()
     with tempfile.TemporaryDirectory(prefix="dsprebuild-serve-", ignore_cleanup_errors=True) as scratch:
         server = _Server(
-            make_app(site, Path(scratch)),
+            LimitedKeepAlive(make_app(site, Path(scratch)), connections // 4),
             address=listener.address,
             port=listener.port,
             interface=Interfaces.ASGINL,
             http=HTTPModes.http1,
-            http1_settings=HTTP1Settings(max_buffer_size=2**15),  # Each download in flight holds one.
+            http1_settings=HTTP1Settings(header_read_timeout=IDLE_SECONDS * 1000, max_buffer_size=_BUFFER_BYTES),
             websockets=False,
             backlog=_CONNECTIONS,
-            backpressure=_affordable_connections(),
+            backpressure=connections,
             ssl_cert=listener.certificate,
             ssl_key=listener.key,
             ssl_protocol_min=SSLProtocols.tls12,

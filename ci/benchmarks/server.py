@@ -1,30 +1,24 @@
 """The server beside pypiserver and nginx, one worker each, and under a whole cluster's cold start."""
 
-import asyncio
-import hashlib
-import random
 import re
-import resource
 import shutil
 import subprocess
 import sys
-import time
-from collections import Counter
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 import lab
+from benchmarks.cluster import NODES, OPS, RANKS, WITHIN_SECONDS, publish_ops, start_cluster
 from benchmarks.row import Row
 from dsprebuild.cache import layout
-from support.artifacts import open_cache, publish, settings
 from support.processes import free_port, run, start
 from support.server import running_server, stop, wait_for_port
 
 _ROUNDS, _SECONDS, _CONNECTIONS = 3, 3, 64
-NODES = 1000
-OPS = {"fused_adam": 5_000_000, "cpu_adam": 300_000, "async_io": 300_000}  # the bytes of each binary
+_USUAL_SOFT_LIMIT = 1024  # open files
 _NGINX = """
 daemon off;
 master_process off;
@@ -41,18 +35,14 @@ http {{
 """
 
 
-def measure(scratch: Path) -> list[Row]:
+def measure(scratch: Path) -> Iterator[Row]:
     root, wheels = scratch / "served", scratch / "served-wheels"
-    cache = open_cache(root)
-    records = [publish(cache, wheels, op, binary=random.Random(op).randbytes(size)) for op, size in OPS.items()]
-    with _ours(root) as server:
-        rows = [_pages(server.url, wheels, records[0]), _files(server.url, scratch, root, records[0])]
-    with _ours(root) as server:  # a new one, whose peak memory is this row's alone
-        return [*rows, _cold_start(server, records)]
-
-
-def _ours(root):
-    return running_server(root, variables={"DSPREBUILD_READ_TOKENS": None})
+    large, *records = publish_ops(root, wheels, {"transformer_inference": 5_000_000, **OPS})
+    with running_server(root) as server:
+        yield _pages(server.url, wheels, large)
+        yield _files(server.url, scratch, root, large)
+    with running_server(root, open_files=f"{_USUAL_SOFT_LIMIT}:") as server:  # Its peak memory is this row's alone.
+        yield _cold_start(server, root, records)
 
 
 def _pages(url, wheels, record):
@@ -108,54 +98,17 @@ def _peer(port, *command):
             stop(process)
 
 
-def _cold_start(server, records):
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    started = time.monotonic()
-    failures = asyncio.run(failures_of_cluster(urlsplit(server.url).port, records))
-    seconds = time.monotonic() - started
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
+def _cold_start(server, root, records):
+    outcome = start_cluster(server.url, root, records)
+    status = Path(f"/proc/{server.process.pid}/status").read_text()  # The server is one process.
     peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6
     return Row(
-        f"{NODES:,} simulated empty nodes fetching at once",
+        f"{NODES:,} simulated empty nodes of {RANKS} ranks that start within {WITHIN_SECONDS} s and keep running",
         "",
         "no failure, server under 300 MB",
-        f"{sum(OPS.values()) / 1e6:.1f} MB each in {seconds:.0f} s",
+        f"{outcome.requests:,} requests and {outcome.bytes / 1e9:.1f} GB in {outcome.seconds:.0f} s; "
+        f"the slowest node took {outcome.slowest:.1f} s",
         "",
-        f"{failures} failures, {peak:.0f} MB",
-        failures == 0 and peak < 300,
+        f"{outcome.failures} failures, {outcome.retries} repeated requests, {peak:.0f} MB",
+        outcome.failures == 0 and peak < 300,
     )
-
-
-async def failures_of_cluster(port, records):
-    outcomes = await asyncio.gather(*(_node(port, records) for _ in range(NODES)), return_exceptions=True)
-    causes = Counter(repr(outcome)[:100] for outcome in outcomes if isinstance(outcome, Exception))
-    for cause, times in causes.items():  # One thread plays all nodes, so a busy machine can cause time-outs by itself.
-        print(f"{times} nodes failed with {cause}", file=sys.stderr)
-    return causes.total()
-
-
-async def _node(port, records):
-    """The requests of an empty node, over one connection. It has a node's time-out, but none of its retries."""
-    timeout = settings().timeout
-    reader, writer = await asyncio.wait_for(asyncio.open_connection("127.0.0.1", port), timeout)
-
-    async def digest_of(path):
-        writer.write(f"GET /{quote(path)} HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n".encode())
-        head = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), timeout)
-        assert head.startswith(b"HTTP/1.1 200"), head
-        digest, remaining = hashlib.sha256(), int(re.search(rb"(?i)content-length: (\d+)", head)[1])
-        while remaining:
-            chunk = await asyncio.wait_for(reader.read(remaining), timeout)
-            assert chunk, f"{path} was cut short"
-            digest.update(chunk)
-            remaining -= len(chunk)
-        return digest.hexdigest()
-
-    try:
-        for artifact, wheel, _ in records:
-            await digest_of(layout.op_index(artifact.environment.key, artifact.op))
-            assert await digest_of(layout.wheel(wheel)) == wheel.content.sha256
-            await digest_of(layout.ops_index(artifact.environment.key))
-    finally:
-        writer.close()

@@ -1,22 +1,20 @@
 """A site that fills its own holes: how soon a worker cures a job, and what a mirror asks of its upstream."""
 
-import asyncio
-import random
 import re
 import resource
 import subprocess
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import lab
+from benchmarks.cluster import NODES, publish_ops, start_cluster
 from benchmarks.row import Row
-from benchmarks.server import NODES, OPS, failures_of_cluster
 from benchmarks.timing import cost
 from dsprebuild.cache.misses.inbox import open_inbox
 from dsprebuild.model.cpu import level_name
 from dsprebuild.node.cpu import cpu_level
-from support.artifacts import open_cache, publish
+from support.artifacts import open_cache
 from support.nginx import nginx
 from support.processes import DSPREBUILD, dsprebuild, start, torchrun, without_toolchain
 from support.server import serving, stop
@@ -24,33 +22,29 @@ from support.server import serving, stop
 _REFRESH_SECONDS = 10  # the server's default
 
 
-def measure(scratch: Path) -> list[Row]:
-    return [_mirror(scratch), _cure(scratch)]
+def measure(scratch: Path) -> Iterator[Row]:
+    yield _mirror(scratch)
+    yield _cure(scratch)
 
 
 def _mirror(scratch):
-    cache = open_cache(scratch / "origin")
-    records = [publish(cache, scratch, op, binary=random.Random(op).randbytes(size)) for op, size in OPS.items()]
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    records = publish_ops(scratch / "origin", scratch)
     with (
         nginx(scratch / "origin", scratch / "nginx") as origin,
         serving(scratch / "mirror", "--upstream", origin) as url,
     ):
-        started = time.monotonic()
-        failures = asyncio.run(failures_of_cluster(urlsplit(url).port, records))
-        seconds = time.monotonic() - started
-    paths = re.findall(r'"GET (\S+)', (scratch / "nginx/access.log").read_text())
-    wheels = sum(path.endswith(".whl") for path in paths)
-    most_indexes = (len(records) + 1) * (1 + seconds // _REFRESH_SECONDS)
+        outcome = start_cluster(url, scratch / "origin", records)
+    answers = re.findall(r'"GET (\S+) \S+" \d+ (\d+)', (scratch / "nginx/access.log").read_text())
+    wheels, sent = sum(path.endswith(".whl") for path, _ in answers), sum(int(size) for _, size in answers)
+    most_indexes = (len(records) + 1) * (1 + outcome.seconds // _REFRESH_SECONDS)
     return Row(
         f"{NODES:,} simulated empty nodes behind an empty mirror",
         "no mirror",
         f"each wheel once, each index once in {_REFRESH_SECONDS} s",
-        f"{len(paths)} requests upstream in {seconds:.0f} s",
-        f"{3 * len(records) * NODES:,} requests",
-        f"{wheels} for {len(records)} wheels, {failures} failures",
-        failures == 0 and wheels == len(records) and len(paths) - wheels <= most_indexes,
+        f"{len(answers)} requests and {sent / 1e6:.2f} MB upstream in {outcome.seconds:.0f} s",
+        f"{outcome.requests:,} requests and {outcome.bytes / 1e9:.1f} GB",
+        f"{wheels} for {len(records)} wheels, {outcome.failures} failures",
+        outcome.failures == 0 and wheels == len(records) and len(answers) - wheels <= most_indexes,
     )
 
 

@@ -28,9 +28,13 @@ def serving(cache_location, *flags, variables=None):
 
 
 @contextmanager
-def running_server(cache_location, *flags, variables=None):
-    """As `serving`, for those who need the process or its log. Whatever happens, that must show no traceback."""
-    command = [*DSPREBUILD, "serve", "--cache", cache_location, "--port", 0, *flags]
+def running_server(cache_location, *flags, variables=None, open_files=None):
+    """As `serving`, for those who need the process or its log. Whatever happens, that must show no traceback.
+
+    `open_files` gives the limits that it starts with, as `SOFT:HARD`.
+    """
+    limited = ["prlimit", f"--nofile={open_files}"] if open_files else []
+    command = [*limited, *DSPREBUILD, "serve", "--cache", cache_location, "--port", 0, *flags]
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as sink:
         log = Path(sink.name)
         with start(*command, variables={"TMPDIR": folder, **(variables or {})}, stderr=sink) as process:
