@@ -1,4 +1,4 @@
-"""What a bundle says about itself. `scripts/install.py` reads the same file."""
+"""A bundle's own files. Its label, `bundle.json`, says what it was made for, and `scripts/install.py` reads it too."""
 
 from __future__ import annotations
 
@@ -34,3 +34,8 @@ class Label(NamedTuple):
 
 def python_version(installation: Installation) -> str:
     return "3." + installation.environment.python[len("cp3") :].rstrip("dt")
+
+
+def pip_in(folder: Path, python: str) -> tuple[str, ...]:
+    """Return the command that runs the pip wheel in this folder. A bundle has one, since uv's environments lack pip."""
+    return python, str(next(folder.glob("pip-*.whl")) / "pip")

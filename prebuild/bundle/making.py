@@ -1,4 +1,4 @@
-"""Outside: choose a bundle's ops, and add what installs them. `copy` brings the ops themselves."""
+"""Making a bundle: choosing its ops, and adding the files that install them. `copy` brings the ops themselves."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from ..builder.toolchain.managed import managed_python
 from ..cache.contents import content_of
 from ..cache.own_wheel import own_wheel
 from ..errors import MissError, UsageError
+from ..installer.programs import run_program
 from ..machines import HOST
 from ..messages import say
 from ..model.miss import merged_fixes
@@ -21,8 +22,7 @@ from ..model.ops import OpChoice
 from ..resolver.lookups import records_for_any_hardware, usual_ops
 from ..resolver.resolver import Resolver
 from .fit import misses_in_cache, reasons
-from .label import FOLDER, LABEL, SCRIPT, Label, python_version
-from .pip import pip_in, run_pip
+from .label import FOLDER, LABEL, SCRIPT, Label, pip_in, python_version
 
 _SCRIPT_SOURCE = Path(__file__).parent / "scripts" / SCRIPT
 _CHECK_INDEX = "A bundle is made where pip reaches an index. Check pip's settings, then run this command again."
@@ -50,7 +50,7 @@ def ops_to_bundle(
 
 
 def require_room(bundle: Path) -> None:
-    """The folder may be the top of somebody's disk, and a file of theirs is never replaced."""
+    """Refuse a folder in which the bundle's script or wheels would replace the user's own files."""
     if not (bundle / FOLDER / LABEL).exists():
         for path in (bundle / SCRIPT, bundle / FOLDER):
             if path.exists() and not (path.is_file() and path.read_bytes() == _SCRIPT_SOURCE.read_bytes()):
@@ -79,11 +79,11 @@ def add_installer(bundle: Path, resolver: Resolver, accelerator: str, ops: list[
 
 
 def _download(python: str, version: str, machine: str, folder: Path, scratch: Path) -> None:
-    """The far Python has to run pip itself, since pip judges a requirement's marker by the Python that it runs in."""
-    download: list[str | Path] = ["download", "--only-binary=:all:", "--dest", folder]
-    run_pip([sys.executable, "-m", "pip", *download, "--python-version", version, "pip"], _CHECK_INDEX)
+    """pip runs in the target's Python, since it judges a requirement's marker by the Python that it runs in."""
+    download = ["download", "--only-binary=:all:", "--dest", folder]
+    run_program("pip", [sys.executable, "-m", "pip", *download, "--python-version", version, "pip"], _CHECK_INDEX)
     own = own_wheel()  # This is our own copy, because the cache's is not signed, and may lack the installer.
     wheel = pack(own.files, ("py3", "none", "any"), own.metadata, scratch)
-    # The far machine's glibc may be older than this one's, so take wheels for the oldest that torch runs on.
+    # The target machine's glibc may be older than this one's, so take wheels for the oldest that torch runs on.
     platforms = [f"--platform=manylinux2014_{machine}", f"--platform=manylinux_2_17_{machine}"]
-    run_pip([*pip_in(folder, python), *download, *platforms, wheel], _CHECK_INDEX)
+    run_program("pip", [*pip_in(folder, python), *download, *platforms, wheel], _CHECK_INDEX)

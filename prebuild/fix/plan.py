@@ -14,18 +14,16 @@ from ..builder.toolchain.conda import Conda
 from ..cache.reader import Cache
 from ..cache.storage.location import without_credentials
 from ..errors import CorruptError, ForbiddenError, UsageError
+from ..installer.wheels import installed_artifacts, unwanted_projects
 from ..machines import HOST
 from ..model.cpu import level_name
 from ..model.gpu import format_archs
-from ..model.manifest import Artifact
 from ..model.request import BuildRequest
-from ..model.selection import OpRequest, cuda_misfits, identity_misfits
 from ..model.wheel import Record
 from ..model.words import count, size
-from ..node.facts import Description, Node
+from ..node.facts import Description
 from ..node.installation import Installation
 from ..resolver.explain import alike_environments
-from ..resolver.local import LocalOps
 from ..resolver.lookups import Lookup, look_up
 from ..resolver.resolver import open_resolver
 from ..settings import Settings
@@ -41,16 +39,11 @@ class FixPlan(NamedTuple):
     request: BuildRequest  # all that the job needs
     to_build: list[str]  # the ops that some target lacks, both in the environment and in the cache
     to_install: list[Record]  # the builds that the cache has and the environment lacks
-    to_remove: list[str]  # the installed wheels that no longer fit
+    to_remove: list[str]  # the installed wheels that are outdated or revoked
 
     @property
     def is_empty(self) -> bool:
         return self.installation.has_hook and not (self.to_build or self.to_install or self.to_remove)
-
-
-def installed_artifacts(installation: Installation) -> list[Artifact]:
-    local = LocalOps(installation, stores=[])
-    return [each.artifact for op in sorted(local.names()) for each in local.artifacts(op)]
 
 
 def find_earlier(installation: Installation, settings: Settings) -> Earlier:
@@ -81,7 +74,8 @@ def make_plan(installation: Installation, settings: Settings, request: BuildRequ
         if lookup.miss and not lookup.miss.is_curable:
             raise lookup.miss.error()
     to_build = sorted({lookup.op for lookup in lookups if lookup.miss})
-    plan = FixPlan(installation, settings, request, to_build, records_in(lookups), _outdated_wheels(installation))
+    to_remove = unwanted_projects(open_resolver(installation, settings))
+    plan = FixPlan(installation, settings, request, to_build, records_in(lookups), to_remove)
     # Where the prefix is the system's, the user's own packages are in a folder of theirs, which pip also picks.
     places = (installation.prefix, installation.provider.root.parent)
     if not plan.is_empty and not any(os.access(place, os.W_OK) for place in places):
@@ -102,17 +96,6 @@ def look_up_everywhere(installation: Installation, settings: Settings, request: 
 
 def records_in(lookups: Sequence[Lookup]) -> list[Record]:
     return list({each.found.artifact.id: each.found for each in lookups if isinstance(each.found, Record)}.values())
-
-
-def _outdated_wheels(installation: Installation) -> list[str]:
-    node = Node(installation)
-
-    def is_outdated(artifact: Artifact) -> bool:
-        identity = artifact.manifest.identity
-        misfits = identity_misfits(OpRequest(identity.op, identity.accelerator), node, identity)
-        return any(misfits) or any(cuda_misfits(artifact.manifest.requirements, node))
-
-    return sorted({artifact.project for artifact in installed_artifacts(installation) if is_outdated(artifact)})
 
 
 def describe(plan: FixPlan) -> Iterator[tuple[str, str]]:
@@ -140,7 +123,7 @@ def describe(plan: FixPlan) -> Iterator[tuple[str, str]]:
         hook = "" if installation.has_hook else " and dsprebuild's hook, with the few packages that it requires,"
         yield "Install", f"the ops{hook} into the environment; torch and {installation.provider.title} stay as they are"
     if plan.to_remove:
-        yield "Remove", f"{count(len(plan.to_remove), 'op wheel')} built for other versions"
+        yield "Remove", f"{count(len(plan.to_remove), 'op wheel')}, outdated or revoked"
 
 
 def _minutes(plan: FixPlan) -> int:

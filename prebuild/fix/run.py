@@ -16,10 +16,11 @@ from ..builder.finishing import Failure
 from ..builder.packing import pack
 from ..builder.plan import Refusal
 from ..cache.chain import open_chain
-from ..cache.contents import check_wheel
 from ..cache.own_wheel import own_wheel
 from ..cache.storage.location import without_credentials
 from ..errors import BuildError, DsprebuildError, ForbiddenError
+from ..installer.programs import Installer, find_installer
+from ..installer.wheels import download_checked
 from ..messages import say
 from ..model.cpu import runs_on, with_any_vectors
 from ..model.ops import OpChoice
@@ -32,7 +33,6 @@ from ..node.installation import Installation
 from ..providers import find_installation
 from ..settings import Settings, builder_file, default_cache, environment_file, variable_name
 from ..settings.editing import write_settings
-from .installer import Installer, find_installer
 from .plan import FixPlan, look_up_everywhere, records_in
 
 # A job must need none of these: ours, DeepSpeed's, and those that lead to a toolchain.
@@ -95,7 +95,10 @@ def _change_environment(
 ) -> str:
     """Returns the command that takes out what it added."""
     with tempfile.TemporaryDirectory(prefix="dsprebuild-") as scratch:
-        wheels = {record.wheel.project: _download(settings, record, Path(scratch)) for settings, record in sources}
+        wheels = {
+            record.wheel.project: download_checked(open_chain(settings), record, Path(scratch))
+            for settings, record in sources
+        }
         if not installation.has_hook:  # It is our own copy, because the cache's is not signed.
             own = own_wheel()
             wheels[HOOK_PROJECT] = pack(own.files, ("py3", "none", "any"), own.metadata, Path(scratch))
@@ -108,13 +111,6 @@ def _change_environment(
     if new_files := _save_settings(installation, plan.settings):
         undo.append(["rm", *map(str, new_files)])
     return " && ".join(map(shlex.join, undo))
-
-
-def _download(settings: Settings, record: Record, folder: Path) -> Path:
-    """An installer checks no signature and takes whatever a wheel holds, so the wheel is checked here."""
-    open_chain(settings).download(record.wheel, file := folder / record.wheel.filename)
-    check_wheel(file, record.artifact)
-    return file
 
 
 def _save_settings(installation: Installation, settings: Settings) -> list[Path]:

@@ -14,12 +14,13 @@ from pathlib import Path
 
 from ..builder.build_folder import mark_used
 from ..errors import UsageError, needing_extra
+from ..installer.programs import run_program
 from ..machines import HOST
 from ..model.document import fingerprint
 from ..model.support import Stack, why_unsupported
 from ..model.words import dotted, parse_version
 from ..settings import Settings
-from .install import install_once, installer_variables, is_installed, run_step
+from .install import install_once, installer_variables, is_installed
 from .requirements import Requirements
 
 # uv does not read pip's configuration, which is where a site names its mirror.
@@ -40,7 +41,7 @@ def python_version_of(text: str | None) -> str:
 def version_of(python: str | None) -> str:
     """Return `X.Y` for an interpreter of this host, or for our own."""
     ask = [python or sys.executable, "-c", "import sys; print(*sys.version_info[:2], sep='.')"]
-    return python_version_of(run_step("python", ask, os.environ, "Check 'python'."))
+    return python_version_of(run_program("python", ask, "Check 'python'.", cwd="."))
 
 
 def install_described(
@@ -85,12 +86,12 @@ def _make(folder: Path, requirements: Requirements, python: Path, version: str, 
     command = [find_uv_bin(), "--directory", lists, "pip", "install", "--python", sys.executable, *target, *files]
     variables = {**_UV_OPTIONS, **_index_variables(), **installer_variables()}
     fix = "Check the versions. A torch +cuXXX needs its index, on an --extra-index-url line in the file."
-    run_step("uv", list(map(str, command)), variables, fix)
+    run_program("uv", command, fix, variables, cwd=".")
     shutil.rmtree(lists)
 
 
 def _index_variables() -> dict[str, str]:
-    listing = run_step("pip", [sys.executable, "-m", "pip", "config", "list"], os.environ, "Check pip's configuration.")
+    listing = run_program("pip", [sys.executable, "-m", "pip", "config", "list"], "Check pip's configuration.", cwd=".")
     found = dict(re.findall(r"(?m)^(?:global|install|:env:)\.([\w-]+)='(.*)'$", listing))
     words = {name: value.replace("\\n", " ").split() for name, value in found.items() if name in _FROM_PIP}
     return {_FROM_PIP[name]: ("," if name == "find-links" else " ").join(each) for name, each in words.items()}

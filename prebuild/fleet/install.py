@@ -1,28 +1,28 @@
-"""A fleet may name an environment by its versions. It is then installed once, in the build folder."""
+"""A fleet may name an environment by its versions. It is then installed once, in the build folder.
+
+For this type of machine, venv and pip install it. `described.py` covers what pip cannot do.
+"""
 
 from __future__ import annotations
 
 import os
-import re
 import shutil
-import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from ..builder.build_folder import COMPLETE
 from ..cache.locks import best_effort_lock
-from ..errors import BuildError
+from ..installer.programs import INSTALL_SECONDS, run_program
 from ..machines import HOST
 from ..messages import say
 from ..model.document import fingerprint
 from .file import FleetEnvironment
 
-_SECONDS = 3600
 _ABANDONED_SECONDS = 24 * 3600  # far longer than an install may take
 
 
@@ -47,8 +47,8 @@ def install_once(prefix: Path, what: str, make: Callable[[Path], None]) -> None:
     The lock only saves work: builds that install at the same time never touch each other's folders.
     """
     prefix.parent.mkdir(parents=True, exist_ok=True)
-    waiting = f"Waiting for another build to install {what}, for at most {_SECONDS} s."
-    with best_effort_lock(prefix.with_suffix(".lock"), wait=_SECONDS, on_wait=lambda: say(waiting)):
+    waiting = f"Waiting for another build to install {what}, for at most {INSTALL_SECONDS} s."
+    with best_effort_lock(prefix.with_suffix(".lock"), wait=INSTALL_SECONDS, on_wait=lambda: say(waiting)):
         if is_installed(prefix):
             return
         say(f"Installing {what} into {prefix}, once.")
@@ -70,15 +70,15 @@ def installer_variables() -> dict[str, str]:
 
 
 def _make_environment(environment: FleetEnvironment, folder: Path) -> None:
+    """The programs run in the current folder, because pip's variables may hold relative paths."""
     variables = installer_variables()
     if environment.index_url:  # It is passed in a variable, since it may hold a password.
         others = variables.get("PIP_EXTRA_INDEX_URL", "")
         variables["PIP_EXTRA_INDEX_URL"] = f"{environment.index_url} {others}".strip()
-    run_step("venv", [environment.python or sys.executable, "-m", "venv", str(folder)], variables, "Check 'python'.")
-    pip = [str(folder / "bin/python"), "-m", "pip", "install", "--no-input", "--disable-pip-version-check"]
-    run_step(
-        "pip", [*pip, *environment.requirements], variables, "Check the versions; a torch +cuXXX needs 'index_url'."
-    )
+    make = [environment.python or sys.executable, "-m", "venv", folder]
+    run_program("venv", make, "Check 'python'.", variables, cwd=".")
+    pip = [folder / "bin/python", "-m", "pip", "install", *environment.requirements]
+    run_program("pip", pip, "Check the versions; a torch +cuXXX needs 'index_url'.", variables, cwd=".")
 
 
 def _link(prefix: Path, folder: Path) -> None:
@@ -97,18 +97,3 @@ def _remove_abandoned(prefix: Path) -> None:
         with suppress(OSError):
             if not is_installed(folder) and time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS:
                 shutil.rmtree(folder)
-
-
-def run_step(name: str, command: list[str], variables: Mapping[str, str], fix: str) -> str:
-    try:
-        process = subprocess.run(
-            command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        raise BuildError(f"{name} took over {_SECONDS} s.", fix="Check the network, then try again.") from None
-    except OSError as error:
-        raise BuildError(f"Cannot run {command[0]}: {error.strerror}.", fix=fix) from None
-    if process.returncode:
-        last = " ".join((process.stderr.strip() or process.stdout.strip()).splitlines()[-3:])
-        raise BuildError(f"{name} failed: {re.sub(r'://[^ /]*@', '://', last)[-600:]}.", fix=fix)
-    return process.stdout

@@ -17,6 +17,7 @@ from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import combine
 from dsprebuild.node.installation import Installation
+from dsprebuild.providers.triton.provider import Triton
 from support.artifacts import ENVIRONMENT, make_installation, open_cache, publish, settings
 
 TRAINING = ["async_io", "cpu_adam", "fused_adam", "pin_memory"]
@@ -190,3 +191,16 @@ def test_a_failure_that_ops_do_not_cure_changes_nothing(tmp_path, text):
     error = CliRunner().invoke(dsprebuild, ["fix", "--log", str(log), "--yes"]).exception
     assert type(error) is DsprebuildError and "nothing was changed" in str(error)
     assert list(tmp_path.iterdir()) == [log]
+
+
+def test_a_revoked_wheel_is_built_again_and_removed(plan, install):
+    record = install(arch="7.5;8.0")
+    assert CliRunner().invoke(dsprebuild, ["revoke", record.artifact.id]).exit_code == 0
+    made = plan(request("fused_adam", "8.0"), has_hook=True)
+    assert (made.to_build, made.to_remove) == (["fused_adam"], [record.wheel.project])
+
+
+def test_after_an_upgrade_the_old_wheel_of_another_provider_is_removed_too(plan, install, installation):
+    old = install("triton_helper", environment=OLD_TORCH._replace(provider="triton"))
+    made = plan(request("cpu_adam", "8.0"), others=(Triton(installation.path[0] / "triton"),))
+    assert made.to_remove == [old.wheel.project]

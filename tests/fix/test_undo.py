@@ -4,8 +4,8 @@ import pytest
 
 from dsprebuild.errors import DsprebuildError
 from dsprebuild.fix import run
-from dsprebuild.fix.installer import Installer
 from dsprebuild.fix.plan import FixPlan
+from dsprebuild.installer.programs import Installer
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target

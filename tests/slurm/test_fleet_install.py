@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dsprebuild.errors import BuildError
+from dsprebuild.errors import DsprebuildError
 from dsprebuild.fleet import install
 from dsprebuild.fleet.file import FleetEnvironment
 
@@ -24,7 +24,7 @@ def build(prefix, monkeypatch):
     monkeypatch.setattr(install, "best_effort_lock", lambda *arguments, **options: nullcontext(True))
 
     def build(name, meanwhile=lambda: None):
-        def run(step, command, *_):
+        def run(step, command, *_, **__):
             if step == "venv":
                 Path(command[3]).mkdir()
                 return
@@ -33,7 +33,7 @@ def build(prefix, monkeypatch):
             meanwhile()
             (folder / "deepspeed").write_text(name)
 
-        monkeypatch.setattr(install, "run_step", run)
+        monkeypatch.setattr(install, "run_program", run)
         install.install(WANTED, prefix)
 
     return build
@@ -45,7 +45,7 @@ def installed_by(prefix):
 
 
 def fail():
-    raise BuildError("pip failed.")
+    raise DsprebuildError("pip failed.")
 
 
 def test_of_two_installs_at_once_the_first_to_end_stands_and_the_other_is_removed(build, prefix):
@@ -56,7 +56,7 @@ def test_of_two_installs_at_once_the_first_to_end_stands_and_the_other_is_remove
 
 def test_an_install_that_fails_takes_nothing_from_one_that_is_running(build, prefix):
     def another_fails():
-        with pytest.raises(BuildError):
+        with pytest.raises(DsprebuildError):
             build("bad", meanwhile=fail)
 
     build("good", meanwhile=another_fails)

@@ -1,0 +1,48 @@
+"""The op wheels that go into an environment, and those that have to come out."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ..cache.contents import check_wheel
+from ..cache.reader import Cache
+from ..model.manifest import Artifact
+from ..model.selection import OpRequest, cuda_misfits, identity_misfits
+from ..model.wheel import Record
+from ..node.installation import Installation
+from ..resolver.local import LocalOps
+from ..resolver.resolver import Resolver
+
+
+def download_checked(cache: Cache, record: Record, folder: Path) -> Path:
+    """An installer checks no signature and takes whatever a wheel holds, so the wheel is checked here."""
+    cache.download(record.wheel, file := folder / record.wheel.filename)
+    check_wheel(file, record.artifact)
+    return file
+
+
+def installed_artifacts(installation: Installation) -> list[Artifact]:
+    """Return the artifacts of the installation's main provider that are installed as wheels."""
+    local = LocalOps(installation, stores=[])
+    return [each.artifact for op in sorted(local.names()) for each in local.artifacts(op)]
+
+
+def unwanted_projects(resolver: Resolver) -> list[str]:
+    """Return the installed op wheels, of any provider, that are for other versions or that the cache has revoked."""
+    return sorted(
+        {
+            artifact.project
+            for each in (resolver, *resolver.others)
+            for artifact in installed_artifacts(each.node.installation)
+            if _is_unwanted(artifact, each)
+        }
+    )
+
+
+def _is_unwanted(artifact: Artifact, resolver: Resolver) -> bool:
+    identity, node = artifact.manifest.identity, resolver.node
+    return (
+        any(identity_misfits(OpRequest(identity.op, identity.accelerator), node, identity))
+        or any(cuda_misfits(artifact.manifest.requirements, node))
+        or artifact.id in resolver.cache.index(artifact.environment.key, artifact.op).revoked
+    )
