@@ -3,15 +3,15 @@
 import os
 import statistics
 import subprocess
-import sys
+import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import requests
 
-import lab
 from benchmarks.row import Row
 from dsprebuild.cache import layout
 from dsprebuild.cache.contents import content_of, wheel_metadata
@@ -24,9 +24,9 @@ from dsprebuild.model.manifest import Artifact, Content
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.model.wheel import Record
 from dsprebuild.node.facts import Description, Node
+from dsprebuild.resolver.lookups import look_up, usual_ops
 from dsprebuild.resolver.resolver import Resolver
-
-sys.path.append(str(lab.CHECKOUT / "tests"))
+from dsprebuild.store.store import Store
 from support import artifacts
 from support.processes import DSPREBUILD
 from support.server import running_server
@@ -41,50 +41,58 @@ ROUNDS = 60
 LIMIT = 1.5
 
 
-def measure(scratch: Path) -> list[Row]:
-    small, medium, large = (fill(scratch / f"cache-{size}", size) for size in (SMALL, MEDIUM, LARGE))
-    return [*everyday_work(scratch, [medium, small]), *maintenance(large)]
+def measure(scratch: Path) -> Iterator[Row]:
+    roots = {size: fill(scratch / f"cache-{size}", size) for size in (SMALL, MEDIUM, LARGE)}
+    os.sync()  # Otherwise the first publish would wait for all those files.
+    yield from everyday_work(scratch, roots)
+    yield from maintenance(roots[LARGE])
 
 
 def everyday_work(scratch, roots):
+    """Each runs in this process, since the start of a command would hide any growth."""
     installation = artifacts.make_installation(scratch / "env", environment(0))
-    for path in INPUTS:
-        write(installation.provider.root, {path: b""})
-    node = Node(installation, described=Description(parse_archs("8.0")))
+    write(installation.provider.root, dict.fromkeys(INPUTS, b""))
 
-    def look_up(root, turn):
-        resolver = Resolver(artifacts.settings(cache=root), node, stores=[])
-        return seconds(lambda: resolver.published(OpRequest("fused_adam", "cuda")))
+    def empty_node(root):
+        node = Node(installation, described=Description(parse_archs("8.0")))
+        return Resolver(artifacts.settings(cache=root), node, [Store(Path(tempfile.mkdtemp(dir=scratch)))])
+
+    def status(root, turn):
+        resolver = empty_node(root)
+        return lambda: all(each.found for each in look_up(resolver, "cuda", usual_ops(resolver, "cuda")))
+
+    def load(root, turn):
+        return partial(empty_node(root).obtain, OpRequest(OPS[0], "cuda"))
 
     def publish(root, turn):
         binary = str(turn).encode()
         artifact = artifacts.make_artifact(OPS[turn % 2], binary=binary, environment=environment(0))
         record, file = artifacts.make_wheel(scratch / "made", artifact, binary)
-        return seconds(lambda: Publisher(artifacts.open_cache(root)).publish(record, file))
+        return partial(Publisher(artifacts.open_cache(root)).publish, record, file)
 
-    return [compare("Lookup", look_up, roots), compare("One publish", publish, roots)]
+    yield compare("the lookups of `status`", status, roots)
+    yield compare("an empty node's lookup and fetch", load, roots)
+    yield compare("one publish", publish, roots)
 
 
 def maintenance(root):
-    yield from (command_row(root, *each) for each in commands(root))
-    yield home_page_row(root)
-
-
-def commands(root):
-    """Each command's label, its words, and the seconds that it may take."""
+    """The commands with a time limit run alone. The others take minutes together, so they run two at a time."""
     victim = artifacts.open_cache(root).index(environment(0).key, OPS[-1]).artifacts[0].id
-    return [
-        ("`list --ops ONE`", ["list", "--ops", OPS[0]], 2),
-        ("`revoke ID`", ["revoke", victim], 2),
-        ("`list`", ["list"], None),
-        ("`list --json`", ["list", "--json"], None),
-        ("`verify --ops ONE`", ["verify", "--ops", OPS[0]], None),
-        ("`copy` with nothing new", ["copy", root, root], None),
-        ("`gc --json`, a dry run that chooses all", ["gc", "--max-size", "0", "--json"], None),
-    ]
+    yield command_row(root, "`list --ops ONE`", ["list", "--ops", OPS[0]], limit=2)
+    yield command_row(root, "`revoke ID`", ["revoke", victim], limit=2)
+    yield home_page_row(root)
+    commands = {
+        "`copy` with nothing new": ["copy", root, root],
+        "`verify --ops ONE`": ["verify", "--ops", OPS[0]],
+        "`gc --json`, a dry run that chooses all": ["gc", "--max-size", "0", "--json"],
+        "`list --json`": ["list", "--json"],
+        "`list`": ["list"],
+    }
+    with ThreadPoolExecutor(2) as pool:
+        yield from pool.map(partial(command_row, root), commands, commands.values())
 
 
-def command_row(root, label, words, limit):
+def command_row(root, label, words, limit=None):
     """CPU time stands for the time taken, since it holds on a busy machine too."""
     variables = os.environ | {"DSPREBUILD_CACHE": str(root)}
     with subprocess.Popen([*DSPREBUILD, *words], env=variables, stdout=subprocess.DEVNULL) as process:
@@ -112,28 +120,24 @@ def home_page_row(root):
     )
 
 
-def compare(work, action, roots):
-    """The two take turns, so that a busy machine slows both alike."""
-    times = {root: [] for root in roots}
+def compare(work, prepare, roots):
+    """The caches take turns, so that a busy machine slows all alike. `prepare` returns the action that is timed."""
+    times = {size: [] for size in roots}
     for turn in range(ROUNDS):
-        for root in reversed(roots) if turn % 2 else roots:
-            times[root].append(action(root, turn))
-    large, small = map(statistics.median, times.values())
+        for size in sorted(roots, reverse=bool(turn % 2)):
+            action, started = prepare(roots[size], turn), time.perf_counter()
+            assert action(), work
+            times[size].append(time.perf_counter() - started)
+    small, medium, large = (statistics.median(times[size]) for size in (SMALL, MEDIUM, LARGE))
     return Row(
-        work=f"{work} in a directory cache of {MEDIUM:,} artifacts",
-        peer=f"a cache of {SMALL}",
+        work=f"{work} in a directory cache of {LARGE:,} artifacts",
+        peer=f"a cache of {MEDIUM:,}",
         target=f"at most {LIMIT}× as long",
         ours=f"{large * 1000:.2f} ms",
-        theirs=f"{small * 1000:.2f} ms",
-        result=f"{large / small:.2f}× as long",
-        met=large / small <= LIMIT,
+        theirs=f"{medium * 1000:.2f} ms",
+        result=f"{large / medium:.2f}× as long, and {large / small:.2f}× as long as with {SMALL}",
+        met=large / medium <= LIMIT,
     )
-
-
-def seconds(action):
-    started = time.perf_counter()
-    action()
-    return time.perf_counter() - started
 
 
 def environment(number):

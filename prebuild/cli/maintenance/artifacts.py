@@ -47,11 +47,10 @@ def list_artifacts(python: str | None, ops: tuple[str, ...], cache: str | None, 
     keys, opened = read_trusted_keys(settings.trusted_keys), Cache.open(settings)
     exists, rest = opened.exists(), Inventory()
     parts = records_in(inventories(opened, chosen.environment, chosen.ops), rest)
-    records = (record for part in parts for record in sorted(part, key=lambda record: _row(record, ())[1:]))
     if as_json:
-        _print_listing_json(records, rest, keys)
+        _print_listing_json((each for part in parts for each in sorted(part, key=_row_without_id)), rest, keys)
     else:
-        if rows := [(_row(record, keys), record.wheel.content.size) for record in records]:
+        if rows := [row for part in parts for row in _rows_with_sizes(part, keys)]:
             click.echo(table([_COLUMNS, *(row for row, _ in rows)]))
         revoked = f"; {len(rest.revoked)} revoked" * bool(rest.revoked)
         summary = f"{count(len(rows), 'artifact')} ({size(sum(each for _, each in rows))}) in {opened}{revoked}."
@@ -109,6 +108,14 @@ def revoke(ids: tuple[str, ...], cache: str | None, python: str | None, as_json:
         for_all = shlex.join(["dsprebuild", "fetch", "--cache", str(opened), "--store", str(settings.site_store)])
         say("`dsprebuild build` makes it anew. On each node, a user's jobs drop it at their next `dsprebuild fetch`,")
         say(f"and everybody's once root has run this for each environment:\n  {for_all} --python PATH")
+
+
+def _rows_with_sizes(records: list[Record], keys: Collection[bytes]) -> list[tuple[tuple[str, ...], int]]:
+    return sorted(((_row(each, keys), each.wheel.content.size) for each in records), key=lambda pair: pair[0][1:])
+
+
+def _row_without_id(record: Record) -> tuple[str, ...]:
+    return _row(record, ())[1:]
 
 
 def _row(record: Record, keys: Collection[bytes]) -> tuple[str, ...]:
