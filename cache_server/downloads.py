@@ -9,14 +9,14 @@ from typing import NamedTuple
 from starlette.requests import Request
 from starlette.responses import Response
 
-from dsprebuild.cache.maintenance import use
+from dsprebuild.cache.maintenance.use import DownloadNotes
 from dsprebuild.cache.storage.base import Storage
 
 from .batching import Batched
 from .confined import ConfinedDirectory
 from .mirror import Mirror
 from .paths import Kind
-from .sending import FrugalFileResponse
+from .sending import LowMemoryFileResponse
 from .wheels import Spool, digest_in
 
 _MEDIA_TYPES = {Kind.METADATA: "text/plain", Kind.PAGE: "text/html"}
@@ -38,7 +38,7 @@ class Downloads:
         self._storage = mirror or storage
         find = storage.find if isinstance(storage, ConfinedDirectory) else Spool(storage, scratch).find
         self._wheel = Batched(partial(mirror.find_wheel, find) if mirror else find)
-        self._use = use.Downloads(storage)
+        self._notes = DownloadNotes(storage)
         self.document = Batched(self._read)
 
     async def respond(self, request: Request, path: str, kind: Kind) -> Response | None:
@@ -48,10 +48,10 @@ class Downloads:
             return body and body_response(request, body, kind, _MEDIA_TYPES.get(kind, "application/json"))
         if not (file := await self._wheel(path)):
             return None
-        if self._use.is_due(path):
-            await asyncio.to_thread(self._use.note, path)
+        if self._notes.is_due(path):
+            await asyncio.to_thread(self._notes.note, path)
         headers = _headers(Kind.WHEEL, f'"{digest_in(path)}"')
-        whole = FrugalFileResponse(file.path, 200, headers, "application/octet-stream", stat_result=file.stat)
+        whole = LowMemoryFileResponse(file.path, 200, headers, "application/octet-stream", stat_result=file.stat)
         return _unchanged(request, headers) or whole
 
     def _read(self, path: str) -> Body | None:

@@ -13,8 +13,8 @@ from urllib.parse import parse_qsl, urlencode
 import jinja2
 from starlette.responses import HTMLResponse
 
+from dsprebuild.cache.known_providers import known_provider
 from dsprebuild.cache.misses.progress import Progress
-from dsprebuild.cache.misses.report import describe_package
 from dsprebuild.cache.reader import Cache
 from dsprebuild.errors import CorruptError, NewerFormatError
 from dsprebuild.model.manifest import Environment
@@ -56,7 +56,7 @@ class Section(NamedTuple):
 
     @property
     def package(self) -> str:
-        return describe_package(self.environment.provider, self.version)
+        return known_provider(self.environment.provider).describe(self.version)
 
     @property
     def details(self) -> str:

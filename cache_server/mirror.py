@@ -25,7 +25,7 @@ class Mirror(Storage):
     """This storage is only read. Indexes and pages are merged, and of any other file the first copy counts."""
 
     def __init__(self, own: Storage, upstream: Sequence[Upstream], *, is_for_display: bool = False) -> None:
-        """For display, a file that is out of reach is left out. To a client that would be a lie."""
+        """For display, a file that is out of reach counts as absent. A client must get an error instead."""
         super().__init__(own.location, own.timeout)
         self.url = own.location
         self._own = own

@@ -6,16 +6,15 @@ import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from dsprebuild.cache.misses.report import TRITON_HELPER
+from dsprebuild.cache.known_providers import KNOWN_PROVIDERS, known_provider
 from dsprebuild.cache.pins import url_pin, wheels_to_install
 from dsprebuild.cache.reader import Cache
-from dsprebuild.model.manifest import DEEPSPEED
 from dsprebuild.model.trust import distrust
 from dsprebuild.model.wheel import Record, Wheel
 
 
 class Release(NamedTuple):
-    """A release stands for the ops of one DeepSpeed, on one accelerator, in one environment."""
+    """A release stands for the ops of one version of a package, on one accelerator, in one environment."""
 
     environment: str  # the key
     name: str
@@ -41,10 +40,11 @@ def wheels_of(cache: Cache, trusted_keys: Collection[bytes], release: Release) -
     records = trusted(release.environment, cache.ops(release.environment))
     if not (own := [record for record in records if Release.of(record) == release]):
         return []
-    identity, helpers = own[0].artifact.manifest.identity, []
-    if (identity.environment.provider, identity.accelerator) == (DEEPSPEED, "cuda"):  # As in the training set.
-        helpers = trusted(identity.environment._replace(provider="triton").key, [TRITON_HELPER])
-    return wheels_to_install(cache, [*own, *_inherited(own, records), *helpers])
+    identity, further = own[0].artifact.manifest.identity, []
+    if known_provider(identity.environment.provider).is_primary and identity.accelerator == "cuda":
+        for name, provider in KNOWN_PROVIDERS.items():
+            further += trusted(identity.environment._replace(provider=name).key, provider.cuda_ops)
+    return wheels_to_install(cache, [*own, *_inherited(own, records), *further])
 
 
 def requirements_text(wheels: Iterable[Wheel], url: str) -> str:

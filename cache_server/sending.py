@@ -9,7 +9,7 @@ _SHARED_BYTES = 6 * 2**20
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 2**14, 2**18
 
 
-class FrugalFileResponse(FileResponse):
+class LowMemoryFileResponse(FileResponse):
     """Send large chunks while few clients download, and small ones when there are many.
 
     granian queues a few chunks for each client. Its own file sending is no faster, and holds 270 kB for each.
@@ -21,11 +21,11 @@ class FrugalFileResponse(FileResponse):
         if scope["method"] == "HEAD" or any(name == b"range" for name, _ in scope["headers"]):
             await super().__call__(scope, receive, send)
             return
-        FrugalFileResponse._in_flight += 1
+        LowMemoryFileResponse._in_flight += 1
         try:
             await self._send_whole(send)
         finally:
-            FrugalFileResponse._in_flight -= 1
+            LowMemoryFileResponse._in_flight -= 1
 
     async def _send_whole(self, send: Send) -> None:
         # A trip to a thread would cost several times the read itself.

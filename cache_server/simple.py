@@ -2,9 +2,10 @@
 
 import html
 import json
-import re
 from contextlib import suppress
 from functools import lru_cache
+from html.parser import HTMLParser
+from urllib.parse import unquote
 
 import mimeparse
 
@@ -16,7 +17,6 @@ HTML = "text/html"
 JSON = "application/vnd.pypi.simple.v1+json"
 # Where a client likes several equally, it gets the last: `*/*` comes from curl and from old clients.
 _OFFERS = (JSON, "application/vnd.pypi.simple.v1+html", HTML)
-_LINK = re.compile(r'<a href="([^"#]+)#sha256=(\w+)"[^>]* data-core-metadata="sha256=(\w+)"[^>]*>([^<]+)</a>')
 
 
 @lru_cache(maxsize=64)
@@ -37,11 +37,23 @@ def project_page(project: str, stored: Body, media_type: str) -> Body:
     """The JSON is read from the stored HTML page, because no other file lists the wheels of one project."""
     if media_type != JSON:
         return stored
-    files = [
-        {"filename": filename, "url": url, "hashes": {"sha256": digest}, "core-metadata": {"sha256": metadata}}
-        for url, digest, metadata, filename in _LINK.findall(stored.data.decode(errors="replace"))
-    ]
-    return _json(name=project, files=files)
+    reader = _PageReader()
+    reader.feed(stored.data.decode(errors="replace"))
+    return _json(name=project, files=reader.files)
+
+
+class _PageReader(HTMLParser):
+    def __init__(self) -> None:
+        super().__init__()
+        self.files: list[dict[str, object]] = []
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        link = {name: value or "" for name, value in attrs}
+        url, _, digest = link.get("href", "").partition("#sha256=")
+        metadata = link.get("data-core-metadata", "").removeprefix("sha256=")
+        if tag == "a" and digest and metadata:
+            hashes = {"hashes": {"sha256": digest}, "core-metadata": {"sha256": metadata}}
+            self.files.append({"filename": unquote(url.rpartition("/")[2]), "url": url, **hashes})
 
 
 def _json(**fields: object) -> Body:

@@ -224,13 +224,8 @@ def _names_in(data: bytes | None, origin: str) -> set[str]:
     return set()
 
 
-def refresh_names(storage: Storage, environment: str = "", without: Collection[str] = ()) -> set[str]:
-    """Put every op that has manifests on the environment's list, and drop those in `without` that have none.
-
-    Given no environment, this does the same for format 1's list of environments.
-    """
-    if not environment:
-        return refresh_environments(storage, "", without)
+def refresh_names(storage: Storage, environment: str, without: Collection[str] = ()) -> set[str]:
+    """Put every op that has manifests on the environment's list, and drop those in `without` that have none."""
     return _refresh_list(storage, layout.ops_index(environment), partial(derive_names, storage, environment), without)
 
 

@@ -64,7 +64,7 @@ class Claim(NamedTuple):
 
 
 class Claims:
-    """These are the attempts at one piece of work."""
+    """Read and write the claims on one piece of work."""
 
     def __init__(self, storage: Storage, key: str) -> None:
         self._storage = storage

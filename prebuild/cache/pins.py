@@ -44,10 +44,6 @@ def _published(cache: Cache, wheel: Wheel) -> float:
     return 0
 
 
-def op_pins(records: Iterable[Record]) -> list[str]:
-    return sorted(record.wheel.pin for record in best_of_each_project(records))
-
-
 def best_of_each_project(records: Iterable[Record]) -> list[Record]:
     """An environment holds one build of a project, so a better one takes the place of its twins."""
     best = {each.wheel.project: each for each in sorted(records, key=lambda each: standing(each.artifact))}

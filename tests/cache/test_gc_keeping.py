@@ -90,7 +90,7 @@ def test_a_bucket_goes_by_what_its_server_sent(make_cache, publish, command, tmp
 
 
 def test_a_wheel_is_noted_once_a_day_and_its_note_goes_after_it(cache, publish, command, tmp_path):
-    downloads, path = use.Downloads(cache.storage), layout.wheel(publish(cache).wheel)
+    downloads, path = use.DownloadNotes(cache.storage), layout.wheel(publish(cache).wheel)
     downloads.note(path)
     age(tmp_path / "cache", days=100)
     downloads.note(path)

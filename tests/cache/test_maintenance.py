@@ -449,3 +449,13 @@ def test_status_calls_a_wheel_that_was_cut_short_no_hit(listable_cache, publish,
     assert command(*status).json["ops"][0]["hit"]
     listable_cache.storage.write(layout.wheel(record.wheel), b"PK")
     assert "is truncated: it has 2 of" in command(*status, status=1).json["ops"][0]["reason"]
+
+
+def test_verify_for_one_python_checks_the_wheels_of_all_its_providers(cache, publish):
+    damaged = publish(cache, "triton_helper", environment=ENVIRONMENT._replace(provider="triton"))
+    publish(cache)
+    publish(cache, environment=ENVIRONMENT._replace(python="cp312"))
+    cache.storage.write(layout.wheel(damaged.wheel), b"")
+    report = Verifier(cache).run(ENVIRONMENT.key)
+    assert report.artifacts == 2
+    assert [damaged.wheel.filename in problem for problem in report.problems] == [True]

@@ -6,7 +6,7 @@ import pytest
 
 from dsprebuild.builder import packing
 from dsprebuild.cache import layout
-from dsprebuild.cache.pins import op_pins
+from dsprebuild.cache.pins import best_of_each_project
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import UntrustedError
 from dsprebuild.model import trust
@@ -62,7 +62,7 @@ def test_a_site_starts_using_keys_with_no_compile(any_cache, publish, new, sign,
     assert twins.keys() == {record.artifact.id for record in records}
     loaded = wary.obtain(REQUEST)
     assert (loaded.artifact.id, loaded.binary.read_bytes()) == (twins[records[0].artifact.id], b"binary")
-    assert {pin.partition("==1+h")[2] for pin in op_pins(any_cache.records())} == set(twins.values())
+    assert {each.artifact.id for each in best_of_each_project(any_cache.records())} == set(twins.values())
     again = sign(any_cache, new)
     assert (again["signed"], again["present"]) == ([], sorted(twins.values()))
     monkeypatch.setenv("DSPREBUILD_TRUSTED_KEYS", new.public_file)

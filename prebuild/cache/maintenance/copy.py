@@ -19,7 +19,7 @@ from ..contents import check_wheel
 from ..index import OpIndex
 from ..publisher import Publisher
 from ..reader import Cache
-from .inventory import Inventory, prerequisites_first
+from .inventory import Inventory, prerequisites_first, wheel_files
 from .verify import downloaded, require_trust, vouched_for
 
 
@@ -63,7 +63,7 @@ class _Copier:
 
     def copy(self, inventory: Inventory) -> None:
         # What this release cannot read stays behind, and it may be a revocation, so the copy is not whole.
-        self.outcome.problems.extend([*map(str, inventory.unreadable), *inventory.unknown])
+        self.outcome.problems.extend(inventory.unread)
         index_at = cache(self._destination.index)
         for record in inventory.revoked:
             with self._noting():
@@ -119,8 +119,7 @@ class _Copier:
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
-        storage = self._destination.storage
-        entries = (entry for top in layout.in_every_root(layout.WHEELS) for entry in storage.files(top))
+        entries = wheel_files(self._destination.storage)
         return {entry.path: entry.size for entry in entries if not entry.path.endswith(layout.METADATA_SUFFIX)}
 
     @contextmanager

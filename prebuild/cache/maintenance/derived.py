@@ -13,8 +13,9 @@ from ...model.wheel import HOOK_PROJECT, Wheel
 from .. import layout
 from ..index import OpIndex, dump_names, project_page
 from ..indexer import derive_environments, derive_hook_files, derive_names, read_derived, stored_index
+from ..parallel import for_each
 from ..storage.base import Storage
-from .inventory import Inventory, for_each, records_named
+from .inventory import Inventory, records_named
 
 _OP_PAGE = re.compile(r"simple/(dsprebuild2?-[^/]+)/index\.html")
 
@@ -76,7 +77,7 @@ class Pages:
         for record in inventory.records + inventory.revoked:
             self._ids.add(record.artifact.id)
             self._projects.add(record.wheel.project)
-        self._is_certain &= not (inventory.unreadable or inventory.unknown or inventory.has_later_index)
+        self._is_certain &= not (inventory.unread or inventory.has_later_index)
 
     def leftovers(self, among: Iterable[str] | None = None, keep_turn: Callable[[], None] = lambda: None) -> list[str]:
         """Return the pages with no artifact, after a second look for artifacts that were published meanwhile."""

@@ -22,7 +22,7 @@ from ..storage.base import Storage
 from ..storage.directory import DRAFT_PATTERN, DRAFTS
 from . import use
 from .derived import indexed_ops
-from .inventory import Inventory, environments_in, require_cache, take_hooks, take_inventory
+from .inventory import Inventory, environments_in, require_cache, take_hooks, take_inventory, wheel_files
 from .removal import begun_removals, remove_artifacts, remove_orphans
 from .retention import GRACE_SECONDS, Brief, Candidate, GcReport, Limits, Removal, choose
 
@@ -66,13 +66,13 @@ class _Plan:
         self._refuse_links()
         self._spare_newer_indexes()
         self._spare_listed_strays()
-        litter = [*_abandoned(self._storage, self._now), *self._needless_notes()]
-        self._litter = [each for each in litter if not self._storage.is_linked(each.what)]
+        leftovers = [*_abandoned(self._storage, self._now), *self._needless_notes()]
+        self._leftovers = [each for each in leftovers if not self._storage.is_linked(each.what)]
 
     def report(self) -> GcReport:
         going = [(self._held[wheel], reason) for wheel, reason in self._reasons.items()]
         removals = [Removal(str(held.artifact), held.size, reason) for held, reason in going]
-        removals += [each for files in self._strays.values() for each in files] + self._litter
+        removals += [each for files in self._strays.values() for each in files] + self._leftovers
         return GcReport(str(self._cache), removals, self._candidates())
 
     def carry_out(self) -> None:
@@ -87,8 +87,10 @@ class _Plan:
             self._keep(orphans)
         marks = {mark.entry.path: mark for mark in self._marks}
         if not all(is_finished):  # The next `gc` needs to know what is left.
-            self._litter = [each for each in self._litter if not (each.what in marks and marks[each.what].is_removers)]
-        for each in self._litter:
+            self._leftovers = [
+                each for each in self._leftovers if not (each.what in marks and marks[each.what].is_removers)
+            ]
+        for each in self._leftovers:
             if each.what in marks:
                 Publisher(self._cache).finish(marks[each.what])
             self._storage.delete(each.what)
@@ -141,7 +143,7 @@ class _Plan:
     def _sort_wheels(self, hooks: set[str]) -> None:
         """Find the revoked artifacts of which something is left, and the wheels that have no manifest."""
         revoked = {wheel for wheel in self._revoked if not self._held[wheel].is_spared}
-        for entry in (entry for top in layout.in_every_root(layout.WHEELS) for entry in self._storage.files(top)):
+        for entry in wheel_files(self._storage):
             wheel = removesuffix(entry.path, layout.METADATA_SUFFIX)
             is_old = self._now - entry.modified >= GRACE_SECONDS
             if wheel in self._held:
@@ -201,7 +203,7 @@ class _Plan:
             self._keep(orphans)
 
     def _refuse_lost(self, record: Record) -> None:
-        """Raise if the manifest is lost. The checks follow the order of another `gc`, so its work is no loss."""
+        """Raise if the manifest is lost. The order of the reads keeps another `gc`'s work from looking like a loss."""
         storage, artifact = self._storage, record.artifact
         if (
             storage.read(layout.manifest(artifact)) is None

@@ -8,7 +8,6 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,10 +21,10 @@ from ...model.wheel import Record, Wheel
 from .. import layout
 from ..index import OpIndex, id_of_entry
 from ..indexer import derive_environments, derive_names, read_hook_wheel, read_record, stored_names
+from ..parallel import for_each
 from ..reader import Cache
-from ..storage.base import Storage
+from ..storage.base import Entry, Storage
 
-_REQUESTS_AT_ONCE = 8
 _MANIFESTS = layout.in_every_root(layout.MANIFESTS)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -43,6 +42,11 @@ class Inventory:
     paths: set[str] = field(default_factory=set)  # of all manifests and revocations, if they can be listed
     has_links: bool = False  # so there may be more than was seen
     has_later_index: bool = False  # so a later release may have written more than was seen
+
+    @property
+    def unread(self) -> list[str]:
+        """Return a message for each file that could not be read, for whatever reason."""
+        return [*map(str, self.unreadable), *self.unknown]
 
     def read_all(self, storage: Storage, read: Callable[[Item], Result | None], items: Iterable[Item]) -> list[Result]:
         """Return what can be read, and note the rest."""
@@ -65,7 +69,10 @@ def require_cache(cache: Cache) -> None:
 
 
 def environments_in(cache: Cache, only: str | None = None) -> list[str]:
-    """Folders give the environments that are not listed yet, and the list gives those whose folder is a link."""
+    """Return the keys of all environments, or of those on the same stack as `only`.
+
+    Both the folders and the list are read: a new environment is not listed yet, and a link counts as no folder.
+    """
     if cache.storage.is_managed:
         names = set(cache.environments())
     elif only:
@@ -74,7 +81,6 @@ def environments_in(cache: Cache, only: str | None = None) -> list[str]:
         names = set(derive_names(cache.storage))
         with suppress(NewerFormatError):
             names |= stored_names(cache.storage)
-    # One stack has a key for each provider, and `only` stands for them all.
     return sorted(key for key in names if not only or stack_of(key) == stack_of(only))
 
 
@@ -190,18 +196,15 @@ def note_links(storage: Storage, folders: Iterable[str], inventory: Inventory) -
             inventory.unreadable.append(CorruptError(cause, fix="Put what it leads to in its place."))
 
 
-def for_each(storage: Storage, action: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """Work on several items at once if the storage is remote, where most of the time goes to waiting."""
-    if not storage.is_remote:
-        return list(map(action, items))
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        return list(pool.map(action, items))
+def wheel_files(storage: Storage) -> Iterator[Entry]:
+    """Yield every file in the wheels' folders, which hold the metadata files too."""
+    return (entry for top in layout.in_every_root(layout.WHEELS) for entry in storage.files(top))
 
 
 def _only(inventory: Inventory, start: str) -> Record:
     found = [record for record in inventory.records + inventory.revoked if record.artifact.id.startswith(start)]
-    if not found and (reasons := [*inventory.unreadable, *inventory.unknown]):
-        raise CorruptError(f"No readable artifact's id starts with {start}.", fix=str(reasons[0]))
+    if not found and inventory.unread:
+        raise CorruptError(f"No readable artifact's id starts with {start}.", fix=inventory.unread[0])
     if not found:
         raise MissError(f"No artifact's id starts with {start}.", fix="`dsprebuild list` shows the ids.")
     if len(found) > 1:

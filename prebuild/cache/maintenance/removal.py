@@ -82,7 +82,7 @@ def remove_orphans(storage: Storage, wheels: Collection[str]) -> set[str]:
         found = records_named(storage, names.__contains__, turn.keep)
         kept = {layout.wheel(record.wheel) for record in found.records}
         kept |= begun_removals(storage, read_marks(storage)).keys()  # An index may still list those.
-        spared = turn.in_flight(GRACE_SECONDS) | (names if found.unreadable or found.unknown else set())
+        spared = turn.in_flight(GRACE_SECONDS) | (names if found.unread else set())
         spared |= {removesuffix(removeprefix(path, layout.HOOKS), ".json") for path in storage.paths(layout.HOOKS)}
         going = {wheel for wheel in wheels if wheel not in kept and layout.owner_of(wheel) not in spared}
         _delete_wheels(storage, going, turn)

@@ -68,11 +68,11 @@ class Signer:
         self._outcome = Outcome([], [], [], [])
 
     def run(self, inventories: Iterable[Inventory], ids: Collection[str] = ()) -> Outcome:
-        """Sign what the inventories hold, or just these ids. One that fails a check keeps no other from its turn."""
+        """Sign what the inventories hold, or just these ids. One that fails a check does not stop the others."""
         if not self._dry_run:
             Publisher(self._cache).prepare()
         for inventory in inventories:
-            if unread := [*map(str, inventory.unreadable), *inventory.unknown]:
+            if unread := inventory.unread:
                 self._outcome.problems.extend(
                     f"{each} It may be a revocation, so its stack was left." for each in unread
                 )

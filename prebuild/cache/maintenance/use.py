@@ -1,4 +1,4 @@
-"""When an artifact was last used, as far as a cache can tell. A warm node leaves no trace, so use means a download.
+"""Tell when an artifact was last downloaded. That is the only use that a cache sees, since a warm node asks nobody.
 
 A directory has its files' access times. A server also leaves a note, which works for a bucket and on `noatime` too.
 """
@@ -13,14 +13,15 @@ from ...errors import DsprebuildError
 from ...model import document
 from .. import layout
 from ..storage.base import Storage
+from .inventory import wheel_files
 
 NOTES = "used/"
 NOTE_PATTERN = rf"{NOTES}[0-9a-f]{{20}}\.json"
 _SECONDS_BETWEEN_NOTES = 24 * 3600
 
 
-class Downloads:
-    """A server's notes of the wheels that it sends. Only a note's time counts, and it is renewed once a day."""
+class DownloadNotes:
+    """A server notes each wheel that it sends. Only a note's time counts, and it is renewed once a day."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
@@ -41,7 +42,7 @@ class Downloads:
 def used_since(storage: Storage, since: float) -> set[str]:
     """Return the ids of the artifacts that may have been downloaded since then. Either sign can lag by a day."""
     since -= _SECONDS_BETWEEN_NOTES
-    wheels = (entry for top in layout.in_every_root(layout.WHEELS) for entry in storage.files(top))
+    wheels = wheel_files(storage)
     read = [each.path for each in wheels if each.accessed >= since and re.fullmatch(layout.WHEEL_PATTERN, each.path)]
     noted = [entry.path for entry in storage.files(NOTES) if entry.modified >= since]
     return {*map(layout.owner_of, read), *map(layout.id_of, noted)}

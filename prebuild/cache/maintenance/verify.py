@@ -18,9 +18,10 @@ from .. import layout
 from ..contents import check_wheel, content_of, wheel_metadata
 from ..indexer import derive_names, read_record
 from ..marks import Adding, read_marks
+from ..parallel import for_each
 from ..reader import Cache
 from .derived import Pages, Stale, compare_environment, compare_top
-from .inventory import Inventory, chosen_ops, environments_in, for_each, require_cache, take_hooks, take_inventory
+from .inventory import Inventory, chosen_ops, environments_in, require_cache, take_hooks, take_inventory
 from .repair import repair_environment, repair_top, restore_marker
 
 _RUN_REPAIR = "`dsprebuild verify --repair` rebuilds it."
@@ -46,7 +47,7 @@ def require_trust(record: Record, trusted_keys: Collection[bytes]) -> None:
 
 
 def vouched_for(records: Iterable[Record], trusted_keys: Collection[bytes]) -> set[bytes]:
-    """Return the manifests that a trusted key has signed. What `sign` made them from is no stranger's work."""
+    """Return the manifests that a trusted key has signed. Their unsigned twins are then not reported as untrusted."""
     return {
         each.artifact.message for each in records if trusted_keys and not trust.distrust(each.artifact, trusted_keys)
     }
@@ -89,16 +90,17 @@ class Verifier:
         self._pages = Pages(cache.storage)
 
     def run(self, environment: str | None = None, names: str | None = None) -> Report:
-        """`environment` and the `names` of ops choose the artifacts whose wheels are checked."""
+        """The stack of `environment` and the `names` of ops choose the artifacts whose wheels are checked."""
         if self._repairs:
             self._repaired |= restore_marker(self._cache)
         require_cache(self._cache)
-        ops, checked = chosen_ops(self._cache, environments_in(self._cache, environment), names), 0
+        chosen = environments_in(self._cache, environment)
+        ops, checked = chosen_ops(self._cache, chosen, names), 0
         indexed = [] if self._storage.is_managed else derive_names(self._storage, top=layout.INDEXES)
         for key in sorted({*environments_in(self._cache), *indexed}):
             inventory = self._check_environment(key)
             records = [each for each in inventory.records if ops is None or each.artifact.op in ops]
-            if environment in (None, key):
+            if not environment or key in chosen:
                 vouched = vouched_for(records, self._trusted_keys)
                 for_each(self._storage, partial(self._check_artifact, vouched), records)
                 checked += len(records)

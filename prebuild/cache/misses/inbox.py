@@ -1,4 +1,4 @@
-"""Where a cache keeps the reports of misses.
+"""Keep the reports of misses in a cache.
 
 A directory or a bucket has a fixed number of slots, `misses/NNN.json`, so no flood of reports makes it grow. Each
 report has a few slots that it may take. It adds to the one that holds the same miss, or else takes a free one, or
@@ -13,7 +13,6 @@ import stat
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
@@ -23,6 +22,7 @@ from ...backports import is_relative_to
 from ...errors import CorruptError, ForbiddenError, NewerFormatError, UsageError
 from ...files import draft_beside, replacing
 from ...model import document
+from ..parallel import for_each
 from ..storage.base import Entry, Storage
 from ..storage.watch import progress
 from .report import MAX_BYTES, MissReport
@@ -127,8 +127,7 @@ class _BucketInbox(Inbox):
             return report and report._replace(last=min(report.last, entry.modified + 1))
 
         entries = [entry for entry in self._entries() if _is_ours(entry.path)]
-        with ThreadPoolExecutor(8 if self._storage.is_remote else 1) as pool:
-            contents = dict(zip(entries, pool.map(report_in, entries)))
+        contents = dict(zip(entries, for_each(self._storage, report_in, entries)))
         self._known = {entry: each for entry, each in contents.items() if now - entry.modified > _SETTLED_SECONDS}
         return contents
 
@@ -181,7 +180,7 @@ class _DirectoryInbox(_BucketInbox):
             super().sweep()
 
     def _make_folder(self) -> None:
-        """A folder that exists keeps the rights that its owner gave it. Nobody else gets to write in a home."""
+        """A folder that exists keeps the rights that its owner gave it. In a home, only its user may write."""
         root = self._root.stat()
         self._folder.mkdir(0o700)
         is_personal = is_relative_to(self._root, home := Path(os.path.expanduser("~"))) and home != home.parent

@@ -1,10 +1,9 @@
-"""How far the workers have got with a miss. They say so under `builds/`, which only publishers can write."""
+"""Tell how far the workers have got with a miss. They say so under `builds/`, which only publishers can write."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Collection, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from ...model.ops import OpChoice
 from ...model.trust import distrust
 from .. import layout
 from ..lease import BUILDING, DONE, FAILED, Claim, Claims
+from ..parallel import for_each
 from ..reader import Cache
 from ..storage.base import Storage
 from .report import MissReport
@@ -52,7 +52,7 @@ class Progress(NamedTuple):
 
     @property
     def advice(self) -> str:
-        """These words lead to the command."""
+        """Return the words that are shown before the command."""
         if self.report.is_extension:
             return "To build it, run this in that environment, with the command that loads the extension"
         return "To build it, run this in that environment"
@@ -113,9 +113,8 @@ def progress_of_all(
     cache: Cache, reports: Iterable[MissReport], trusted_keys: Collection[bytes] = ()
 ) -> list[Progress]:
     """Those that are still open come first."""
-    with ThreadPoolExecutor(8 if cache.storage.is_remote else 1) as pool:
-        found = pool.map(lambda report: progress_of(cache, report, trusted_keys), reports)
-        return sorted(found, key=lambda each: each.state == BUILT)
+    found = for_each(cache.storage, lambda report: progress_of(cache, report, trusted_keys), reports)
+    return sorted(found, key=lambda each: each.state == BUILT)
 
 
 def announce_queue(storage: Storage, stack: str, reports: Sequence[MissReport]) -> None:

@@ -1,4 +1,4 @@
-"""What a node reports about a miss. Any job can write a report, so it holds only names and numbers."""
+"""Define what a node reports about a miss. Any job can write a report, so it holds only names and numbers."""
 
 from __future__ import annotations
 
@@ -12,20 +12,20 @@ from ...model import document
 from ...model.cpu import level_name, parse_levels, require_levels_of
 from ...model.document import matching, typed
 from ...model.gpu import Arch, buildable_for, parse_archs, why_cuda_cannot_build
-from ...model.manifest import DEEPSPEED, Artifact, Environment
+from ...model.manifest import Artifact, Environment
 from ...model.ops import OpChoice
 from ...model.request import BuildRequest
 from ...model.selection import OpRequest, select
 from ...model.target import ACCELERATORS, targets_to_build
 from ...model.wheel import is_portable
 from ...model.words import Version, parse_version
+from ..known_providers import known_provider
 
 MAX_BYTES = 4096
 MAX_COUNT = 10**9
 MAX_REJECTED = 32
 ID_LENGTH = 8  # of the start of an artifact's id
 _MAX_GPU_KINDS = 4
-TRITON_HELPER = "triton_helper"
 _NAME_LENGTH, _REASON_LENGTH = 100, 300
 _ANY_ARCH = Arch(8, 0)  # With no GPU in sight any arch loads, and every CUDA builds this one.
 
@@ -59,7 +59,7 @@ class MissReport(NamedTuple):
 
     @property
     def software(self) -> str:
-        return f"{describe_package(self.environment.provider, self.version)}, {self.environment}"
+        return f"{known_provider(self.environment.provider).describe(self.version)}, {self.environment}"
 
     @property
     def hardware(self) -> str:
@@ -68,7 +68,7 @@ class MissReport(NamedTuple):
     @property
     def is_extension(self) -> bool:
         """Its sources are known only to the job that loads it, so no worker can build it."""
-        return self.environment.provider != DEEPSPEED and self.op != TRITON_HELPER
+        return known_provider(self.environment.provider).is_recorded(self.op)
 
     def plus(self, earlier: MissReport | None) -> MissReport:
         """Return this report, with the count of an earlier one of the same miss added."""
@@ -157,12 +157,6 @@ class MissReport(NamedTuple):
     def tidied(self) -> MissReport:
         """Cut a node's own words down to what `load` takes."""
         return self._replace(reason=_tidy(self.reason, _REASON_LENGTH), host=_tidy(self.host, _NAME_LENGTH))
-
-
-def describe_package(provider: str, version: str) -> str:
-    """An extension has no package of its own."""
-    title = {DEEPSPEED: "DeepSpeed", "triton": "Triton"}.get(provider)
-    return f"{title} {version}" if title else "Extensions"
 
 
 def stack_of(environment: Environment, version: str) -> str:

@@ -24,6 +24,8 @@ from ..json_output import fields, gc_json, print_json
 if TYPE_CHECKING:
     from ...cache.maintenance.retention import GcReport, Limits
 
+_DRY_RUN = "This was a dry run. Add --delete to remove them."
+
 
 @click.command()
 @click.option(
@@ -98,7 +100,7 @@ def gc(
     if not reports:
         click.echo("This node has no store that you may clean.")
     elif not delete and any(report.removals for report in reports):
-        say("This was a dry run. Add --delete to remove them.")
+        say(_DRY_RUN)
 
 
 def _clean_cache(
@@ -141,7 +143,7 @@ def _clean_build_dir(root: Path, limits: Limits, *, delete: bool, as_json: bool)
     if not removals:
         say("Choose what goes with --older-than or --max-size. Nothing goes while a build is running there.")
     elif not delete:
-        say("This was a dry run. Add --delete to remove them.")
+        say(_DRY_RUN)
 
 
 def _print(report: GcReport, limits: Limits, *, delete: bool) -> None:
