@@ -16,8 +16,7 @@ from .json_output import fields, print_json
 
 
 @click.command()
-@click.option("--log", type=click.File("rb"), multiple=True, help="A failed job's output. Use - for standard input.")
-@click.argument("more", metavar="[FILE]...", type=click.File("rb"), nargs=-1)
+@options.logs
 @options.python
 @options.cache
 @options.store

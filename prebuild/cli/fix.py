@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.option("--log", "logs", type=click.File("rb"), multiple=True, help="The failed job's output. Repeat for more.")
+@options.logs
 @click.option("--python", type=options.LOCATION, help="The job's Python. Default: the active one, else the log's.")
 @options.ops
 @options.hardware
@@ -32,11 +32,13 @@ if TYPE_CHECKING:
 @click.option("--dry-run", is_flag=True, help="Print the plan and stop.")
 @options.as_json
 @reporting_failure
-def fix(logs: tuple[BinaryIO, ...], yes: bool, dry_run: bool, as_json: bool, **given: Any) -> None:
+def fix(
+    log: tuple[BinaryIO, ...], more: tuple[BinaryIO, ...], yes: bool, dry_run: bool, as_json: bool, **given: Any
+) -> None:
     """Make an environment train with no compiler: build what its jobs need, install it there, and check it.
 
     It shows its plan and asks once. It can run from outside the environment, and never changes torch or DeepSpeed.
-    Run it again after an upgrade of either.
+    Run it again after an upgrade of either. FILEs are more logs of the same job.
 
     \b
     Examples:
@@ -47,7 +49,7 @@ def fix(logs: tuple[BinaryIO, ...], yes: bool, dry_run: bool, as_json: bool, **g
         from ..fix.plan import describe
         from ..fix.run import carry_out
 
-    plan = _plan(_diagnose(logs, given["python"], given["accelerator"]), **given)
+    plan = _plan(_diagnose(log + more, given["python"], given["accelerator"]), **given)
     (say if as_json else click.echo)(table((f"{label}:", text) for label, text in describe(plan)))
     if not dry_run and not yes and not plan.is_empty:
         _ask()
@@ -57,8 +59,9 @@ def fix(logs: tuple[BinaryIO, ...], yes: bool, dry_run: bool, as_json: bool, **g
     elif plan.is_empty:
         click.echo("Nothing to do: the environment has all of these ops.")
     elif result:
-        ops = f"{count(len(result.loaded), 'op')} load with no compiler" if result.loaded else "the ops are installed"
-        click.echo(f"Done: {ops}. Start your job as before.")
+        number = len(result.loaded)
+        ops = f"{count(number, 'op')} {'loads' if number == 1 else 'load'} with no compiler"
+        click.echo(f"Done: {ops if number else 'the ops are installed'}. Start your job as before.")
         if result.undo:
             click.echo(f"To undo this:\n  {result.undo}")
 

@@ -61,6 +61,12 @@ toolchain = click.option(
     default="auto",
     help="system never downloads, and honours CUDA_HOME and CXX. managed installs from conda-forge.",
 )
+logs = together(
+    click.option(
+        "--log", type=click.File("rb"), multiple=True, help="A failed job's output. Use - for standard input."
+    ),
+    click.argument("more", metavar="[FILE]...", type=click.File("rb"), nargs=-1),
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 ops = together(
     click.option("--ops", metavar="LIST", multiple=True, help="Op names such as fused_adam,cpu_adam, or all."),
@@ -120,9 +126,8 @@ def scope_of(
     installation.require_support(accelerator)
     require_levels_of(installation.environment.machine, levels)
     choice = ops_of(installation, accelerator, ops, from_config)
-    prefix = (
-        Path(sys.prefix) if described.get("requirements") else installation.prefix
-    )  # It has no settings of its own.
+    # An environment that was installed from requirements has no settings of its own.
+    prefix = Path(sys.prefix) if described.get("requirements") else installation.prefix
     settings = load_settings(prefix, cache=cache, store=store)
     return Scope(installation, settings, accelerator, choice, archs, levels, mixed)
 

@@ -18,8 +18,7 @@ def find_environment(python: str | None, in_log: Path | None) -> Installation:
 
     The log's environment is only read. None of its code runs until the user has seen it in the plan.
     """
-    if python := python or active_environment():
-        installation = find_installation(python)
+    if installation := find_installation(python) if python else _active_installation():
         if in_log and os.path.realpath(in_log) != os.path.realpath(installation.prefix):
             say(f"Note: the log is from {in_log}. To fix that environment instead, name it with --python.")
         return installation
@@ -35,6 +34,14 @@ def find_environment(python: str | None, in_log: Path | None) -> Installation:
             f"No environment with torch and DeepSpeed is active, and {where}.",
             fix="Activate your training environment, or name it with --python.",
         ) from None
+
+
+def _active_installation() -> Installation | None:
+    """An active environment with no DeepSpeed, such as conda's base, is not the job's."""
+    with suppress(UsageError):
+        if folder := active_environment():
+            return find_installation(folder)
+    return None
 
 
 def _is_out_of_others_reach(installation: Installation) -> bool:

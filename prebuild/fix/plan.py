@@ -29,8 +29,8 @@ from ..resolver.resolver import open_resolver
 from ..settings import Settings
 from .wanted import Earlier
 
-# These CPU seconds are rough means over the training set: see docs/reference/performance.md.
-_SECONDS_PER_OP, _SECONDS_PER_FURTHER_TARGET = 55, 20
+# These are rough CPU seconds, which go by `cpu_adam`: see docs/reference/performance.md.
+_SECONDS_PER_OP, _SECONDS_PER_FURTHER_TARGET = 37, 20
 
 
 class FixPlan(NamedTuple):
@@ -47,7 +47,10 @@ class FixPlan(NamedTuple):
 
 
 def find_earlier(installation: Installation, settings: Settings) -> Earlier:
-    """An environment that has the hook and no op wheels took its ops from the cache, as its nearest kin there did."""
+    """Return the installed ops.
+
+    An environment with the hook and no op wheels took its ops from the cache. It gets those of the nearest stack there.
+    """
     if installed := installed_artifacts(installation):
         return Earlier(installed, is_installed=True)
     cache, environment = Cache.open(settings), installation.environment
@@ -111,11 +114,11 @@ def describe(plan: FixPlan) -> Iterator[tuple[str, str]]:
         with_toolkit = request.accelerator == "cuda"
         yield "Compile", f"{', '.join(plan.to_build)}, with {chooser.forecast(with_toolkit=with_toolkit)}"
         if downloads := chooser.downloads(with_toolkit=with_toolkit):
-            tools = " and ".join(f"{name} (about {size(taken)})" for name, taken in downloads.items())
+            tools = " and ".join(f"{name} (about {taken / 1e6:.0f} MB)" for name, taken in downloads.items())
             yield "Download", f"{tools} into {plan.settings.build_dir}, once"
         is_whole_set = set(plan.to_build).issuperset(installation.provider.default_ops(request.accelerator))
         hint = "; --from-config FILE builds only what it needs" if is_whole_set else ""
-        yield "Time", f"about {count(_minutes(plan), 'minute')} at most{hint}"
+        yield "Time", f"about {count(_minutes(plan), 'minute')}{hint}"
     if plan.to_install:
         total = size(sum(record.wheel.content.size for record in plan.to_install))
         yield "Take", f"{count(len(plan.to_install), 'build')} from the cache ({total})"
@@ -124,9 +127,12 @@ def describe(plan: FixPlan) -> Iterator[tuple[str, str]]:
         yield "Install", f"the ops{hook} into the environment; torch and {installation.provider.title} stay as they are"
     if plan.to_remove:
         yield "Remove", f"{count(len(plan.to_remove), 'op wheel')}, outdated or revoked"
+    for cause, fix in installation.provider.warnings():
+        yield "Warning", f"{cause}. {fix}"
 
 
 def _minutes(plan: FixPlan) -> int:
+    """The first minute is for the checks, the install and the load."""
     further_targets = len(plan.request.cpu_levels) - 1 + max(len(plan.request.archs) - 1, 0)
     seconds = len(plan.to_build) * (_SECONDS_PER_OP + _SECONDS_PER_FURTHER_TARGET * further_targets)
     return 1 + math.ceil(seconds / min(default_jobs(), 2 * len(plan.to_build)) / 60)

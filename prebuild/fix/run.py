@@ -7,18 +7,18 @@ import re
 import shlex
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..builder.build import Builder
+from ..builder.build import Builder, Outcome
 from ..builder.finishing import Failure
 from ..builder.packing import pack
 from ..builder.plan import Refusal
 from ..cache.chain import open_chain
 from ..cache.own_wheel import own_wheel
 from ..cache.storage.location import without_credentials
-from ..errors import BuildError, DsprebuildError, ForbiddenError
+from ..errors import BuildError, CorruptError, DsprebuildError, ForbiddenError
 from ..installer.programs import Installer, find_installer
 from ..installer.wheels import download_checked
 from ..messages import say
@@ -31,9 +31,10 @@ from ..node.cpu import cpu_level
 from ..node.gpus import find_gpus
 from ..node.installation import Installation
 from ..providers import find_installation
+from ..resolver.lookups import Lookup
 from ..settings import Settings, builder_file, default_cache, environment_file, variable_name
 from ..settings.editing import write_settings
-from .plan import FixPlan, look_up_everywhere, records_in
+from .plan import FixPlan, find_earlier, look_up_everywhere, records_in
 
 # A job must need none of these: ours, DeepSpeed's, and those that lead to a toolchain.
 _DROPPED_VARIABLES = re.compile(r"DSPREBUILD_.*|DS_.*|CUDA_(HOME|PATH)|CC|CXX")
@@ -54,46 +55,67 @@ def carry_out(plan: FixPlan) -> FixResult:
     left_out: set[str] = set()
     if plan.to_build:
         request = plan.request._replace(ops=OpChoice(tuple(plan.to_build), plan.request.ops.named))
-        settings, built = _build(installation, request, plan)
-        lookups = look_up_everywhere(installation, settings, request)
+        settings, outcome = _build(installation, request, plan.settings)
+        _stop_for_failures(outcome, plan)
+        lookups, built = look_up_everywhere(installation, settings, request), outcome.published
         sources += [(settings, record) for record in records_in(lookups)]
-        left_out = {lookup.op for lookup in lookups if not lookup.found}
+        left_out = _left_out(lookups, outcome, request.ops.named)
     undo = _change_environment(installation, installer, sources, plan) if installer else ""
     ops = [op for op in plan.request.ops.names if op not in left_out]
-    ops = [op for op in ops if installation.for_op(op) is installation]  # Triton's helper loads only beside a driver.
+    # Only the primary provider's ops are tried. Triton's helper, for one, loads only where there is a GPU driver.
+    ops = [op for op in ops if installation.for_op(op).provider.is_primary]
     loaded = _load(installation, plan.request, ops, undo)
     return FixResult(built, [record for _, record in sources], loaded, undo)
 
 
-def _build(installation: Installation, request: BuildRequest, plan: FixPlan) -> tuple[Settings, list[Record]]:
-    """Returns the settings that name the cache which took the builds, and the builds."""
-    settings = plan.settings
+def _build(installation: Installation, request: BuildRequest, settings: Settings) -> tuple[Settings, Outcome]:
+    """Return the settings that name the cache which took the builds, and the outcome."""
     try:
         builder = Builder(installation, request, settings)
     except ForbiddenError as error:
         settings = settings._replace(cache=default_cache())
         say(f"{error.cause} Building into your own cache, {settings.cache}.")
         builder = Builder(installation, request, settings)
-    outcome = builder.run()
-    if not outcome.succeeded:
-        problems: list[Failure | Refusal] = [
-            *outcome.failures,
-            *(each for each in outcome.plan.refusals if each.is_error),
-        ]
-        lost = {problem.op for problem in problems}
-        others = ",".join(op for op in plan.request.ops.names if op not in lost)
-        log = f" The compilers' output is in {outcome.log}." if outcome.failures and outcome.log else ""
-        raise BuildError(
-            "\n".join([*map(str, problems), f"The environment was not changed.{log}"]),
-            fix=f"If your job does without {', '.join(sorted(lost))}, add --ops {others}." if others else "",
-        )
-    return settings, outcome.published
+    return settings, builder.run()
+
+
+def _stop_for_failures(outcome: Outcome, plan: FixPlan) -> None:
+    """Raise if an op was not built. Another provider's op that nobody asked for is only warned of."""
+    installation, ops = plan.installation, plan.request.ops
+    extras = {op for op in ops.names if not installation.for_op(op).provider.is_primary} - ops.named
+    problems: list[Failure | Refusal] = [*outcome.failures, *(each for each in outcome.plan.refusals if each.is_error)]
+    if not (lost := {problem.op for problem in problems} - extras):
+        for problem in problems:
+            say(f"Warning: {problem}")
+        return
+    # A shorter --ops is no way out for an op that `fix` adds to every list.
+    earlier = (artifact.op for artifact in find_earlier(installation, plan.settings).artifacts)
+    always = {*ops.named, *earlier, *installation.provider.unasked_ops(plan.request.accelerator)}
+    others = ",".join(op for op in ops.names if op not in lost | extras) if lost.isdisjoint(always) else ""
+    log = f" The compilers' output is in {outcome.log}." if outcome.failures and outcome.log else ""
+    raise BuildError(
+        "\n".join([*map(str, problems), f"The environment was not changed.{log}"]),
+        fix=f"If your job does without {', '.join(sorted(lost))}, add --ops {others}." if others else "",
+    )
+
+
+def _left_out(lookups: Sequence[Lookup], outcome: Outcome, named: Collection[str]) -> set[str]:
+    """Return the ops that some target still lacks after the build. Raise if jobs would refuse what was built."""
+    refused = {refusal.op for refusal in outcome.plan.refusals}
+    for lookup in lookups:
+        if lookup.fault:
+            raise CorruptError(lookup.fault)
+        if lookup.miss and (lookup.miss.is_untrusted or (lookup.op in named and lookup.op not in refused)):
+            raise lookup.miss.error()
+    if ops := {lookup.op for lookup in lookups if not lookup.found}:
+        say(f"Warning: some or all of the hardware gets no prebuilt {', '.join(sorted(ops))}.")
+    return ops
 
 
 def _change_environment(
     installation: Installation, installer: Installer, sources: Sequence[tuple[Settings, Record]], plan: FixPlan
 ) -> str:
-    """Returns the command that takes out what it added."""
+    """Return the command that takes out what it added."""
     with tempfile.TemporaryDirectory(prefix="dsprebuild-") as scratch:
         wheels = {
             record.wheel.project: download_checked(open_chain(settings), record, Path(scratch))
@@ -114,11 +136,11 @@ def _change_environment(
 
 
 def _save_settings(installation: Installation, settings: Settings) -> list[Path]:
-    """Let a later miss name the right cache, and a dsprebuild that can build. Returns the files that are new."""
+    """Let a later miss name the right cache, and a dsprebuild that can build. Return the files that are new."""
     prefix, changes = installation.prefix, {}
-    is_passing = settings.origins.get("cache") in ("--cache", variable_name("cache"))
+    is_for_this_run = settings.origins.get("cache") in ("--cache", variable_name("cache"))
     has_credentials = settings.cache != without_credentials(settings.cache)
-    if is_passing and not has_credentials and not environment_file(prefix).exists():
+    if is_for_this_run and not has_credentials and not environment_file(prefix).exists():
         changes[environment_file(prefix)] = {"cache": settings.cache}
     if Path(sys.prefix) != prefix:
         changes[builder_file(prefix)] = {"builder_python": sys.executable}

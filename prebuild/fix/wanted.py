@@ -21,11 +21,11 @@ class Earlier(NamedTuple):
     """What the environment had before, perhaps for another torch or another release of its provider."""
 
     artifacts: Sequence[Artifact] = ()
-    is_installed: bool = False  # They are in the environment, so they are surely its own and not a neighbour's.
+    is_installed: bool = False  # They are in the environment, and were not merely found in the cache.
 
 
 def choose_accelerator(installation: Installation, in_log: BuildRequest, earlier: Earlier) -> str:
-    """The job's own log knows best. A CUDA torch can also run a job on a node with no GPU."""
+    """Take the log's accelerator if it shows one, since a job with a CUDA torch may still run without a GPU."""
     if not installation.environment.cuda:
         if in_log.accelerator == "cuda" or in_log.archs:
             say("Warning: the log is from a job on GPUs, but this torch has no CUDA. Is this the job's environment?")
@@ -47,13 +47,14 @@ def wanted_build(
     builds = [each for each in earlier.artifacts if each.manifest.identity.accelerator == given.accelerator]
     earlier = earlier._replace(artifacts=builds)
     ops = _ops(installation, given, in_log, earlier)
-    archs = given.archs or _archs(installation, in_log, earlier) if given.accelerator == "cuda" else []
+    archs = (given.archs or _archs(installation, in_log, earlier)) if given.accelerator == "cuda" else []
     levels = given.cpu_levels or _levels(installation, earlier)
     mixed = any(each.manifest.provenance.mixed for each in builds) or given.is_mixed or in_log.is_mixed
     targets = choose_targets(installation, given.accelerator, tuple(levels), tuple(archs), mixed=mixed)
     more_levels = [] if given.cpu_levels else in_log.cpu_levels
     more = [target._replace(cpu_level=level) for level in more_levels for target in targets]
-    return given._replace(ops=ops, targets=tuple(dict.fromkeys([*targets, *more])))
+    toolchain = in_log.toolchain if given.toolchain == "auto" else given.toolchain
+    return given._replace(ops=ops, targets=tuple(dict.fromkeys([*targets, *more])), toolchain=toolchain)
 
 
 def _ops(installation: Installation, given: BuildRequest, in_log: BuildRequest, earlier: Earlier) -> OpChoice:
@@ -69,7 +70,7 @@ def _ops(installation: Installation, given: BuildRequest, in_log: BuildRequest, 
 
 
 def _levels(installation: Installation, earlier: Earlier) -> list[int]:
-    """An environment keeps the levels that it had, if this CPU runs one of them. A neighbour's levels only add."""
+    """Keep the installed ops' levels if this CPU runs one of them. Otherwise add the earlier levels to the defaults."""
     had = {each.manifest.requirements.cpu_level or 0 for each in earlier.artifacts} - {0}
     is_enough = earlier.is_installed and any(runs_on(level, cpu_level()) for level in had)
     return sorted(had if is_enough else had.union(default_levels(installation)))

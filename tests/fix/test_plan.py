@@ -1,7 +1,9 @@
 """What `fix` decides to do, on a stand-in environment."""
 
+import json
 import os
 import zipfile
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -204,3 +206,35 @@ def test_after_an_upgrade_the_old_wheel_of_another_provider_is_removed_too(plan,
     old = install("triton_helper", environment=OLD_TORCH._replace(provider="triton"))
     made = plan(request("cpu_adam", "8.0"), others=(Triton(installation.path[0] / "triton"),))
     assert made.to_remove == [old.wheel.project]
+
+
+def test_a_miss_for_an_old_glibc_gets_the_toolchain_that_it_asked_for(installation):
+    given, in_log = request(archs="8.0", accelerator="cuda"), request("fused_adam")._replace(toolchain="managed")
+    assert wanted_build(installation, given, in_log, Earlier()).toolchain == "managed"
+    assert wanted_build(installation, given._replace(toolchain="system"), in_log, Earlier()).toolchain == "system"
+
+
+def test_the_plan_warns_of_ops_that_deepspeed_would_load_instead_of_ours(plan, installation):
+    record = installation.provider.root / "git_version_info_installed.py"
+    record.write_text("version='0.15.4'\ninstalled_ops={'cpu_adam': False, 'fused_adam': True}\n")
+    assert "installed with fused_adam compiled in" in dict(describe(plan(request("fused_adam", "8.0"))))["Warning"]
+
+
+def test_an_active_environment_without_deepspeed_gives_way_to_the_logs(in_log, installation, monkeypatch):
+    def probe(python, _, *, needs_first):
+        assert python == "/opt/conda"
+        if needs_first:
+            raise UsageError("/opt/conda/bin/python has no deepspeed.")
+        return installation._replace(prefix=Path(python))
+
+    monkeypatch.setenv("CONDA_PREFIX", "/opt/conda")
+    monkeypatch.setattr(Installation, "probe", probe)
+    assert find_environment(None, in_log).prefix == in_log
+
+
+def test_several_logs_may_follow_one_flag_as_they_do_for_doctor(in_log, tmp_path):
+    (out := tmp_path / "job.out").write_text(f'File "{in_log}/lib/python3.11/site-packages/deepspeed/a.py", line 5\n')
+    (err := tmp_path / "job.err").write_text("Tesla V100\nfatal error: Python.h: No such file or directory\n")
+    command = ["fix", "--log", str(out), str(err), "--toolchain", "managed", "--dry-run", "--json"]
+    report = json.loads(CliRunner().invoke(dsprebuild, command).stdout)
+    assert (report["python"], report["archs"]) == (f"{in_log}/bin/python", ["7.0"])

@@ -1,0 +1,85 @@
+"""What `fix` makes of a build that did not give every op. The builder and the installer are stand-ins."""
+
+import zipfile
+
+import pytest
+
+from dsprebuild.builder.build import Outcome
+from dsprebuild.builder.finishing import Failure
+from dsprebuild.builder.plan import Plan
+from dsprebuild.errors import BuildError, MissError, UntrustedError
+from dsprebuild.fix import run
+from dsprebuild.fix.plan import FixPlan
+from dsprebuild.installer.programs import Installer
+from dsprebuild.model.gpu import parse_archs
+from dsprebuild.model.ops import OpChoice
+from dsprebuild.model.request import BuildRequest
+from dsprebuild.model.target import Target
+from dsprebuild.providers.triton.provider import Triton
+from dsprebuild.settings.keys import generate_keys
+from support.artifacts import ENVIRONMENT, make_artifact, make_installation, make_wheel, open_cache, publish, settings
+
+OPS = ("async_io", "fused_adam", "triton_helper")
+
+
+@pytest.fixture
+def installation(tmp_path):
+    return make_installation(tmp_path / "env")._replace(has_hook=True, others=(Triton(tmp_path / "triton"),))
+
+
+@pytest.fixture
+def carry_out(tmp_path, installation, monkeypatch):
+    """The build publishes DeepSpeed's ops, less those that fail."""
+    monkeypatch.setattr(run, "find_installation", lambda _: installation)
+    monkeypatch.setattr(run, "find_installer", lambda _: Installer(("pip",)))
+    monkeypatch.setattr(Installer, "install", lambda *_: None)
+    monkeypatch.setattr(run, "_load", lambda _, __, ops, ___: dict.fromkeys(ops, "op.so"))
+
+    def carry_out(*failing, named=(), libraries=(), **flags):
+        cache, chosen = open_cache(tmp_path / "cache"), settings(cache=tmp_path / "cache", **flags)
+        built = [publish(cache, tmp_path, op, libraries=libraries) for op in OPS[:2] if op not in failing]
+        outcome = Outcome(Plan([], [], []), built, [Failure(op, "any hardware", "error") for op in failing])
+        monkeypatch.setattr(run, "_build", lambda *_: (chosen, outcome))
+        request = BuildRequest(OpChoice(OPS, frozenset(named)), (Target(3, parse_archs("8.0")),), "cuda")
+        return run.carry_out(FixPlan(installation, chosen, request, list(OPS), [], []))
+
+    return carry_out
+
+
+def test_a_failed_op_of_the_default_set_can_be_left_out(carry_out):
+    with pytest.raises(BuildError) as caught:
+        carry_out("async_io")
+    assert caught.value.fix == "If your job does without async_io, add --ops fused_adam."
+
+
+def test_an_op_that_the_log_names_cannot(carry_out):
+    with pytest.raises(BuildError) as caught:
+        carry_out("async_io", named=["async_io"])
+    assert caught.value.fix == ""
+
+
+def test_nor_can_one_that_was_installed_before(carry_out, installation, tmp_path):
+    _, file = make_wheel(tmp_path, make_artifact("async_io", environment=ENVIRONMENT._replace(torch="2.4.0+cu124")))
+    with zipfile.ZipFile(file) as wheel:
+        wheel.extractall(installation.path[0])
+    with pytest.raises(BuildError) as caught:
+        carry_out("async_io")
+    assert caught.value.fix == ""
+
+
+def test_tritons_helper_stops_it_only_if_it_was_asked_for(carry_out, capsys):
+    assert list(carry_out("triton_helper").loaded) == ["async_io", "fused_adam"]
+    assert "Warning: triton_helper (any hardware) was not built" in capsys.readouterr().err
+    with pytest.raises(BuildError):
+        carry_out("triton_helper", named=["triton_helper"])
+
+
+def test_builds_that_jobs_would_not_trust_are_no_success(carry_out, tmp_path):
+    generate_keys(tmp_path / "site")
+    with pytest.raises(UntrustedError):
+        carry_out(trusted_keys=tmp_path / "site.pub")
+
+
+def test_a_named_op_that_was_built_and_does_not_fit_is_no_success(carry_out):
+    with pytest.raises(MissError, match="Install that library"):
+        carry_out(named=["fused_adam"], libraries=("libcufile.so.9",))
