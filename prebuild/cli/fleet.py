@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..backports import zip_strict
+from ..cache.storage.location import without_credentials
 from ..errors import DsprebuildError, UsageError
 from ..fleet.file import read_fleet
 from ..fleet.matrix import Cell, Gap, Job, coverage_of, jobs_of, lay_out
@@ -69,8 +70,10 @@ def fleet_status(file: Path, given: Mapping[str, Any], *, as_json: bool) -> bool
         if misses:
             # Without that flag, a binary that is too new for a node's glibc counts as built.
             toolchains = {each.miss.request.toolchain for each in misses if each.miss}
-            portable = ["--toolchain", "managed"] if "managed" in toolchains else []
-            say(f"To build what is missing: {shlex.join(['dsprebuild', 'build', '--fleet', str(file), *portable])}")
+            words = ["dsprebuild", "build", "--fleet", str(file)]
+            words += ["--cache", without_credentials(given["cache"])] if given["cache"] else []
+            words += ["--toolchain", "managed"] if "managed" in toolchains else []
+            say(f"To build what is missing: {shlex.join(words)}")
         _say_gaps(gaps)
     return not gaps and not misses
 

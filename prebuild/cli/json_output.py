@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable, Collection, Sequence
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Dict
 
 import click
@@ -18,10 +19,13 @@ from ..model.wheel import Record
 if TYPE_CHECKING:
     from ..builder.build import Outcome
     from ..cache.maintenance.retention import GcReport
+    from ..cache.misses.progress import Progress
+    from ..cache.misses.report import MissReport
     from ..fix.plan import FixPlan
     from ..fix.run import FixResult
     from ..fleet.matrix import Cell, Gap, Job
     from ..resolver.lookups import Lookup
+    from ..worker.worker import Result
 
 Json = Dict[str, Any]
 
@@ -135,3 +139,52 @@ def fix_json(plan: FixPlan, result: FixResult | None) -> Json:
         "loaded": result.loaded if result else {},
         "undo": result.undo if result else "",
     }
+
+
+def progress_json(progress: Progress, cache: str) -> Json:
+    report, failure = progress.report, progress.failure
+    return {
+        **_report_json(report),
+        "count": report.times,
+        "last_seen": utc(report.last),
+        "host": report.host,
+        "reason": report.reason,
+        "state": progress.state,
+        "built": bool(progress.artifacts),
+        "artifacts": [each.id for each in progress.artifacts],
+        "command": progress.command(cache) or None,
+        "failure": failure
+        and {
+            "worker": failure.holder,
+            "error": failure.error,
+            "log": failure.log or None,
+            "next_attempt": utc(progress.next_attempt),
+        },
+    }
+
+
+def worker_json(results: Sequence[Result], passed_over: Iterable[tuple[MissReport, str]]) -> Json:
+    return {
+        "built": [_report_json(task.report) for task, error, _ in results if not error],
+        "failed": [
+            {**_report_json(task.report), "error": error, "log": log or None} for task, error, log in results if error
+        ],
+        "passed_over": [{**_report_json(report), "reason": reason} for report, reason in passed_over],
+    }
+
+
+def _report_json(report: MissReport) -> Json:
+    return {
+        "op": report.op,
+        "accelerator": report.accelerator,
+        "environment": report.environment.to_json(),
+        "provider": report.environment.provider,
+        "version": report.version,
+        "hardware": report.hardware,
+        "cpu_level": report.cpu,
+        "archs": report.gpus,
+    }
+
+
+def utc(seconds: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))

@@ -1,21 +1,19 @@
-"""`dsprebuild misses` shows what nodes have missed."""
+"""`dsprebuild misses`."""
 
 from __future__ import annotations
 
-import time
 from textwrap import indent
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from ..messages import say
 from ..model.words import table
 from . import options
-from .json_output import print_json
+from .json_output import print_json, progress_json, utc
 
 if TYPE_CHECKING:
     from ..cache.misses.progress import Progress
-    from ..cache.misses.report import MissReport
 
 
 @click.command()
@@ -39,11 +37,10 @@ def misses(cache: str | None, python: str | None, as_json: bool) -> None:
     opened = Cache.open(settings)
     found = progress_of_all(opened, open_inbox(opened.storage).reports(), read_trusted_keys(settings.trusted_keys))
     if as_json:
-        print_json(cache=str(opened), misses=[_progress_json(each, str(opened)) for each in found])
+        print_json(cache=str(opened), misses=[progress_json(each, str(opened)) for each in found])
     elif not found:
-        say(
-            f"No node has reported a miss to {opened}{'' if opened.exists() else ', which is empty or does not exist'}."
-        )
+        absent = "" if opened.exists() else ", which is empty or does not exist"
+        say(f"No node has reported a miss to {opened}{absent}.")
     else:
         click.echo(table([("OP", "ENVIRONMENT", "HARDWARE", "COUNT", "LAST", "STATE"), *map(_row, found)]))
         for each in found:
@@ -53,7 +50,7 @@ def misses(cache: str | None, python: str | None, as_json: bool) -> None:
 
 def _row(progress: Progress) -> tuple[object, ...]:
     report = progress.report
-    return report.op, report.software, report.hardware, report.times, _utc(report.last), progress.state
+    return report.op, report.software, report.hardware, report.times, utc(report.last), progress.state
 
 
 def _details(progress: Progress, cache: str) -> list[str]:
@@ -63,47 +60,8 @@ def _details(progress: Progress, cache: str) -> list[str]:
         f'  The node {report.host} says: "{report.reason}"',
     ]
     if failure:
-        lines.append(f"  Its build by {failure.holder} failed. The next is due at {_utc(progress.next_attempt)}.")
+        lines.append(f"  Its build by {failure.holder} failed. The next is due at {utc(progress.next_attempt)}.")
         lines += [indent(failure.error, "    "), *[f"  The log is {failure.log}."] * bool(failure.log)]
     if not command:
         return [*lines, "  No build can cure this."]
     return [*lines, f"  {progress.advice}:", f"    {command}"]
-
-
-def _progress_json(progress: Progress, cache: str) -> dict[str, Any]:
-    report, failure = progress.report, progress.failure
-    return {
-        **report_json(report),
-        "count": report.times,
-        "last_seen": _utc(report.last),
-        "host": report.host,
-        "reason": report.reason,
-        "state": progress.state,
-        "built": bool(progress.artifacts),
-        "artifacts": [each.id for each in progress.artifacts],
-        "command": progress.command(cache) or None,
-        "failure": failure
-        and {
-            "worker": failure.holder,
-            "error": failure.error,
-            "log": failure.log or None,
-            "next_attempt": _utc(progress.next_attempt),
-        },
-    }
-
-
-def report_json(report: MissReport) -> dict[str, Any]:
-    return {
-        "op": report.op,
-        "accelerator": report.accelerator,
-        "environment": report.environment.to_json(),
-        "provider": report.environment.provider,
-        "version": report.version,
-        "hardware": report.hardware,
-        "cpu_level": report.cpu,
-        "archs": report.gpus,
-    }
-
-
-def _utc(seconds: float) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))

@@ -61,6 +61,18 @@ toolchain = click.option(
     default="auto",
     help="system never downloads, and honours CUDA_HOME and CXX. managed installs from conda-forge.",
 )
+executor = together(
+    click.option("-j", "--jobs", type=click.IntRange(1), help="Compilers at once. Default: by cores and memory."),
+    click.option(
+        "--executor",
+        type=click.Choice(["local", "slurm"], case_sensitive=False),
+        default="local",
+        help="slurm compiles in a job array, with an array task for each op.",
+    ),
+    click.option(
+        "--sbatch", metavar="NAME=VALUE", multiple=True, help="An option for that array, such as partition=cpu."
+    ),
+)
 logs = together(
     click.option(
         "--log", type=click.File("rb"), multiple=True, help="A failed job's output. Use - for standard input."
@@ -166,6 +178,15 @@ def hardware_of(
     if arch and accelerator == "cpu":
         raise UsageError("--arch names GPUs, and --accelerator cpu uses none.", fix="Leave out one of the two.")
     return parse_archs(" ".join(arch)) if arch else (), parse_levels(" ".join(cpu)) if cpu else ()
+
+
+def sbatch_options_of(executor: str, sbatch: tuple[str, ...]) -> dict[str, str] | None:
+    """Return the job array's options, or None if the compiling is to happen here."""
+    from ..slurm.commands import parse_options
+
+    if sbatch and executor != "slurm":
+        raise UsageError("--sbatch is for builds on the cluster.", fix="Add --executor slurm.")
+    return parse_options(sbatch) if executor == "slurm" else None
 
 
 def ops_of(

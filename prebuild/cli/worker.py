@@ -1,4 +1,4 @@
-"""This module holds the command `dsprebuild worker`."""
+"""`dsprebuild worker`."""
 
 from __future__ import annotations
 
@@ -12,11 +12,10 @@ import click
 from ..errors import UsageError, needing_extra
 from ..messages import say
 from . import options
-from .json_output import print_json, reporting_failure
+from .json_output import print_json, reporting_failure, worker_json
 
 if TYPE_CHECKING:
     from ..worker.worker import Result
-from .misses import report_json
 
 
 @click.command()
@@ -28,14 +27,7 @@ from .misses import report_json
 @options.cache
 @click.option("--only-missed", is_flag=True, help="Do not add the training set when a job's first op was missed.")
 @options.toolchain
-@click.option("-j", "--jobs", type=click.IntRange(1), help="Compilers at once. Default: by cores and memory.")
-@click.option(
-    "--executor",
-    type=click.Choice(["local", "slurm"], case_sensitive=False),
-    default="local",
-    help="slurm compiles in job arrays, with an array task for each op.",
-)
-@click.option("--sbatch", metavar="NAME=VALUE", multiple=True, help="An option for them, such as partition=cpu.")
+@options.executor
 @options.as_json
 @reporting_failure
 def worker(
@@ -60,22 +52,18 @@ def worker(
       dsprebuild worker --python /opt/train/bin/python --cache /shared/ops
       dsprebuild worker --once --fleet dsprebuild.toml --executor slurm --sbatch partition=cpu
     """
-    from ..slurm.commands import parse_options
-
-    if sbatch and executor != "slurm":
-        raise UsageError("--sbatch is for builds on the cluster.", fix="Add --executor slurm.")
+    array = options.sbatch_options_of(executor, sbatch)
     if as_json and not once:
         raise UsageError("--json reports on a finished run.", fix="Add --once, or use `dsprebuild misses --json`.")
     with needing_extra("build", "`dsprebuild worker`"):
         from ..worker.environments import Environments
-        from ..worker.worker import Tools, Worker
+        from ..worker.worker import BuildOptions, Worker
 
     if executor == "slurm":
         with needing_extra("build,slurm", "--executor slurm"):
             import_module("submitit")  # Without it, every miss would be marked as failed.
-    tools = Tools(toolchain, jobs, parse_options(sbatch) if executor == "slurm" else None)
     environments = Environments.given(pythons, fleets, cache)
-    running = Worker(environments, tools, only_missed=only_missed)
+    running = Worker(environments, BuildOptions(toolchain, jobs, array), only_missed=only_missed)
     say(f"Building what nodes miss in {running.cache}, for {', '.join(environments.names)}.")
     if not once:
         with suppress(KeyboardInterrupt):
@@ -84,15 +72,7 @@ def worker(
         return
     results = [_tell(result) for result in running.drain()]
     if as_json:
-        print_json(
-            built=[report_json(each.task.report) for each in results if not each.error],
-            failed=[
-                {**report_json(task.report), "error": error, "log": log or None}
-                for task, error, log in results
-                if error
-            ],
-            passed_over=[{**report_json(report), "reason": why} for report, why in running.queue.passed_over.values()],
-        )
+        print_json(**worker_json(results, running.queue.passed_over.values()))
     elif not results:
         say("There is nothing to build.")
     raise SystemExit(any(each.error and each.task.is_missed for each in results))

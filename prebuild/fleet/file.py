@@ -100,9 +100,8 @@ class _Table:
 def _node_type(name: str, table: _Table) -> NodeType:
     levels = table.get("cpu", lambda value: parse_levels(" ".join(_words(value))))
     if not levels or len(levels) > 1:
-        raise UsageError(
-            f'{table.where} needs one CPU level, as in cpu = "x86-64-v3".', fix="Give each a table of its own."
-        )
+        fix = "Give each level a table of its own." if levels else "Add that line."
+        raise UsageError(f'{table.where} needs one CPU level, as in cpu = "x86-64-v3".', fix=fix)
     if table.get("machine", _machine) not in (None, machine := machine_of(levels[0]).name):
         raise UsageError(f"{table.where}: its 'cpu' is a level of {machine}.", fix="Correct 'cpu' or 'machine'.")
     driver, glibc = table.get("driver", _version), table.get("glibc", _version)

@@ -32,6 +32,8 @@ from .requirements import Requirements
 
 
 class Cell(NamedTuple):
+    """A cell is one environment on one type of node."""
+
     environment: str
     node: NodeType
     installation: Installation
@@ -83,12 +85,12 @@ def lay_out(fleet: Fleet, cache: str | None, *, may_install: bool) -> tuple[list
     served = {*(cell.node.name for cell in cells), *(gap.node for gap in gaps)}
     for node in dict.fromkeys(node for each in environments for node in each.nodes if node.name not in served):
         say(f"Warning: {node.name} is {node.machine}, and no environment of this fleet is for that machine.")
-    for doubt in dict.fromkeys(doubt for cell in cells for doubt in _doubts(cell)):
-        say(f"Warning: {doubt}")
+    for warning in dict.fromkeys(warning for cell in cells for warning in _warnings(cell)):
+        say(f"Warning: {warning}")
     # An environment with no op on any node would pass every check.
-    busy = {cell.environment for cell in cells if cell.request.ops.names}
-    gaps += [_idle(cell) for cell in cells if cell.environment not in busy]
-    return [cell for cell in cells if cell.environment in busy], gaps
+    with_ops = {cell.environment for cell in cells if cell.request.ops.names}
+    gaps += [_gap_for_no_ops(cell) for cell in cells if cell.environment not in with_ops]
+    return [cell for cell in cells if cell.environment in with_ops], gaps
 
 
 def jobs_of(cells: Sequence[Cell], toolchain: str, compilers: int | None) -> Iterator[Job]:
@@ -125,7 +127,7 @@ def _look_up_for(cell: Cell, gpus: tuple[Arch, ...]) -> list[Lookup]:
     return look_up(resolver, accelerator, ops)
 
 
-def _doubts(cell: Cell) -> Iterator[str]:
+def _warnings(cell: Cell) -> Iterator[str]:
     """Yield the reasons why jobs could fail even when the cache has every op that the cell lists."""
     provider, accelerator, choice = cell.installation.provider, cell.request.accelerator, cell.request.ops
     if cell.node.gpus and accelerator == "cpu":
@@ -135,7 +137,7 @@ def _doubts(cell: Cell) -> Iterator[str]:
             yield f"{provider.title} loads {op} in every {accelerator} job of {cell.environment}. Add it to 'ops'."
 
 
-def _idle(cell: Cell) -> Gap:
+def _gap_for_no_ops(cell: Cell) -> Gap:
     cause = f"Its {cell.installation.provider.title} has none of the listed ops for these nodes."
     return Gap(cell.environment, cell.node.name, f"{cause} Check its torch, or give it 'ops' of its own.")
 

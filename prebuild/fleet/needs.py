@@ -14,7 +14,8 @@ from .matrix import coverage_of, lay_out
 def ids_needed(file: Path, cache: str) -> set[str]:
     """Return what each type of node would load from this cache, also for a job that gets only some of its GPUs."""
     cells, gaps = lay_out(read_fleet(file), cache, may_install=False)
-    for gap in gaps:
+    if gaps:
+        gap = gaps[0]
         raise DsprebuildError(
             f"Nothing was removed, since it can't be told what {gap.environment} needs on {gap.node}. {gap.reason}",
             fix=f"Correct that, or take it out of {file}.",

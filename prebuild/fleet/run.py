@@ -25,11 +25,11 @@ def run_jobs(
     if sbatch is None or dry_run:
         return [_attempt(job, dry_run=dry_run) for job in jobs]
     with needing_extra("build,slurm", "--executor slurm"):
-        from .spread import spread
+        from .cluster import run_on_cluster
 
     results = [_attempt(job, dry_run=True) for job in jobs]
     plans = {number: result.plan for number, result in enumerate(results) if not isinstance(result, DsprebuildError)}
-    outcomes = dict(zip_strict(plans, spread([(jobs[number], plans[number]) for number in plans], sbatch)))
+    outcomes = dict(zip_strict(plans, run_on_cluster([(jobs[number], plans[number]) for number in plans], sbatch)))
     return [outcomes.get(number, result) for number, result in enumerate(results)]
 
 

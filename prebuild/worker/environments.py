@@ -22,6 +22,8 @@ _FRESH_SECONDS = 60
 
 
 class Served(NamedTuple):
+    """This is one of the environments that the worker builds for."""
+
     installation: Installation  # as one provider sees it
     settings: Settings
 
@@ -67,6 +69,7 @@ class Environments:
         return list(self._settings)
 
     def by_stack(self, *, is_stale: bool = False) -> dict[str, Served]:
+        """Return them by the name that a report gives its stack. `is_stale` has them read again at once."""
         if is_stale or time.monotonic() - self._read > _FRESH_SECONDS:
             self._served, self._read = {}, time.monotonic()
             for python, settings in self._settings.items():

@@ -30,7 +30,7 @@ class Task(NamedTuple):
 
     @property
     def is_missed(self) -> bool:
-        """If not, it is an op that a job would miss next."""
+        """Tell whether a node reported it. If none did, it is an op that a job would miss next."""
         return self.report.times > 0
 
     def __str__(self) -> str:
@@ -48,7 +48,7 @@ class Queue:
         self._only_missed = only_missed
         self._swept = -_NEVER
         self._seen: set[MissReport] = set()
-        self._resting: dict[MissReport, float] = {}  # until when a report needs no look, unless it is renewed
+        self._skipped_until: dict[MissReport, float] = {}  # A renewed report is a new key here.
         self.passed_over: dict[str, tuple[MissReport, str]] = {}  # with the reasons, by the reports' keys
 
     def tasks(self, *, is_stale: bool = False) -> list[Task]:
@@ -63,23 +63,28 @@ class Queue:
             if report.is_first and report.stack in stacks and not self._only_missed:
                 for each in _missed_next(report, stacks[report.stack]):
                     wanted.setdefault(each.key, each)
-        self._resting = {report: self._resting[report] for report in wanted.values() if report in self._resting}
+        self._skipped_until = {
+            report: self._skipped_until[report] for report in wanted.values() if report in self._skipped_until
+        }
         self.passed_over = {key: each for key, each in self.passed_over.items() if key in wanted}
         tasks = [task for report in wanted.values() if (task := self._task(report, stacks.get(report.stack)))]
         self._announce(tasks)
         return tasks
 
     def is_due(self, report: MissReport) -> bool:
-        """What was built after its last report stays done, so what `gc` or `revoke` removed needs a new miss."""
-        if time.time() < self._resting.get(report, 0):
+        """Tell whether to build it now.
+
+        If it was built after its last report, and `gc` or `revoke` has removed that build, it needs a new report.
+        """
+        if time.time() < self._skipped_until.get(report, 0):
             return False
         progress = progress_of(self._cache, report, self._trusted_keys)
         latest = progress.latest
         if progress.artifacts or (latest and latest.state == DONE and latest.time > report.last):
-            self._resting[report] = _NEVER
+            self._skipped_until[report] = _NEVER
             return False
         if latest and (pause := progress.next_attempt - time.time()) > 0:
-            self._resting[report] = progress.next_attempt
+            self._skipped_until[report] = progress.next_attempt
             self._pass_over(report, f"Its last build failed, and the next is due in {pause:.0f} s.")
             return False
         return True
@@ -91,7 +96,7 @@ class Queue:
             task = _checked(report, served)
             self._require_room(report)
         except (UsageError, CorruptError, NewerFormatError) as error:
-            self._resting[report] = time.time() + _SWEEP_SECONDS
+            self._skipped_until[report] = time.time() + _SWEEP_SECONDS
             self._pass_over(report, error.cause)
             return None
         self.passed_over.pop(report.key, None)
@@ -129,7 +134,7 @@ def _checked(report: MissReport, served: Served | None) -> Task:
 
 
 def _missed_next(report: MissReport, served: Served) -> Iterator[MissReport]:
-    """A job stops at its first miss, and each further one would cost it another wait in the cluster's queue."""
+    """Yield the rest of the default set. Each further miss would cost the job another wait in the cluster's queue."""
     try:
         ops = served.installation.provider.default_ops(_checked(report, served).request.accelerator)
     except UsageError:

@@ -30,10 +30,10 @@ from .environments import Environments
 from .queue import Queue, Task
 
 _ARRAY_TASKS = 16  # in one job on the cluster
-_SURELY_DEAD_SECONDS = 600  # by the wall clock, which may differ between hosts
+_SURELY_DEAD_SECONDS = 600  # beyond a claim's own limit, by the wall clock, which may differ between hosts
 
 
-class Tools(NamedTuple):
+class BuildOptions(NamedTuple):
     """This says how to compile, as `build`'s flags do."""
 
     toolchain: str = "auto"
@@ -53,11 +53,11 @@ class Worker:
     Two misses of one op may need the same binary, so only the holder of the op's claim builds any of them.
     """
 
-    def __init__(self, environments: Environments, tools: Tools, *, only_missed: bool = False) -> None:
+    def __init__(self, environments: Environments, options: BuildOptions, *, only_missed: bool = False) -> None:
         settings = environments.settings
         self.cache = Cache.open(settings)
         self.queue = Queue(self.cache, environments, _keys_that_count(settings), only_missed=only_missed)
-        self._tools = tools
+        self._options = options
         self._claimant = Claimant(f"the worker {os.getpid()} on {node_name()}", "", time.time())
         self._patience, self._pause = TIMEOUTS_OF_SILENCE * settings.timeout, settings.timeout / 2
         self._watched: dict[str, tuple[Claim, float]] = {}  # others' claims by token, and when each last changed
@@ -101,10 +101,10 @@ class Worker:
         return list(ended.values())
 
     def _may_join(self, batch: Sequence[Task], task: Task) -> bool:
-        """Here a missed op is built alone, so that its jobs get it soonest. The cluster builds many side by side."""
+        """On this machine a missed op is built alone, so that its jobs get it soonest. An array takes many ops."""
         if any((each.report.stack, each.report.op) == (task.report.stack, task.report.op) for each in batch):
             return False
-        if self._tools.sbatch is not None:
+        if self._options.sbatch is not None:
             return len(batch) < _ARRAY_TASKS
         return not batch or (not batch[0].is_missed and _group_of(batch[0]) == _group_of(task))
 
@@ -127,6 +127,7 @@ class Worker:
             yield is_ours
 
     def _take(self, held: ExitStack, claims: Claims, earlier: int, result_of: Callable[[], Result | None]) -> bool:
+        """Try to take the next claim. It is renewed until `held` closes, and then records the result."""
         if not (claim := claims.take(earlier + 1, self._claimant, self._patience)):
             return False
 
@@ -141,6 +142,7 @@ class Worker:
         return True
 
     def _is_over(self, claim: Claim) -> bool:
+        """Tell whether another worker's claim has ended, or has gone unrenewed for too long."""
         if claim.state != BUILDING or time.time() - claim.time > claim.patience + _SURELY_DEAD_SECONDS:
             return True
         if self._watched.get(claim.token, (None,))[0] != claim:
@@ -157,17 +159,17 @@ class Worker:
             groups.setdefault(_group_of(task), []).append(task)
         try:
             with only_our_errors("Run the build by hand to see more."):
-                outcomes = run_jobs(list(map(self._job, groups.values())), self._tools.sbatch, dry_run=False)
+                outcomes = run_jobs(list(map(self._job, groups.values())), self._options.sbatch, dry_run=False)
         except DsprebuildError as error:
             outcomes = [error] * len(groups)
         for tasks, outcome in zip(groups.values(), outcomes):
             yield from (_result_of(task, outcome) for task in tasks)
 
     def _job(self, tasks: Sequence[Task]) -> Job:
-        (_, served, request), tools = tasks[0], self._tools
-        toolchain = request.toolchain if tools.toolchain == "auto" else tools.toolchain
+        (_, served, request), options = tasks[0], self._options
+        toolchain = request.toolchain if options.toolchain == "auto" else options.toolchain
         request = request._replace(ops=OpChoice.of(*(task.report.op for task in tasks)), toolchain=toolchain)
-        return Job("worker", served.installation, request, served.settings, tools.compilers)
+        return Job("worker", served.installation, request, served.settings, options.compilers)
 
 
 def _group_of(task: Task) -> tuple[str, BuildRequest]:

@@ -134,6 +134,12 @@ def test_a_hole_by_glibc_asks_for_the_managed_toolchain(fleet, cuda_env, tmp_pat
     assert f"build --fleet {file} --toolchain managed" in capsys.readouterr().err
 
 
+def test_the_command_that_fills_a_hole_names_the_cache_that_was_checked(fleet, cuda_env, tmp_path, capsys):
+    file = fleet(f'ops = "fused_adam"\n{TRAIN}{NODE}arch = "8.0"\n').file
+    assert not fleet_status(file, {"cache": f"{tmp_path}/other"}, as_json=False)
+    assert f"build --fleet {file} --cache {tmp_path}/other\n" in capsys.readouterr().err
+
+
 def test_coverage_goes_by_each_types_gpus_driver_and_glibc(fleet, cuda_env, tmp_path):
     cache = artifacts.open_cache(tmp_path / "cache")
     artifacts.publish(cache, tmp_path, "fused_adam", arch="7.0;8.0+PTX", symbols={"GLIBC": (2, 27)})

@@ -24,7 +24,7 @@ from dsprebuild.resolver import reporting
 from dsprebuild.resolver.resolver import Resolver
 from dsprebuild.worker import environments, queue, worker
 from dsprebuild.worker.environments import Environments
-from dsprebuild.worker.worker import Tools, Worker
+from dsprebuild.worker.worker import BuildOptions, Worker
 from support.artifacts import ENVIRONMENT, make_installation, open_cache, publish, settings
 from support.misses import make_report
 from support.processes import dsprebuild
@@ -46,9 +46,9 @@ class Site:
         open_inbox(self.cache.storage).add(report := make_report(*op, **fields))
         return report
 
-    def worker(self, tools=Tools(), only_missed=False, timeout=60):  # noqa: B008
+    def worker(self, options=BuildOptions(), only_missed=False, timeout=60):  # noqa: B008
         given = Environments({"python": settings(cache=self.cache, timeout=timeout)})
-        made = Worker(given, tools, only_missed=only_missed)
+        made = Worker(given, options, only_missed=only_missed)
         made._pause = 0.02
         return made
 
@@ -249,7 +249,7 @@ def test_the_cluster_gets_different_ops_in_one_array(site, monkeypatch):
         worker, "run_jobs", lambda jobs, *more, **flags: arrays.append(jobs) or site.run_jobs(jobs, *more, **flags)
     )
     site.report(times=3), site.report("cpu_adam", times=2), site.report(gpus=("9.0",))
-    site.drain(tools=Tools(sbatch={}))
+    site.drain(options=BuildOptions(sbatch={}))
     assert [ops_of(job.request for job in jobs) for jobs in arrays] == [["fused_adam,cpu_adam"], ["fused_adam"]]
 
 

@@ -55,7 +55,7 @@ def check_cache(settings: Settings) -> Iterator[Finding]:
         fix = "Run `dsprebuild build`, or `dsprebuild init --cache LOCATION` if your ops are elsewhere."
         yield Finding("cache", Level.WARNING, f"{cache} is empty or does not exist", fix)
         return
-    yield Finding("cache", Level.OK, f"{cache} answers, with {count(len(cache.environments()), 'environment')}")
+    yield _answers("cache", cache)
     try:
         cache.storage.read("simple/a-package-that-is-not-ours/")
     except ForbiddenError:
@@ -66,9 +66,11 @@ def check_cache(settings: Settings) -> Iterator[Finding]:
 def _check_upstream(settings: Settings, location: str) -> Finding:
     try:
         if (cache := open_upstream(settings, location)).exists():
-            return Finding(
-                "upstream", Level.OK, f"{cache} answers, with {count(len(cache.environments()), 'environment')}"
-            )
+            return _answers("upstream", cache)
     except DsprebuildError as error:
         return problem("upstream", error)
     return Finding("upstream", Level.WARNING, f"{cache} is empty or does not exist", "Check its address.")
+
+
+def _answers(topic: str, cache: Cache) -> Finding:
+    return Finding(topic, Level.OK, f"{cache} answers, with {count(len(cache.environments()), 'environment')}")

@@ -101,7 +101,7 @@ def check_toolchain(installation: Installation, settings: Settings, accelerator:
     except DsprebuildError as error:
         if must_build:
             raise
-        yield Finding("building", Level.OK, "not from this install, which a node does not need to", str(error))
+        yield Finding("building", Level.OK, "this install cannot build, and a node does not have to", str(error))
         return
     if must_build and settings.signing_key:
         read_signing_key(settings.signing_key)

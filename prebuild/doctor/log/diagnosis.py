@@ -55,15 +55,15 @@ def diagnose(*streams: BinaryIO, python: str | None = None, accelerator: str | N
     `python` and `accelerator` are what the user says of the job, which counts for more than the log.
     """
     hits = scan((stream.name if len(streams) > 1 else "", windows(stream)) for stream in streams)
-    standing = _standing(hits)
+    counting = _hits_that_count(hits)
     causes = (
-        _having(standing, Role.OWN, Role.CAUSE)
-        or _having(standing, Role.SUSPECT)
-        or _having(standing, Role.SYMPTOM)[:1]
+        _having(counting, Role.OWN, Role.CAUSE)
+        or _having(counting, Role.SUSPECT)
+        or _having(counting, Role.SYMPTOM)[:1]
     )
     if not causes:
         return Diagnosis()
-    symptoms = [hit for hit in _having(standing, Role.SYMPTOM, Role.ECHO) if hit not in causes]
+    symptoms = [hit for hit in _having(counting, Role.SYMPTOM, Role.ECHO) if hit not in causes]
     stack, foreign = stack_in(hits), is_foreign(hits, causes + symptoms)
     stack = stack._replace(accelerator=accelerator or stack.accelerator)
     try:
@@ -85,7 +85,7 @@ def diagnose(*streams: BinaryIO, python: str | None = None, accelerator: str | N
 
 
 def _install_line(hits: Mapping[str, Hit], python: str | None) -> str:
-    """A bare installer takes the active environment, which need not be the one that was named."""
+    """Return the command that installs DeepSpeed. It names `python`, which need not be the active environment's."""
     if python and os.path.isdir(python):
         python = os.path.join(python, "bin/python")
     if "installer-is-uv" in hits:
@@ -93,7 +93,7 @@ def _install_line(hits: Mapping[str, Hit], python: str | None) -> str:
     return install_command(f"{shlex.quote(python)} -m pip" if python else "pip", release_in(hits))
 
 
-def _standing(hits: Mapping[str, Hit]) -> list[Hit]:
+def _hits_that_count(hits: Mapping[str, Hit]) -> list[Hit]:
     """Return the hits whose conditions hold and that no other hides, in the table's order."""
     seen = {*hits, *(f"{name}:{op}" for name, hit in hits.items() for op in hit.values("op"))}
     seen |= {UNFINISHED_LOAD} if unfinished_loads(hits) else set()

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ...backports import zip_strict
+from ...machines import MACHINES
+from ...model.cpu import LEVELS_BY_NAME
+from ...model.target import ACCELERATORS
 from .window import Window, squeeze
 
-# Squeezed text has no word boundaries, so an op is known by its name. That also keeps the failures of
-# other projects' extensions, which read the same, from being taken for DeepSpeed's.
+# Rules match text with no white space (see `window.py`), so an op is known by its name. That also keeps the
+# failures of other projects' extensions, which read the same, from being taken for DeepSpeed's.
 OPS = frozenset(
     """
     async_io cpu_adagrad cpu_adam cpu_lion custom_collective cutlass_ops dc deepspeed_ccl_comm
@@ -20,9 +23,16 @@ OPS = frozenset(
     """.split()  # noqa: SIM905
 )
 
-_OP = f"(?P<op>{'|'.join(sorted(OPS, key=lambda op: (-len(op), op)))})"
+
+def _any_of(names: Iterable[str]) -> str:
+    """The longest name comes first, so that one which starts with another is matched whole."""
+    return "|".join(map(re.escape, sorted(names, key=lambda name: (-len(name), name))))
+
+
+_OP = f"(?P<op>{_any_of(OPS)})"
 _ARCH = r"[1-9]\d?\.\d(?:a(?![a-z]))?(?:\+PTX)?"
-_LEVEL = r"(?:x86-64(?:-v[2-4])?|neon|sve(?:128|256|512)?)"
+_LEVEL = f"(?:{_any_of(LEVELS_BY_NAME)})"
+_UNSUPPORTED_MACHINES = ("ppc64le", "powerpc64le", "s390x")
 
 # Each field is a regular expression for squeezed text. Named groups reach the rule's sentences.
 # Some reach the command too, so they must never match more than a name or a number.
@@ -53,9 +63,9 @@ FIELDS = {
     "arch": rf"(?P<arch>{_ARCH})",
     "archs": rf"(?P<arch>{_ARCH}(?:[;,]{_ARCH}){{0,20}})",
     "levels": rf"(?P<cpu>{_LEVEL}(?:,{_LEVEL}){{0,3}})",
-    "accelerator": r"(?P<accelerator>cuda|cpu)",
+    "accelerator": f"(?P<accelerator>{_any_of(ACCELERATORS)})",
     "any_accelerator": r"(?P<accelerator>cuda|cpu|[hnx]pu|mlu|mps|musa|sdaa|supa)",
-    "machine": r"(?P<machine>x86_64|aarch64|ppc64le|powerpc64le|s390x)",
+    "machine": f"(?P<machine>{_any_of({*MACHINES, *_UNSUPPORTED_MACHINES})})",
     "python": r"(?P<python>3\.\d\d?)t?",
     "python_tag": r"(?P<python>3\d\d?)t?",
     "torch": r"(?P<torch>[1-9]\.\d\d?\.\d)",
@@ -104,4 +114,5 @@ class Pattern:
 
 
 def is_mention(match: re.Match[bytes]) -> bool:
+    """Tell whether the log only quotes the message, or shows that the job went on after it."""
     return bool(_MENTION.search(match.string, max(match.start() - 350, 0), match.start()))

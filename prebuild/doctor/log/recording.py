@@ -12,7 +12,10 @@ TRITON_HELPER = "triton_helper"
 
 
 def needs_recording(hits: Mapping[str, Hit], root: Hit, *, is_foreign: bool) -> bool:
-    """`fix` builds Triton's helper for an environment with DeepSpeed. Recording builds it for any, with launchers."""
+    """Tell whether the cure is `build --record`.
+
+    `fix` builds Triton's helper, but not its launchers, and only in an environment with DeepSpeed.
+    """
     if root.rule.name == "triton-toolchain":
         return "triton-launcher-code" in hits or "deepspeed-frame" not in hits
     is_extension = is_foreign and "jit-extension" in hits and "foreign-kernel" not in hits

@@ -1,11 +1,13 @@
 """The table of what each log line means. docs/reference/errors.md says how to add a rule."""
 
-from .aftermath import SUSPECTS, SYMPTOMS
-from .compiling import HEADERS_AND_LIBRARIES, SURROUNDINGS, TOOLCHAIN
+from .compiling import HEADERS_AND_LIBRARIES, TOOLCHAIN
 from .loading import LOADING, RUNNING
 from .own import OWN_ERRORS
 from .signs import SIGNS
 from .stack import STACK
+from .surroundings import SURROUNDINGS
+from .suspects import SUSPECTS
+from .symptoms import SYMPTOMS
 
 # Findings are reported in this order, which is that of cause and effect. The log's own order proves
 # nothing: ranks interleave, and standard output is flushed after standard error.

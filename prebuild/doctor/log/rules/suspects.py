@@ -1,9 +1,8 @@
-"""Rules for a log in which no message names the cause, and for the errors that follow from a cause."""
+"""The likely causes, for a log in which no message names the cause."""
 
-from ..rule import FAILED_BUILD, echo, suspect, symptom
+from ..rule import FAILED_BUILD, suspect
 
 _DELETE_LOCKS = "When no job is compiling, delete the files named lock under ~/.cache/torch_extensions."
-_SEE_THE_REST = "Pass the whole log, with standard output and standard error of all ranks: only one compiles."
 
 SUSPECTS = (
     suspect(
@@ -70,44 +69,5 @@ SUSPECTS = (
         fix="Set TRITON_CACHE_DIR to a node-local folder that exists.",
         unless=("out-of-memory",),
         prebuilding_helps=False,
-    ),
-)
-
-# The fix of a symptom is shown only when the log holds no cause.
-SYMPTOMS = (
-    symptom(
-        "op-incompatible",
-        ("Unable to JIT load the {op} op due to it not being compatible",),
-        summary="DeepSpeed refused to compile {op} on this node.",
-        fix="Run `ds_report` on the node: its warnings say what the op lacks.",
-    ),
-    symptom(
-        "build-failed",
-        ("Error building extension '{op}'",),
-        summary="The build of {op} failed.",
-        fix=_SEE_THE_REST,
-    ),
-    echo(
-        "ninja-stopped",
-        ("ninja: build stopped", "Command '['ninja', '-v'"),
-        summary="ninja stopped after a failed step.",
-    ),
-    symptom(
-        "missing-op-file",
-        ("{op_file}: cannot open shared object file",),
-        summary="A rank looked for {op}.so, which the rank that compiles never produced.",
-        fix=_SEE_THE_REST,
-    ),
-    symptom(
-        "no-optimizer",
-        ("'DeepSpeedCPUAdam' object has no attribute 'ds_opt_adam'",),
-        summary="The optimizer's destructor ran although cpu_adam had never loaded.",
-        fix=_SEE_THE_REST,
-        op="cpu_adam",
-    ),
-    echo(
-        "launcher-exit",
-        ("exits with return code =", "errors.ChildFailedError"),
-        summary="The launcher stopped the job because a rank had failed.",
     ),
 )

@@ -26,8 +26,8 @@ _CPUS = 4
 _CACHE_VARIABLE = "DSPREBUILD_CACHE_OF_JOB_{}"
 
 
-class Share(NamedTuple):
-    """One array task builds a share. It is saved to a file, so it holds no settings, which may hold secrets."""
+class ArrayTask(NamedTuple):
+    """This is what one array task builds. It is saved to a file, so it holds no settings, which may hold secrets."""
 
     job: int
     name: str
@@ -36,31 +36,31 @@ class Share(NamedTuple):
     builds: list[Build]
 
 
-def spread(planned: Sequence[tuple[Job, Plan]], sbatch: Mapping[str, str]) -> list[Outcome]:
+def run_on_cluster(planned: Sequence[tuple[Job, Plan]], sbatch: Mapping[str, str]) -> list[Outcome]:
     """Return the outcome of each job, as if it had run here."""
     outcomes = [Outcome(plan, [], []) for _, plan in planned]
-    shares = [share for number, (job, plan) in enumerate(planned) for share in _shares(number, job, plan)]
-    if not shares:
+    tasks = [task for number, (job, plan) in enumerate(planned) for task in _tasks_of(number, job, plan)]
+    if not tasks:
         return outcomes
     for job, _ in planned:
         Publisher(Cache.open(job.settings)).prepare()  # A cache that refuses us should do so before we queue.
     caches = {_CACHE_VARIABLE.format(number): job.settings.cache for number, (job, _) in enumerate(planned)}
     folder = load_settings(Path(sys.prefix)).build_dir / "slurm"
     options = {"cpus-per-task": str(planned[0][0].compilers or _CPUS), **sbatch}
-    for done, ended in enumerate(run_array(_build_share, shares, folder, options, caches), 1):
-        share = shares[ended.item]
-        lost = [Failure(build.op, build.hardware, ended.error) for build in share.builds]
+    for done, ended in enumerate(run_array(_run_task, tasks, folder, options, caches), 1):
+        task = tasks[ended.item]
+        lost = [Failure(build.op, build.hardware, ended.error) for build in task.builds]
         result = ended.value or Outcome(Plan([], [], []), [], lost)
-        whole = outcomes[share.job]
+        whole = outcomes[task.job]
         whole.published.extend(result.published)
         whole.failures.extend(each._replace(reason=f"{each.reason} (log: {ended.log})") for each in result.failures)
         whole.plan.refusals.extend(refusal for refusal in result.plan.refusals if refusal not in whole.plan.refusals)
-        say(f"[{done}/{len(shares)}] {share.name}: {'done' if result.succeeded else 'failed'}")
+        say(f"[{done}/{len(tasks)}] {task.name}: {'done' if result.succeeded else 'failed'}")
     return outcomes
 
 
-def _shares(number: int, job: Job, plan: Plan) -> Iterator[Share]:
-    """Split a plan into shares. An op stays with its prerequisites, because it is checked together with them."""
+def _tasks_of(number: int, job: Job, plan: Plan) -> Iterator[ArrayTask]:
+    """Split a plan into array tasks. An op stays with its prerequisites, because it is checked together with them."""
     groups: list[set[str]] = []
     for build in plan.builds:
         ops = {build.op, *build.recipe.loads_first}
@@ -69,14 +69,14 @@ def _shares(number: int, job: Job, plan: Plan) -> Iterator[Share]:
         builds = [build for build in plan.builds if build.op in group]
         names = tuple(sorted({build.op for build in builds}))
         request = job.request._replace(ops=OpChoice(names, job.request.ops.named & group))
-        yield Share(number, f"{job.name}-{names[0]}", job.installation, request, builds)
+        yield ArrayTask(number, f"{job.name}-{names[0]}", job.installation, request, builds)
 
 
-def _build_share(share: Share) -> Outcome:
-    """Build a share. This runs on the compute node."""
-    prefix, cache = share.installation.prefix, os.environ[_CACHE_VARIABLE.format(share.job)]
+def _run_task(task: ArrayTask) -> Outcome:
+    """This runs on the compute node."""
+    prefix, cache = task.installation.prefix, os.environ[_CACHE_VARIABLE.format(task.job)]
     settings = load_settings(prefix)
     if settings.cache != cache:  # A cache that the settings files name must keep the token from those files.
         settings = load_settings(prefix, cache=cache)
     jobs = min(default_jobs(), int(os.environ.get("SLURM_CPUS_PER_TASK", _CPUS)))
-    return Builder(share.installation, share.request, settings, jobs=jobs, name=share.name).run()
+    return Builder(task.installation, task.request, settings, jobs=jobs, name=task.name).run()
