@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import os
+import shlex
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ..errors import MissError, UsageError
 from ..messages import say
 from ..model.request import BuildRequest
+from ..model.wheel import Record, Wheel
 from ..providers import ANY, find_installation
 from ..settings import Settings, config_files, environment_file, merge_settings, read_config_file, variable_name
 from . import options
 from .json_output import print_json
 from .output import warn_of_missing_hook
+
+if TYPE_CHECKING:
+    from ..cache.reader import Cache
 
 
 @click.command()
@@ -43,11 +48,11 @@ def pin(hashes: bool, urls: bool, as_json: bool, **given: Any) -> None:
       dsprebuild pin --cache https://ops.example.org > ops.txt
       pip install --extra-index-url https://ops.example.org/simple -r ops.txt
     """
-    from ..cache.pins import index_url, install_caveat, url_pin, wheels_to_install
+    from ..cache.pins import index_url, install_caveat, url_pin
     from ..resolver.lookups import records_for, records_for_any_hardware
 
     scope = options.scope_of(**given)
-    resolvers = scope._replace(settings=scope.settings._replace(upstream=())).resolvers()  # pip gets one index.
+    resolvers = scope.resolvers()
     cache = resolvers[0].cache
     named = scope.ops and not scope.ops.is_everything and scope.ops.names
     ops = named or resolvers[0].known_ops(scope.accelerator)
@@ -59,16 +64,37 @@ def pin(hashes: bool, urls: bool, as_json: bool, **given: Any) -> None:
         build = BuildRequest(accelerator=scope.accelerator, python=scope.installation.python).command(str(cache))
         arch = ", with --arch for your GPUs" if scope.accelerator == "cuda" else ""
         raise MissError(f"The cache at {cache} has no ops for {scope.installation}.", fix=f"Run `{build}` first{arch}.")
+    sources = _sources(cache, records)
     pins = [
-        (url_pin(cache.storage.url, wheel) if urls else wheel.pin) + f" --hash=sha256:{wheel.content.sha256}" * hashes
-        for wheel in wheels_to_install(cache, records)
+        (url_pin(source.storage.url, wheel) if urls else wheel.pin) + f" --hash=sha256:{wheel.content.sha256}" * hashes
+        for wheel, source in sources.items()
     ]
+    used = [member for member in cache.members if member in sources.values()]
+    indexes = list(map(index_url, used))
     if as_json:
-        print_json(index_url=index_url(cache), requirements=pins)
-    else:
-        click.echo("\n".join(pins))
-        if caveat := install_caveat(cache):
-            say(caveat)
+        print_json(index_url=indexes[0], extra_index_urls=indexes[1:], requirements=pins)
+        return
+    click.echo("\n".join(pins))
+    if not urls and used != cache.members[:1]:
+        flags = shlex.join(word for index in indexes for word in ("--extra-index-url", index))
+        say(f"These include wheels of an upstream cache, so give the installer: {flags}")
+    for caveat in filter(None, map(install_caveat, used)):
+        say(caveat)
+
+
+def _sources(cache: Cache, records: list[Record]) -> dict[Wheel, Cache]:
+    """Return the wheels to install, each with the first of the chain's caches that lists it."""
+    from ..cache.pins import wheels_to_install
+
+    if cache.faults:  # A pin lasts, so none is made while a cache's builds and revocations are unknown.
+        raise cache.faults[0]
+    *earlier, last = cache.members
+    ops = {(record.artifact.environment.key, record.artifact.op) for record in records}
+    found: dict[Wheel, Cache] = {}
+    for member in reversed(earlier):
+        listed = [record.wheel for key, op in ops for record in member.index(key, op).records]
+        found.update(dict.fromkeys([*member.hook_wheels(), *listed], member))
+    return {wheel: found.get(wheel, last) for wheel in wheels_to_install(cache, records)}
 
 
 @click.command()
