@@ -1,4 +1,4 @@
-"""This module holds the `dsprebuild slurm` commands."""
+"""The `dsprebuild slurm` commands."""
 
 from __future__ import annotations
 
@@ -25,23 +25,6 @@ from .output import warn_of_missing_hook
 _LOG = Path("/var/log/dsprebuild-prolog.log")
 _SCRIPT = click.Path(exists=True, dir_okay=False, path_type=Path)
 _SECONDS = click.FloatRange(0, 3600, min_open=True)
-
-_PROLOG_ADVICE = """\
-Add the Prolog line below to slurm.conf, then run `scontrol reconfigure`. If slurm.conf already has
-  one Prolog script: run this again with --existing-prolog FILE, and then replace its line;
-  several Prolog lines: keep them, and add this one;
-  a pattern such as Prolog=/etc/slurm/prolog.d/*: keep it, add no line, and link the script there on every node:
-    ln -s {prolog} /etc/slurm/prolog.d/00-dsprebuild"""
-_TASK_PROLOG_ADVICE = """\
-Slurm runs a task prolog inside each Pyxis container, and ends every job whose container lacks the script.
-If the site has Pyxis, first put this into /etc/enroot/mounts.d/50-dsprebuild.fstab on every node:
-{mounts}
-Slurm 24.11 has also needed its own libraries in the container, so try one container job before all nodes get it.
-Then add the TaskProlog line below. If slurm.conf already names another task prolog, run this again with
---existing-task-prolog FILE, and then replace its line."""
-_UNASKED_TASK_PROLOG = """\
-{task} is up to date too. Slurm needs no line for it; if slurm.conf has one, or you want
-one, run this again with --task-prolog to see the mount that Pyxis containers then need."""
 
 _site_options = options.together(
     click.option(
@@ -107,6 +90,8 @@ def setup(
       dsprebuild slurm setup /etc/slurm/dsprebuild --env /opt/train --existing-prolog /etc/slurm/prolog.sh
       dsprebuild slurm setup ~/bin --user --require --ops fused_adam
     """
+    from ..slurm.setup import Setup, set_up_for_site, set_up_for_user
+
     if is_user and (len(prefixes) > 1 or existing_prolog):
         raise UsageError(
             "--user writes only a task prolog.", fix="Give it at most one --env, and no --existing-prolog."
@@ -117,33 +102,17 @@ def setup(
         )
     prefixes = tuple(Path(os.path.abspath(prefix)) for prefix in prefixes)
     _check_environments(prefixes, ops)
-    prolog, task = (Path(os.path.abspath(folder / name)) for name in (scripts.PROLOG, scripts.TASK_PROLOG))
-    own_prefix = prefixes[0] if is_user and prefixes else None
-    wants_task_prolog = wants_task_prolog or must_hit or ops is not None or existing_task_prolog is not None
-    existing_task_prolog = scripts.script_to_chain(task, existing_task_prolog, drop_existing)
-    texts = {task: scripts.task_prolog_script(own_prefix, ops, must_hit, existing_task_prolog, is_users=is_user)}
-    task_files = [task, *filter(None, [existing_task_prolog])]
+    wanted = Setup(folder, prefixes, ops, must_hit, existing_task_prolog, drop_existing)
     if is_user:
-        scripts.write_scripts(texts)
-        mounts = shlex.quote(",".join(f"{file}:{file}:ro" for file in task_files))
-        say(f"A task prolog runs inside a Pyxis container. With --container-image, add --container-mounts={mounts}")
-        click.echo(shlex.join(["srun", f"--task-prolog={task}"]))
+        click.echo(set_up_for_user(wanted))
         return
-    from ..slurm.prolog import site_settings
-
-    settings = site_settings(config.absolute())
-    existing_prolog = scripts.script_to_chain(prolog, existing_prolog, drop_existing)
-    texts[prolog] = scripts.prolog_script(prefixes, config.absolute(), log.absolute(), existing_prolog)
-    prolog_line, task_line = scripts.conf_line("Prolog", prolog), scripts.conf_line("TaskProlog", task)
-    scripts.write_scripts(texts)  # Both are written, since slurm.conf may still name the task prolog.
-    scripts.warn_of_risks([prolog, existing_prolog, *task_files], config.absolute(), log.absolute(), settings)
-    say(_PROLOG_ADVICE.format(prolog=prolog))
-    click.echo(prolog_line)
-    if wants_task_prolog:
-        say(_TASK_PROLOG_ADVICE.format(mounts="\n".join(f"    {scripts.enroot_mount(file)}" for file in task_files)))
-        click.echo(task_line)
-    else:
-        say(_UNASKED_TASK_PROLOG.format(task=task))
+    steps = set_up_for_site(
+        wanted, config.absolute(), log.absolute(), existing_prolog, wants_task_prolog=wants_task_prolog
+    )
+    for advice, line in steps:
+        say(advice)
+        if line:
+            click.echo(line)
 
 
 def _check_environments(prefixes: tuple[Path, ...], ops: str | None) -> None:

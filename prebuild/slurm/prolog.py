@@ -26,7 +26,7 @@ from ..store.choice import why_unusable
 from ..store.store import Store
 from .limit import Tell, run_limited
 from .ownership import first_open
-from .staging import asking_cache, impatient, stage
+from .staging import asking_cache, stage, with_short_timeout
 
 _LOG_BYTES = 2**20
 
@@ -62,7 +62,7 @@ def log_line(file: Path, message: str) -> None:
 def _stage_site(prefixes: Sequence[Path], config: Path) -> bool:
     os.umask(0o022)
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # The store is for every job on the node.
-    settings = impatient(site_settings(config))
+    settings = with_short_timeout(site_settings(config))
     if not prefixes:
         raise UsageError("No environment is listed.", fix="Name the site's with --env.")
     store = _site_store(settings.site_store)

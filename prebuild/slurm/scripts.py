@@ -8,14 +8,12 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import UsageError
 from ..files import draft_beside, make_public_folder, replacing
 from ..messages import say
-from ..settings import Settings
-from .ownership import open_to_others
 
 PROLOG = "dsprebuild-prolog"
 TASK_PROLOG = "dsprebuild-task-prolog"
@@ -124,20 +122,6 @@ def _chained_by(script: Path) -> Path | None:
         raise UsageError(f"{script} was edited.", fix="Name the site's scripts again, with --drop-existing.") from None
 
 
-def conf_line(name: str, script: Path) -> str:
-    if not re.fullmatch(r"[\w/.+@-]+", str(script)):
-        raise UsageError(
-            f"slurm.conf gives some characters of {str(script)!r} a meaning.", fix="Choose a plainer folder."
-        )
-    return f"{name}={script}"
-
-
-def enroot_mount(script: Path) -> str:
-    """Return the fstab line that shows the script at the same path in every enroot container."""
-    path = re.sub(r"[ \t\n\\]", lambda found: f"\\{ord(found[0]):03o}", str(script))
-    return f"{path} {path} none x-create=file,bind,ro,nosuid,nodev"
-
-
 def write_scripts(scripts: dict[Path, str]) -> None:
     """Write each script by rename, since a job may be starting. A file that is not ours is never replaced."""
     for file in scripts:
@@ -152,23 +136,6 @@ def write_scripts(scripts: dict[Path, str]) -> None:
 def _is_ours(script: Path) -> bool:
     with script.open("rb") as file:
         return file.read(len(_SIGNATURE)) == _SIGNATURE
-
-
-def warn_of_risks(scripts: Iterable[Path | None], config: Path, log: Path, settings: Settings) -> None:
-    """Name whatever the prolog would rely on that is missing, or that a user could change to become root."""
-    data = [config, *settings.trusted_keys, log, log.parent, settings.site_store]
-    for path in open_to_others([*filter(None, scripts), *code_that_root_runs(), *data]):
-        say(f"Warning: a user other than root can change {path}, and root will rely on it. Make it root's alone.")
-    if not log.parent.is_dir():
-        say(f"Warning: {log.parent} does not exist. Make it on every node, or the prolog logs nothing.")
-
-
-def code_that_root_runs() -> list[Path]:
-    """Return our Python, its libraries, and dsprebuild's own files."""
-    package = Path(__file__).parent.parent
-    folders = [Path(entry) for entry in sys.path[1:] if os.path.isdir(entry)]  # `-I` leaves out the first.
-    startup = [file for folder in folders for file in folder.glob("*.pth")]
-    return [Path(sys.executable), *folders, *startup, *package.rglob("*.py")]
 
 
 def _tool(name: str) -> str:

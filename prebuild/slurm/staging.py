@@ -18,7 +18,7 @@ _REQUEST_SECONDS = 2
 _PAUSE_SECONDS = 60
 
 
-def impatient(settings: Settings) -> Settings:
+def with_short_timeout(settings: Settings) -> Settings:
     """Shorten the timeout, because a job is waiting and its ranks can still ask the cache for themselves."""
     return settings._replace(timeout=min(settings.timeout, _REQUEST_SECONDS))
 

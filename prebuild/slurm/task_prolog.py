@@ -22,7 +22,7 @@ from ..settings import is_disabled_by_variable, load_settings, variable_name
 from ..store.choice import readable_stores, writable_store
 from ..store.store import Store
 from .limit import run_limited
-from .staging import asking_cache, impatient, last_staged, stage
+from .staging import asking_cache, last_staged, stage, with_short_timeout
 
 # This variable names the store that our exports point to. Tasks inherit those of the batch script's node.
 _MARK = "DSPREBUILD_EXPORTED_FOR"
@@ -53,6 +53,7 @@ def run_task_prolog(task: Task, emit: Callable[[str], None]) -> bool:
 
 
 def _prepare(task: Task) -> bool:
+    """Stage the job's ops, and return whether the job may go on."""
     try:
         installation = find_installation(task.python or which("python") or which("python3") or sys.executable, ANY)
     except UsageError:
@@ -65,7 +66,7 @@ def _prepare(task: Task) -> bool:
     task = task._replace(must_hit=task.must_hit and settings.on_miss == "error")
     if not installation.provider.is_primary:  # The site's list of ops is for jobs that have DeepSpeed.
         task = task._replace(ops=None, must_hit=False)
-    resolver = open_resolver(installation, settings if task.must_hit else impatient(settings))
+    resolver = open_resolver(installation, settings if task.must_hit else with_short_timeout(settings))
     accelerator = installation.provider.chosen_accelerator or resolver.node.likely_accelerator
     try:
         installation.require_support(accelerator)
@@ -127,9 +128,9 @@ def _holds(resolver: Resolver, request: OpRequest) -> bool:
 
 def _refresh(resolver: Resolver, store: Store, accelerator: str, named: tuple[str, ...]) -> None:
     """The job has its ops, so a cache that fails now must neither stop it nor hold it up for long."""
-    hurried = open_resolver(resolver.node.installation, impatient(resolver.settings))
+    quick = open_resolver(resolver.node.installation, with_short_timeout(resolver.settings))
     try:
-        _say_faults(_fetch(hurried, store, accelerator, named, must_hit=False))
+        _say_faults(_fetch(quick, store, accelerator, named, must_hit=False))
     except DsprebuildError as error:
         say(f"Keeping this node's ops. {error}")
 

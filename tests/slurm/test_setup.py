@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from dsprebuild.cli import dsprebuild, slurm
-from dsprebuild.slurm import scripts
+from dsprebuild.slurm import scripts, setup
 from dsprebuild.slurm.ownership import open_to_others
 from support.processes import run
 from support.slurm import USER, cluster
@@ -73,7 +73,7 @@ def test_it_warns_of_what_root_would_trust_and_others_can_change(site):
 
 
 def test_root_runs_dsprebuilds_files_and_a_link_to_a_users_file_is_no_safer(as_root, tmp_path):
-    assert {sys.executable, scripts.__file__} <= set(map(str, scripts.code_that_root_runs()))
+    assert {sys.executable, scripts.__file__} <= set(map(str, setup.code_that_root_runs()))
     (tmp_path / "theirs").touch()
     os.chown(tmp_path / "theirs", USER.pw_uid, USER.pw_gid)
     (tmp_path / "link").symlink_to("theirs")
@@ -94,7 +94,7 @@ def test_the_scripts_last_words_follow_no_link_and_wait_for_nobody(tmp_path, mon
 def set_up(tmp_path, monkeypatch):
     """`setup` in this process, with no environment to check. Returns what it said, or only its `stdout`."""
     monkeypatch.setattr(slurm, "_check_environments", lambda *arguments: None)
-    monkeypatch.setattr(scripts, "code_that_root_runs", list)
+    monkeypatch.setattr(setup, "code_that_root_runs", list)
     (tmp_path / "site.toml").write_text('cache = "cache"\nsite_store = "site"\ntrusted_keys = ["site.pub"]')
     (tmp_path / "logs").mkdir(0o755)
 

@@ -58,7 +58,7 @@ def test_a_job_that_must_hit_ignores_the_pause_and_gets_the_normal_timeout(serve
     assert "no answer within 0.01 s" in prepare()[1]
     server.heal()
     assert "Not asking again" in prepare()[1]
-    monkeypatch.setattr(task_prolog, "impatient", None)
+    monkeypatch.setattr(task_prolog, "with_short_timeout", None)
     assert prepare(must_hit=True)[0] and held(tmp_path) == ["cpu_adam"]
 
 
