@@ -62,6 +62,9 @@ class Site(NamedTuple):
 def make_app(site: Site, scratch: Path) -> Starlette:
     handlers = _Handlers(site._replace(cache=confined(site.cache)), scratch)
     routes = [
+        # These come first only for speed: nodes ask for little else, and routes are tried in order.
+        Route(f"/{layout.INDEXES}{{rest:path}}", handlers.download),
+        Route(f"/{layout.WHEELS}{{rest:path}}", handlers.download),
         Route("/simple/{name}/", handlers.project),
         Route("/simple/{name}", handlers.add_slash),
         Route("/simple/", handlers.projects),
@@ -171,7 +174,7 @@ class _Handlers:
         return self._counted(Kind.PAGE, body_response(request, page, Kind.PAGE, media_type))
 
     async def download(self, request: Request) -> Response:
-        path = request.path_params["path"]
+        path = request.scope["path"].removeprefix("/")
         if not (kind := kind_of(path)):
             return _not_found()
         self._site.access.require_reader(request)

@@ -2,6 +2,7 @@
 
 import re
 from enum import Enum
+from functools import lru_cache
 
 from dsprebuild.cache import layout
 from dsprebuild.model.wheel import HOOK_PROJECT
@@ -32,6 +33,7 @@ class Kind(Enum):
 _PATTERNS = [(kind, re.compile(kind.value)) for kind in Kind]
 
 
+@lru_cache(maxsize=256)
 def kind_of(path: str) -> Kind | None:
     if any(len(name) > _LONGEST_NAME for name in path.split("/")):
         return None

@@ -99,13 +99,13 @@ class _Cluster:
         connection = None
         for path in paths:
             for attempt in range(1, ATTEMPTS + 1):
-                connection = connection or self._connect(address)
                 try:
+                    connection = connection or self._connect(address)
                     is_kept = await self._get(connection, path, timeout)
                     break
                 except (OSError, AssertionError) as error:
                     self._faults[repr(error)[:100]] += 1
-                    connection = connection.close()
+                    connection = connection and connection.close()
                     await asyncio.sleep(random.uniform(0.1, 0.4) * 2**attempt)
             else:
                 self._failed.add(address)
