@@ -1,10 +1,10 @@
 """A rank up to the import of its ops. Without torch, 64 of them fit into memory. It starts on a line of input."""
 
-from dsprebuild.hook.loader import loader
+from dsprebuild.hook.activation import loader_for
 from dsprebuild.model.selection import OpRequest
 
 input()
-hook = loader()
+hook = loader_for("deepspeed")
 assert hook
 for op in ("cpu_adam", "cpu_lion"):
     hook.resolver.obtain(OpRequest(op, "cpu"))

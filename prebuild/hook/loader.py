@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
-from ..backports import cache
 from ..errors import (
     CorruptError,
     DsprebuildError,
@@ -22,23 +20,17 @@ from ..errors import (
     UsageError,
     only_our_errors,
 )
-from ..machines import HOST, MACHINES
-from ..messages import say, send_to
+from ..messages import say
 from ..model.document import Document
-from ..model.manifest import DEEPSPEED
 from ..model.selection import OpRequest
 from ..model.wheel import INSTALLED_FOLDER
 from ..node.installation import Installation
 from ..node.libraries import ProcessLibraries
-from ..providers import find_installation
 from ..providers.loading import RECORDER, WAY_OUT, T, import_binary
 from ..resolver.resolver import open_resolver
-from ..resolver.setup import is_set_up
-from ..settings import Settings, is_disabled_by_variable, load_settings, variable_name
+from ..settings import Settings
 from ..store.store import LocalArtifact
-from .journal import Journal, to_standard_error
-
-send_to(to_standard_error)
+from .journal import Journal
 
 _STARTED = time.time()
 _LIST_SECONDS = 60  # how long a process goes by the cache's list of ops
@@ -56,96 +48,11 @@ def _renew_lock() -> None:
 os.register_at_fork(after_in_child=_renew_lock)
 
 
-class _State(NamedTuple):
-    loader: Loader | None = None
-    awaits_setup: bool = False  # The hook could serve this environment, but nobody has set it up.
-
-
-def loader(is_loading: bool = False, provider: str = DEEPSPEED) -> Loader | None:
-    """Return None where the hook is off or not set up, or where `build` could make nothing, as for ROCm."""
-    if is_loading and _state(provider).awaits_setup:
-        _states.pop(provider, None)  # A notebook's user may have run `fix` since the import.
-        if _state(provider).awaits_setup:
-            _suggest_fix()
-    return _state(provider).loader
-
-
-def is_wanted() -> bool:
-    """Tell whether DeepSpeed should be patched."""
-    try:
-        return any(_state(DEEPSPEED))
-    except DsprebuildError:  # The first load reports a faulty setting.
-        return True
-
-
-_states: dict[str, _State] = {}
-
-
-def _state(provider: str) -> _State:
-    if provider not in _states:
-        _states[provider] = _find_state(provider)
-    return _states[provider]
-
-
-def _find_state(provider: str) -> _State:
-    if is_disabled_by_variable() or HOST not in MACHINES:
-        return _State()
-    on_miss = "error" if provider == DEEPSPEED else os.environ.get(variable_name("on_extension_miss"), "jit")
-    try:
-        with only_our_errors(WAY_OUT):
-            settings = load_settings(Path(sys.prefix))
-            if provider != DEEPSPEED:
-                settings = settings._replace(on_miss=(on_miss := settings.on_extension_miss))
-            return _State() if settings.disable else _state_with(settings, provider)
-    except DsprebuildError as error:
-        if on_miss != "jit":
-            raise
-        say(f"not serving this job's {provider} modules. {error}")
-        return _State()
-
-
-def _state_with(settings: Settings, provider: str) -> _State:
-    is_chosen = provider != DEEPSPEED and "on_extension_miss" in settings.origins
-    if not is_chosen and not is_set_up(settings, sys.path, provider):
-        with suppress(Exception):  # Nothing may break a job that has not asked for us.
-            if provider == DEEPSPEED:
-                return _State(awaits_setup=_is_supported(find_installation(provider=provider), settings))
-        return _State()
-    if not _is_supported(installation := find_installation(provider=provider), settings):
-        return _State()
-    _require_running_torch(installation)
-    return _State(Loader(settings, installation))
-
-
-@cache
-def _suggest_fix() -> None:
-    say("not set up for this environment, so ops are compiled as usual. `dsprebuild fix` prebuilds them.")
-
-
-def _is_supported(installation: Installation, settings: Settings) -> bool:
-    try:
-        installation.require_support("cpu")
-    except UsageError as error:
-        if settings.log == "info":
-            say(f"not serving this job's ops. {error}")
-        return False
-    return True
-
-
-def _require_running_torch(installation: Installation) -> None:
-    """The identity is read from files, which an upgrade may have replaced since this process imported torch."""
-    running, on_disk = getattr(sys.modules.get("torch.version"), "__version__", None), installation.environment.torch
-    if running and running != on_disk:
-        raise UsageError(
-            f"This process runs torch {running}, but {installation.torch} now holds torch {on_disk}.",
-            fix="Start the process or the notebook's kernel again.",
-        )
-
-
 class Loader:
-    """The `OpLoader` that providers' patches are handed."""
+    """The `OpLoader` that providers' patches are handed. It calls `on_failure` before a load raises."""
 
-    def __init__(self, settings: Settings, installation: Installation) -> None:
+    def __init__(self, settings: Settings, installation: Installation, on_failure: Callable[[], None]) -> None:
+        self._on_failure = on_failure
         self.settings = settings
         self.may_compile = settings.on_miss != "error"
         self._libraries = ProcessLibraries(installation)
@@ -198,18 +105,18 @@ class Loader:
                     _loaded[request] = self._open(local, open_binary)
             except DsprebuildError as error:
                 # Nobody has asked for extensions to be served, so even a wrong setting must not stop their job.
-                is_fatal = isinstance(error, UsageError) and self._provider.package == DEEPSPEED
+                is_fatal = isinstance(error, UsageError) and self._provider.is_primary
                 compiles = self.settings.on_miss == "jit" and not is_fatal
                 self._journal.failed(request, error, compiles=compiles, is_swallowed=is_swallowed)
                 if compiles:
                     return
-                _states.clear()  # A notebook's user may change a setting, and try again.
+                self._on_failure()
                 raise error.with_traceback(None) from error.__cause__  # Our frames would bury the message.
             self._journal.loaded(local)
 
     def _obtain(self, request: OpRequest, call: Document | None) -> LocalArtifact:
         if RECORDER in os.environ:
-            from .extensions import obtain_recorded
+            from .recording import obtain_recorded
 
             return obtain_recorded(self.resolver, request, call)
         try:
@@ -217,23 +124,9 @@ class Loader:
         except (MissError, UntrustedError) as error:
             if not (miss := error.miss) or (miss.is_untrusted and not call):
                 raise
-        # A job imports these only when it misses.
-        if self.settings.on_miss in ("build", "wait") and not miss.is_untrusted:
-            from .extensions import question_for
-            from .on_miss import build_missing
+        from .on_miss import answer_miss  # A job imports this only when it misses.
 
-            build = (
-                miss.request._replace(record=question_for(self.resolver, request, call).command())
-                if call
-                else miss.request
-            )
-            return build_missing(self.resolver, request, miss._replace(request=build), _STARTED)
-        from ..resolver.explain import for_whole_job
-        from .extensions import with_its_cure
-
-        if self._provider.package == DEEPSPEED:
-            raise for_whole_job(miss, self.node, self.resolver.cache).error()
-        raise with_its_cure(miss, self.resolver).error()
+        return answer_miss(self.resolver, request, call, miss, _STARTED)
 
     def _obtain_listed(self, request: OpRequest) -> LocalArtifact:
         """People edit extensions, and a job may have hundreds of launchers, so a miss that compiles is quick."""
@@ -257,7 +150,7 @@ class Loader:
 
     def _say_cure(self, request: OpRequest) -> None:
         """A compile has failed, perhaps for want of a compiler, so the miss that led to it is worth telling."""
-        from .extensions import with_its_cure
+        from .cure import with_cure
 
         if RECORDER in os.environ or self._listed_until == float("inf"):
             return
@@ -265,7 +158,7 @@ class Loader:
             try:
                 self.resolver.obtain(request)  # This also reports the miss.
             except MissError as error:
-                say(str(with_its_cure(error.miss, self.resolver).error() if error.miss else error))
+                say(str(with_cure(self.resolver, error.miss).error() if error.miss else error))
 
     def _open(self, local: LocalArtifact, open_binary: Callable[[Path], object]) -> object:
         try:

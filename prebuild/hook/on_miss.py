@@ -1,131 +1,29 @@
-"""Having a missing op built: by a worker for `on_miss = wait`, or for `build` by a child of one of the ranks."""
+"""What a job does about a miss, as the setting `on_miss` says: it fails, builds the op, or waits for a worker."""
 
 from __future__ import annotations
 
-import json
-import os
-import subprocess
-import sys
-import tempfile
-import threading
-from collections.abc import Sequence
 from functools import partial
 
-from ..cache.lease import TIMEOUTS_OF_SILENCE, Claimant, Died, Lease
-from ..errors import BuildError, ForbiddenError, MissError
-from ..messages import say
-from ..model.document import fingerprint
+from ..model.document import Document
 from ..model.miss import Miss
-from ..model.ops import OpChoice
 from ..model.selection import OpRequest
-from ..resolver.explain import for_whole_job
 from ..resolver.resolver import Resolver
 from ..resolver.waiting import wait_for_worker
-from ..settings import Settings, variable_name
-from ..settings.values import node_name
 from ..store.store import LocalArtifact
-from .extensions import with_its_cure
-
-# This asks for SIGTERM at the parent's death, then becomes the command. A `preexec_fn` would fork the rank.
-_TIED_TO_PARENT = """
-import ctypes, os, sys
-ctypes.CDLL(None).prctl(1, 15)
-if os.getppid() == int(sys.argv[1]):
-    os.execv(sys.argv[2], sys.argv[2:])
-"""
+from .building import build_once
+from .cure import with_cure
+from .recording import question_for
 
 
-def build_missing(resolver: Resolver, request: OpRequest, miss: Miss, started: float) -> LocalArtifact:
-    """Have the op built, and return it. `started` is roughly when this process started."""
-    settings = resolver.settings
-    if settings.on_miss == "wait":
-        return wait_for_worker(resolver, request, miss, partial(_with_cure, resolver))
-    build = miss.request._replace(ops=OpChoice.of(request.op))
-
-    def work() -> None:
-        say(f"No prebuilt {request.op} fits this node: {miss.reason}. Building it once, for all ranks.")
-        _run_build(build.arguments(), settings)
-        resolver.published(request)  # If even this build does not fit, no other rank need try.
-
-    def is_published() -> bool:
-        try:
-            return bool(resolver.published(request))
-        except MissError:
-            return False
-
-    installation = resolver.node.installation
-    environment = [*installation.environment.to_json().values()]
-    same_build = [environment, installation.provider.version, build._replace(python="").arguments()]
-    key, patience = f"{request.op}-{fingerprint(same_build)}", TIMEOUTS_OF_SILENCE * settings.timeout
-    lease = Lease(resolver.cache.storage, key, _claimant(started), patience=patience)
-    try:
-        lease.once(request.op, work, is_published, settings.build_wait)
-    except ForbiddenError as error:
-        raise ForbiddenError(
-            f"{miss.error()}\non_miss = build cannot do that from this job. {error.cause}", fix=error.fix
-        ) from None
-    return resolver.obtain(request)
-
-
-def _with_cure(resolver: Resolver, miss: Miss) -> Miss:
-    if resolver.node.installation.provider.is_primary:
-        return for_whole_job(miss, resolver.node, resolver.cache)
-    return with_its_cure(miss, resolver)
-
-
-def _claimant(started: float) -> Claimant:
-    # Every command typed in an interactive step has the same step id, so there it names no single launch.
-    is_launch = "SLURM_STEP_ID" in os.environ and "SLURM_PTY_PORT" not in os.environ
-    job = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ['SLURM_STEP_ID']}" if is_launch else ""
-    return Claimant(f"process {os.getpid()} on {node_name()}", job, started)
-
-
-def _run_build(arguments: Sequence[str], settings: Settings) -> None:
-    verb, *rest = arguments  # They may end in a command to record.
-    command = [settings.python_that_builds or sys.executable, "-m", "dsprebuild", verb, "--json", *rest]
-    with tempfile.TemporaryFile() as report, subprocess.Popen(
-        [sys.executable, "-I", "-S", "-c", _TIED_TO_PARENT, str(os.getpid()), *command],
-        env={**os.environ, variable_name("cache"): settings.cache},  # A command line would show its password.
-        stdin=subprocess.DEVNULL,
-        stdout=report,
-        stderr=subprocess.PIPE,
-        errors="replace",
-    ) as child:
-        limit = threading.Timer(settings.build_wait, child.terminate)
-        limit.start()
-        try:
-            for line in child.stderr or ():
-                say(f"  {line.rstrip()}")
-            child.wait()
-            is_late = limit.finished.is_set()
-        finally:
-            limit.cancel()
-            limit.join()
-            child.terminate()
-        report.seek(0)
-        reported = report.read()
-    if child.returncode and is_late:
-        raise BuildError(
-            f"It took over {settings.build_wait:g} s.",
-            fix="Raise DSPREBUILD_BUILD_WAIT, or run `dsprebuild build` before the job. What was compiled is kept.",
-        )
-    if child.returncode:
-        raise _failure(reported, child.returncode)
-
-
-def _failure(report: bytes, status: int) -> Exception:
-    """The child's `--json` report says why it failed. One that was killed leaves none, and may be tried again."""
-    try:
-        fields = json.loads(report)
-    except ValueError:
-        if status > 0:
-            return BuildError(f"It ended with status {status}.", fix="Its output is above.")
-        fields = {"interrupted": True}
-    if fields.get("interrupted"):
-        say("The build was stopped from outside.")
-        return Died()
-    problems = [each for each in fields.get("refused", ()) if each["is_error"]] + fields.get("failed", [])
-    lines = [f"{each['op']} was not built: {each['reason']}" for each in problems]
-    return BuildError(
-        fields.get("error") or "\n".join([*lines, *[f"The log is {fields['log']}."] * bool(fields["log"])])
-    )
+def answer_miss(
+    resolver: Resolver, request: OpRequest, call: Document | None, miss: Miss, started: float
+) -> LocalArtifact:
+    """Return the op once it is built, or raise the miss. `started` is roughly when this process started."""
+    on_miss = resolver.settings.on_miss
+    if on_miss not in ("build", "wait") or miss.is_untrusted:
+        raise with_cure(resolver, miss).error()
+    if call:
+        miss = miss._replace(request=miss.request._replace(record=question_for(resolver, request, call).command()))
+    if on_miss == "wait":
+        return wait_for_worker(resolver, request, miss, partial(with_cure, resolver))
+    return build_once(resolver, request, miss, started)

@@ -22,16 +22,16 @@ def patched_spec(
     spec, patch = next(filter(None, specs), None), import_module(f"..providers.{provider}.patch", __package__)
 
     def get_loader(is_loading: bool = False) -> Loader | None:
-        from .loader import loader
+        from .activation import loader_for
 
-        return loader(is_loading, provider)
+        return loader_for(provider, is_loading)
 
     if (
         spec
         and spec.loader
         and spec.origin
         and patch.applies(name, spec.origin)
-        and (patch.IS_DEFERRED or _is_wanted())
+        and (patch.IS_DEFERRED or _is_wanted(provider))
     ):
         run = spec.loader.exec_module
 
@@ -43,7 +43,7 @@ def patched_spec(
     return spec
 
 
-def _is_wanted() -> bool:
-    from .loader import is_wanted
+def _is_wanted(provider: str) -> bool:
+    from .activation import is_wanted
 
-    return is_wanted()
+    return is_wanted(provider)

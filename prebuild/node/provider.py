@@ -83,6 +83,10 @@ class Provider:
         """Tell whether only a job's call shows the op's sources. Its name is then a digest of them."""
         return False
 
+    def reports_misses_of(self, op: str) -> bool:
+        """Tell whether a node that misses this op leaves a report in the cache."""
+        return True
+
     def record(self, call: Document, folder: Path) -> tuple[Provider, Recorded]:
         """Put the sources of a job's call into an empty folder. Return a provider that has them, and the op."""
         raise NotImplementedError

@@ -19,12 +19,10 @@ if TYPE_CHECKING:
     from ..node.installation import Installation
     from ..node.provider import Provider
 
-# Each provider's module and class. The first that an environment has is its main one, and every torch has the last.
-_PROVIDERS = {
-    "deepspeed": ("deepspeed", "DeepSpeed"),
-    "triton": ("triton.provider", "Triton"),
-    "extension": ("extension.provider", "Extensions"),
-}
+# Each provider's folder, and its class in that folder's `provider.py`. The first that an environment has is its main
+# one, and every torch has the last.
+_PROVIDERS = {"deepspeed": "DeepSpeed", "triton": "Triton", "extension": "Extensions"}
+PRIMARY = next(iter(_PROVIDERS))
 ANY = "any"
 
 
@@ -48,14 +46,14 @@ def installation_at(prefix: Path, provider: str | None = None) -> Installation:
 
 
 def _kinds(provider: str | None) -> list[type[Provider]]:
-    places = [place for name, place in _PROVIDERS.items() if provider in (None, ANY, name)]
-    return [getattr(import_module(f".{module}", __name__), kind) for module, kind in places]
+    names = [name for name in _PROVIDERS if provider in (None, ANY, name)]
+    return [getattr(import_module(f".{name}.provider", __name__), _PROVIDERS[name]) for name in names]
 
 
 def _usable(installation: Installation) -> Installation:
-    """A Triton that has nothing to build here is not the main provider, since it could only refuse."""
+    """A stand-in for the primary provider that has nothing to build here could only refuse, so the next takes over."""
     main, others = installation.provider, installation.others
-    if main.package == "triton" and others and not main.available_ops(installation.default_accelerator):
+    if not main.is_primary and others and not main.available_ops(installation.default_accelerator):
         return installation.of(others[0])
     return installation
 

@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 
 FAULTS_OF_ONE_OP = (CorruptError, NewerFormatError)  # They say nothing about the other ops.
 _PROBE_SECONDS = 2
-_UNREPORTED = "triton_launcher_"  # A job has one for each of its kernels, and they would crowd out all other misses.
 Candidate = TypeVar("Candidate", bound=Union[LocalArtifact, Record])
 
 
@@ -120,7 +119,7 @@ class Resolver:
 
     def report(self, miss: Miss, index: OpIndex, *, is_waiting: bool = False) -> None:
         """Leave a report of this node's miss in the caches. Whatever goes wrong with that is no fault of the job."""
-        if self.settings.report_misses and not miss.op.startswith(_UNREPORTED):
+        if self.settings.report_misses and self.node.installation.provider.reports_misses_of(miss.op):
             from .reporting import report_of, send_report
 
             main, started = self.main or self, time.monotonic()

@@ -12,7 +12,7 @@ from dsprebuild.builder.support import check_request
 from dsprebuild.doctor.log import diagnose, render, to_json
 from dsprebuild.model.support import OLDEST_PYTHON, OLDEST_TORCH, Stack
 from dsprebuild.model.words import dotted
-from dsprebuild.providers.deepspeed import DeepSpeed
+from dsprebuild.providers.deepspeed.provider import DeepSpeed
 from support.artifacts import ENVIRONMENT, make_installation
 
 LOGS = Path(__file__).parent / "logs"

@@ -109,7 +109,7 @@ def test_the_command_to_record_is_that_of_the_launcher(launch, tmp_path):
     (script := tmp_path / "job.py").write_text(f"""
 import multiprocessing, os, subprocess, sys
 def tell():
-    from dsprebuild.hook.extensions import _job_command
+    from dsprebuild.hook.cure import _job_command
     print(*_job_command())
 def in_worker(method):
     (worker := multiprocessing.get_context(method).Process(target=tell)).start()

@@ -86,7 +86,7 @@ def test_a_torch_that_was_replaced_after_its_import_is_refused(python):
 
 def test_the_hook_steps_aside_where_build_would_refuse(python):
     program = f"""
-from dsprebuild.providers.deepspeed import DeepSpeed
+from dsprebuild.providers.deepspeed.provider import DeepSpeed
 DeepSpeed.version = "0.8.0"
 {NO_JIT}Builder().load()
 """

@@ -11,7 +11,7 @@ from dsprebuild.model import trust, wheel
 from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.manifest import Artifact, Environment, Identity, Manifest, Provenance, Requirements
 from dsprebuild.node.installation import Installation
-from dsprebuild.providers.deepspeed import DeepSpeed
+from dsprebuild.providers.deepspeed.provider import DeepSpeed
 from dsprebuild.settings import merge_settings
 
 ENVIRONMENT = Environment("cp311", "x86_64", "2.5.1+cu124", "12.4", False, "0123456789abcdef")

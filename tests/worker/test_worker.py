@@ -15,7 +15,7 @@ from dsprebuild.cache.misses.inbox import open_inbox
 from dsprebuild.cache.misses.progress import attempts_at, next_attempt, progress_of
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import BuildError, MissError, UsageError
-from dsprebuild.hook.on_miss import build_missing
+from dsprebuild.hook.on_miss import answer_miss
 from dsprebuild.model.cpu import level_name, parse_levels
 from dsprebuild.model.gpu import format_archs, parse_archs
 from dsprebuild.model.selection import OpRequest
@@ -73,7 +73,7 @@ class Site:
         resolver = Resolver(given, Node(self.installation, (), Description(parse_archs("8.0"), 3)))
         with pytest.raises(MissError) as raised:
             resolver.obtain(REQUEST)
-        return build_missing(resolver, REQUEST, raised.value.miss, 0)
+        return answer_miss(resolver, REQUEST, None, raised.value.miss, 0)
 
     def until_reported(self):
         while not open_inbox(self.cache.storage).reports():

@@ -44,6 +44,15 @@ def available_ops(root: Path, release: str, accelerator: str) -> list[str]:
     return sorted(set(classes.values()) - {releases.PLACEHOLDER_OP})
 
 
+def has_code_for(root: Path, op: str, machine: str) -> bool:
+    """Some ops' sources use x86-64's intrinsics, although DeepSpeed offers them everywhere."""
+    if machine == "x86_64":
+        return True
+    if op == "deepspeed_shm_comm":
+        return (root / "ops/csrc/cpu/comm/arm64").is_dir()
+    return not op.startswith("reflow_")
+
+
 def _ops_by_class(folder: Path) -> dict[str, str]:
     pattern = r"""(?ms)^class (\w+Builder)\((?:(?!^class ).)*?^\s+NAME = ['"](\w+)['"]"""
     return {name: op for file in folder.glob("*.py") for name, op in re.findall(pattern, _text(file))}

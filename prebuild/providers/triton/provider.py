@@ -100,6 +100,10 @@ class Triton(Provider):
     def is_recorded(self, op: str) -> bool:
         return op.startswith(LAUNCHER_PREFIX)
 
+    def reports_misses_of(self, op: str) -> bool:
+        """A job has a launcher for each of its kernels, and those would crowd out all other misses."""
+        return op == HELPER
+
     def record(self, call: Document, folder: Path) -> tuple[Provider, Recorded]:
         from ...model.recipe import Recorded
 

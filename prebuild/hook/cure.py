@@ -1,4 +1,4 @@
-"""What the hook does under `--record`, and when another provider than DeepSpeed misses. Warm jobs never import it."""
+"""Finding the command that cures a running job's miss."""
 
 from __future__ import annotations
 
@@ -8,41 +8,20 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from ..errors import MissError
-from ..model.document import Document
 from ..model.miss import Miss
 from ..model.ops import OpChoice
-from ..model.selection import OpRequest
 from ..model.words import count
-from ..providers.recording import Question, ask
+from ..resolver.explain import for_whole_job
 from ..resolver.resolver import Resolver
-from ..store.store import LocalArtifact
 
 # The children of torchrun, DeepSpeed's launcher, multiprocessing and torch.compile are started with one of these.
 _LAUNCHED = re.compile(rb"TORCHELASTIC_RUN_ID=|\bCROSS_RANK=|from multiprocessing\.\w+ import|/compile_worker/")
 
 
-def question_for(resolver: Resolver, request: OpRequest, call: Document | None) -> Question:
-    return Question(sys.executable, resolver.node.environment.provider, request.op, request.accelerator, call)
-
-
-def obtain_recorded(resolver: Resolver, request: OpRequest, call: Document | None) -> LocalArtifact:
-    """The builder is asked even if this node has the op, since other targets may lack it."""
-    ask(question := question_for(resolver, request, call))
-    try:
-        return resolver.obtain(request)
-    except MissError as error:
-        if not (error.miss and error.miss.is_curable):
-            raise
-        [here] = error.miss.request.targets
-    archs = [str(arch) for arch in here.gpus] if resolver.node.gpus else []
-    ask(question._replace(cpu_level=here.cpu_level, archs=archs))
-    return resolver.obtain(request)
-
-
-def with_its_cure(miss: Miss, resolver: Resolver) -> Miss:
-    """Return the miss with the command that builds an op of this provider."""
+def with_cure(resolver: Resolver, miss: Miss) -> Miss:
     provider = resolver.node.installation.provider
+    if provider.is_primary:
+        return for_whole_job(miss, resolver.node, resolver.cache)
     way_out = "Or set DSPREBUILD_ON_EXTENSION_MISS=jit, and the job compiles it." * (resolver.settings.on_miss != "jit")
     if not provider.is_recorded(miss.op):
         return miss._replace(request=miss.request._replace(ops=OpChoice.of(miss.op)), way_out=way_out)

@@ -1,0 +1,111 @@
+"""The provider of DeepSpeed's ops. Every rank imports this module, so the rest is imported on demand."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from ...lazy import cached_property
+from ...node.installation import Installation, assignments_in
+from ...node.provider import Provider, ReferenceCheck
+from . import releases
+
+if TYPE_CHECKING:
+    from ...model.manifest import Identity
+    from ...model.recipe import Capture
+    from ...model.request import BuildRequest
+    from ...model.words import Version
+
+_INSTALL_RECORD = "git_version_info_installed.py"
+
+
+class DeepSpeed(Provider):
+    """This is the `Provider` for an installed DeepSpeed."""
+
+    package: ClassVar[str] = "deepspeed"
+    imported_as: ClassVar[str] = "deepspeed"
+    title: ClassVar[str] = "DeepSpeed"
+    is_primary: ClassVar[bool] = True
+    has_gpu_code: ClassVar[bool] = True
+
+    @cached_property
+    def version(self) -> str:
+        try:
+            return assignments_in(self.root / _INSTALL_RECORD)["version"]
+        except (OSError, KeyError):
+            return "unknown"  # This is a checkout that was never installed.
+
+    @property
+    def chosen_accelerator(self) -> str | None:
+        return os.environ.get("DS_ACCELERATOR")
+
+    def require_support(self) -> None:
+        if error := releases.why_unsupported(self.version):
+            raise error
+
+    def available_ops(self, accelerator: str) -> list[str]:
+        from .catalog import available_ops
+
+        return available_ops(self.root, self.version, accelerator)
+
+    def default_ops(self, accelerator: str) -> list[str]:
+        from .catalog import TRAINING
+
+        return self._offered([*TRAINING, *releases.loaded_in_every_run(self.version)], accelerator)
+
+    def unasked_ops(self, accelerator: str) -> list[str]:
+        return self._offered(releases.loaded_in_every_run(self.version), accelerator)
+
+    def _offered(self, ops: Sequence[str], accelerator: str) -> list[str]:
+        from .catalog import has_code_for
+
+        available = self.available_ops(accelerator)
+        return sorted(op for op in ops if op in available and has_code_for(self.root, op, self.machine))
+
+    def ops_in_config(self, source: str) -> set[str]:
+        from .config import ops_in_config
+
+        return ops_in_config(source, self.version)
+
+    def warnings(self) -> Iterator[tuple[str, str]]:
+        with suppress(OSError):
+            listed = "".join(re.findall(r"(?m)^installed_ops=.*", (self.root / _INSTALL_RECORD).read_text("utf-8")))
+            if ops := re.findall(r"'(\w+)': (?:True|[1-9]|'1')", listed):
+                cause = f"DeepSpeed was installed with {', '.join(ops)} compiled in, and loads those instead of ours"
+                yield cause, "If they fail, install DeepSpeed again without DS_BUILD_*."
+
+    def files_to_compile(self, inputs: Sequence[str]) -> Sequence[str]:
+        """All ops share one tree, whose path nvcc writes into them. `ops/csrc` is a link in a checkout."""
+        folders = (each for each in os.walk(self.root, followlinks=True) if "__pycache__" not in each[0])
+        files = (Path(parent, name) for parent, _, names in folders for name in names)
+        return [
+            str(file.relative_to(self.root)) for file in files if file.suffix not in (".py", ".so") and file.is_file()
+        ]
+
+    def capture(self, installation: Installation, request: BuildRequest, cuda: Version) -> Capture:
+        from .recipes import capture
+
+        return capture(installation, request, cuda)
+
+    def reference_check(self, identity: Identity) -> ReferenceCheck:
+        from .checks import reference_check
+
+        return reference_check(self.root, identity)
+
+    def load_as_job(
+        self, installation: Installation, accelerator: str, ops: Sequence[str], variables: Mapping[str, str]
+    ) -> tuple[dict[str, str], dict[str, str]]:
+        from ...node.scripts import run_script
+
+        is_told = not releases.always_picks_cuda(self.version)
+        request = {"accelerator": accelerator if is_told else "cuda", "wanted_accelerator": accelerator, "ops": ops}
+        request["deepspeed"] = str(self.root)
+        told = {"DS_ACCELERATOR": accelerator} if is_told else {}
+        answer = run_script(
+            installation.python, Path(__file__).parent / "scripts/load.py", request, {**variables, **told}
+        )
+        return answer["loaded"], answer["errors"]
