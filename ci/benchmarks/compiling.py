@@ -1,4 +1,4 @@
-"""Whole builds beside DeepSpeed's own two ways of compiling. Toolchains are installed beforehand."""
+"""Whole builds beside DeepSpeed's own two ways of compiling, and beside release 0.1.0."""
 
 import os
 import zipfile
@@ -9,6 +9,7 @@ from benchmarks.timing import cost, stock
 from dsprebuild.model.cpu import level_name
 from dsprebuild.node.cpu import cpu_level
 from dsprebuild.providers import find_installation
+from released.releases import first_release
 from support.processes import DSPREBUILD, run
 
 ARCHS = "7.0;7.5;8.0"
@@ -22,16 +23,31 @@ for op in sys.argv[1:]:
 
 def measure(scratch):
     yield from _cuda(scratch / "cuda")
-    yield _cpu(scratch / "cpu")
+    yield from _cpu(scratch / "cpu")
+    yield _beside_first_release(scratch / "release")
 
 
 def _ours(prefix, scratch, *arguments):
-    """With no object from an earlier build."""
+    """Build for this CPU's level alone, as the peers do. A rehearsal installs the toolchain."""
     build = [*DSPREBUILD, "build", "--python", prefix, "--cpu", level_name(cpu_level()), *arguments]
     run(*build, "--cache", scratch / "rehearsal")
-    (scratch / "build").mkdir()
+    return _with_no_objects(scratch, *build)
+
+
+def _with_no_objects(scratch, *build):
+    (scratch / "build").mkdir(parents=True)
     (scratch / "build/toolchains").symlink_to(lab.BUILD_DIR / "toolchains")
     return cost(*build, "--cache", scratch / "cache", variables={"DSPREBUILD_BUILD_DIR": scratch / "build"})
+
+
+def _share(work, peer, kind, target, ours, theirs):
+    figures = f"{ours:.0f} s", f"{theirs:.0f} s", f"{ours / theirs:.2f}"
+    return Row(work, peer, f"{target} of the {kind} time", *figures, ours <= target * theirs)
+
+
+def _memory(peer, ours, theirs):
+    figures = f"{ours.megabytes:,.0f} MB", f"{theirs.megabytes:,.0f} MB", f"{ours.megabytes / theirs.megabytes:.2f}"
+    return Row("the peak memory of that build's largest process", peer, "", *figures, True)
 
 
 def _binary_bytes(wheels):
@@ -52,7 +68,7 @@ def _toolkit_for_stock(prefix, home):
 
 def _cuda(scratch):
     base = lab.environment("cu124")
-    ours = _ours(base, scratch, "--ops", "fused_adam,cpu_adam", "--arch", ARCHS).wall
+    ours = _ours(base, scratch, "--ops", "fused_adam,cpu_adam", "--arch", ARCHS)
     variables = {
         **_toolkit_for_stock(base, scratch / "toolkit"),
         "DS_BUILD_FUSED_ADAM": 1,
@@ -62,17 +78,10 @@ def _cuda(scratch):
         "PATH": f"{base}/bin:{os.environ['PATH']}",
     }
     wheel = ["wheel", "--no-deps", "--no-build-isolation", "--no-cache-dir", "-w", scratch / "stock"]
-    theirs = cost(base / "bin/python", "-m", "pip", *wheel, "deepspeed==0.15.4", variables=variables).wall
+    theirs = cost(base / "bin/python", "-m", "pip", *wheel, "deepspeed==0.15.4", variables=variables)
     work, peer = f"cu124: `fused_adam` and `cpu_adam` for `{ARCHS}`, checks included", "`DS_BUILD_*=1 pip wheel`"
-    yield Row(
-        work,
-        peer,
-        "0.4 of the wall time",
-        f"{ours:.0f} s",
-        f"{theirs:.0f} s",
-        f"{ours / theirs:.2f}",
-        ours <= 0.4 * theirs,
-    )
+    yield _share(work, peer, "wall", 0.13, ours.wall, theirs.wall)
+    yield _memory(peer, ours, theirs)
     ours, theirs = (_binary_bytes(scratch.glob(pattern)) / 1e6 for pattern in ("cache/wheels/*/*.whl", "stock/*.whl"))
     yield Row(
         "the size of those binaries",
@@ -86,9 +95,17 @@ def _cuda(scratch):
 
 
 def _cpu(scratch):
-    base = lab.environment("cpu")
-    ours = _ours(base, scratch, "--accelerator", "cpu").cpu
+    base, peer = lab.environment("cpu"), "JIT of the same ops"
+    ours = _ours(base, scratch, "--accelerator", "cpu")
     ops = find_installation(str(base)).provider.default_ops("cpu")
-    theirs = cost(base / "bin/python", "-c", _JIT, *ops, variables=stock(base, scratch / "jit")).cpu
-    figures = f"{ours:.0f} s", f"{theirs:.0f} s", f"{ours / theirs:.2f}"
-    return Row("cpu: the training set", "JIT of the same ops", "0.6 of the CPU time", *figures, ours <= 0.6 * theirs)
+    theirs = cost(base / "bin/python", "-c", _JIT, *ops, variables=stock(base, scratch / "jit"))
+    yield _share("cpu: the training set", peer, "CPU", 0.25, ours.cpu, theirs.cpu)
+    yield _memory(peer, ours, theirs)
+
+
+def _beside_first_release(scratch):
+    """Both releases use the managed g++ of the lab, which has been installed by now."""
+    build = ["build", "--python", lab.environment("cpu"), "--accelerator", "cpu", "--ops", "cpu_adam"]
+    ours = _with_no_objects(scratch / "ours", *DSPREBUILD, *build)
+    theirs = _with_no_objects(scratch / "theirs", first_release().command, *build)
+    return _share("`cpu_adam` from nothing, default CPU levels", "release 0.1.0", "CPU", 0.5, ours.cpu, theirs.cpu)

@@ -1,26 +1,32 @@
 """Timing whole commands."""
 
 import os
-import resource
+import tempfile
 import time
 from typing import NamedTuple
 
-from support.processes import run
+from support.processes import start
 
 
 class Cost(NamedTuple):
     wall: float
     cpu: float
+    megabytes: float  # the peak memory of the largest process
 
 
 def cost(*command, **options):
-    def cpu():
-        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return usage.ru_utime + usage.ru_stime
+    with tempfile.TemporaryFile("w+") as output:
+        started = time.perf_counter()
+        process = start(*command, stdout=output, stderr=output, **options)
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        wall = time.perf_counter() - started
+        output.seek(0)
+        assert not process.returncode, output.read()
+    return Cost(wall, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
 
-    started, used = time.perf_counter(), cpu()
-    run(*command, **options)
-    return Cost(time.perf_counter() - started, cpu() - used)
+
+def ms(seconds):
+    return f"{seconds * 1000:,.1f} ms"
 
 
 def stock(prefix, jit_folder):

@@ -88,9 +88,11 @@ def fetch(as_json: bool, **given: Any) -> None:
 
 def _if_whole(lookup: Lookup, resolver: Resolver) -> Lookup:
     """A wheel that an interrupted transfer has cut short is no hit."""
+    if not isinstance(lookup.found, Record):
+        return lookup
     from ..cache.maintenance.verify import why_cut_short
 
-    fault = why_cut_short(resolver.cache, lookup.found.wheel) if isinstance(lookup.found, Record) else ""
+    fault = why_cut_short(resolver.cache, lookup.found.wheel)
     return lookup._replace(found=None, fault=fault) if fault else lookup
 
 
