@@ -120,9 +120,8 @@ class DependencyFinder:
         packaged = package_folders(self._installation, "nvidia/*/include") if recipe.uses_cuda else []
         packaged = [folder for folder in packaged if not self._cuda_headers.are_foreign(folder)]
         if toolkit and recipe.nvcc_flags and self._machine.name != HOST and (toolkit.headers / "cccl").is_dir():
-            found[_CCCL] = (
-                toolkit.headers / "cccl"
-            )  # nvcc looks for its headers in the target's folder, which it lacks.
+            # nvcc looks for these headers in the target's folder, which it lacks.
+            found[_CCCL] = toolkit.headers / "cccl"
         folders = [folder for folder in dict.fromkeys([*found.values(), *packaged]) if folder not in self._searched]
         # libaio.h describes system calls, so all its versions give the same code.
         stamped = {*packaged, *(folder for package, folder in found.items() if package is not _LIBAIO)}

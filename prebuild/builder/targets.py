@@ -21,7 +21,8 @@ def choose_targets(
     """Fill in the defaults."""
     levels = levels or default_levels(installation)
     if accelerator == "cuda" and not archs:
-        archs, mixed = archs_here(installation), mixed or not _listed_archs()
+        archs = archs_here(installation)
+        mixed = mixed or not _listed_archs()  # The GPUs that are visible share this node.
         if not archs:
             raise UsageError(
                 "No GPU is visible here, so say which to build for, as in --arch '7.0;7.5;8.0' or --arch A100.",

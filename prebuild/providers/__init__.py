@@ -51,7 +51,7 @@ def _kinds(provider: str | None) -> list[type[Provider]]:
 
 
 def _usable(installation: Installation) -> Installation:
-    """A stand-in for the primary provider that has nothing to build here could only refuse, so the next takes over."""
+    """Without the primary provider, one that has nothing to build here could only refuse, so the next is the main."""
     main, others = installation.provider, installation.others
     if not main.is_primary and others and not main.available_ops(installation.default_accelerator):
         return installation.of(others[0])
