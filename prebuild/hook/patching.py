@@ -26,13 +26,7 @@ def patched_spec(
 
         return loader_for(provider, is_loading)
 
-    if (
-        spec
-        and spec.loader
-        and spec.origin
-        and patch.applies(name, spec.origin)
-        and (patch.IS_DEFERRED or _is_wanted(provider))
-    ):
+    if spec and spec.loader and spec.origin and (patch.IS_DEFERRED or _is_wanted(provider, patch, name, spec.origin)):
         run = spec.loader.exec_module
 
         def exec_module(module: ModuleType) -> None:
@@ -43,7 +37,9 @@ def patched_spec(
     return spec
 
 
-def _is_wanted(provider: str) -> bool:
+def _is_wanted(provider: str, patch: ModuleType, name: str, origin: str) -> bool:
+    if not patch.applies(name, origin):
+        return False
     from .activation import is_wanted
 
     return is_wanted(provider)

@@ -1,7 +1,8 @@
 """What a provider's patch may ask of the hook.
 
-A provider's folder has a module `patch`, with `applies(name, origin)`, `apply(name, module, get_loader)` and
-`IS_DEFERRED`. A deferred patch does nothing before the first load, so it is applied without reading any setting.
+A provider's folder has a module `patch`, with `apply(name, module, get_loader)` and `IS_DEFERRED`. A deferred patch
+does nothing before the first load, so it is applied without reading any setting. Any other patch also has
+`applies(name, origin)`, which tells whether a module of a watched name is really the provider's.
 """
 
 from __future__ import annotations

@@ -17,10 +17,6 @@ if TYPE_CHECKING:
 IS_DEFERRED = True
 
 
-def applies(name: str, origin: str) -> bool:
-    return True
-
-
 def apply(name: str, module: Any, get_loader: GetLoader) -> None:
     for function in ("load", "load_inline"):
         if hasattr(module, function):
