@@ -26,7 +26,8 @@ def train(site, web, cpu_cache):
     rank = RANK.format(port=free_port(), url=web.url, script=shutil.copy(TRAIN, site.folder))
 
     def train(*srun):
-        job = site.as_user(*srun, "-N2", "--ntasks-per-node=2", *without_toolchain(site.env), "sh", "-c", rank)
+        tasks = ["-N2", "--ntasks-per-node=2", "--kill-on-bad-exit"]
+        job = site.as_user(*srun, *tasks, *without_toolchain(site.env), "sh", "-c", rank)
         assert losses(job.stdout)[-1] < losses(job.stdout)[0]
         assert not [path for path in web.requests if path.startswith("/ranks")]
         downloads = Counter(path for path in web.requests if path.endswith(".whl"))

@@ -3,10 +3,12 @@
 import json
 import os
 import re
+import secrets
 import shutil
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import lab
@@ -71,13 +73,19 @@ def without_toolchain(*prefixes):
 
 
 def free_port():
-    """A port that nothing listens on, and that the kernel gives to no other test for a minute.
+    """A port that nothing listens on, and that no other test gets for a minute.
 
-    A connection that has just been closed holds it. Servers can bind it all the same, since they set SO_REUSEADDR.
+    It is below those that the kernel hands out, and a connection that has just been closed holds it. Servers can bind
+    it all the same, since they set SO_REUSEADDR.
     """
-    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
-        server.accept()[0].close()
-        return server.getsockname()[1]
+    while True:
+        with socket.socket() as server, suppress(OSError):
+            server.bind(("127.0.0.1", port := 20_000 + secrets.randbelow(12_000)))
+            server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            server.listen()
+            with socket.create_connection(server.getsockname()):
+                server.accept()[0].close()
+            return port
 
 
 def torchrun(prefix, ranks=2, script=TRAIN):
