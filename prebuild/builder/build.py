@@ -35,7 +35,7 @@ from .dependencies import Dependencies, DependencyFinder
 from .finishing import Failure, Finisher
 from .graph import Graph
 from .licences import add_licence
-from .packing import pack
+from .packing import pack_own_wheel
 from .plan import Build, Plan, Planner, Refusal
 from .progress import plan_table
 from .support import check_request, required_ops
@@ -62,10 +62,9 @@ class Outcome(NamedTuple):
 
 
 def publish_own_wheel(cache: Cache) -> None:
-    own = own_wheel()
-    if all(wheel.version != own.version for wheel in cache.hook_wheels()):
+    if own_wheel().version not in [wheel.version for wheel in cache.hook_wheels()]:
         with tempfile.TemporaryDirectory(prefix="dsprebuild-") as folder:
-            Publisher(cache).publish_hook(pack(own.files, ("py3", "none", "any"), own.metadata, Path(folder)))
+            Publisher(cache).publish_hook(pack_own_wheel(Path(folder)))
 
 
 class Builder:

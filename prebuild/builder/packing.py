@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import distribution
 from pathlib import Path
 
+from ..cache.own_wheel import own_wheel
 from ..errors import BuildError
 from ..formats import v1
 from ..model.manifest import DEEPSPEED, MANIFEST_FILE, Artifact
@@ -41,6 +42,11 @@ def pack_artifact(artifact: Artifact, folder: Path, destination: Path) -> Path:
     files = {f"{artifact.folder_in_wheel}/{name}": data for name, data in contents.items()}
     files[artifact.marker_in_wheel] = b""
     return pack(files, v1.wheel_tag(artifact.signed), metadata, destination)
+
+
+def pack_own_wheel(destination: Path) -> Path:
+    own = own_wheel()
+    return pack(own.files, ("py3", "none", "any"), own.metadata, destination)
 
 
 def pack(

@@ -8,11 +8,10 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..builder.packing import pack
+from ..builder.packing import pack_own_wheel
 from ..builder.toolchain.conda import Conda
 from ..builder.toolchain.managed import managed_python
 from ..cache.contents import content_of
-from ..cache.own_wheel import own_wheel
 from ..errors import MissError, UsageError
 from ..installer.programs import run_program
 from ..machines import HOST
@@ -82,8 +81,7 @@ def _download(python: str, version: str, machine: str, folder: Path, scratch: Pa
     """pip runs in the target's Python, since it judges a requirement's marker by the Python that it runs in."""
     download = ["download", "--only-binary=:all:", "--dest", folder]
     run_program("pip", [sys.executable, "-m", "pip", *download, "--python-version", version, "pip"], _CHECK_INDEX)
-    own = own_wheel()  # This is our own copy, because the cache's is not signed, and may lack the installer.
-    wheel = pack(own.files, ("py3", "none", "any"), own.metadata, scratch)
+    wheel = pack_own_wheel(scratch)  # The cache's copy is not signed, and may lack the installer.
     # The target machine's glibc may be older than this one's, so take wheels for the oldest that torch runs on.
     platforms = [f"--platform=manylinux2014_{machine}", f"--platform=manylinux_2_17_{machine}"]
     run_program("pip", [*pip_in(folder, python), *download, *platforms, wheel], _CHECK_INDEX)

@@ -7,11 +7,10 @@ from typing import Any
 
 import click
 
-from ..errors import DsprebuildError, UsageError
+from ..errors import DsprebuildError
 from ..messages import say
 from ..model.request import BuildRequest
 from ..providers import choose_ops
-from ..slurm.commands import parse_options
 from . import options
 from .json_output import outcome_json, print_json, reporting_failure
 from .output import install_line, print_outcome
@@ -26,15 +25,8 @@ from .record import build_recorded, record_options
 @options.cache
 @options.toolchain
 @click.option("--dry-run", is_flag=True, help="Print the plan and stop.")
-@click.option("-j", "--jobs", type=click.IntRange(1), help="Compilers at once. Default: by cores and memory.")
 @click.option("--fleet", metavar="FILE", type=options.PATH, help="Build the whole matrix of a dsprebuild.toml.")
-@click.option(
-    "--executor",
-    type=click.Choice(["local", "slurm"], case_sensitive=False),
-    default="local",
-    help="slurm compiles in a job array, with an array task for each op.",
-)
-@click.option("--sbatch", metavar="NAME=VALUE", multiple=True, help="An option for that array, such as partition=cpu.")
+@options.executor
 @options.as_json
 @record_options
 @reporting_failure
@@ -70,9 +62,7 @@ def build(
     if record or command:
         given.update(dry_run=dry_run, fleet=fleet, executor=executor != "local", sbatch=sbatch)
         raise SystemExit(not build_recorded(record, command, given, toolchain, jobs, as_json=as_json))
-    if sbatch and executor != "slurm":
-        raise UsageError("--sbatch is for builds on the cluster.", fix="Add --executor slurm.")
-    array = parse_options(sbatch) if executor == "slurm" else None
+    array = options.sbatch_options_of(executor, sbatch)
     if fleet:
         from .fleet import build_fleet
 

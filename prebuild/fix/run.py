@@ -13,10 +13,9 @@ from typing import NamedTuple
 
 from ..builder.build import Builder, Outcome
 from ..builder.finishing import Failure
-from ..builder.packing import pack
+from ..builder.packing import pack_own_wheel
 from ..builder.plan import Refusal
 from ..cache.chain import open_chain
-from ..cache.own_wheel import own_wheel
 from ..cache.storage.location import without_credentials
 from ..errors import BuildError, CorruptError, DsprebuildError, ForbiddenError
 from ..installer.programs import Installer, find_installer
@@ -122,8 +121,7 @@ def _change_environment(
             for settings, record in sources
         }
         if not installation.has_hook:  # It is our own copy, because the cache's is not signed.
-            own = own_wheel()
-            wheels[HOOK_PROJECT] = pack(own.files, ("py3", "none", "any"), own.metadata, Path(scratch))
+            wheels[HOOK_PROJECT] = pack_own_wheel(Path(scratch))
         if wheels:
             say(f"Installing {count(len(wheels), 'wheel')} into {installation.prefix}.")
             installer.install(list(wheels.values()))

@@ -36,6 +36,8 @@ def with_cure(resolver: Resolver, miss: Miss) -> Miss:
 
 def _job_command() -> tuple[str, ...]:
     """A rank or a worker can't start without the process that launched it, so the command is that one's."""
+    if "ipykernel.kernelapp" in sys.modules:  # A notebook's kernel, started again, would run no cell.
+        return ("jupyter", "execute", os.environ.get("JPY_SESSION_NAME") or "NOTEBOOK.ipynb")
     process = os.getpid()
     with suppress(OSError):
         while _LAUNCHED.search(_about(process, "environ") + _about(process, "cmdline")):

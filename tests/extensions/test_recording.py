@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import lab
+from dsprebuild.hook.cure import _job_command
 from support import toy
 from support.extensions import hardware, told, write_project
 from support.processes import DSPREBUILD, dsprebuild, dsprebuild_json, run, torchrun, without_toolchain
@@ -118,6 +119,12 @@ if __name__ == "__main__":
     in_worker("fork") if sys.argv[1] == "rank" else {launch}
 """)
     assert run(sys.executable, script, "launcher").stdout == f"{sys.executable} {script} launcher\n"
+
+
+def test_the_command_to_record_in_a_notebook_runs_its_cells(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ipykernel.kernelapp", sys)
+    monkeypatch.setenv("JPY_SESSION_NAME", "/home/me/train.ipynb")
+    assert _job_command() == ("jupyter", "execute", "/home/me/train.ipynb")
 
 
 @pytest.mark.parametrize(
