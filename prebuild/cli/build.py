@@ -15,6 +15,7 @@ from . import options
 from .json_output import outcome_json, print_json, reporting_failure
 from .output import install_line, print_outcome
 from .record import build_recorded, record_options
+from .scope import scope_of
 
 
 @click.command()
@@ -67,7 +68,7 @@ def build(
         from .fleet import build_fleet
 
         raise SystemExit(not build_fleet(fleet, given, toolchain, jobs, array, dry_run=dry_run, as_json=as_json))
-    scope = options.scope_of(**given)
+    scope = scope_of(**given)
     installation, accelerator = scope.installation, scope.accelerator
     ops = scope.ops or choose_ops(installation, accelerator, None)
     needs_archs = any(installation.for_op(op).provider.has_gpu_code for op in ops.names)

@@ -17,6 +17,7 @@ from ..model.words import count
 from ..providers import ANY, find_installation
 from . import options
 from .output import warn_of_missing_hook
+from .scope import scope_of
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -31,7 +32,7 @@ def install(place: tuple[Path, str], /, accelerator: str | None, **given: Any) -
     """
     bundle, python = place
     label = Label.read(bundle)
-    scope = options.scope_of(python=python, cache=str(bundle), accelerator=accelerator or label.accelerator, **given)
+    scope = scope_of(python=python, cache=str(bundle), accelerator=accelerator or label.accelerator, **given)
     scope = scope._replace(settings=scope.settings._replace(upstream=()))
     ops = ops_to_install(label, scope.installation, scope.accelerator, scope.ops)
     installed = install_bundle(bundle, label, scope.resolvers(), scope.accelerator, ops)

@@ -13,6 +13,7 @@ from ..messages import say
 from ..model.words import table
 from . import options
 from .json_output import fields, print_json
+from .scope import default_python
 
 
 @click.command()
@@ -38,7 +39,7 @@ def doctor(
     if log or more:
         _diagnose(log + more, python, as_json)
     else:
-        _check_up(python or options.default_python(), flags, as_json)
+        _check_up(python or default_python(), flags, as_json)
 
 
 def _diagnose(logs: tuple[BinaryIO, ...], python: str | None, as_json: bool) -> None:

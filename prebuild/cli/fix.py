@@ -15,6 +15,7 @@ from ..model.words import count, table
 from ..settings import load_settings
 from . import options
 from .json_output import fix_json, print_json, reporting_failure
+from .scope import hardware_of, ops_of
 
 if TYPE_CHECKING:
     from ..doctor.log import Diagnosis
@@ -106,13 +107,13 @@ def _plan(
     from ..fix.plan import find_earlier, make_plan
     from ..fix.wanted import choose_accelerator, wanted_build
 
-    archs, levels = options.hardware_of(arch, cpu, accelerator)
+    archs, levels = hardware_of(arch, cpu, accelerator)
     installation, in_log = find_environment(python, diagnosis.environment), diagnosis.request or BuildRequest()
     settings = load_settings(installation.prefix, cache=cache)
     earlier = find_earlier(installation, settings)
     accelerator = accelerator or ("cuda" if archs else choose_accelerator(installation, in_log, earlier))
     installation.require_support(accelerator)
-    choice = options.ops_of(installation, accelerator, ops, from_config) or OpChoice()
+    choice = ops_of(installation, accelerator, ops, from_config) or OpChoice()
     given = BuildRequest(choice, combine(levels or (0,), archs, mixed=mixed), accelerator, toolchain)
     return make_plan(installation, settings, wanted_build(installation, given, in_log, earlier))
 

@@ -20,6 +20,7 @@ from ..settings import Settings, config_files, environment_file, merge_settings,
 from . import options
 from .json_output import print_json
 from .output import warn_of_missing_hook
+from .scope import default_python, scope_of
 
 if TYPE_CHECKING:
     from ..cache.reader import Cache
@@ -51,7 +52,7 @@ def pin(hashes: bool, urls: bool, as_json: bool, **given: Any) -> None:
     from ..cache.pins import index_url, install_caveat, url_pin
     from ..resolver.lookups import records_for, records_for_any_hardware
 
-    scope = options.scope_of(**given)
+    scope = scope_of(**given)
     resolvers = scope.resolvers()
     cache = resolvers[0].cache
     named = scope.ops and not scope.ops.is_everything and scope.ops.names
@@ -118,7 +119,7 @@ def init(python: str | None, file: Path | None, **flags: str | None) -> None:
     from ..cache.storage.location import without_credentials
     from ..settings.editing import write_settings
 
-    python = python or options.default_python()
+    python = python or default_python()
     installation = find_installation(python, ANY) if python else None
     prefix = installation.prefix if installation else Path(sys.prefix)
     file = file or environment_file(prefix)

@@ -11,6 +11,7 @@ from ..messages import say
 from ..model.words import table
 from . import options
 from .json_output import print_json, progress_json, utc
+from .scope import default_python, settings_of
 
 if TYPE_CHECKING:
     from ..cache.misses.progress import Progress
@@ -33,7 +34,7 @@ def misses(cache: str | None, python: str | None, as_json: bool) -> None:
     from ..cache.reader import Cache
     from ..settings.keys import read_trusted_keys
 
-    settings = options.settings_of(python or options.default_python(), cache=cache)
+    settings = settings_of(python or default_python(), cache=cache)
     opened = Cache.open(settings)
     found = progress_of_all(opened, open_inbox(opened.storage).reports(), read_trusted_keys(settings.trusted_keys))
     if as_json:

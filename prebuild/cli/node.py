@@ -15,6 +15,7 @@ from ..resolver.resolver import Resolver
 from . import options
 from .json_output import lookup_json, print_json
 from .output import warn_of_missing_hook
+from .scope import scope_of
 
 
 @click.command()
@@ -42,7 +43,7 @@ def status(fleet: Path | None, as_json: bool, **given: Any) -> None:
         from .fleet import fleet_status
 
         raise SystemExit(not fleet_status(fleet, given, as_json=as_json))
-    scope = options.scope_of(**given)
+    scope = scope_of(**given)
     resolvers = scope.resolvers()
     ops = scope.ops.names if scope.ops else usual_ops(resolvers[0], scope.accelerator)
     lookups = [
@@ -80,7 +81,7 @@ def fetch(as_json: bool, **given: Any) -> None:
       dsprebuild fetch
       dsprebuild fetch --ops fused_adam --store /local/ops
     """
-    scope = options.scope_of(**given)
+    scope = scope_of(**given)
     [resolver] = scope.resolvers()
     ops = scope.ops.names if scope.ops else usual_ops(resolver, scope.accelerator)
     _report(fetch_ops(resolver, scope.accelerator, ops), as_json)

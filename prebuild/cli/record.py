@@ -24,6 +24,7 @@ from ..settings import Settings, load_settings
 from . import options
 from .json_output import outcome_json, print_json
 from .output import install_line, print_outcome
+from .scope import default_python, hardware_of
 
 # These go on `build`.
 record_options = options.together(
@@ -44,7 +45,7 @@ def build_recorded(
     with needing_extra("build", "`dsprebuild build`"):
         from ..builder.record import Hardware, Recorder
 
-    archs, levels = options.hardware_of(given["arch"], given["cpu"], None)
+    archs, levels = hardware_of(given["arch"], given["cpu"], None)
     installation = _environment_of(command, given["python"])
     if (machine := installation.environment.machine) != HOST:
         raise UsageError(
@@ -121,4 +122,4 @@ def _environment_of(command: Sequence[str], python: str | None) -> Installation:
         with suppress(UsageError):
             is_python = Path(program).name.startswith("python")
             return find_installation(program if is_python else str(Path(program).with_name("python")), ANY)
-    return find_installation(python or options.default_python(), ANY)
+    return find_installation(python or default_python(), ANY)

@@ -13,6 +13,7 @@ from ..errors import UsageError, needing_extra
 from ..messages import say
 from ..model.manifest import MAX_ARTIFACT_BYTES
 from . import options
+from .scope import settings_of
 
 if TYPE_CHECKING:
     from dsprebuild_server.app import Site
@@ -93,7 +94,7 @@ def serve(
     if public_url and not re.fullmatch(r"https?://[^\s@?#/]+(/[^\s@?#]*)?", public_url):
         raise UsageError("--public-url must look like https://ops.example.org/PATH, with no password or query.")
     # Only the flag counts, since a file that this machine shares with the nodes may name this very server.
-    settings = options.settings_of(None, upstream=list(upstream), **flags)
+    settings = settings_of(None, upstream=list(upstream), **flags)
     if settings.cache in settings.upstream:
         raise UsageError("--upstream names the cache that is served.", fix="Give --cache a folder for the copies.")
     if settings.token_home is not None:  # Nodes read that file too.

@@ -12,7 +12,7 @@ from dsprebuild.builder.toolchain import ToolchainChooser
 from dsprebuild.builder.toolchain.conda import Conda
 from dsprebuild.cache.pins import index_url
 from dsprebuild.cli.maintenance.verify_run import run_ops
-from dsprebuild.cli.options import Scope
+from dsprebuild.cli.scope import Scope
 from dsprebuild.errors import BuildError, UsageError
 from dsprebuild.fix.plan import make_plan
 from dsprebuild.fleet import matrix

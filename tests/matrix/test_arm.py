@@ -9,7 +9,7 @@ import pytest
 import lab
 from dsprebuild.builder.emulator import find_emulator
 from dsprebuild.builder.toolchain.conda import Conda
-from dsprebuild.cli.options import python_of
+from dsprebuild.cli.scope import python_of
 from dsprebuild.providers import installation_at
 from support import toy
 from support.artifacts import settings

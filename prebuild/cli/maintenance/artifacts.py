@@ -18,8 +18,9 @@ from ...model.words import count, size, table
 from ...settings.keys import read_trusted_keys
 from .. import options
 from ..json_output import print_json, record_json
-from ..options import Filter, filters
+from ..options import filters
 from ..output import finish
+from ..scope import Filter, settings_of
 
 if TYPE_CHECKING:
     from ...cache.maintenance.inventory import Inventory
@@ -89,7 +90,7 @@ def revoke(ids: tuple[str, ...], cache: str | None, python: str | None, as_json:
     from ...cache.publisher import Publisher
     from ...cache.reader import Cache
 
-    settings = options.settings_of(python, cache=cache)
+    settings = settings_of(python, cache=cache)
     opened = Cache.open(settings)
     require_cache(opened)
     revoked: list[str] = []

@@ -15,8 +15,8 @@ from ...model.words import count
 from ...settings.keys import read_trusted_keys
 from .. import options
 from ..json_output import print_json
-from ..options import Filter
 from ..output import finish
+from ..scope import Filter, python_of, scope_of, settings_of
 
 if TYPE_CHECKING:
     from ...cache.maintenance.copy import Outcome
@@ -69,7 +69,7 @@ def _filter_of(python: str | None, ops: tuple[str, ...], **given: Any) -> Filter
     for name in ("from_config", "accelerator", "arch", "cpu", "mixed"):
         if given.pop(name):
             raise UsageError(f"--{name.replace('_', '-')} only applies to --bundle.", fix="Add it, or leave that out.")
-    chosen = Filter.of(options.python_of(python, **given), ops)
+    chosen = Filter.of(python_of(python, **given), ops)
     return chosen._replace(prefix=Path(sys.prefix)) if given["requirements"] else chosen
 
 
@@ -99,10 +99,10 @@ def _make_bundle(source: str, destination: str, given: dict[str, Any]) -> tuple[
 
     if "://" in destination:
         raise UsageError("A bundle is a folder that you carry in.", fix="Give a folder's path as DST.")
-    scope = options.scope_of(cache=source, **given)
+    scope = scope_of(cache=source, **given)
     scope = scope._replace(settings=scope.settings._replace(upstream=()))  # Only SRC's own ops are copied.
     installation, resolvers = scope.installation, scope.resolvers()
-    folder = Path(options.settings_of(None, cache=destination).cache)
+    folder = Path(settings_of(None, cache=destination).cache)
     making.require_room(folder)
     ops = making.ops_to_bundle(resolvers, scope.accelerator, scope.ops, any_hardware=not (scope.archs or scope.levels))
     prefix = Path(sys.prefix) if given["requirements"] else installation.prefix

@@ -20,6 +20,7 @@ from ...store.choice import readable_stores
 from ...store.store import Store
 from .. import options
 from ..json_output import fields, gc_json, print_json
+from ..scope import settings_of
 
 if TYPE_CHECKING:
     from ...cache.maintenance.retention import GcReport, Limits
@@ -77,7 +78,7 @@ def gc(
     limits = Limits(
         None if older_than is None else parse_age(older_than), None if max_size is None else parse_size(max_size)
     )
-    settings, in_use = options.settings_of(python, cache=cache, store=store), ids_in_use()
+    settings, in_use = settings_of(python, cache=cache, store=store), ids_in_use()
     if build_dir:
         _clean_build_dir(settings.build_dir, limits, delete=delete, as_json=as_json)
         return

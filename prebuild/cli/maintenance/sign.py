@@ -12,8 +12,9 @@ from ...settings import load_settings
 from ...settings.keys import read_signing_key, read_trusted_keys
 from .. import options
 from ..json_output import print_json
-from ..options import Filter, filters
+from ..options import filters
 from ..output import finish
+from ..scope import Filter
 
 
 @click.command()

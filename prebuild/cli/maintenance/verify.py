@@ -11,7 +11,8 @@ from ...model.words import count
 from ...settings.keys import read_trusted_keys
 from .. import options
 from ..json_output import fields, print_json
-from ..options import Filter, filters
+from ..options import filters
+from ..scope import Filter, scope_of
 
 
 @click.command()
@@ -53,9 +54,7 @@ def verify(
     if run:
         from .verify_run import run_ops
 
-        scope = options.scope_of(
-            python=python, cache=cache, ops=ops, from_config=None, accelerator=accelerator, store=store
-        )
+        scope = scope_of(python=python, cache=cache, ops=ops, from_config=None, accelerator=accelerator, store=store)
         raise SystemExit(not run_ops(scope, as_json=as_json))
     raise SystemExit(not _verify_cache(Filter.of(python, ops), cache, repair=repair, as_json=as_json))
 

@@ -17,7 +17,7 @@ from ...resolver.lookups import obtain_ops, usual_ops
 from ...resolver.resolver import Resolver
 from ...store.store import LocalArtifact
 from ..json_output import artifact_json, fields, print_json
-from ..options import Scope
+from ..scope import Scope
 
 
 class Trial(NamedTuple):

@@ -1,0 +1,139 @@
+"""What a command is about: the environment, settings, ops and hardware that its options name."""
+
+from __future__ import annotations
+
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import UsageError
+from ..machines import HOST
+from ..messages import say
+from ..model.cpu import parse_levels, parse_machine, require_levels_of
+from ..model.gpu import Arch, parse_archs
+from ..model.ops import OpChoice
+from ..node.installation import Installation
+from ..providers import ANY, active_environment, choose_ops, find_installation
+from ..resolver.lookups import resolvers_for
+from ..resolver.resolver import Resolver
+from ..settings import Settings, load_settings
+
+
+class Scope(NamedTuple):
+    """The environment, ops and hardware that a command is about. What was not given is None or empty."""
+
+    installation: Installation
+    settings: Settings
+    accelerator: str
+    ops: OpChoice | None
+    archs: tuple[Arch, ...]
+    levels: tuple[int, ...]
+    mixed: bool
+
+    def resolvers(self) -> list[Resolver]:
+        return resolvers_for(self.installation, self.settings, self.levels, self.archs, mixed=self.mixed)
+
+
+def scope_of(
+    *,
+    python: str | None,
+    cache: str | None,
+    ops: tuple[str, ...],
+    from_config: tuple[str, ...] | None,
+    accelerator: str | None,
+    store: str | None = None,
+    arch: tuple[str, ...] = (),
+    cpu: tuple[str, ...] = (),
+    mixed: bool = False,
+    **described: Any,
+) -> Scope:
+    archs, levels = hardware_of(arch, cpu, accelerator)
+    if described.get("requirements"):  # This is refused before the environment is installed.
+        require_levels_of(parse_machine(described.get("machine") or HOST), levels)
+    installation = find_installation(python_of(python, **described) or default_python(), ANY)
+    accelerator = accelerator or ("cuda" if archs else installation.default_accelerator)
+    installation.require_support(accelerator)
+    require_levels_of(installation.environment.machine, levels)
+    choice = ops_of(installation, accelerator, ops, from_config)
+    # An environment that was installed from requirements has no settings of its own.
+    prefix = Path(sys.prefix) if described.get("requirements") else installation.prefix
+    settings = load_settings(prefix, cache=cache, store=store)
+    return Scope(installation, settings, accelerator, choice, archs, levels, mixed)
+
+
+def python_of(
+    python: str | None, requirements: Path | None = None, python_version: str | None = None, machine: str | None = None
+) -> str | None:
+    """Return `--python`, or the environment that `--requirements` describes, which is installed the first time."""
+    if not requirements:
+        if python_version:
+            raise UsageError("--python-version describes the environment of --requirements.", fix="Give that too.")
+        if machine and parse_machine(machine) != find_installation(python or default_python()).environment.machine:
+            raise UsageError(
+                f"This environment is not for {parse_machine(machine)}.",
+                fix="Describe the one that is with --requirements FILE, or name its folder with --python.",
+            )
+        return python
+    if python:
+        raise UsageError("--python and --requirements each name an environment.", fix="Leave out one of the two.")
+    from ..fleet.described import install_described, python_version_of
+    from ..fleet.requirements import read_requirements
+
+    version, machine = python_version_of(python_version), parse_machine(machine or HOST)
+    wanted = read_requirements(requirements, version, machine)
+    return str(install_described(wanted, version, machine, load_settings(Path(sys.prefix))))
+
+
+def default_python() -> str | None:
+    """Under uvx or pipx, or in a venv of our own, we have no torch, so the active environment is meant."""
+    return None if find_spec("torch") else active_environment()
+
+
+def hardware_of(
+    arch: tuple[str, ...], cpu: tuple[str, ...], accelerator: str | None
+) -> tuple[tuple[Arch, ...], tuple[int, ...]]:
+    if arch and accelerator == "cpu":
+        raise UsageError("--arch names GPUs, and --accelerator cpu uses none.", fix="Leave out one of the two.")
+    return parse_archs(" ".join(arch)) if arch else (), parse_levels(" ".join(cpu)) if cpu else ()
+
+
+def ops_of(
+    installation: Installation, accelerator: str, ops: tuple[str, ...], configs: tuple[str, ...] | None
+) -> OpChoice | None:
+    if not ops and not configs:
+        return None
+    implied = _implied_ops(configs, installation, accelerator) if configs else None
+    return choose_ops(installation, accelerator, " ".join(ops) if ops else None, implied)
+
+
+def _implied_ops(configs: tuple[str, ...], installation: Installation, accelerator: str) -> set[str]:
+    implied = {op for config in configs for op in installation.provider.ops_in_config(config)}
+    needs = ", ".join(sorted(implied)) or "no op"
+    say(f"The configuration needs {needs}. If your script creates an optimizer of DeepSpeed's, add its op with --ops.")
+    if lacking := implied.difference(installation.provider.available_ops(accelerator)):
+        say(f"Warning: this DeepSpeed has no {', '.join(sorted(lacking))} on the {accelerator} accelerator.")
+    return implied
+
+
+def settings_of(python: str | None, **flags: object) -> Settings:
+    """Load the settings for a command that needs no torch. `--python` only says whose configuration file to read."""
+    return load_settings(find_installation(python, ANY).prefix if python else Path(sys.prefix), **flags)
+
+
+class Filter(NamedTuple):
+    prefix: Path  # whose configuration file counts
+    environment: str | None
+    ops: str | None
+    installation: Installation | None = None
+
+    @classmethod
+    def of(cls, python: str | None, ops: tuple[str, ...]) -> Filter:
+        names = " ".join(ops) if ops else None
+        if python is None:
+            return cls(Path(sys.prefix), None, names)
+        installation = find_installation(python, ANY)
+        return cls(installation.prefix, installation.environment.key, names, installation)
+
+    def settings(self, cache: str | None) -> Settings:
+        return load_settings(self.prefix, cache=cache)
