@@ -17,7 +17,7 @@ from ..machines import MACHINES
 from ..model.gpu import Arch, format_archs
 from ..model.manifest import Requirements
 from ..model.selection import Facts, cuda_misfits
-from ..model.wheel import SYMBOL_FAMILIES, is_portable
+from ..model.wheel import PORTABLE_SYMBOLS, is_portable
 from ..model.words import Version, dotted
 from ..node.elf import machine_of, newest_versions
 
@@ -96,7 +96,7 @@ def audit(
         found = format_archs(sorted(binary.cubins | {arch._replace(ptx=True) for arch in binary.ptx}))
         raise BuildError(f"it has GPU code for '{found}', not for '{format_archs(archs)}' as planned")
     used = newest_versions([name for each in (binary, *others) for name in each.versions])
-    symbols = {family: used[family] for family in SYMBOL_FAMILIES if family in used}
+    symbols = {family: used[family] for family in PORTABLE_SYMBOLS if family in used}
     if must_be_portable and not is_portable(symbols):
         listed = ", ".join(f"{family}_{dotted(version)}" for family, version in symbols.items())
         raise BuildError(f"it needs more than manylinux_2_28 allows ({listed});", fix="--toolchain system accepts that")

@@ -92,7 +92,8 @@ def make_plan(installation: Installation, settings: Settings, request: BuildRequ
 
 def look_up_everywhere(installation: Installation, settings: Settings, request: BuildRequest) -> list[Lookup]:
     """Say what a node of each target would find. This node's stores don't count, since other nodes lack them."""
-    nodes = [Description(target.gpus, target.cpu_level) for target in request.targets]
+    portable = request.toolchain == "managed"  # A node whose system is older than this one's asks for that.
+    nodes = [Description(target.gpus, target.cpu_level, needs_portable=portable) for target in request.targets]
     resolvers = [open_resolver(installation, settings, other_node=node) for node in nodes]
     return [lookup for resolver in resolvers for lookup in look_up(resolver, request.accelerator, request.ops.names)]
 

@@ -14,7 +14,7 @@ from .words import Version
 
 HOOK_PROJECT = "dsprebuild"
 HOOK_FILE = "dsprebuild_hook.pth"
-SYMBOL_FAMILIES = tuple(v1.MANYLINUX["2_28"])
+PORTABLE_SYMBOLS = v1.MANYLINUX["2_28"]  # the newest version of each family that a portable binary may use
 
 
 def is_portable(symbols: dict[str, Version]) -> bool:

@@ -11,6 +11,7 @@ from ..machines import HOST
 from ..model import trust
 from ..model.gpu import Arch
 from ..model.manifest import Artifact, Environment, describe_hardware
+from ..model.wheel import PORTABLE_SYMBOLS
 from ..model.words import Version
 from .cpu import level_to_assume
 from .gpus import Device, Gpus, ask_driver, usable_gpus
@@ -25,6 +26,7 @@ class Description(NamedTuple):
     cpu_level: int | None = None
     driver: Version | None = None
     glibc: Version | None = None
+    needs_portable: bool = False  # Its system may be as old as manylinux_2_28 allows.
 
 
 class Node:
@@ -83,7 +85,8 @@ class Node:
     def symbol_version(self, family: str) -> Version:
         if family == "GLIBC" and self._described.glibc:
             return self._described.glibc
-        return self.libraries.symbol_version(family)
+        here = self.libraries.symbol_version(family)
+        return min(here, PORTABLE_SYMBOLS.get(family, ())) if self._described.needs_portable else here
 
     def has_library(self, soname: str) -> bool:
         return self.libraries.find(soname) is not None

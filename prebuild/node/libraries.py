@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..backports import cache, removeprefix
-from ..formats import v1
 from ..lazy import cached_property
 from ..machines import HOST
+from ..model.wheel import PORTABLE_SYMBOLS
 from ..model.words import Version, parse_version
 from . import elf
 from .installation import Installation
@@ -67,7 +67,7 @@ class Libraries:
     def symbol_version(self, family: str) -> Version:
         """Return the newest version of GLIBC, GLIBCXX, CXXABI or GCC that is here, or an empty one if none is."""
         if self._installation.environment.machine != HOST:  # We can't see its nodes, which have what torch needs.
-            return v1.MANYLINUX["2_28"].get(family, ())
+            return PORTABLE_SYMBOLS.get(family, ())
         if family == "GLIBC":
             return glibc_version()
         soname = _PROVIDERS.get(family, "")

@@ -105,6 +105,13 @@ def test_the_second_time_there_is_nothing_to_do(plan, install):
     assert not plan(has_hook=False).is_empty
 
 
+def test_for_an_older_node_it_replaces_a_build_that_fits_only_this_host(plan, install, cache, tmp_path):
+    install(arch="8.0", symbols={"GLIBC": (2, 29)})
+    assert plan(has_hook=True).to_build == ["fused_adam"]
+    portable = publish(cache, tmp_path, arch="8.0")
+    assert plan(has_hook=True).to_install == [portable]
+
+
 def test_an_op_that_was_never_installed_brings_the_whole_default_set(plan, install):
     install(arch="8.0")
     assert plan(in_log=request("cpu_adam"), has_hook=True).to_build == ["async_io", "cpu_adam", "pin_memory"]
