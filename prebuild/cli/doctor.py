@@ -17,7 +17,8 @@ from .scope import default_python
 
 
 @click.command()
-@options.logs
+@options.log
+@click.argument("more", metavar="[FILE]...", type=click.File("rb"), nargs=-1)
 @options.python
 @options.cache
 @options.store

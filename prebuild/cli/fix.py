@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@options.logs
+@options.log
 @click.option("--python", type=options.LOCATION, help="The job's Python. Default: the active one, else the log's.")
 @options.ops
 @options.hardware
@@ -33,13 +33,11 @@ if TYPE_CHECKING:
 @click.option("--dry-run", is_flag=True, help="Print the plan and stop.")
 @options.as_json
 @reporting_failure
-def fix(
-    log: tuple[BinaryIO, ...], more: tuple[BinaryIO, ...], yes: bool, dry_run: bool, as_json: bool, **given: Any
-) -> None:
+def fix(log: tuple[BinaryIO, ...], yes: bool, dry_run: bool, as_json: bool, **given: Any) -> None:
     """Make an environment train with no compiler: build what its jobs need, install it there, and check it.
 
     It shows its plan and asks once. It can run from outside the environment, and never changes torch or DeepSpeed.
-    Run it again after an upgrade of either. FILEs are more logs of the same job.
+    Run it again after an upgrade of either. For a job with several logs, repeat --log.
 
     \b
     Examples:
@@ -50,7 +48,7 @@ def fix(
         from ..fix.plan import describe
         from ..fix.run import carry_out
 
-    plan = _plan(_diagnose(log + more, given["python"], given["accelerator"]), **given)
+    plan = _plan(_diagnose(log, given["python"], given["accelerator"]), **given)
     (say if as_json else click.echo)(table((f"{label}:", text) for label, text in describe(plan)))
     if not dry_run and not yes and not plan.is_empty:
         _ask()
@@ -65,6 +63,10 @@ def fix(
         click.echo(f"Done: {ops if number else 'the ops are installed'}. Start your job as before.")
         if result.undo:
             click.echo(f"To undo this:\n  {result.undo}")
+            if plan.installation.has_hook:
+                click.echo(
+                    "Jobs then take their ops from the cache. They compile again once dsprebuild is uninstalled."
+                )
 
 
 def _diagnose(logs: tuple[BinaryIO, ...], python: str | None, accelerator: str | None) -> Diagnosis:

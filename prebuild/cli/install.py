@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..errors import MissError, UsageError
+from ..errors import MissError, UnreachableError, UsageError
 from ..messages import say
 from ..model.request import BuildRequest
 from ..model.wheel import Record, Wheel
@@ -87,8 +87,9 @@ def _sources(cache: Cache, records: list[Record]) -> dict[Wheel, Cache]:
     """Return the wheels to install, each with the first of the chain's caches that lists it."""
     from ..cache.pins import wheels_to_install
 
-    if cache.faults:  # A pin lasts, so none is made while a cache's builds and revocations are unknown.
-        raise cache.faults[0]
+    if cache.faults:
+        cause = f"Pins last, so none is made while one cache's revocations are unknown. {cache.faults[0].cause}"
+        raise UnreachableError(cause, fix=cache.faults[0].fix)
     *earlier, last = cache.members
     ops = {(record.artifact.environment.key, record.artifact.op) for record in records}
     found: dict[Wheel, Cache] = {}

@@ -61,11 +61,8 @@ executor = together(
         "--sbatch", metavar="NAME=VALUE", multiple=True, help="An option for that array, such as partition=cpu."
     ),
 )
-logs = together(
-    click.option(
-        "--log", type=click.File("rb"), multiple=True, help="A failed job's output. Use - for standard input."
-    ),
-    click.argument("more", metavar="[FILE]...", type=click.File("rb"), nargs=-1),
+log = click.option(
+    "--log", type=click.File("rb"), multiple=True, help="A failed job's output. Use - for standard input."
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 ops = together(

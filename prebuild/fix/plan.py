@@ -42,8 +42,13 @@ class FixPlan(NamedTuple):
     to_remove: list[str]  # the installed wheels that are outdated or revoked
 
     @property
+    def installs_hook(self) -> bool:
+        """An older hook is replaced, since it may not serve all that is installed now."""
+        return not self.installation.has_hook or bool(self.installation.older_hook)
+
+    @property
     def is_empty(self) -> bool:
-        return self.installation.has_hook and not (self.to_build or self.to_install or self.to_remove)
+        return not (self.installs_hook or self.to_build or self.to_install or self.to_remove)
 
 
 def find_earlier(installation: Installation, settings: Settings) -> Earlier:
@@ -123,9 +128,11 @@ def describe(plan: FixPlan) -> Iterator[tuple[str, str]]:
     if plan.to_install:
         total = size(sum(record.wheel.content.size for record in plan.to_install))
         yield "Take", f"{count(len(plan.to_install), 'build')} from the cache ({total})"
-    if not plan.is_empty:
+    if plan.to_build or plan.to_install or not installation.has_hook:
         hook = "" if installation.has_hook else " and dsprebuild's hook, with the few packages that it requires,"
         yield "Install", f"the ops{hook} into the environment; torch and {installation.provider.title} stay as they are"
+    if installation.has_hook and installation.older_hook:
+        yield "Upgrade", f"the environment's dsprebuild {installation.older_hook} to this release"
     if plan.to_remove:
         yield "Remove", f"{count(len(plan.to_remove), 'op wheel')}, outdated or revoked"
     for cause, fix in installation.provider.warnings():

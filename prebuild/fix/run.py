@@ -120,14 +120,15 @@ def _change_environment(
             record.wheel.project: download_checked(open_chain(settings), record, Path(scratch))
             for settings, record in sources
         }
-        if not installation.has_hook:  # It is our own copy, because the cache's is not signed.
-            wheels[HOOK_PROJECT] = pack_own_wheel(Path(scratch))
+        if plan.installs_hook or not installation.has_hook:
+            wheels[HOOK_PROJECT] = pack_own_wheel(Path(scratch))  # The cache's copy is not signed.
         if wheels:
             say(f"Installing {count(len(wheels), 'wheel')} into {installation.prefix}.")
             installer.install(list(wheels.values()))
     if outdated := [project for project in plan.to_remove if project not in wheels]:
         installer.remove(outdated)
-    undo = [installer.removal(sorted(wheels))] if wheels else []
+    added = sorted(project for project in wheels if project != HOOK_PROJECT or not installation.has_hook)
+    undo = [installer.removal(added)] if added else []
     if new_files := _save_settings(installation, plan.settings):
         undo.append(["rm", *map(str, new_files)])
     return " && ".join(map(shlex.join, undo))

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from ..cache.contents import check_wheel
 from ..cache.reader import Cache
+from ..messages import say
 from ..model.manifest import Artifact
 from ..model.selection import OpRequest, cuda_misfits, identity_misfits
 from ..model.wheel import Record
 from ..node.installation import Installation
 from ..resolver.local import LocalOps
-from ..resolver.resolver import Resolver
+from ..resolver.resolver import FAULTS_OF_ONE_OP, Resolver
 
 
 def download_checked(cache: Cache, record: Record, folder: Path) -> Path:
@@ -44,5 +45,13 @@ def _is_unwanted(artifact: Artifact, resolver: Resolver) -> bool:
     return (
         any(identity_misfits(OpRequest(identity.op, identity.accelerator), node, identity))
         or any(cuda_misfits(artifact.manifest.requirements, node))
-        or artifact.id in resolver.cache.index(artifact.environment.key, artifact.op).revoked
+        or _is_revoked(artifact, resolver.cache)
     )
+
+
+def _is_revoked(artifact: Artifact, cache: Cache) -> bool:
+    try:
+        return artifact.id in cache.index(artifact.environment.key, artifact.op).revoked
+    except FAULTS_OF_ONE_OP as error:
+        say(f"Warning: keeping {artifact}, although it may have been revoked. {error}")
+        return False

@@ -17,8 +17,8 @@ from ..machines import HOST
 from ..model.document import fingerprint, typed
 from ..model.manifest import DEEPSPEED, Environment
 from ..model.support import OLDEST_CUDA, Stack, why_unsupported
-from ..model.wheel import HOOK_FILE
-from ..model.words import parse_version
+from ..model.wheel import HOOK_FILE, HOOK_PROJECT
+from ..model.words import dotted, parse_version
 from . import elf
 from .provider import Provider
 
@@ -186,6 +186,15 @@ class Installation(NamedTuple):
             f"dsprebuild is not installed for {self.python}, so its jobs compile.",
             fix="Install dsprebuild there; `dsprebuild pin` prints how.",
         )
+
+    @property
+    def older_hook(self) -> str:
+        """This is the release of dsprebuild in the environment if it is older than ours, and otherwise empty."""
+        from importlib.metadata import version
+
+        folders = self.package_folders(f"{HOOK_PROJECT}-[0-9]*.dist-info")
+        theirs = parse_version(folders[0].name.partition("-")[2]) if folders else ()
+        return dotted(theirs) if theirs < parse_version(version(HOOK_PROJECT)) else ""
 
     def require_support(self, accelerator: str) -> None:
         environment = self.environment

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from dsprebuild.cache import layout
 from dsprebuild.cli import dsprebuild
 from dsprebuild.errors import DsprebuildError, MissError, UsageError
 from dsprebuild.fix.environment import find_environment
@@ -110,6 +111,27 @@ def test_for_an_older_node_it_replaces_a_build_that_fits_only_this_host(plan, in
     assert plan(has_hook=True).to_build == ["fused_adam"]
     portable = publish(cache, tmp_path, arch="8.0")
     assert plan(has_hook=True).to_install == [portable]
+
+
+@pytest.mark.parametrize(("release", "is_older"), [("0.1.0+h0123", True), ("0.1.0", True), ("99.0", False)])
+def test_an_older_hook_is_upgraded(plan, install, installation, release, is_older):
+    install(arch="8.0")
+    (installation.path[0] / f"dsprebuild-{release}.dist-info").mkdir()
+    made = plan(has_hook=True)
+    assert made.installs_hook == is_older != made.is_empty
+    assert dict(describe(made)).keys() & {"Install", "Upgrade"} == ({"Upgrade"} if is_older else set())
+
+
+def test_a_damaged_index_of_an_op_that_it_does_not_plan_leaves_that_wheel_alone(plan, install, cache):
+    install(arch="8.0")
+    other = install("cpu_adam", accelerator="cpu", cpu=3).artifact
+    cache.storage.write(layout.op_index(other.environment.key, other.op), b"damaged")
+    assert plan(in_log=request("fused_adam", "8.0"), has_hook=True).is_empty
+
+
+def test_a_second_configuration_is_not_taken_for_a_log():
+    result = CliRunner().invoke(dsprebuild, ["fix", "--from-config", __file__, __file__])
+    assert result.exit_code == 2 and "unexpected extra argument" in result.output
 
 
 def test_an_op_that_was_never_installed_brings_the_whole_default_set(plan, install):
@@ -239,9 +261,9 @@ def test_an_active_environment_without_deepspeed_gives_way_to_the_logs(in_log, i
     assert find_environment(None, in_log).prefix == in_log
 
 
-def test_several_logs_may_follow_one_flag_as_they_do_for_doctor(in_log, tmp_path):
+def test_several_logs_are_read_as_one_jobs(in_log, tmp_path):
     (out := tmp_path / "job.out").write_text(f'File "{in_log}/lib/python3.11/site-packages/deepspeed/a.py", line 5\n')
     (err := tmp_path / "job.err").write_text("Tesla V100\nfatal error: Python.h: No such file or directory\n")
-    command = ["fix", "--log", str(out), str(err), "--toolchain", "managed", "--dry-run", "--json"]
+    command = ["fix", "--log", str(out), "--log", str(err), "--toolchain", "managed", "--dry-run", "--json"]
     report = json.loads(CliRunner().invoke(dsprebuild, command).stdout)
     assert (report["python"], report["archs"]) == (f"{in_log}/bin/python", ["7.0"])

@@ -31,8 +31,9 @@ def build_and_load(name, arguments, own_wheel, tmp_path):
     if "gds" in ops:  # it calls the driver, for which the toolkit's stub stands in
         (tmp_path / "libcuda.so.1").symlink_to(next(lab.BUILD_DIR.glob("toolchains/cuda-driver-*/**/libcuda.so")))
         variables["LD_LIBRARY_PATH"] = tmp_path
-    process = run(*without_toolchain(prefix), prefix / "bin/python", "-c", LOAD_ALL, *ops, variables=variables)
-    assert process.stderr.count("dsprebuild: loaded") == len(ops)
+    loaded = ops - {"triton_helper"}  # It needs a driver, and tests/extensions loads it with a stand-in.
+    process = run(*without_toolchain(prefix), prefix / "bin/python", "-c", LOAD_ALL, *loaded, variables=variables)
+    assert process.stderr.count("dsprebuild: loaded") == len(loaded)
     print(f"\n{name}: {second_tries(report)} second tries")
     for each in sorted(report["published"], key=lambda each: each["op"]):
         print(f"| {name} | `{each['op']}` | {', '.join(each['checks'][1:])} | {each['compiler']} {each['nvcc']} |")

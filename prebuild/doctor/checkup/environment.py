@@ -36,6 +36,9 @@ def check_hook(installation: Installation, settings: Settings) -> Iterator[Findi
         yield Finding("hook", Level.WARNING, text, "Run `dsprebuild fix`.")
     else:
         yield Finding("hook", Level.OK, f"active, with on_miss = {settings.on_miss}")
+    if installation.older_hook:
+        text = f"it is that of dsprebuild {installation.older_hook}, which may not do all that this release reports"
+        yield Finding("hook", Level.WARNING, text, "Run `dsprebuild fix`, or upgrade dsprebuild in that environment.")
     for cause, fix in installation.provider.warnings():
         yield Finding("hook", Level.WARNING, cause, fix)
 
