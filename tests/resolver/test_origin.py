@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import sys
 import zipfile
 from pathlib import Path
@@ -155,7 +156,8 @@ def test_the_line_in_a_real_miss_cures_it(cpu_base, cpu_cache, tmp_path, monkeyp
 @pytest.mark.matrix
 def test_a_base_install_gets_the_build_extra_before_it_is_told_to_build(toy_env, tmp_path, monkeypatch, cpu_cache):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
-    lab.install(toy_env, *cpu_cache.glob("wheels/*/dsprebuild_deepspeed_shm_comm*.whl"))
+    origin = shutil.copytree(cpu_cache, tmp_path / "origin")  # The advice builds into the wheels' cache.
+    lab.install(toy_env, *origin.glob("wheels/*/dsprebuild_deepspeed_shm_comm*.whl"))
     message = job(toy_env, "ReflowCPULionBuilder", status=1).stderr
     follow(re.sub(r" fix --ops \S+", f" fix --yes --ops {toy.OP}", message))  # The other ops would take minutes.
     job(toy_env, "ReflowCPULionBuilder")
