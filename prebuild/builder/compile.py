@@ -39,7 +39,7 @@ def variables_for(compiler: Compiler, cuda_headers: CudaHeaders) -> dict[str, st
 
 def compile_all(graph: Graph, log_file: Path, jobs: int, variables: dict[str, str]) -> dict[str, str]:
     """Build all that can be built, and return the first error of each output that failed."""
-    ninja_file = graph.write()
+    ninja_file = graph.write(jobs)
     variables = {**variables, **_FIXED_VARIABLES, "TMPDIR": graph.scratch}
     command = [str(Path(ninja.BIN_DIR, "ninja")), "-f", ninja_file, f"-j{jobs}", "-k0"]
     printed: dict[str, list[str]] = defaultdict(list)

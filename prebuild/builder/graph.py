@@ -30,6 +30,8 @@ SECOND_TRY = "Trying again the plain way."
 # Precompiling torch's header costs about 1.3 files and halves each, so it pays from three files.
 _FILES_PER_HEADER = 3
 
+_NVCC_WITH_THREADS = (11, 2)
+
 # gcc collects its garbage from 128 MB on. Waiting until 1.5 GB saves a fifth of the time, and changes no output.
 _LAZY_COLLECTOR = ("--param=ggc-min-heapsize=1200000", "--param=ggc-min-expand=30")
 
@@ -44,6 +46,10 @@ class Edge(NamedTuple):
     merged: tuple[str, ...] = ()  # sources that are compiled ahead of the command's own, in the same unit
     prelude: str = ""  # the file that includes those
     kept_as: str = ""  # where other runs find a copy of the output
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.output.endswith(".cu.o")
 
     @property
     def script(self) -> str:
@@ -95,16 +101,17 @@ class Graph:
         edge = self.edges.get(output)
         return [name for source in edge.inputs for name in self.needed_by(source)] + [output] if edge else []
 
-    def write(self) -> str:
+    def write(self, jobs: int) -> str:
         """Write the ninja file, and return its path."""
         name = f"{self.scratch}/build.ninja"
+        self._give_spare_jobs_to_nvcc(jobs)
         self._precompile_headers()
         with (self.folder / name).open("w", errors="surrogateescape") as file:
             ninja = ninja_syntax.Writer(file, width=10**6)  # type: ignore[arg-type]
             ninja.variable("builddir", self.scratch)
             ninja.rule("make", "$run", description="$out")
             # nvcc's edges are the longest, so they start first.
-            for edge in sorted(self.edges.values(), key=lambda edge: not edge.output.endswith(".cu.o")):
+            for edge in sorted(self.edges.values(), key=lambda edge: not edge.is_cuda):
                 variables = {"run": ninja_syntax.escape(edge.script)}
                 ninja.build([edge.output], "make", list(edge.inputs), variables=variables)
         return name
@@ -143,6 +150,15 @@ class Graph:
             output, command, label, (), header_flags, shortcut, tuple(paths[:-1]), prelude, kept_as
         )
         return output
+
+    def _give_spare_jobs_to_nvcc(self, jobs: int) -> None:
+        """nvcc reads a file once for the host and once for each arch. With threads, it does so at the same time."""
+        units = [edge for edge in self.edges.values() if edge.kept_as]
+        cuda_units, toolkit = [edge for edge in units if edge.is_cuda], self._toolchain.toolkit
+        if toolkit and toolkit.version >= _NVCC_WITH_THREADS:
+            for edge in cuda_units:
+                if (threads := 1 + (jobs - len(units)) // len(cuda_units)) > 1:
+                    self.edges[edge.output] = edge._replace(shortcut=(*edge.shortcut, f"--threads={threads}"))
 
     def _precompile_headers(self) -> None:
         users = Counter((edge.header_flags, edge.shortcut) for edge in self.edges.values() if edge.header_flags)

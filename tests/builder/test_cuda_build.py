@@ -40,9 +40,11 @@ def test_a_leftover_cuda_13_is_neither_included_nor_linked(prefix):
 
 
 @pytest.mark.matrix
-def test_separate_builds_give_the_same_id_although_line_tables_hold_paths(prefix, tmp_path):
+def test_separate_builds_give_the_same_id_whatever_their_paths_and_jobs(prefix, tmp_path):
+    """Line tables hold paths, and spare jobs become nvcc's threads."""
     with (lab.site_packages(prefix) / f"deepspeed/ops/op_builder/{toy.CUDA_OP}.py").open("a") as file:
         file.write("\n    def nvcc_args(self):\n        return ['-lineinfo']\n")
-    first = build(prefix)
+    first = build(prefix, "-j", "1")
     shutil.rmtree(next(tmp_path.glob("build/cp3*")))
-    assert build(prefix, "--cache", tmp_path / "another cache")["id"] == first["id"]
+    assert build(prefix, "-j", "4", "--cache", tmp_path / "another cache")["id"] == first["id"]
+    assert ["--threads=" in log.read_text() for log in sorted(tmp_path.glob("build/logs/*"))] == [False, True]
