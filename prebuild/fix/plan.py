@@ -30,7 +30,7 @@ from ..settings import Settings
 from .wanted import Earlier
 
 # These are rough CPU seconds, which go by `cpu_adam`: see docs/reference/performance.md.
-_SECONDS_PER_OP, _SECONDS_PER_FURTHER_TARGET = 37, 20
+_SECONDS_PER_OP, _SECONDS_PER_FURTHER_TARGET = 25, 12
 
 
 class FixPlan(NamedTuple):
