@@ -1,4 +1,4 @@
-"""Prints the table of docs/reference/performance.md. Run it on an idle machine."""
+"""Prints the rows of docs/reference/performance.md. Run it on an idle machine."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""One line of the table in docs/reference/performance.md."""
+"""One row of the tables in docs/reference/performance.md."""
 
 from typing import NamedTuple
 
