@@ -36,6 +36,12 @@ _NVCC_WITH_THREADS = (11, 2)
 _LAZY_COLLECTOR = ("--param=ggc-min-heapsize=1200000", "--param=ggc-min-expand=30")
 
 
+def thread_flags(nvcc_version: tuple[int, ...], spare_jobs: int, cuda_units: int) -> Flags:
+    """nvcc reads a file anew for each arch. With threads, it compiles for several at once."""
+    threads = 1 + spare_jobs // cuda_units
+    return (f"--threads={threads}",) if threads > 1 and nvcc_version >= _NVCC_WITH_THREADS else ()
+
+
 class Edge(NamedTuple):
     output: str
     command: Flags  # without `-o OUTPUT`
@@ -152,13 +158,12 @@ class Graph:
         return output
 
     def _give_spare_jobs_to_nvcc(self, jobs: int) -> None:
-        """nvcc reads a file once for the host and once for each arch. With threads, it does so at the same time."""
         units = [edge for edge in self.edges.values() if edge.kept_as]
         cuda_units, toolkit = [edge for edge in units if edge.is_cuda], self._toolchain.toolkit
-        if toolkit and toolkit.version >= _NVCC_WITH_THREADS:
+        if toolkit and cuda_units:
+            threads = thread_flags(toolkit.version, spare_jobs=jobs - len(units), cuda_units=len(cuda_units))
             for edge in cuda_units:
-                if (threads := 1 + (jobs - len(units)) // len(cuda_units)) > 1:
-                    self.edges[edge.output] = edge._replace(shortcut=(*edge.shortcut, f"--threads={threads}"))
+                self.edges[edge.output] = edge._replace(shortcut=(*edge.shortcut, *threads))
 
     def _precompile_headers(self) -> None:
         users = Counter((edge.header_flags, edge.shortcut) for edge in self.edges.values() if edge.header_flags)

@@ -29,7 +29,7 @@ from ..resolver.resolver import open_resolver
 from ..settings import Settings
 from .wanted import Earlier
 
-# These are rough CPU seconds, which go by `cpu_adam`: see docs/reference/performance.md.
+# These are CPU seconds for `cpu_adam`, with a margin for slower hosts: see docs/reference/performance.md.
 _SECONDS_PER_OP, _SECONDS_PER_FURTHER_TARGET = 25, 12
 
 
