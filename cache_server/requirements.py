@@ -11,6 +11,7 @@ from dsprebuild.cache.pins import url_pin, wheels_to_install
 from dsprebuild.cache.reader import Cache
 from dsprebuild.model.trust import distrust
 from dsprebuild.model.wheel import Record, Wheel
+from dsprebuild.model.wrong import why_wrong
 
 
 class Release(NamedTuple):
@@ -35,7 +36,8 @@ def wheels_of(cache: Cache, trusted_keys: Collection[bytes], release: Release) -
 
     def trusted(environment: str, ops: Iterable[str]) -> list[Record]:
         found = [record for op in ops for record in cache.index(environment, op).understood]
-        return [record for record in found if not distrust(record.artifact, trusted_keys)]
+        right = [record for record in found if not why_wrong(record.artifact.manifest)]
+        return [record for record in right if not distrust(record.artifact, trusted_keys)]
 
     records = trusted(release.environment, cache.ops(release.environment))
     if not (own := [record for record in records if Release.of(record) == release]):
@@ -57,12 +59,12 @@ def _inherited(own: list[Record], records: list[Record]) -> list[Record]:
     The hook compares every file, so a build that turns out not to fit is merely never loaded.
     """
     identities = [record.artifact.manifest.identity for record in own]
-    known = {path: digest for identity in identities for path, digest in identity.inputs.items()}
+    known = {path: digest for identity in identities for path, digest in identity.package_inputs.items()}
     covered = {(each.artifact.op, each.artifact.manifest.requirements.hardware) for each in own}
     return [
         record
         for record in records
         if (identity := record.artifact.manifest.identity).accelerator == identities[0].accelerator
         and (identity.op, record.artifact.manifest.requirements.hardware) not in covered
-        and all(known.get(path, digest) == digest for path, digest in identity.inputs.items())
+        and all(known.get(path, digest) == digest for path, digest in identity.package_inputs.items())
     ]

@@ -10,6 +10,7 @@ from ..messages import say
 from ..model.manifest import Artifact
 from ..model.selection import OpRequest, cuda_misfits, identity_misfits
 from ..model.wheel import Record
+from ..model.wrong import why_wrong
 from ..node.installation import Installation
 from ..resolver.local import LocalOps
 from ..resolver.resolver import FAULTS_OF_ONE_OP, Resolver
@@ -29,7 +30,7 @@ def installed_artifacts(installation: Installation) -> list[Artifact]:
 
 
 def unwanted_projects(resolver: Resolver) -> list[str]:
-    """Return the installed op wheels, of any provider, that are for other versions or that the cache has revoked."""
+    """Return the installed op wheels, of any provider, that are for other versions, wrong or revoked."""
     return sorted(
         {
             artifact.project
@@ -45,6 +46,7 @@ def _is_unwanted(artifact: Artifact, resolver: Resolver) -> bool:
     return (
         any(identity_misfits(OpRequest(identity.op, identity.accelerator), node, identity))
         or any(cuda_misfits(artifact.manifest.requirements, node))
+        or bool(why_wrong(artifact.manifest))
         or _is_revoked(artifact, resolver.cache)
     )
 

@@ -20,6 +20,7 @@ KNOWN_DEFECT = "known defect: "
 EMULATED = "under emulation"  # a check that says how the others were made
 DEEPSPEED = "deepspeed"  # the one provider of format 1
 MAX_ARTIFACT_BYTES = 2**30
+_INPUT_PATTERN = r"(\w[\w.+-]*/)*\w[\w.+-]*|\$[^\x00-\x1f\x7f-\x9f]+"
 _VERSION_FIELDS = {v1.FORMAT: "deepspeed", v2.FORMAT: "version"}  # where a provenance stores its `version`
 
 
@@ -96,16 +97,19 @@ class Identity(NamedTuple):
     environment: Environment
     inputs: dict[str, str]  # SHA-256 of each source, header and builder file, by its path in the provider's root
 
+    @property
+    def package_inputs(self) -> dict[str, str]:
+        """The inputs that are files of the provider's package. An extension's start with a place, such as `$0`."""
+        return {path: digest for path, digest in self.inputs.items() if not path.startswith("$")}
+
     def to_json(self) -> Document:
         return {**v1.fields_of(self, v1.IDENTITY_FIELDS), "environment": self.environment.to_json()}
 
     @classmethod
     def parse(cls, fields: Document, format: int = v1.FORMAT) -> Identity:
-        inputs = {
-            matching(path, r"(\w[\w.+-]*/)*\w[\w.+-]*"): typed(digest, str) for path, digest in fields["inputs"].items()
-        }
-        if not inputs and format == v1.FORMAT:  # In format 2, an op's name may be the digest of its sources.
-            raise ValueError("no inputs")
+        inputs = {matching(path, _INPUT_PATTERN): typed(digest, str) for path, digest in fields["inputs"].items()}
+        if format == v1.FORMAT and (not inputs or any(path.startswith("$") for path in inputs)):
+            raise ValueError("no inputs")  # Only in format 2 may an op's sources be elsewhere than in its package.
         return cls(
             op=matching(fields["op"], OP_PATTERN),
             accelerator=matching(fields["accelerator"], r"[a-z]{1,20}"),

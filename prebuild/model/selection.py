@@ -8,9 +8,16 @@ from typing import NamedTuple, Protocol
 
 from .cpu import level_name, runs_on
 from .gpu import Arch, format_archs
-from .manifest import Artifact, Environment, Identity, Requirements
+from .manifest import Artifact, Environment, Identity, Manifest, Requirements
 from .wheel import is_portable
 from .words import Version, dotted
+from .wrong import why_wrong
+
+
+class Caller(Protocol):
+    """A job's call for an op that it describes itself. Only the call can tell whether a build of that op fits it."""
+
+    def misfits(self, manifest: Manifest, node: Facts) -> Iterator[tuple[Obstacle, str]]: ...
 
 
 class OpRequest(NamedTuple):
@@ -19,6 +26,7 @@ class OpRequest(NamedTuple):
     op: str
     accelerator: str
     builder: str | None = None
+    caller: Caller | None = None
 
 
 class Facts(Protocol):
@@ -56,13 +64,14 @@ class Obstacle(IntEnum):
     ENVIRONMENT = 1
     BUILDER = 2
     INPUTS = 3
-    UNKNOWN_REQUIREMENT = 4
-    CUDA = 5
-    GPU = 6
-    CPU = 7
-    SYMBOLS = 8
-    LIBRARY = 9
-    TRUST = 10
+    WRONG = 4
+    UNKNOWN_REQUIREMENT = 5
+    CUDA = 6
+    GPU = 7
+    CPU = 8
+    SYMBOLS = 9
+    LIBRARY = 10
+    TRUST = 11
 
 
 class Rejection(NamedTuple):
@@ -96,6 +105,10 @@ def select(request: OpRequest, node: Facts, artifacts: Iterable[Artifact]) -> Se
 
 def _misfits(request: OpRequest, node: Facts, artifact: Artifact) -> Iterator[tuple[Obstacle, str]]:
     yield from identity_misfits(request, node, artifact.manifest.identity)
+    if reason := why_wrong(artifact.manifest):
+        yield Obstacle.WRONG, reason
+    if request.caller:
+        yield from request.caller.misfits(artifact.manifest, node)
     needs = artifact.manifest.requirements
     for name in needs.unknown:
         yield Obstacle.UNKNOWN_REQUIREMENT, f"this dsprebuild does not understand its requirement {name[:64]!r}"
@@ -126,7 +139,7 @@ def identity_misfits(request: OpRequest, node: Facts, identity: Identity) -> Ite
         yield Obstacle.BUILDER, f"it is for the {identity.accelerator} accelerator, not {request.accelerator}"
     if request.builder not in (None, identity.builder):
         yield Obstacle.BUILDER, f"it comes from the builder {identity.builder}, not {request.builder}"
-    for path, digest in identity.inputs.items():
+    for path, digest in identity.package_inputs.items():
         if node.digest(path) != digest:
             yield Obstacle.INPUTS, f"{node.package}/{path} differs from the file that it was built from"
 

@@ -15,6 +15,7 @@ from ..model.ops import in_load_order
 from ..model.selection import OpRequest, cuda_misfits, identity_misfits
 from ..model.target import combine
 from ..model.wheel import Record
+from ..model.wrong import why_wrong
 from ..node.facts import Description
 from ..node.installation import Installation
 from ..settings import Settings
@@ -135,6 +136,7 @@ def records_for_any_hardware(
             for record in index.understood
             if not any(identity_misfits(request, node, record.artifact.manifest.identity))
             and not any(cuda_misfits(record.artifact.manifest.requirements, node))
+            and not why_wrong(record.artifact.manifest)
             and not node.distrust(record.artifact)
             and record.artifact.id not in revoked
         ]
