@@ -26,7 +26,7 @@ _SYSTEM = ("libc", "libm", "libdl", "librt", "libpthread", "libmvec", "ld", "lib
 
 _FATBIN_MAGIC = struct.pack("<I", 0xBA55ED50)
 _PTX, _CUBIN = 1, 2
-_ARCH_SPECIFIC = 0x100000
+_SUFFIX_FLAGS = {0x100000: "a", 0x200000: "f"}
 
 
 class Binary(NamedTuple):
@@ -68,7 +68,8 @@ def _gpu_code(section: bytes) -> Iterator[tuple[int, Arch]]:
         end = position + size
         while position < end:
             kind, header_size, size, number, flags = struct.unpack_from("<H2xIQ12xI8xQ", section, position)
-            yield kind, Arch(number // 10, number % 10, specific=bool(flags & _ARCH_SPECIFIC))
+            suffix = next((suffix for flag, suffix in _SUFFIX_FLAGS.items() if flags & flag), "")
+            yield kind, Arch(number // 10, number % 10, suffix)
             position += header_size + size
 
 

@@ -124,7 +124,7 @@ class Recorder:
         if not recorded.has_gpu_code or question.accelerator != "cuda":
             return targets_to_build(levels, (), mixed=False)
         # Code for an arch such as 9.0a uses instructions that plain 9.0 lacks.
-        specific = {arch.gpu: arch for arch in recorded.archs if arch.specific}
+        specific = {arch.gpu: arch for arch in recorded.archs if arch.suffix}
         archs = tuple(dict.fromkeys(specific.get(arch.gpu, arch) for arch in archs or recorded.archs))
         return choose_targets(installation, question.accelerator, levels, archs, mixed=mixed)
 

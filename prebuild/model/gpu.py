@@ -12,20 +12,20 @@ from .words import Version, dotted, split_list
 
 
 class Arch(NamedTuple):
-    """A compute capability. As a build target it may also be arch-specific (`a`) or ask for PTX."""
+    """A compute capability. As a build target it may also have a suffix or ask for PTX."""
 
     major: int
     minor: int
-    specific: bool = False
+    suffix: str = ""  # `a` adds the instructions of this GPU alone, and `f` those that its family shares.
     ptx: bool = False
 
     def __str__(self) -> str:
-        return f"{self.major}.{self.minor}{'a' * self.specific}{'+PTX' * self.ptx}"
+        return f"{self.major}.{self.minor}{self.suffix}{'+PTX' if self.ptx else ''}"
 
     @property
     def number(self) -> str:
         """This is what follows `sm_` in nvcc's flags."""
-        return f"{self.major}{self.minor}{'a' * self.specific}"
+        return f"{self.major}{self.minor}{self.suffix}"
 
     @property
     def gpu(self) -> Arch:
@@ -37,13 +37,15 @@ class Arch(NamedTuple):
         return self._replace(ptx=False)
 
     def cubin_runs_on(self, gpu: Arch) -> bool:
-        if self.specific or str(self.gpu) in _EMBEDDED:
+        if self.suffix == "a" or {str(self.gpu), str(gpu.gpu)} & _EMBEDDED:
             return self.gpu == gpu.gpu
         return self.major == gpu.major and self.minor <= gpu.minor
 
     def ptx_runs_on(self, gpu: Arch) -> bool:
-        return self.gpu == gpu.gpu if self.specific else self.gpu <= gpu.gpu
+        return self.cubin_runs_on(gpu) if self.suffix else self.gpu <= gpu.gpu
 
+
+SUFFIXES = ("a", "f")
 
 # The first CUDA release that builds each arch, and the first that no longer does.
 _CUDA_RANGE: dict[str, tuple[Version, Version | None]] = {
@@ -57,10 +59,12 @@ _CUDA_RANGE: dict[str, tuple[Version, Version | None]] = {
     "9.0a": ((12, 0), None),
     **dict.fromkeys(["10.0", "10.0a", "12.0", "12.0a"], ((12, 8), None)),
     **dict.fromkeys(["10.1", "10.1a"], ((12, 8), (13, 0))),
-    **dict.fromkeys(["10.3", "10.3a", "12.1", "12.1a"], ((12, 9), None)),
-    **dict.fromkeys(["11.0", "11.0a"], ((13, 0), None)),
+    "10.1f": ((12, 9), (13, 0)),
+    **dict.fromkeys(["10.0f", "10.3", "10.3a", "10.3f", "12.0f", "12.1", "12.1a", "12.1f"], ((12, 9), None)),
+    **dict.fromkeys(["11.0", "11.0a", "11.0f"], ((13, 0), None)),
 }
-_EMBEDDED = ("5.3", "6.2", "7.2", "8.7", "8.8", "10.1")  # Their code runs on no other GPU.
+# CUDA promises neither that their cubins run on another GPU, nor that another GPU's cubins run on them.
+_EMBEDDED = {"5.3", "6.2", "7.2", "8.7", "8.8", "10.1", "11.0"}
 
 # Products, and the family names that TORCH_CUDA_ARCH_LIST may hold. A name that two generations share, such as
 # RTX 6000, is listed only with the word that tells them apart.
@@ -127,15 +131,14 @@ def _parse_entry(entry: str) -> list[Arch]:
     name = removesuffix(entry.lower(), "+ptx")
     archs = []
     for spelling in (_archs_of_product(entry) or name).split():
-        # A family's code (10.0f) runs where the plain arch's does, and the JIT never builds any.
-        found = re.fullmatch(r"(?:sm_?|compute_)?([1-9][0-9]?)\.?([0-9])(?:(a)|f)?", spelling)
+        found = re.fullmatch(r"(?:sm_?|compute_)?([1-9][0-9]?)\.?([0-9])([af]?)", spelling)
         if not found or int(found[1]) < 3:
             raise UsageError(
                 f"{entry[:40]!r} is not a GPU arch.",
                 fix="Write a compute capability (8.0, sm_80, 9.0a, 12.0+PTX) "
                 "or a GPU's name (A100); `nvidia-smi --query-gpu=compute_cap --format=csv` shows a node's.",
             )
-        archs.append(Arch(int(found[1]), int(found[2]), bool(found[3]), name != entry.lower()))
+        archs.append(Arch(int(found[1]), int(found[2]), found[3], name != entry.lower()))
     return archs
 
 

@@ -13,7 +13,7 @@ from ..formats.v1 import MANIFEST_FILE as MANIFEST_FILE
 from ..formats.v1 import SHA256_PATTERN as SHA256_PATTERN
 from .cpu import LEVELS_BY_NAME, level_name
 from .document import Document, beyond, dump, matching, printable, typed
-from .gpu import Arch, format_archs
+from .gpu import SUFFIXES, Arch, format_archs
 from .words import Version, dotted, parse_version
 
 KNOWN_DEFECT = "known defect: "
@@ -142,8 +142,8 @@ class Requirements(NamedTuple):
     def to_json(self) -> Document:
         return {
             "cpu_level": self.cpu_level and level_name(self.cpu_level),
-            "cubins": [v1.arch_name(arch.major, arch.minor, "a" * arch.specific) for arch in self.cubins],
-            "ptx": [v1.arch_name(arch.major, arch.minor, "a" * arch.specific) for arch in self.ptx],
+            "cubins": [v1.arch_name(arch.major, arch.minor, arch.suffix) for arch in self.cubins],
+            "ptx": [v1.arch_name(arch.major, arch.minor, arch.suffix) for arch in self.ptx],
             "ptx_cuda": dotted(self.ptx_cuda),
             "libraries": list(self.libraries),
             "symbols": {family: dotted(version) for family, version in self.symbols.items()},
@@ -166,7 +166,7 @@ class Requirements(NamedTuple):
 
 def _stored_archs(names: object) -> tuple[Arch, ...]:
     parts = map(v1.split_arch, typed(names, list))
-    return tuple(Arch(major, minor, specific=suffix == "a") for major, minor, suffix in parts)
+    return tuple(Arch(major, minor, suffix if suffix in SUFFIXES else "") for major, minor, suffix in parts)
 
 
 @lru_cache(maxsize=256)

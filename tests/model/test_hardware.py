@@ -18,7 +18,7 @@ from dsprebuild.model.gpu import Arch, buildable_for, format_archs, parse_archs,
         ("8.6 + ptx", "8.6+PTX"),
         ("A100,v100", "7.0;8.0"),
         ("NVIDIA GeForce RTX 4090, Tesla V100-SXM2-32GB", "7.0;8.9"),
-        ("10.0f sm_120f", "10.0;12.0"),
+        ("10.0f sm_120f", "10.0f;12.0f"),
         ("Ampere", "8.0;8.6"),
         ('"7.5;8.0"\r\n', "7.5;8.0"),
     ],
@@ -90,7 +90,10 @@ def test_an_unknown_or_ambiguous_name_is_never_guessed(typed):
         parse_archs(typed)
 
 
-@given(st.lists(st.builds(Arch, st.integers(3, 20), st.integers(0, 9), st.booleans(), st.booleans()), min_size=1))
+ARCHS = st.builds(Arch, st.integers(3, 20), st.integers(0, 9), st.sampled_from(["", "a", "f"]), st.booleans())
+
+
+@given(st.lists(ARCHS, min_size=1))
 def test_printed_archs_read_back(archs):
     parsed = parse_archs(format_archs(archs))
     assert {arch.cubin for arch in parsed} == {arch.cubin for arch in archs}
@@ -112,6 +115,8 @@ def test_any_text_is_read_or_refused(text, parse):
         ((13, 0), "7.0", "needs CUDA 12.x or older"),
         ((12, 4), "12.0", "needs CUDA 12.8 or newer"),
         ((11, 7), "9.0", "needs CUDA 11.8 or newer"),
+        ((12, 8), "10.0f", "needs CUDA 12.9 or newer"),
+        ((13, 0), "9.0f", "knows no GPU arch"),
         ((12, 4), "8.1", "knows no GPU arch"),
     ],
 )
@@ -127,6 +132,23 @@ def test_a_gpu_newer_than_the_cuda_takes_an_older_arch_of_its_family():
 def test_code_for_an_embedded_gpu_runs_on_that_gpu_alone(embedded, other):
     [code], [gpu] = parse_archs(embedded), parse_archs(other)
     assert code.cubin_runs_on(code) and not code.cubin_runs_on(gpu)
+
+
+@pytest.mark.parametrize(
+    ("code", "cubin_runs_on", "ptx_runs_on"),
+    [
+        ("7.0", "7.0;7.5", "7.0;7.2;7.5;8.0;8.7;8.9;10.0;10.1;10.3;12.0;12.1"),
+        ("8.0", "8.0;8.9", "8.0;8.7;8.9;10.0;10.1;10.3;12.0;12.1"),
+        ("10.0", "10.0;10.3", "10.0;10.1;10.3;12.0;12.1"),
+        ("10.0a", "10.0", "10.0"),
+        ("10.0f", "10.0;10.3", "10.0;10.3"),
+        ("12.1f", "12.1", "12.1"),
+    ],
+)
+def test_where_each_kind_of_code_runs(code, cubin_runs_on, ptx_runs_on):
+    [arch], gpus = parse_archs(code), parse_archs("7.0 7.2 7.5 8.0 8.7 8.9 10.0 10.1 10.3 12.0 12.1")
+    assert format_archs(filter(arch.cubin_runs_on, gpus)) == cubin_runs_on
+    assert format_archs(filter(arch.ptx_runs_on, gpus)) == ptx_runs_on
 
 
 def test_cuda_12_builds_old_and_specific_archs():

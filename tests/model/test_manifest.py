@@ -117,7 +117,7 @@ def test_hardware_variants_have_names_of_their_own_and_a_rebuild_keeps_its_name(
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("cpu_features", ["amx"]), ("cpu_features", None), ("cpu_level", "x86-64-v5"), ("ptx", ["10.0f"])],
+    [("cpu_features", ["amx"]), ("cpu_features", None), ("cpu_level", "x86-64-v5"), ("ptx", ["10.0z"])],
 )
 def test_a_requirement_of_a_later_release_is_kept_as_unknown(name, value):
     fields = changed(("manifest", "requirements", name), value)

@@ -86,7 +86,7 @@ def archs_in(flags: Sequence[tuple[str, str]]) -> list[Arch]:
     """Return the GPU archs that the flags ask for."""
     text = " ".join(value for option, value in flags if option in _GPU_OPTIONS)
     found = re.findall(r"(?:sm|compute)_(\d\d?)(\d)(a?)", text)
-    return sorted({Arch(int(major), int(minor), specific=bool(suffix)) for major, minor, suffix in found})
+    return sorted({Arch(int(major), int(minor), suffix) for major, minor, suffix in found})
 
 
 def cpu_level_needed(words: Iterable[str]) -> int:
