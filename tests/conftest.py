@@ -20,6 +20,7 @@ from dsprebuild.model.cpu import level_name
 from dsprebuild.model.words import parse_version
 from dsprebuild.node.cpu import cpu_level
 from dsprebuild.providers import installation_at
+from released import stand_in
 from support import artifacts, toy
 from support.processes import dsprebuild
 from support.pure import needs
@@ -111,6 +112,17 @@ def host_compiler():
 @pytest.fixture(scope="session")
 def own_wheel(once_a_run):
     return next(once_a_run("dist", lab.build_wheel).glob("*.whl"))
+
+
+@pytest.fixture(scope="session")
+def own_packages(once_a_run, own_wheel):
+    """The site-packages of dsprebuild's base install, which stand-in environments link to."""
+
+    def make(prefix):
+        lab.uv("venv", "--python", lab.interpreter(stand_in.PYTHON), prefix)
+        lab.install(prefix, own_wheel)
+
+    return lab.site_packages(once_a_run("base-install", make))
 
 
 @pytest.fixture(scope="session")

@@ -39,14 +39,13 @@ jobs:
       image: debian:12
       options: --privileged --init
     steps:
-      - name: Install git, without which the checkout has no history
+      - name: Install git, so that the checkout is a repository
         run: |
           apt-get update -qq
           apt-get install -y -qq --no-install-recommends ca-certificates git
           git config --system --add safe.directory "$GITHUB_WORKSPACE"
       - uses: actions/checkout@v4
         with:
-          fetch-depth: 0
           persist-credentials: false
       # uv links its files into the environments instead of copying them, if both are on one filesystem.
       - run: ci/test

@@ -1,4 +1,4 @@
-"""Whole builds beside DeepSpeed's own two ways of compiling, and beside release 0.1.0."""
+"""Whole builds beside DeepSpeed's own two ways of compiling."""
 
 import os
 import zipfile
@@ -9,7 +9,6 @@ from benchmarks.timing import cost, stock
 from dsprebuild.model.cpu import level_name
 from dsprebuild.node.cpu import cpu_level
 from dsprebuild.providers import find_installation
-from released.releases import first_release
 from support.processes import DSPREBUILD, run
 
 ARCHS = "7.0;7.5;8.0"
@@ -24,7 +23,6 @@ for op in sys.argv[1:]:
 def measure(scratch):
     yield from _cuda(scratch / "cuda")
     yield from _cpu(scratch / "cpu")
-    yield _beside_first_release(scratch / "release")
 
 
 def _ours(prefix, scratch, *arguments):
@@ -101,11 +99,3 @@ def _cpu(scratch):
     theirs = cost(base / "bin/python", "-c", _JIT, *ops, variables=stock(base, scratch / "jit"))
     yield _share("cpu: the training set", peer, "CPU", 0.25, ours.cpu, theirs.cpu)
     yield _memory(peer, ours, theirs)
-
-
-def _beside_first_release(scratch):
-    """Both releases use the managed g++ of the lab, which has been installed by now."""
-    build = ["build", "--python", lab.environment("cpu"), "--accelerator", "cpu", "--ops", "cpu_adam"]
-    ours = _with_no_objects(scratch / "ours", *DSPREBUILD, *build)
-    theirs = _with_no_objects(scratch / "theirs", first_release().command, *build)
-    return _share("`cpu_adam` from nothing, default CPU levels", "release 0.1.0", "CPU", 0.5, ours.cpu, theirs.cpu)

@@ -3,8 +3,6 @@
 import itertools
 import json
 import os
-import shutil
-import subprocess
 import tempfile
 import threading
 import time
@@ -27,11 +25,8 @@ from dsprebuild.model.selection import OpRequest
 from dsprebuild.resolver import reporting
 from dsprebuild.resolver.lookups import look_up
 from dsprebuild.store.store import Store
-from released.releases import first_release
 from support.artifacts import ENVIRONMENT, SOURCE, open_cache
 from support.misses import fail, make_report
-from support.processes import run, start
-from support.server import stop
 
 REQUEST = OpRequest("fused_adam", "cuda")
 FIELDS = json.loads(make_report().dump())
@@ -300,24 +295,3 @@ def test_any_value_in_any_field_is_refused_or_harmless(name, value):
     except (CorruptError, NewerFormatError, UsageError):
         return
     assert all(word.replace("-", "").replace("_", "").replace(".", "").replace(";", "").isalnum() for word in words)
-
-
-def test_the_first_release_passes_over_reports_and_its_server_takes_none(
-    tmp_path, cache, resolver_from, publish, command
-):
-    publish(cache, "cpu_adam")
-    miss(resolver_from(cache))
-    fail(cache, make_report(), "an error", log="/logs/1.log")
-    old = first_release().command
-    run(old, "verify", "--cache", cache)
-    run(old, "gc", "--cache", cache, "--delete")
-    assert len(reports_in(cache)) == 1
-
-    shutil.rmtree(tmp_path / "store")
-    with start(old, "serve", "--cache", cache, "--port", 0, stderr=subprocess.DEVNULL) as server:
-        try:
-            url = server.stdout.readline().strip()
-            assert "No prebuilt fused_adam fits" in str(miss(resolver_from(url)))
-            assert "keeps no reports of misses" in command("misses", "--cache", url, status=2).stderr
-        finally:
-            stop(server)

@@ -20,7 +20,7 @@ REQUEST = OpRequest("fused_adam", "cuda")
 
 @pytest.fixture(autouse=True)
 def quick_packing(monkeypatch):
-    """setuptools takes a second for each wheel. tests/released/test_signing.py has it pack them."""
+    """setuptools takes a second for each wheel. The tests in tests/stored have it pack them."""
 
     def pack(artifact, folder, destination):
         return make_wheel(destination, artifact, (folder / artifact.manifest.binary).read_bytes())[1]

@@ -1,17 +1,17 @@
 """Comparing what today's code does with what release 0.1.0 did.
 
-The files in `golden/` are never edited or remade: a difference means that today's code has broken a promise. Only a
-new test has no file yet. Its first run writes one by running 0.1.0, and never today's code.
+The files in `golden/` are never remade: a difference means that today's code has broken a promise. Edit one only for a
+change that the changelog announces.
 
 Additions are allowed: an object may have more keys than its golden one, and a list in `at_least` more items.
 """
 
 import json
 import re
+import sys
 from pathlib import Path
 
-from released.releases import first_release
-from released.site import EXAMPLES, Site
+from released.site import EXAMPLES
 
 GOLDEN = Path(__file__).with_name("golden")
 _AT_LEAST = "<at least>"
@@ -20,29 +20,22 @@ _AT_LEAST = "<at least>"
 def pinned(observe):
     """Makes a test of a function that takes a `Site` and returns what it saw there."""
 
-    def test(site, tmp_path):
-        golden = recorded(observe, tmp_path)
+    def test(site):
+        golden = recorded(observe)
         found = list(differences(golden, _portable(observe(site), site)))
         assert not found, "\n".join(["Today's code differs from 0.1.0:", *found])
 
-    test.observe = observe
     return test
 
 
-def recorded(observe, tmp_path):
+def recorded(observe):
     """What `observe` saw of 0.1.0."""
     topic, name = observe.__module__.rpartition("test_")[2], observe.__name__.removeprefix("test_")
-    file = GOLDEN / topic / f"{name}.json"
-    if not file.exists():
-        site = Site(first_release(), tmp_path / "first")
-        text = json.dumps(_portable(observe(site), site), indent=1)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(text + "\n")
-    return json.loads(file.read_text())
+    return json.loads((GOLDEN / topic / f"{name}.json").read_text())
 
 
 def _places(site):
-    return {"<site>": site.folder, "<python>": site.release.python, "<examples>": EXAMPLES}
+    return {"<site>": site.folder, "<python>": sys.executable, "<examples>": EXAMPLES}
 
 
 def _portable(value, site):

@@ -1,10 +1,11 @@
-"""A folder with a cache, a store and an environment, and one release of dsprebuild that works on them."""
+"""A folder with a cache, a store and an environment, and the commands that work on them."""
 
 import json
 import os
 import shutil
 import socket
 import subprocess
+import sys
 import time
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -13,22 +14,24 @@ from urllib.parse import urlsplit
 
 from released.stand_in import make_environment
 
-EXAMPLES = Path(__file__).with_name("format-1")
+STORED = Path(__file__).parents[1] / "stored"
+EXAMPLES = STORED / "0.1.0"
 TRUSTED_KEY = EXAMPLES / "test-key.pub"
+COMMAND = Path(sys.executable).with_name("dsprebuild")
 _PATIENCE = 600
 
 
 class Site:
-    """The cache starts as a copy of `format-1/site/cache`, and the store is empty."""
+    """The cache starts as a copy of `stored/0.1.0/site/cache`, and the store is empty."""
 
-    def __init__(self, release, folder):
-        self.release = release
+    def __init__(self, packages, folder):
+        self.packages = packages
         self.folder = folder
         self.cache = shutil.copytree(EXAMPLES / "site/cache", folder / "cache")
         self.store = folder / "store"
         # Nothing of this machine's configuration, and none of its GPUs, reaches a command.
         self.variables = {
-            "PATH": f"{folder}/bin:{release.python.parent}:/usr/bin:/bin",
+            "PATH": f"{folder}/bin:{COMMAND.parent}:/usr/bin:/bin",
             "HOME": folder / "home",
             "CUDA_VISIBLE_DEVICES": "",
             "AWS_EC2_METADATA_DISABLED": "true",
@@ -39,7 +42,7 @@ class Site:
 
     @cached_property
     def environment(self):
-        return make_environment(self.folder / "env", self.release.packages)
+        return make_environment(self.folder / "env", self.packages)
 
     @property
     def python(self):
@@ -52,13 +55,21 @@ class Site:
         file.chmod(mode)
         return file
 
+    def restore(self, example):
+        """Put a stored folder's files here. They were written in /srv/site, by a dsprebuild in /srv/tools."""
+        places = {"/srv/site": self.folder, "/srv/tools/bin/python": sys.executable}
+        for name, content in contents(example).items():
+            for then, now in places.items() if not name.endswith((".json", ".so", ".whl")) else ():
+                content = content.replace(then.encode(), os.fsencode(now))
+            self.write(name, content, 0o755 if content.startswith(b"#!") else 0o644)
+
     def execute(self, *command, input="", **variables):
         """Run any program to its end. A variable that is None is unset."""
         options = self._options(variables)
         return subprocess.run(list(map(str, command)), input=input, capture_output=True, timeout=_PATIENCE, **options)
 
     def run(self, *arguments, **variables):
-        process = self.execute(self.release.command, *arguments, **variables)
+        process = self.execute(COMMAND, *arguments, **variables)
         assert "Traceback" not in process.stderr, process.stderr
         return process
 
@@ -81,7 +92,7 @@ class Site:
     @contextmanager
     def serving(self, *flags, **variables):
         """Yields the URL of `dsprebuild serve`, on loopback."""
-        command = [str(word) for word in (self.release.command, "serve", "--port", 0, *flags)]
+        command = [str(word) for word in (COMMAND, "serve", "--port", 0, *flags)]
         with subprocess.Popen(command, stdout=subprocess.PIPE, **self._options(variables)) as server:
             try:
                 url = server.stdout.readline().strip()

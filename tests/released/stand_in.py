@@ -1,14 +1,14 @@
 """An environment with just the files of torch and DeepSpeed that dsprebuild reads. It is made in milliseconds.
 
-The artifacts in `format-1/site/` were published for it. So torch's version and build IDs, and the text of `SOURCE`,
+The artifacts in `tests/stored/` were published for it. So torch's version and build IDs, and the text of `SOURCE`,
 can never change. Other files may be added.
 """
 
 import struct
 
 import lab
-from released.releases import PYTHON
 
+PYTHON = "3.11"  # The stored examples are for this Python.
 SOURCE, SOURCE_TEXT = "ops/csrc/op.cpp", "// the op\n"
 BUILDERS = {
     "async_io": "AsyncIOBuilder",

@@ -1,6 +1,7 @@
 """Every command, flag and exit status of 0.1.0. The golden files are never remade."""
 
 import json
+import sys
 
 from released.golden import at_least, pinned
 
@@ -45,7 +46,7 @@ def _commands(name, info):
 
 @pinned
 def test_commands_and_flags(site):
-    process = site.execute(site.release.python, "-c", _DESCRIBE)
+    process = site.execute(sys.executable, "-c", _DESCRIBE)
     assert process.stdout, process.stderr
     return dict(_commands("dsprebuild", json.loads(process.stdout)))
 

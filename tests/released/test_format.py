@@ -1,4 +1,4 @@
-"""Format 1 is released. The files in `format-1/` were written by 0.1.0: never change or remake them.
+"""Format 1 is released. The files in `tests/stored/0.1.0/` were written by 0.1.0: never change or remake them.
 
 - `cache/`, `store/`, `config.toml` and `test-key` belong together. That store still holds a revoked artifact.
 - `site/` was published for the stand-in environment. Its cache has a revocation, the mark of a killed publisher and a

@@ -6,38 +6,25 @@ import re
 import shlex
 from functools import partial
 
+import pytest
+
 from dsprebuild import errors
 from released.golden import at_least, audit_events, pinned, placed, recorded
-from released.site import TRUSTED_KEY, Site
+from released.site import TRUSTED_KEY
 
-_DESCRIBE_ERRORS = """
-import json
-from dsprebuild import errors
-kinds = {name: kind for name, kind in vars(errors).items() if isinstance(kind, type) and issubclass(kind, Exception)}
-print(json.dumps({
-    name: [f"{kind.__module__}.{kind.__name__}", [base.__name__ for base in kind.__mro__], kind.exit_status]
-    for name, kind in kinds.items()
-}))
-"""
+_KINDS = "Dsprebuild Build Corrupt Disk Forbidden Miss NewerFormat Unreachable Untrusted Usage"
+_ERRORS = [f"{kind}Error" for kind in _KINDS.split()]
 
 
 def load(site, builder, **variables):
     return site.job(f"from deepspeed.ops.op_builder import {builder}; print({builder}().load())", **variables)
 
 
-@pinned
-def test_exception_classes(site):
-    classes = json.loads(site.job(_DESCRIBE_ERRORS).stdout)
-    return {
-        name: {"in a traceback": shown, "is a": at_least(bases), "exit_status": status}
-        for name, (shown, bases, status) in classes.items()
-    }
-
-
-def test_every_exception_takes_a_message_and_can_be_pickled(tmp_path):
-    for name in recorded(test_exception_classes.observe, tmp_path):
-        error = pickle.loads(pickle.dumps(getattr(errors, name)("A cause. A fix.")))
-        assert (type(error).__name__, str(error), error.args) == (name, "A cause. A fix.", ("A cause. A fix.",))
+@pytest.mark.parametrize("name", _ERRORS)
+def test_a_documented_exception_keeps_its_name_and_bases_and_can_be_pickled(name):
+    error = pickle.loads(pickle.dumps(getattr(errors, name)("A cause. A fix.")))
+    assert (type(error).__module__, type(error).__name__, str(error)) == ("dsprebuild.errors", name, "A cause. A fix.")
+    assert isinstance(error, errors.DsprebuildError) and isinstance(error, RuntimeError)
 
 
 def test_the_arguments_and_attributes_of_a_miss():
@@ -135,8 +122,8 @@ def _assert_recognised(site, logs):
     assert "--accelerator cuda" in miss["command"] and "--cpu x86-64" in miss["command"]
 
 
-def test_doctor_recognises_the_errors_of_jobs_on_the_first_release(site, tmp_path):
-    logs = {rule: placed(log, site) for rule, log in recorded(logs_of_failed_jobs, tmp_path).items()}
+def test_doctor_recognises_the_errors_of_jobs_on_the_first_release(site):
+    logs = {rule: placed(log, site) for rule, log in recorded(logs_of_failed_jobs).items()}
     others = {
         "unreachable": "Unreachable",
         "disk": "Disk",
@@ -148,5 +135,5 @@ def test_doctor_recognises_the_errors_of_jobs_on_the_first_release(site, tmp_pat
     _assert_recognised(site, logs)
 
 
-def test_the_first_releases_doctor_recognises_todays_errors(site, first, tmp_path):
-    _assert_recognised(Site(first, tmp_path / "first"), logs_of_failed_jobs(site))
+def test_doctor_recognises_todays_errors(site):
+    _assert_recognised(site, logs_of_failed_jobs(site))

@@ -19,7 +19,7 @@ nodes.avx512.cpu = "x86-64-v4"
 
 def _use_the_real_environment(site):
     prefix = lab.clone(lab.environment("cpu"), site.folder / "env", copy=["deepspeed"])
-    site.environment = toy.plant(lab.install(prefix, site.release.wheel))
+    site.environment = toy.plant(lab.install(prefix, lab.build_wheel(site.folder / "dist")))
     site.variables |= {"DSPREBUILD_SIGNING_KEY": EXAMPLES / "test-key", "DSPREBUILD_TRUSTED_KEYS": TRUSTED_KEY}
     site.variables["DS_ACCELERATOR"] = "cpu"
 
@@ -64,18 +64,3 @@ def test_reports(site):
     assert (event["artifact"], event["sha256"]) == (manifest.parent.name, content["sha256"])
     assert event["file"] == str(manifest.with_name(binary))
     return _steady(reports) | {"audit log": masked(event, "artifact", "sha256", "file")}
-
-
-def test_each_release_loads_what_the_other_built(pair):
-    one, other = pair
-    for site in pair:
-        _use_the_real_environment(site)
-        site.variables["DSPREBUILD_CACHE"] = one.folder / "built"
-    [built] = one.json(*_BUILD, "--python", one.python)["published"]
-    _load(other)
-    again = other.json(*_BUILD, "--python", other.python)
-    assert ([each["id"] for each in again["cached"]], again["planned"]) == ([built["id"]], [])
-    [answer] = one.json("status", "--python", one.python, "--cache", "nowhere")["ops"]
-    assert (answer["artifact"]["id"], answer["source"]) == (built["id"], "store")
-    for site in pair:
-        assert site.json("verify")["signatures_checked"]

@@ -1,4 +1,4 @@
-"""0.1.0's Slurm commands, and the scripts that it has left on clusters. The golden files are never remade.
+"""0.1.0's Slurm commands, and the scripts that earlier releases have left on clusters.
 
 Small scripts stand in for Slurm's programs here. Like the real one, the prolog needs root.
 """
@@ -8,7 +8,8 @@ import re
 
 import pytest
 
-from released.golden import masked, pinned, placed, recorded
+from released.golden import masked, pinned
+from released.site import STORED
 
 _ANSWER = '{"format": 1, "arch": "8.0", "driver": "12.4", "cpu": "x86-64-v3", "glibc": "2.28"}'
 _PROGRAMS = {
@@ -43,19 +44,10 @@ def _prepare(site):
     return ["--env", site.environment, "--config", "site.toml", "--log", "prolog.log"]
 
 
-def scripts(site):
-    chains = ["--existing-prolog", "own-prolog", "--existing-task-prolog", "own-task-prolog"]
-    site.run("slurm", "setup", "admin", *_prepare(site), *chains)
-    site.run("slurm", "setup", "user", "--user", "--env", site.environment, "--require", "--ops", "cpu_adam")
-    files = sorted(site.folder.glob("*/dsprebuild-*"))
-    return {str(file.relative_to(site.folder)): file.read_text().splitlines() for file in files}
-
-
-@pytest.fixture
-def cluster(site, tmp_path):
-    """A site that was set up by 0.1.0, and has been upgraded since."""
-    for name, lines in recorded(scripts, tmp_path).items():
-        site.write(name, placed("\n".join(lines) + "\n", site), 0o755)
+@pytest.fixture(params=["0.1.0"])
+def cluster(request, site):
+    """A site that was set up by an earlier release, and has been upgraded since."""
+    site.restore(STORED / request.param / "slurm")
     _prepare(site)
     return site
 
@@ -79,11 +71,11 @@ def _assert_both_scripts_work(site):
     assert _staged(site.folder / "site-store") == _staged(site.store)
 
 
-def test_a_sites_scripts_from_the_first_release_still_stage_ops(cluster):
+def test_a_sites_scripts_from_an_earlier_release_still_stage_ops(cluster):
     _assert_both_scripts_work(cluster)
 
 
-def test_a_users_script_from_the_first_release_still_stops_only_a_job_that_would_miss(cluster):
+def test_a_users_script_from_an_earlier_release_still_stops_only_a_job_that_would_miss(cluster):
     script = cluster.folder / "user/dsprebuild-task-prolog"
     miss = cluster.execute(script, DSPREBUILD_CACHE="nowhere")
     assert miss.returncode == 1
@@ -92,7 +84,7 @@ def test_a_users_script_from_the_first_release_still_stops_only_a_job_that_would
     assert _staged(cluster.store) == {"cpu_adam", "pin_memory"}
 
 
-def test_setup_replaces_the_first_releases_scripts_and_keeps_what_they_chained(cluster):
+def test_setup_replaces_an_earlier_releases_scripts_and_keeps_what_they_chained(cluster):
     process = cluster.run("slurm", "setup", "admin", *_prepare(cluster))
     assert process.returncode == 0, process.stderr
     assert f"Prolog={cluster.folder}/admin/dsprebuild-prolog" in process.stdout.splitlines()
