@@ -7,6 +7,7 @@ they share is named after its content and appears by rename.
 from __future__ import annotations
 
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -21,6 +22,7 @@ from ..messages import say
 from ..node.installation import Installation
 
 COMPLETE = ".dsprebuild-complete"  # This file marks a toolchain or an environment that was installed to its end.
+BEGUN = ".dsprebuild-begun"  # This one marks an environment as ours from the start.
 _WAIT_MINUTES = 60
 _DAY = 86400
 
@@ -32,7 +34,7 @@ class BuildFolder:
         self.root = build_dir / "-".join(filter(None, [installation.environment.key, name]))
         self.objects = self.root / "objects"
         self.trees = self.root / "trees"
-        self.log = build_dir / "logs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
+        self.log = build_dir / "logs" / f"dsprebuild-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
         self._scratch = self.root / "runs" / secrets.token_hex(8)
 
     @contextmanager
@@ -52,9 +54,10 @@ class BuildFolder:
             finally:
                 shutil.rmtree(self._scratch, ignore_errors=True)
                 # Only its age tells a killed run's folder from one that is in use on another host.
-                days_kept = {self._scratch.parent: 1, self.trees: 1, self.objects: 14, self.log.parent: 14}
-                for folder, days in days_kept.items():
-                    remove_older(folder, days * _DAY)
+                remove_older(self._scratch.parent, "[0-9a-f]{16}", _DAY)
+                remove_older(self.trees, "[0-9a-f]{20}", _DAY)
+                remove_older(self.objects, "[0-9a-f]{20}[-.].+", 14 * _DAY)
+                remove_older(self.log.parent, r"dsprebuild-\d{8}-\d{6}-\d+\.log", 14 * _DAY)
 
     def scratch(self, *names: str) -> Path:
         """Return a folder that only this run uses, for its objects, precompiled headers, binaries and wheels."""
@@ -81,9 +84,9 @@ def mark_used(path: Path) -> None:
         os.utime(path)
 
 
-def remove_older(folder: Path, seconds: float) -> None:
-    """Remove the files and folders in `folder` that have not changed for that long."""
+def remove_older(folder: Path, pattern: str, seconds: float) -> None:
+    """Remove what has a name of this pattern and has not changed for that long. The rest may be the user's own."""
     for entry in folder.iterdir():
         with suppress(OSError):  # Other runs remove them too.
-            if entry.lstat().st_mtime < time.time() - seconds:
+            if re.fullmatch(pattern, entry.name) and entry.lstat().st_mtime < time.time() - seconds:
                 (shutil.rmtree if entry.is_dir() else os.unlink)(entry)

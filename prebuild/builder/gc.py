@@ -9,16 +9,17 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from ..cache.layout import KEY_PATTERN
 from ..cache.maintenance.retention import GRACE_SECONDS, Limits, Removal
 from ..files import draft_beside
 from .build_folder import COMPLETE
 
 # Only what we write is matched, since the setting may name a folder that also holds its user's files.
-# Each row has where to look, the pattern of the name and, where a name says too little, a file that must be inside.
+# Each row has where to look, the pattern of the name, and a glob that finds something of ours inside.
 _OURS = [
-    ("*", r"(v2-[a-z0-9]+-)?cp\w+-torch[\w.]+-[0-9a-f]{12}(-[\w.-]+)?", ""),
+    ("*", rf"{KEY_PATTERN}(-[\w.-]+)?", "trees"),
     ("toolchains/*", r"toolchains/\w[\w.+-]*", COMPLETE),
-    ("environments/*", r"environments/[0-9a-f]{12}(-[0-9a-f]{8})?", ""),
+    ("environments/*", r"environments/[0-9a-f]{12}(-[0-9a-f]{8})?", ".dsprebuild-*"),
 ]
 
 
@@ -51,7 +52,7 @@ def clean_build_dir(root: Path, limits: Limits, *, delete: bool) -> tuple[list[R
 
 def _is_ours(folder: Path, root: Path, pattern: str, marker: str) -> bool:
     is_real = folder.is_dir() and folder.resolve() == root.resolve() / folder.relative_to(root)
-    return is_real and (folder / marker).exists() and bool(re.fullmatch(pattern, str(folder.relative_to(root))))
+    return is_real and bool(re.fullmatch(pattern, str(folder.relative_to(root)))) and any(folder.glob(marker))
 
 
 def _measure(folder: Path, root: Path) -> Item:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ..builder.packing import pack_own_wheel
 from ..builder.toolchain.conda import Conda
 from ..builder.toolchain.managed import managed_python
 from ..cache.contents import content_of
-from ..errors import MissError, UsageError
+from ..errors import CorruptError, MissError, UsageError
 from ..installer.programs import run_program
 from ..machines import HOST
 from ..messages import say
@@ -24,6 +26,7 @@ from .fit import misses_in_cache, reasons
 from .label import FOLDER, LABEL, SCRIPT, Label, pip_in, python_version
 
 _SCRIPT_SOURCE = Path(__file__).parent / "scripts" / SCRIPT
+_SCRIPT_START = b'"""Install this folder\'s ops and dsprebuild\'s hook'  # in every release
 _CHECK_INDEX = "A bundle is made where pip reaches an index. Check pip's settings, then run this command again."
 
 
@@ -50,10 +53,14 @@ def ops_to_bundle(
 
 def require_room(bundle: Path) -> None:
     """Refuse a folder in which the bundle's script or wheels would replace the user's own files."""
-    if not (bundle / FOLDER / LABEL).exists():
-        for path in (bundle / SCRIPT, bundle / FOLDER):
-            if path.exists() and not (path.is_file() and path.read_bytes() == _SCRIPT_SOURCE.read_bytes()):
-                raise UsageError(f"{path} exists, and is no part of a bundle.", fix="Choose another folder.")
+    ours = set()
+    with suppress(OSError, CorruptError):
+        ours = {bundle / FOLDER / name for name in (LABEL, *Label.read(bundle).wheels)} | {bundle / FOLDER}
+    if (script := bundle / SCRIPT).is_file() and script.read_bytes().startswith(_SCRIPT_START):
+        ours.add(script)
+    for path in (script, bundle / FOLDER, *(bundle / FOLDER).glob("*")):
+        if os.path.lexists(path) and path not in ours:
+            raise UsageError(f"{path} exists, and is no part of a bundle.", fix="Move it, or choose another folder.")
 
 
 def add_installer(bundle: Path, resolver: Resolver, accelerator: str, ops: list[str]) -> Path:

@@ -15,6 +15,7 @@ from ..model.wheel import Record, Wheel
 
 MARKER = "dsprebuild.json"
 NAME_PATTERN = r"\w[\w.-]*"  # of an environment's or an op's folder
+KEY_PATTERN = r"(v2-[a-z0-9]+-)?cp\w+-torch[\w.]+-[0-9a-f]{12}"  # of an environment's key
 
 ROOTS = ("", v2.CACHE_FOLDER)
 ROOT_PATTERN = f"(?:{v2.CACHE_FOLDER})?"

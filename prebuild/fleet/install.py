@@ -15,8 +15,9 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from ..builder.build_folder import COMPLETE
+from ..builder.build_folder import BEGUN, COMPLETE
 from ..cache.locks import best_effort_lock
+from ..errors import BuildError
 from ..installer.programs import INSTALL_SECONDS, run_program
 from ..machines import HOST
 from ..messages import say
@@ -51,10 +52,17 @@ def install_once(prefix: Path, what: str, make: Callable[[Path], None]) -> None:
     with best_effort_lock(prefix.with_suffix(".lock"), wait=INSTALL_SECONDS, on_wait=lambda: say(waiting)):
         if is_installed(prefix):
             return
+        if prefix.exists() and not prefix.is_symlink():
+            raise BuildError(
+                f"{prefix} exists, and is no environment that dsprebuild has installed.",
+                fix="Move it, or set DSPREBUILD_BUILD_DIR to another folder.",
+            )
         say(f"Installing {what} into {prefix}, once.")
         _remove_abandoned(prefix)
         folder = prefix.with_name(f"{prefix.name}-{uuid.uuid4().hex[:8]}")
+        folder.mkdir()
         try:
+            (folder / BEGUN).touch()
             make(folder)
             if not is_installed(prefix):
                 _link(prefix, folder)
@@ -84,8 +92,6 @@ def _make_environment(environment: FleetEnvironment, folder: Path) -> None:
 def _link(prefix: Path, folder: Path) -> None:
     """If two builds get here at once, the later link stands, and both folders stay whole."""
     (folder / COMPLETE).touch()
-    # Release 0.1.0 installs into `prefix` itself, and may have left half of that. rmtree never follows a link.
-    shutil.rmtree(prefix, ignore_errors=True)
     link = folder / ".link"
     link.symlink_to(folder.name)
     link.replace(prefix)
@@ -93,7 +99,7 @@ def _link(prefix: Path, folder: Path) -> None:
 
 def _remove_abandoned(prefix: Path) -> None:
     """A build that is killed leaves its folder behind, with gigabytes in it."""
-    for folder in prefix.parent.glob(f"{prefix.name}-*"):
+    for folder in prefix.parent.glob(f"{prefix.name}-{'[0-9a-f]' * 8}"):
         with suppress(OSError):
             if not is_installed(folder) and time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS:
                 shutil.rmtree(folder)

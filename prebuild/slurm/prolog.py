@@ -7,6 +7,7 @@ code, and it takes no setting from a variable, from a job or from an environment
 from __future__ import annotations
 
 import os
+import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -51,12 +52,20 @@ def log_line(file: Path, message: str) -> None:
     """The log is kept to two files of 1 MiB. A log that can't be written stops nothing."""
     when, job = time.strftime("%Y-%m-%dT%H:%M:%S%z"), os.environ.get("SLURM_JOB_ID", "-")
     with suppress(OSError):
-        if file.lstat().st_size > _LOG_BYTES:
-            file.replace(f"{file}.1")
+        if file.lstat().st_size > _LOG_BYTES and _is_ours(file) and _is_ours(older := Path(f"{file}.1")):
+            file.replace(older)
     with suppress(OSError):
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
         with open(os.open(file, flags, 0o644), "w", encoding="utf-8", errors="replace") as log:
             log.write(f"{when} {node_name()} job {job}: {message}\n")
+
+
+def _is_ours(log: Path) -> bool:
+    """Tell whether we began this log, or may. The site may have named one of its own, which we never rotate away."""
+    if not os.path.lexists(log):
+        return True
+    with open(os.open(log, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", buffering=0) as stream:
+        return bool(re.match(rb"\S+ \S+ job \S+: ", stream.read(1000) or b""))
 
 
 def _stage_site(prefixes: Sequence[Path], config: Path) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ..cache.layout import KEY_PATTERN
 from ..cache.maintenance.retention import GRACE_SECONDS, Brief, Candidate, GcReport, Limits, Removal, choose
 from ..errors import CorruptError, NewerFormatError
 from ..model import document
@@ -80,7 +81,9 @@ def _artifact_folders(store: Store) -> list[Path]:
 
 
 def _in_environments(store: Store, pattern: str) -> list[Path]:
-    return sorted(path for key in store.environments() for path in store.folder(key).glob(pattern))
+    """The store's folder may also hold its user's files, so only the folders that a key names are searched."""
+    keys = [key for key in store.environments() if re.fullmatch(KEY_PATTERN, key)]
+    return sorted(path for key in keys for path in store.folder(key).glob(pattern))
 
 
 def _is_linked(store: Store, path: Path) -> bool:

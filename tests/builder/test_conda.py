@@ -12,6 +12,7 @@ import pytest
 import rattler
 
 from dsprebuild.builder.toolchain.conda import Conda
+from dsprebuild.errors import BuildError
 from support.artifacts import settings
 
 PLACEHOLDER = "/opt/placeholder"
@@ -68,12 +69,15 @@ def test_the_solver_keeps_its_locks_out_of_a_folder_that_has_none(conda, build_d
     assert locks == ["tool.lock"]
 
 
-def test_what_a_killed_install_left_is_replaced(conda, build_dir):
-    for name in ("tool/half", ".drafts/old"):
+def test_only_what_a_killed_install_left_is_removed(conda, build_dir):
+    for name in ("mine/bin", ".drafts/letter", ".drafts/dsprebuild-abcd1234"):
         (build_dir / "toolchains" / name).mkdir(parents=True)
         os.utime(build_dir / "toolchains" / name, (0, 0))
+    with pytest.raises(BuildError):
+        conda.install("mine", ["tool"])
     assert (conda.install("tool", ["tool"]) / "home").exists()
-    assert not [*build_dir.rglob("half"), *build_dir.rglob("old")]
+    assert os.listdir(build_dir / "toolchains/mine") == ["bin"]
+    assert os.listdir(build_dir / "toolchains/.drafts") == ["letter"]
 
 
 def test_an_old_driver_does_not_rule_out_a_compiler(conda, monkeypatch):

@@ -4,9 +4,10 @@ import os
 import pytest
 from click.testing import CliRunner
 
+from dsprebuild.builder.build_folder import BuildFolder
 from dsprebuild.builder.toolchain.conda import Conda
 from dsprebuild.cli import dsprebuild
-from support.artifacts import ENVIRONMENT, settings
+from support.artifacts import ENVIRONMENT, make_installation, settings
 
 OURS = [ENVIRONMENT.key, "toolchains/g++-12-glibc-2.28", "toolchains/nvcc-12.4", "environments/0123456789ab"]
 OURS.append(ENVIRONMENT._replace(provider="triton").key)
@@ -19,7 +20,9 @@ def root(tmp_path, monkeypatch):
     for name in [*OURS, "thesis"]:
         (root / name).mkdir(parents=True)
         (root / name / ".dsprebuild-complete").write_text("x" * 1000)
-    (root / "toolchains/my-gcc-12").mkdir()
+        (root / name / "trees").mkdir()
+    for name in ("toolchains/my-gcc-12", "environments/aaaaaaaaaaaa", "cp311-torch2.5-aaaaaaaaaaaa"):
+        (root / name).mkdir()
     (root / "toolchains/linked").symlink_to(root / "thesis")
     for path in root.rglob("*"):
         os.utime(path, (0, 0))
@@ -47,3 +50,18 @@ def test_the_least_recently_used_go_until_the_rest_fits(root):
 def test_nothing_goes_while_a_build_is_running(root):
     (root / OURS[0] / "runs/0123").mkdir(parents=True)
     assert removed("--max-size", "0", "--delete") == []
+
+
+def test_a_build_removes_only_its_own_old_files(tmp_path):
+    folder = BuildFolder(tmp_path / "scratch", make_installation(tmp_path / "env"))
+    logs = ("slurm-1234.out", "run-1/model.ckpt", "20240101-120000-7.log")
+    theirs = [*(folder.log.parent / name for name in logs), folder.objects / "mine.o", folder.trees / "oak/leaf"]
+    ours = [folder.log, folder.objects / f"{'a' * 20}.o", folder.trees / ("a" * 20) / "op.cpp"]
+    for file in theirs + ours:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+    for path in tmp_path.rglob("*"):
+        os.utime(path, (0, 0))
+    with folder.occupied():
+        pass
+    assert [file for file in theirs + ours if file.exists()] == theirs

@@ -26,7 +26,6 @@ def build(prefix, monkeypatch):
     def build(name, meanwhile=lambda: None):
         def run(step, command, *_, **__):
             if step == "venv":
-                Path(command[3]).mkdir()
                 return
             folder = Path(command[0]).parent.parent
             (folder / "torch").write_text(name)
@@ -77,20 +76,25 @@ def test_an_environment_that_the_first_release_installed_in_place_is_kept(build,
     assert list(prefix.parent.iterdir()) == [prefix] and not prefix.is_symlink()
 
 
-@pytest.mark.parametrize(
-    "leave", [lambda prefix: (prefix / "bin").mkdir(parents=True), lambda prefix: prefix.symlink_to("x")]
-)
-def test_half_an_install_or_a_link_to_nothing_is_replaced(build, prefix, leave):
+def test_a_link_to_nothing_is_replaced(build, prefix):
     prefix.parent.mkdir()
-    leave(prefix)
+    prefix.symlink_to("x")
     build("new")
     assert installed_by(prefix) == {"new"}
 
 
+def test_a_folder_that_is_in_the_way_is_never_removed(build, prefix):
+    (prefix / "bin").mkdir(parents=True)
+    with pytest.raises(DsprebuildError):
+        build("new")
+    assert os.listdir(prefix) == ["bin"]
+
+
 def test_the_folder_of_a_killed_install_is_removed_once_it_is_old(build, prefix):
-    old, recent = (prefix.with_name(f"{prefix.name}-{suffix}") for suffix in ("old", "recent"))
-    for folder in (old, recent):
+    old, recent, users = (prefix.with_name(f"{prefix.name}-{end}") for end in ("0" * 8, "1" * 8, "backup"))
+    for folder in (old, recent, users):
         folder.mkdir(parents=True)
-    os.utime(old, (0, 0))
+    for folder in (old, users):
+        os.utime(folder, (0, 0))
     build("new")
-    assert recent.exists() and not old.exists()
+    assert recent.exists() and users.exists() and not old.exists()

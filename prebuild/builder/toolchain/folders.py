@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,6 +14,7 @@ from ...settings import Settings
 from ..build_folder import COMPLETE, mark_used, remove_older
 
 INSTALL_SECONDS = 3600
+DRAFT_PREFIX = "dsprebuild-"
 _DRAFT_SECONDS = 86400  # An older draft was left by a run that was killed.
 
 
@@ -35,19 +36,22 @@ class ToolFolders:
         So installs that the lock does not keep apart both succeed.
         """
         prefix = self.root / name
+        is_taken = os.path.lexists(prefix)
         if self.has(name):
             mark_used(prefix)
             return prefix
+        if is_taken:
+            raise BuildError(
+                f"{prefix} exists, and is no toolchain that dsprebuild has installed.",
+                fix="Move it, or set DSPREBUILD_BUILD_DIR to another folder.",
+            )
         self.drafts.mkdir(parents=True, exist_ok=True)
         waiting = f"Waiting for another build to install {name}, for at most {INSTALL_SECONDS // 60} minutes."
         with best_effort_lock(self.root / f"{name}.lock", wait=INSTALL_SECONDS, on_wait=lambda: say(waiting)):
             if not self.has(name):
                 say(f"Installing {name} from {source} into {prefix}, once.")
-                remove_older(self.drafts, _DRAFT_SECONDS)
-                with TemporaryDirectory(dir=self.drafts) as scratch:
-                    with suppress(FileNotFoundError):  # 0.1.0 installs in place, and may have been killed.
-                        if prefix.exists() and not self.has(name):
-                            prefix.rename(Path(scratch, "unfinished"))
+                remove_older(self.drafts, rf"{DRAFT_PREFIX}\w{{8}}", _DRAFT_SECONDS)
+                with TemporaryDirectory(dir=self.drafts, prefix=DRAFT_PREFIX) as scratch:
                     fill(draft := Path(scratch, "draft"))
                     _put_in_place(draft, prefix)
         return prefix
