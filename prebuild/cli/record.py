@@ -84,13 +84,19 @@ def build_recorded(
 
 
 def _check_usage(is_asked: bool, command: Sequence[str], given: dict[str, Any]) -> None:
+    """No message repeats the command, since even its first word may hold a token."""
     if not is_asked:
         raise UsageError(
-            f"Got unexpected extra argument ({command[0]}).",
+            "Got an unexpected extra argument.",
             fix="Quote a list, as in --arch '8.0 9.0'. A command to record goes after `--record --`.",
         )
     if not command:
         raise UsageError("--record needs a command.", fix="Put it last, as in `--record -- python train.py`.")
+    if not shutil.which(command[0]):
+        raise UsageError(
+            "Cannot run the command to record, because its first word names no program.",
+            fix="Give it without quotes around the whole, as in `--record -- env NAME=VALUE python train.py`.",
+        )
     if unused := [f"--{name.replace('_', '-')}" for name, value in given.items() if value and name not in _USED]:
         raise UsageError(
             f"--record builds what its command loads, here and now, so it takes no {unused[0]}.",

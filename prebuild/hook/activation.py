@@ -12,10 +12,11 @@ from ..backports import cache
 from ..errors import DsprebuildError, UsageError, only_our_errors
 from ..machines import HOST, MACHINES
 from ..messages import say, send_to
+from ..model.manifest import provider_of
 from ..node.installation import Installation
 from ..providers import PRIMARY, find_installation
 from ..providers.loading import WAY_OUT
-from ..resolver.setup import is_set_up
+from ..resolver.setup import is_set_up, keys_with_ops
 from ..settings import Settings, is_disabled_by_variable, load_settings, variable_name
 from .journal import to_standard_error
 
@@ -68,7 +69,10 @@ def _decide(provider: str) -> _Decision:
         if is_set_up(settings, sys.path, provider):
             return _Decision(_new_loader(provider, settings))
     with suppress(Exception):  # Nothing may break a job that has not asked for us.
-        return _Decision(awaits_setup=_is_supported(find_installation(provider=provider), settings))
+        installation = find_installation(provider=provider)
+        if installation.environment.key in keys_with_ops(settings):
+            return _Decision(_new_loader(provider, settings._replace(on_miss="jit")))
+        return _Decision(awaits_setup=_is_supported(installation, settings))
     return _Decision()
 
 
@@ -79,7 +83,11 @@ def _further_loader(provider: str) -> Loader | None:
         with only_our_errors(WAY_OUT):
             settings = load_settings(Path(sys.prefix))
             on_miss, is_chosen = settings.on_extension_miss, "on_extension_miss" in settings.origins
-            if not settings.disable and (is_chosen or is_set_up(settings, sys.path, provider)):
+            if not settings.disable and (
+                is_chosen
+                or is_set_up(settings, sys.path, provider)
+                or provider in map(provider_of, keys_with_ops(settings))
+            ):
                 return _new_loader(provider, settings._replace(on_miss=on_miss))
     except DsprebuildError as error:
         if on_miss != "jit":

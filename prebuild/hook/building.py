@@ -21,6 +21,7 @@ from ..resolver.resolver import Resolver
 from ..settings import Settings, variable_name
 from ..settings.values import node_name
 from ..store.store import LocalArtifact
+from .cure import with_cure
 
 # This asks for SIGTERM at the parent's death, then becomes the command. A `preexec_fn` would fork the rank.
 _TIED_TO_PARENT = """
@@ -56,7 +57,8 @@ def build_once(resolver: Resolver, request: OpRequest, miss: Miss, started: floa
         lease.once(request.op, work, is_published, settings.build_wait)
     except ForbiddenError as error:
         raise ForbiddenError(
-            f"{miss.error()}\non_miss = build cannot do that from this job. {error.cause}", fix=error.fix
+            f"{with_cure(resolver, miss).error()}\non_miss = build cannot do that from this job. {error.cause}",
+            fix=error.fix,
         ) from None
     return resolver.obtain(request)
 

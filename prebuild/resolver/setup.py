@@ -1,11 +1,11 @@
-"""Whether anyone has set dsprebuild up for an environment. Until then, its jobs compile as they would without us."""
+"""Whether anyone has set dsprebuild up for an environment. Until then, no miss stops its jobs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ..model.manifest import installed_folders, provider_of
+from ..model.manifest import installed_folders
 from ..providers import PRIMARY
 from ..settings import Settings
 from ..store.choice import readable_stores
@@ -15,16 +15,18 @@ _DECIDING_SETTINGS = {"cache", "upstream", "on_miss", "trusted_keys"}
 
 
 def is_set_up(settings: Settings, python_path: Iterable[str | Path], provider: str = PRIMARY) -> bool:
-    """The provider's ops for any torch count, so that a job still stops on a miss after an upgrade."""
-    if settings.origins.keys() & _DECIDING_SETTINGS or has_op_wheels(python_path, provider):
-        return True
-    stored = [store.folder(key) for store in readable_stores(settings) for key in store.environments()]
-    if any(_has_ops(folder) for folder in stored if provider_of(folder.name) == provider):
-        return True
+    """Wheels for any torch count, so that a job still stops on a miss after an upgrade."""
+    return bool(settings.origins.keys() & _DECIDING_SETTINGS) or has_op_wheels(python_path, provider)
+
+
+def keys_with_ops(settings: Settings) -> Iterator[str]:
+    """Yield the keys that have ops in a store or in the default cache. Any environment may have put those there."""
+    for store in readable_stores(settings):
+        yield from (key for key in store.environments() if _has_ops(store.folder(key)))
     from ..cache import layout  # A node that has ops never needs it.
 
-    published = [key for top in layout.in_every_root(layout.MANIFESTS) for key in names_in(Path(settings.cache, top))]
-    return provider in map(provider_of, published)
+    for top in layout.in_every_root(layout.MANIFESTS):
+        yield from names_in(Path(settings.cache, top))
 
 
 def has_op_wheels(python_path: Iterable[str | Path], provider: str = PRIMARY) -> bool:

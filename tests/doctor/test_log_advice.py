@@ -193,14 +193,6 @@ def test_it_asks_for_the_arch_only_where_there_may_be_a_gpu():
     assert "--arch" not in render(of("torch 2.5.1+cpu", NO_NINJA))
 
 
-def test_a_miss_keeps_its_own_command_and_gets_no_second():
-    command = "dsprebuild build --ops cpu_adam --python /opt/e/bin/python --cache /srv/ops"
-    miss = "MissError: No prebuilt cpu_adam fits this node."
-    assert commands(of(miss, f"  {command}")) == [command]
-    assert commands(of(miss)) == ["dsprebuild fix --log FILE"]
-    assert commands(of(miss, "  node:  DeepSpeed 0.15.4, torch 1.9.0+cu111 on cp310", f"  {command}")) == []
-
-
 @pytest.fixture(scope="module")
 def installation(tmp_path_factory):
     return make_installation(tmp_path_factory.mktemp("env"))

@@ -48,10 +48,30 @@ def test_an_import_of_deepspeed_that_compiles_tritons_helper_is_cured_by_fix():
     assert report.index("dsprebuild fix --log") < report.index("Up to Triton 3.6") < report.index("--record -- COMMAND")
 
 
-def test_a_miss_that_names_its_own_command_is_not_given_another():
-    miss = "dsprebuild: No prebuilt extension_rope_0123456789abcdef0123 fits this node.\n  why: none"
-    report = render(of(miss, "Build it once:", "  dsprebuild build --record -- python a.py", LOAD, NO_NINJA))
-    assert "Run the command in that message" in report and "COMMAND" not in report
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["No prebuilt extension_a_0123456789abcdef0123 fits this node.", "  dsprebuild build --record -- a -k s3cr3t"],
+        ["dsprebuild.errors.UntrustedError: No.", "  dsprebuild build --record -- python -c '", "  k = s3cr3t'"],
+        [f"[ERROR] ['python', {'1, ' * 2000}'-k', 's3cr3t'] exits with return code = -4"],
+        ["CalledProcessError: Command '['python', '-k', 's3cr3t']' died with <Signals.SIGILL: 4>."],
+        [
+            "Time to load cpu_adam op: 1 s",
+            "bash: line 5: 812 Illegal instruction     (core dumped) python train.py -k s3cr3t",
+        ],
+    ],
+)
+def test_a_jobs_command_line_is_not_quoted(lines):
+    diagnosis = of(*lines)
+    assert diagnosis.causes[0].text and "s3cr3t" not in render(diagnosis) + str(to_json(diagnosis))
+
+
+@pytest.mark.parametrize("command", ["dsprebuild build --ops cpu_adam", "pip install dsprebuild-cpu-adam@x"])
+def test_the_command_in_a_log_is_never_the_advice(command):
+    miss = "dsprebuild.errors.MissError: No prebuilt cpu_adam fits this node.\n  why:   none"
+    diagnosis = of(miss, "Build it once:", f"  {command} $(touch marker); echo hi")
+    assert diagnosis.causes[0].rest == ("why:   none",) and diagnosis.request.ops.names == ("cpu_adam",)
+    assert "marker" not in render(diagnosis) and "\n  dsprebuild fix --log FILE\n" in render(diagnosis)
 
 
 @pytest.mark.parametrize(

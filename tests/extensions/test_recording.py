@@ -7,7 +7,6 @@ import sys
 import pytest
 
 import lab
-from dsprebuild.hook.cure import _job_command
 from support import toy
 from support.extensions import hardware, told, write_project
 from support.processes import DSPREBUILD, dsprebuild, dsprebuild_json, run, torchrun, without_toolchain
@@ -49,7 +48,7 @@ def test_what_was_recorded_is_served_elsewhere_until_a_header_is_edited(torch_en
     (script.parent / "shared/base.h").write_text("#define BASE 50\n")
     error = run(*job, variables=node, status=1).stderr
     assert "from other sources, headers or flags" in error
-    assert f"--record -- {shlex.join([str(other / 'bin/python'), str(script)])}\n" in error
+    assert "--record -- COMMAND\n" in error
 
     lookups = dsprebuild_json("fetch", "--python", other, "--store", tmp_path / "prolog")["ops"]
     assert len(lookups) == 4 and len(list(tmp_path.glob("prolog/v2/*/*/*/*.so"))) == 4
@@ -72,6 +71,7 @@ def test_an_unsigned_extension_is_refused_and_its_command_cures_it(cpu_env, tmp_
     error = run(*job, variables=node, status=1).stderr
     assert "UntrustedError" in error and "it is not signed" in error
     command = next(line for line in error.splitlines() if " --record -- " in line)
+    command = command.replace("COMMAND", shlex.join(map(str, job)))
     assert told(run("sh", "-c", command, variables={**node, "DSPREBUILD_SIGNING_KEY": key}).stdout) == [42]
 
 
@@ -98,43 +98,13 @@ def test_what_torch_has_compiled_is_not_loaded_again_once_it_is_recorded(cpu_env
 
 
 @pytest.mark.parametrize(
-    "launch",
-    [
-        "subprocess.run([sys.executable, __file__, 'rank'], env={**os.environ, 'CROSS_RANK': '0'})",
-        "subprocess.run([sys.executable, __file__, 'rank'], env={**os.environ, 'TORCHELASTIC_RUN_ID': '0'})",
-        "in_worker('spawn')",
-        "in_worker('forkserver')",
-    ],
-)
-def test_the_command_to_record_is_that_of_the_launcher(launch, tmp_path):
-    (script := tmp_path / "job.py").write_text(f"""
-import multiprocessing, os, subprocess, sys
-def tell():
-    from dsprebuild.hook.cure import _job_command
-    print(*_job_command())
-def in_worker(method):
-    (worker := multiprocessing.get_context(method).Process(target=tell)).start()
-    worker.join()
-if __name__ == "__main__":
-    in_worker("fork") if sys.argv[1] == "rank" else {launch}
-""")
-    assert run(sys.executable, script, "launcher").stdout == f"{sys.executable} {script} launcher\n"
-
-
-def test_the_command_to_record_in_a_notebook_runs_its_cells(monkeypatch):
-    monkeypatch.setitem(sys.modules, "ipykernel.kernelapp", sys)
-    monkeypatch.setenv("JPY_SESSION_NAME", "/home/me/train.ipynb")
-    assert _job_command() == ("jupyter", "execute", "/home/me/train.ipynb")
-
-
-@pytest.mark.parametrize(
     ("arguments", "words"),
     [
         (["--record"], "needs a command"),
         (["9.0"], "unexpected extra argument"),
         (["--ops", "cpu_adam", "--record", "--", "true"], "takes no --ops"),
         (["--dry-run", "--record", "--", "true"], "takes no --dry-run"),
-        (["--record", "--", "/no/such/program"], "Cannot run /no/such/program"),
+        (["--record", "--", "/no/such/program"], "names no program"),
         (["--arch", "8.0", "--record", "--", "true"], "CPU-only"),
     ],
 )
@@ -177,7 +147,7 @@ def test_a_miss_is_compiled_under_another_name_and_its_command_cures_it(torch_en
     job = [*without_toolchain(prefix), *torchrun(prefix, script=script)]
     error = run(*job, status=1).stderr
     command = next(line for line in error.splitlines() if " --record -- " in line)
-    run("sh", "-c", command, variables=path)
+    run("sh", "-c", command.replace("COMMAND", shlex.join(map(str, torchrun(prefix, script=script)))), variables=path)
     assert run(*job).stdout.count("told: [42, 43") == 2
 
 

@@ -6,7 +6,7 @@ from dsprebuild.errors import MissError
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.resolver.explain import for_whole_job
 from dsprebuild.resolver.resolver import open_resolver
-from dsprebuild.resolver.setup import is_set_up
+from dsprebuild.resolver.setup import is_set_up, keys_with_ops
 from support.artifacts import SOURCE, make_installation, open_cache, publish, settings
 
 REQUEST = OpRequest("fused_adam", "cuda")
@@ -47,14 +47,15 @@ def test_a_setting_counts(untouched, setting):
 
 
 @pytest.mark.parametrize("place", ["default cache", "store", "environment"])
-def test_an_op_anywhere_counts(tmp_path, untouched, installation, place):
+def test_only_an_op_in_the_environment_itself_counts(tmp_path, untouched, installation, place):
     location = untouched.cache if place == "default cache" else str(tmp_path / "elsewhere")
     record = publish(open_cache(location), tmp_path)
     if place == "store":
         open_resolver(installation, untouched._replace(cache=location)).obtain(REQUEST)
     if place == "environment":
         install(tmp_path, record, installation)
-    assert is_set_up(untouched, installation.path)
+    assert is_set_up(untouched, installation.path) == (place == "environment")
+    assert (installation.environment.key in keys_with_ops(untouched)) == (place != "environment")
 
 
 def test_a_jobs_miss_names_one_command_for_the_whole_job_and_the_way_out(tmp_path, untouched, installation):

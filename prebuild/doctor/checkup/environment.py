@@ -32,7 +32,7 @@ def check_hook(installation: Installation, settings: Settings) -> Iterator[Findi
     elif not installation.provider.is_primary:
         yield Finding("hook", Level.OK, f"active, with on_extension_miss = {settings.on_extension_miss}")
     elif not is_set_up(settings, installation.path):
-        text = "it is installed, but nothing is set up for this environment, so DeepSpeed compiles"
+        text = "it is installed, but nothing is set up for this environment, so DeepSpeed compiles what is not built"
         yield Finding("hook", Level.WARNING, text, "Run `dsprebuild fix`.")
     else:
         yield Finding("hook", Level.OK, f"active, with on_miss = {settings.on_miss}")

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,6 +22,7 @@ from .rules import RULES
 from .scan import Hit, scan
 from .stack import environment_in, release_in, stack_in
 
+_FACT = re.compile("(node|cache|why|Nearest):")
 _WINDOWS_FIX = "Install Visual Studio's C++ build tools and start the job from their prompt, or run it in WSL 2."
 
 
@@ -71,7 +74,7 @@ def diagnose(*streams: BinaryIO, python: str | None = None, accelerator: str | N
     except UsageError as error:
         request, obstacle = None, error
     return Diagnosis(
-        causes=tuple(_finding(hit, stack, foreign) for hit in causes),
+        causes=tuple(_finding(hit, stack, foreign, has_cure=bool(request or obstacle)) for hit in causes),
         symptoms=tuple(_finding(hit, stack, foreign) for hit in symptoms),
         request=request,
         conclusive=causes[0].rule.role is not Role.SYMPTOM,
@@ -110,11 +113,14 @@ def _having(hits: list[Hit], *roles: Role) -> list[Hit]:
     return [hit for hit in hits if hit.rule.role in roles]
 
 
-def _finding(hit: Hit, stack: Stack, is_foreign: bool) -> Finding:
+def _finding(hit: Hit, stack: Stack, is_foreign: bool, *, has_cure: bool = False) -> Finding:
+    """A command in a log may be anyone's. Where we work out the cure ourselves, only a miss's facts are quoted."""
     rule = hit.rule
     summary, fix = (text.format_map(hit.variants[0]) for text in (rule.summary, rule.fix))
     if is_foreign and rule.foreign_fix:
         fix = rule.foreign_fix
     elif stack.system == "Windows" and rule.is_fix_for_linux:
         fix = _WINDOWS_FIX
-    return Finding(rule.name, summary, hit.file, *hit.quote, fix)
+    line, text, rest = hit.quote
+    is_shown = _FACT.match if has_cure else lambda each: " --record -- " not in each
+    return Finding(rule.name, summary, hit.file, line, text, tuple(takewhile(is_shown, rest)), fix)

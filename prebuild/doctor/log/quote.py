@@ -7,6 +7,12 @@ _BEFORE, _AFTER = 200, 400
 # More is read than is shown, because a secret is recognised by the name before it, which clipping could cut off.
 _READ = 4000
 
+# Any argument of a job may be a secret, so the command lines that launchers, shells and misses print go whole.
+_COMMAND_LINES = re.compile(
+    r"^.+(?= exits with return code| died with <Signals)"
+    r"|(?P<lead> --record -- |\d+ Illegal instruction(?: ?\(core dumped\))? +(?=[^\s(])).+"
+)
+
 _SECRETS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
@@ -24,8 +30,8 @@ _SECRETS = [
 def excerpt(before: bytes, rest: bytes) -> str:
     """Return a line, which is given in two parts, clipped around the point where they meet."""
     head, tail = _printable(before[-_READ:]).lstrip(), _printable(rest[:_READ]).rstrip()
-    line = _redact(head + tail)
-    point = len(_redact(head))
+    line = _redact(_COMMAND_LINES.sub(r"\g<lead>COMMAND", head + tail))
+    point = min(len(_redact(head)), len(line))
     start, end = max(point - _BEFORE, 0), point + _AFTER
     return ("..." * (start > 0) + line[start:end] + "..." * (end < len(line))).strip()
 

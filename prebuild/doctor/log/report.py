@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import re
 import shlex
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from ...machines import HOST
@@ -17,19 +16,12 @@ _NOTHING = (
     "and run `dsprebuild doctor` on the node."
 )
 
-# A miss of ours holds a command, and the report quotes the miss.
-_COMMAND = re.compile(r"\bdsprebuild'? (?:build|fix)\b")
-_INSTALL_LINE = re.compile(r"pip install .*dsprebuild[\w-]*@")
-
 
 def render(diagnosis: Diagnosis) -> str:
     """Return the report as paragraphs, with no line break at the end."""
     if not diagnosis.causes:
         return _NOTHING
     root, *others = diagnosis.causes
-    if diagnosis.obstacle:
-        # An earlier release may have printed a command that `build` refuses.
-        root = replace(root, rest=tuple(line for line in root.rest if not _COMMAND.search(line)))
     title = "Root cause" if diagnosis.conclusive else "The root cause is not in this log. Its first effect"
     paragraphs = [
         [f"{title}: {root.summary}", *_evidence(root, "  ")],
@@ -58,11 +50,7 @@ def _cure(diagnosis: Diagnosis) -> list[str]:
         return [f"No build cures this. {obstacle}"]
     if not request:
         return []
-    if any(map(_INSTALL_LINE.search, root.rest)):
-        return ["Run the install line of that message. Copy it from the log itself, since it may be cut short here."]
-    if any(map(_COMMAND.search, (root.text, *root.rest))):
-        lines = ["Run the command in that message. It names the job's own Python and cache."]
-    elif request.record:
+    if request.record:
         lines = recording_advice(request, root.rule, diagnosis.python)
     else:
         logs = [word for log in diagnosis.logs or ["FILE"] for word in ("--log", log)]

@@ -1,4 +1,4 @@
-"""dsprebuild's own errors. Their messages hold the next step, so the report quotes them whole."""
+"""dsprebuild's own errors. Their messages hold the next step, so the report quotes their later lines too."""
 
 from ..rule import Role, Rule
 

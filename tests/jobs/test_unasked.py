@@ -1,0 +1,39 @@
+"""What a job never gets unasked: a stop for another environment's sake, and its own command line in print."""
+
+import pytest
+
+from dsprebuild.providers import installation_at
+from support.artifacts import open_cache, publish
+from support.processes import dsprebuild, run
+from support.scripts import BUILDERS_ONLY
+
+COMPILE = f"""{BUILDERS_ONLY}
+import sys, torch.utils.cpp_extension as jit
+jit.load = lambda **_: sys.exit(print("compiling"))
+from deepspeed.ops.op_builder import CPUAdamBuilder as Builder
+Builder.is_compatible = lambda *_: True
+Builder().load()
+"""
+
+
+@pytest.mark.parametrize("torch", ["the same", "another"])
+def test_another_environments_builds_make_no_miss_fatal(cpu_env, tmp_path, torch):
+    traits = {"environment": installation_at(cpu_env).environment} if torch == "the same" else {}
+    publish(open_cache(str(tmp_path / "data/dsprebuild/cache")), tmp_path, **traits)
+    variables = {"DSPREBUILD_CACHE": None, "XDG_DATA_HOME": tmp_path / "data"}
+    assert run(cpu_env / "bin/python", "-c", COMPILE, variables=variables).stdout.endswith("compiling\n")
+
+
+def test_an_extensions_miss_keeps_the_command_line_to_itself(cpu_env, tmp_path):
+    (tmp_path / "op.cpp").write_text("int answer;")
+    (tmp_path / "job.py").write_text("from torch.utils.cpp_extension import load\nload('op', ['op.cpp'])")
+    variables = {"DSPREBUILD_ON_EXTENSION_MISS": "error", "DSPREBUILD_AUDIT_LOG": tmp_path / "audit"}
+    job = run(cpu_env / "bin/python", "job.py", "--hub_token", "s3cr3t", variables=variables, cwd=tmp_path, status=1)
+    assert " --record -- COMMAND\n" in job.stderr
+    assert not any("s3cr3t" in text for text in (job.stderr, (tmp_path / "audit").read_text()))
+
+
+@pytest.mark.parametrize("words", [["--record", "--", "TOKEN=s3cr3t", "python"], ["--", "python a.py s3cr3t"]])
+def test_a_command_that_cannot_be_recorded_is_not_repeated(words):
+    process = dsprebuild("build", "--json", *words, status=2)
+    assert "s3cr3t" not in process.stdout + process.stderr
