@@ -7,9 +7,9 @@ import os
 from ..errors import UsageError
 from ..machines import HOST, MACHINES
 from ..model.cpu import with_any_vectors
-from ..model.gpu import Arch, buildable_for, parse_archs
-from ..model.target import Target, targets_to_build
-from ..model.words import parse_version
+from ..model.gpu import Arch, buildable_for, each_once, parse_archs
+from ..model.target import Target, combine, targets_to_build
+from ..model.words import Version, parse_version
 from ..node.cpu import level_to_assume
 from ..node.gpus import find_gpus
 from ..node.installation import Installation
@@ -20,15 +20,17 @@ def choose_targets(
 ) -> tuple[Target, ...]:
     """Fill in the defaults."""
     levels = levels or default_levels(installation)
+    visible: tuple[Arch, ...] = ()
     if accelerator == "cuda" and not archs:
-        archs = archs_here(installation)
-        mixed = mixed or not _listed_archs()  # The GPUs that are visible share this node.
+        archs, visible = archs_here(installation), _visible_archs(installation)
         if not archs:
             raise UsageError(
                 "No GPU is visible here, so say which to build for, as in --arch '7.0;7.5;8.0' or --arch A100.",
                 fix="For nodes without GPUs, use --accelerator cpu.",
             )
-    return targets_to_build(levels, archs, mixed=mixed)
+    archs = _within_reach(parse_version(installation.environment.cuda), archs)
+    this_node = combine(levels, visible, mixed=True) if visible else ()
+    return tuple(dict.fromkeys(targets_to_build(levels, archs, mixed=mixed) + this_node))
 
 
 def default_levels(installation: Installation) -> tuple[int, ...]:
@@ -37,10 +39,30 @@ def default_levels(installation: Installation) -> tuple[int, ...]:
 
 
 def archs_here(installation: Installation) -> tuple[Arch, ...]:
-    """Return the archs in TORCH_CUDA_ARCH_LIST, or else those of the visible GPUs."""
+    """Return the archs in TORCH_CUDA_ARCH_LIST and those of the visible GPUs, which an image's list may lack."""
+    listed = _within_reach(parse_version(installation.environment.cuda), _listed_archs())
+    return each_once([*listed, *_visible_archs(installation)])
+
+
+def _visible_archs(installation: Installation) -> tuple[Arch, ...]:
+    """Return the archs to build for the visible GPUs. A listed arch is taken as it is written, if it runs there."""
     cuda = parse_version(installation.environment.cuda)
-    gpus = find_gpus().archs if installation.environment.machine == HOST else ()
-    return _listed_archs() or tuple(sorted({buildable_for(cuda, gpu) or gpu for gpu in gpus}))
+    listed, archs = _within_reach(cuda, _listed_archs()), []
+    for gpu in find_gpus().archs if installation.environment.machine == HOST else ():
+        arch = max((each for each in listed if each.cubin_runs_on(gpu)), default=buildable_for(cuda, gpu))
+        if arch or not listed:  # With no list, a GPU that this CUDA can't build for is refused later.
+            archs.append(arch or gpu)
+    return each_once(archs)
+
+
+def _within_reach(cuda: Version, archs: tuple[Arch, ...]) -> tuple[Arch, ...]:
+    """Let an arch that is too new for this CUDA give way to another of the list that runs there, as in `Blackwell`."""
+
+    def reachable(arch: Arch) -> Arch:
+        older = None if arch.suffix else buildable_for(cuda, arch)
+        return older._replace(ptx=arch.ptx) if older and older in {each.cubin for each in archs} else arch
+
+    return each_once(list(map(reachable, archs)))
 
 
 def _listed_archs() -> tuple[Arch, ...]:

@@ -45,7 +45,7 @@ def build(
 ) -> None:
     """Compile what the cache lacks, check it and publish it. No GPU is needed.
 
-    Without --ops it takes the training set. Without --arch: TORCH_CUDA_ARCH_LIST, else the visible GPUs.
+    Without --ops it takes the training set. Without --arch: TORCH_CUDA_ARCH_LIST and the visible GPUs.
 
     \b
     Examples:

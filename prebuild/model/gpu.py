@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from ..backports import removesuffix
@@ -66,35 +66,52 @@ _CUDA_RANGE: dict[str, tuple[Version, Version | None]] = {
 # CUDA promises neither that their cubins run on another GPU, nor that another GPU's cubins run on them.
 _EMBEDDED = {"5.3", "6.2", "7.2", "8.7", "8.8", "10.1", "11.0"}
 
-# Products, and the family names that TORCH_CUDA_ARCH_LIST may hold. A name that two generations share, such as
-# RTX 6000, is listed only with the word that tells them apart.
-_NAMES = {
+# A name that two generations share, such as RTX 6000, is listed only with the word that tells them apart.
+_PRODUCTS = {
     "3.7": "k80",
     "5.2": "m40, m60",
     "6.0": "p100, quadro gp100",
     "6.1": "p4, p40, gtx 1070, gtx 1080, titan xp, quadro p4000, quadro p5000, quadro p6000",
-    "7.0": "v100, v100s, titan v, quadro gv100, volta",
-    "7.5": "t4, rtx2060, rtx2070, rtx2080, rtx2080ti, titan rtx, turing, "
+    "7.0": "v100, v100s, titan v, quadro gv100",
+    "7.2": "xavier",
+    "7.5": "t4, t4g, gtx 1650, gtx 1660, rtx2060, rtx2070, rtx2080, rtx2080ti, titan rtx, "
     "quadro rtx4000, quadro rtx5000, quadro rtx6000, quadro rtx8000",
     "8.0": "a30, a100, a800",
     "8.6": "a2, a10, a10g, a16, a40, a4000, a5000, a6000, rtx3050, rtx3060, rtx3070, rtx3080, rtx3090, "
-    "rtx a2000, rtx a4000, rtx a4500, rtx a5000, rtx a5500, rtx a6000",
-    "8.9": "l4, l20, l40, l40s, rtx4060, rtx4070, rtx4080, rtx4090, ada, "
+    "rtx a400, rtx a1000, rtx a2000, rtx a4000, rtx a4500, rtx a5000, rtx a5500, rtx a6000",
+    "8.7": "orin",
+    "8.9": "l2, l4, l20, l40, l40s, rtx4050, rtx4060, rtx4070, rtx4080, rtx4090, "
     "rtx2000 ada, rtx4000 ada, rtx4000 sff ada, rtx4500 ada, rtx5000 ada, rtx5880 ada, rtx6000 ada",
-    "9.0": "h20, h100, h200, h800, gh200, hopper",
+    "9.0": "h20, h100, h200, h800, gh200",
     "10.0": "b100, b200, gb200",
     "10.3": "b300, gb300",
-    "12.0": "rtx5060, rtx5070, rtx5080, rtx5090, rtx pro 4000, rtx pro 4500, rtx pro 5000, rtx pro 6000, "
+    "11.0": "thor",
+    "12.0": "rtx5050, rtx5060, rtx5070, rtx5080, rtx5090, rtx pro 4000, rtx pro 4500, rtx pro 5000, rtx pro 6000, "
     "rtx pro 4000 blackwell, rtx pro 4500 blackwell, rtx pro 5000 blackwell, rtx pro 6000 blackwell",
     "12.1": "gb10",
-    "6.0 6.1": "pascal",
-    "8.0 8.6": "ampere",
-    "10.0 12.0": "blackwell",
 }
-_ARCHS_BY_NAME = {name: archs for archs, names in _NAMES.items() for name in names.split(", ")}
+# These names mean what they do to torch in TORCH_CUDA_ARCH_LIST.
+_GENERATIONS = {
+    "kepler": "3.5+ptx",
+    "kepler+tesla": "3.7",
+    "maxwell": "5.0 5.2+ptx",
+    "maxwell+tegra": "5.3",
+    "pascal": "6.0 6.1+ptx",
+    "volta": "7.0+ptx",
+    "volta+tegra": "7.2",
+    "turing": "7.5+ptx",
+    "ampere": "8.0 8.6+ptx",
+    "ampere+tegra": "8.7",
+    "ada": "8.9+ptx",
+    "hopper": "9.0+ptx",
+    "blackwell": "10.0 10.3 12.0 12.1+ptx",
+    "blackwell+tegra": "11.0",
+    "rubin": "10.7+ptx",
+}
+_ARCHS_BY_NAME = {**_GENERATIONS, **{name: arch for arch, names in _PRODUCTS.items() for name in names.split(", ")}}
 # The words that follow a product's name and never change its arch: its memory, form factor, edition or MIG slice.
 _DETAIL = (
-    r"[0-9]+gb?|hbm[0-9]e?|pcie|sxm[0-9]?|nvl|ti|super|d|laptop|gpu|max-q|server|workstation|edition|generation"
+    r"[0-9]+gb?|hbm[0-9]e?|pcie|sxm[0-9]?|nvl|ac|ti|super|d|laptop|gpu|max-q|server|workstation|edition|generation"
     r"|mig|[0-9]g\.[0-9]+gb"
 )
 _MOST_WORDS_IN_A_NAME = 10
@@ -102,11 +119,16 @@ _MOST_WORDS_IN_A_NAME = 10
 
 def parse_archs(text: str) -> tuple[Arch, ...]:
     """Read a list such as `7.0;sm_75, NVIDIA H100 NVL 9.0a 12.0+PTX`. The result is sorted, each arch once."""
-    text = re.sub(r"(?i)\b(nvidia|geforce|tesla)\b|(?<=rtx) +(?=\d{4})|\s+(?=\+)|(?<=\+)\s+", "", text)
+    text = re.sub(r"(?i)(?<!\+)\b(nvidia|geforce|tesla)\b|(?<=rtx) +(?=\d{4})|\s+(?=\+)|(?<=\+)\s+", "", text)
     archs = {arch for part in re.split("[,;\n]", text) for entry in _entries(part) for arch in _parse_entry(entry)}
     if not archs:
         raise UsageError("The list of GPU archs is empty.", fix="Name some, as in --arch '7.0;7.5;8.0'.")
-    return tuple(sorted(arch for arch in archs if arch.ptx or arch._replace(ptx=True) not in archs))
+    return each_once(archs)
+
+
+def each_once(archs: Collection[Arch]) -> tuple[Arch, ...]:
+    """Sort the archs. One that is there both with and without PTX is kept with it."""
+    return tuple(sorted({arch for arch in archs if arch.ptx or arch._replace(ptx=True) not in archs}))
 
 
 def _entries(text: str) -> Iterator[str]:
@@ -131,14 +153,14 @@ def _parse_entry(entry: str) -> list[Arch]:
     name = removesuffix(entry.lower(), "+ptx")
     archs = []
     for spelling in (_archs_of_product(entry) or name).split():
-        found = re.fullmatch(r"(?:sm_?|compute_)?([1-9][0-9]?)\.?([0-9])([af]?)", spelling)
+        found = re.fullmatch(r"(?:sm_?|compute_)?([1-9][0-9]?)\.?([0-9])([af]?)(\+ptx)?", spelling)
         if not found or int(found[1]) < 3:
             raise UsageError(
                 f"{entry[:40]!r} is not a GPU arch.",
                 fix="Write a compute capability (8.0, sm_80, 9.0a, 12.0+PTX) "
                 "or a GPU's name (A100); `nvidia-smi --query-gpu=compute_cap --format=csv` shows a node's.",
             )
-        archs.append(Arch(int(found[1]), int(found[2]), found[3], name != entry.lower()))
+        archs.append(Arch(int(found[1]), int(found[2]), found[3], bool(found[4]) or name != entry.lower()))
     return archs
 
 

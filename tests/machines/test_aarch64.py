@@ -22,10 +22,11 @@ from dsprebuild.model.cpu import features_of, level_name, level_of, parse_levels
 from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.manifest import Artifact
 from dsprebuild.model.ops import OpChoice
-from dsprebuild.model.recipe import Source
+from dsprebuild.model.recipe import Recipe, Source
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.selection import OpRequest, select
 from dsprebuild.model.target import Target
+from dsprebuild.model.words import parse_version
 from dsprebuild.node.facts import Description, Node
 from dsprebuild.providers import find_installation
 from dsprebuild.providers.deepspeed import flags, recipes
@@ -107,16 +108,26 @@ def test_a_source_for_x86_alone_is_named_as_such(tmp_path, text, is_refused):
     assert not why_for_other_machine(tmp_path, sources, MACHINES["x86_64"])
 
 
-@pytest.mark.parametrize(("name", "accelerator", "archs"), [("cpu", "cpu", ""), ("cu124", "cuda", "9.0")])
+@pytest.mark.parametrize(
+    ("name", "accelerator", "archs"),
+    [
+        ("cpu", "cpu", ""),
+        ("cu124", "cuda", "9.0"),
+        pytest.param("cu130", "cuda", "9.0", marks=pytest.mark.matrix),
+        pytest.param("cu132", "cuda", "9.0", marks=pytest.mark.matrix),
+    ],
+)
 def test_a_torch_that_is_only_read_gives_the_recipes_of_one_that_runs(name, accelerator, archs, monkeypatch):
     installation, target = (
         find_installation(str(lab.environment(name))),
         Target(3, (archs and parse_archs(archs)) or ()),
     )
     request = BuildRequest(OpChoice.of("cpu_adam", "fused_adam", "async_io"), (target,), accelerator)
-    running = recipes.capture(installation, request, (12, 4)).recipes
+    cuda = parse_version(installation.environment.cuda)
+    running = recipes.capture(installation, request, cuda).recipes
+    assert isinstance(running["fused_adam"][target], Recipe)
     monkeypatch.setattr(recipes, "HOST", "another")
-    assert recipes.capture(installation, request, (12, 4)).recipes == running
+    assert recipes.capture(installation, request, cuda).recipes == running
 
 
 def test_without_a_cross_compiler_the_package_to_install_is_named(arm, tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ from support.scripts import GPU_NODE
 RELEASES = {
     "cu117": ["0.9.2", "0.10.3", "0.11.2", "0.12.6", "0.13.5", "0.14.2"],
     "cu124": ["0.15.4", "0.16.9", "0.17.6", "0.18.9"],
-    "cu130": ["0.19.7"],
+    "cu130": ["0.19.7", "0.20.4"],
     "cu132": ["0.20.3"],
 }
 TURING, AMPERE, HOST = Target(3, parse_archs("7.5")), Target(4, parse_archs("8.0")), Target(3)

@@ -19,7 +19,10 @@ from dsprebuild.model.gpu import Arch, buildable_for, format_archs, parse_archs,
         ("A100,v100", "7.0;8.0"),
         ("NVIDIA GeForce RTX 4090, Tesla V100-SXM2-32GB", "7.0;8.9"),
         ("10.0f sm_120f", "10.0f;12.0f"),
-        ("Ampere", "8.0;8.6"),
+        ("Ampere", "8.0;8.6+PTX"),
+        ("Blackwell", "10.0;10.3;12.0;12.1+PTX"),
+        ("Kepler+Tesla Maxwell;Ampere+Tegra Blackwell+Tegra", "3.7;5.0;5.2+PTX;8.7;11.0"),
+        ("Ada+PTX", "8.9+PTX"),
         ('"7.5;8.0"\r\n', "7.5;8.0"),
     ],
 )
@@ -58,12 +61,17 @@ PRINTED_BY_NVIDIA_SMI = {
     "NVIDIA H100 NVL": "9.0",
     "NVIDIA GH200 144G HBM3e": "9.0",
     "NVIDIA B300 SXM6": "10.3",
+    "NVIDIA B300 SXM6 AC": "10.3",
+    "NVIDIA T4G": "7.5",
+    "NVIDIA L2": "8.9",
+    "NVIDIA RTX A1000": "8.6",
+    "NVIDIA GeForce RTX 5050": "12.0",
     "RTX PRO 6000": "12.0",
     "NVIDIA RTX PRO 6000 Blackwell Server Edition": "12.0",
     "NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition": "12.0",
     "NVIDIA GB10": "12.1",
 }
-SPELLINGS = PRINTED_BY_NVIDIA_SMI | {"80": "8.0", "7.5": "7.5", "sm_90a": "9.0a", "Ada": "8.9", "rtx2080ti": "7.5"}
+SPELLINGS = PRINTED_BY_NVIDIA_SMI | {"80": "8.0", "7.5": "7.5", "sm_90a": "9.0a", "rtx2080ti": "7.5"}
 
 
 @pytest.mark.parametrize(("name", "arch"), PRINTED_BY_NVIDIA_SMI.items())

@@ -106,6 +106,7 @@ def import_torch_without_binaries(folder: str, constants: Json, path: list[str])
     fake_module("torch.xpu", _is_compiled=lambda: False, is_available=lambda: False)
     sys.modules["psutil"] = MagicMock()  # The cpu accelerator notes how much memory is in use.
     vars(torch).update(__version__=importlib.import_module("torch.torch_version").__version__)
+    sys.modules["torch.utils._filelock"] = MagicMock()  # It times its waits with torch's binaries.
     importlib.import_module("torch.utils.cpp_extension")
 
 
