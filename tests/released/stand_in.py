@@ -82,6 +82,15 @@ def make_environment(prefix, packages):
     return prefix
 
 
+def add_builders(prefix, **names):
+    """Give the stand-in DeepSpeed more ops, each with the name of its builder."""
+    folder = lab.site_packages(prefix) / "deepspeed/ops/op_builder"
+    for op, name in names.items():
+        (folder / f"{op}.py").write_text(_BUILDER.format(name=name, op=op))
+        with (folder / "__init__.py").open("a") as file:
+            file.write(f"from .{op} import {name}\n")
+
+
 def _library(build_id):
     """An ELF file for x86-64 whose only segment is a note with the build ID."""
     note = struct.pack("<III4s", 4, len(build_id), 3, b"GNU") + build_id

@@ -51,7 +51,7 @@ def test_verify_finds_no_problem(site, name):
 
 @pytest.mark.parametrize("name", CACHES)
 def test_a_copy_and_a_repair_write_the_same_files_as_the_first_release(site, name):
-    """Byte for byte, since the first release's `verify` compares indexes and pages in that way."""
+    """Byte for byte, since `verify` compares indexes and pages in that way."""
     example = shutil.copytree(EXAMPLES / name, site.folder / "example")
     site.json("copy", example, "copy")
     copied, original = _stored(site.folder / "copy"), _stored(example)
