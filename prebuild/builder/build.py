@@ -23,6 +23,7 @@ from ..model.wheel import Record
 from ..model.words import count
 from ..node.facts import Node
 from ..node.installation import Installation
+from ..resolver.resolver import open_resolver
 from ..settings import Settings
 from ..settings.keys import read_signing_key, read_trusted_keys
 from .audit import audit, read_binary
@@ -128,8 +129,9 @@ class _ProviderBuilder:
         self._build_folder = BuildFolder(settings.build_dir, self._installation, name)
         self._capture: Capture | None = None
         self._cache = Cache.open(settings)
+        revoked = open_resolver(self._installation, settings).revoked
         self._finisher = Finisher(
-            self._host, self._cache, self._build_folder, self._signing_key, self._jobs, self._downloading
+            self._host, self._cache, self._build_folder, self._signing_key, self._jobs, revoked, self._downloading
         )
         if not dry_run:
             Publisher(self._cache).prepare()

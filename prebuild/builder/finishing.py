@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,9 +12,11 @@ from ..backports import zip_strict
 from ..cache.contents import content_of, unpack
 from ..cache.publisher import Publisher, describe_wheel
 from ..cache.reader import Cache
-from ..errors import BuildError
+from ..errors import BuildError, DsprebuildError
+from ..messages import say
 from ..model import trust
 from ..model.manifest import MANIFEST_FILE, Artifact, Manifest, Provenance, Requirements
+from ..model.revocation import is_revoked, revoked_generation
 from ..model.selection import OpRequest, select
 from ..model.wheel import Record
 from ..node.facts import Node
@@ -41,20 +44,26 @@ class Finisher:
         build_folder: BuildFolder,
         signing_key: bytes | None,
         jobs: int,
+        revoked_anywhere: Callable[[str], set[str]],
         conda: Conda | None = None,
     ) -> None:
+        """`revoked_anywhere` tells of an op what the upstream caches and this node know to be revoked."""
         self._host = host
         self._cache = cache
         self._build_folder = build_folder
         self._signing_key = signing_key
         self._jobs = jobs
+        self._revoked_anywhere = revoked_anywhere
         self._conda = conda
+        self._reused: set[Path] = set()
         self.published: list[Record] = []
         self.failures: list[Failure] = []
 
     def reuse(self, build: Build, record: Record) -> BuiltOp:
+        """A reused binary keeps its generation, so that a revocation of it also bars the new artifact."""
         old = record.artifact.manifest
-        folder = self._unpacked(record)
+        self._reused.add(folder := self._unpacked(record))
+        build = build._replace(generation=old.provenance.generation)
         return self.describe(build, folder, old.requirements, old.provenance.compiler, old.provenance.nvcc)
 
     def _unpacked(self, record: Record) -> Path:
@@ -119,17 +128,23 @@ class Finisher:
         return self._unpacked(index.record_of(artifact)) / artifact.manifest.binary
 
     def _pack(self, built: BuiltOp) -> tuple[Record, Path]:
-        artifact = self._sealed(built.manifest)
+        artifact = self._signed(built.manifest) if built.folder in self._reused else self._sealed(built.manifest)
         file = pack_artifact(artifact, built.folder, self._build_folder.scratch("wheels"))
         return Record(artifact, describe_wheel(file)), file
 
     def _sealed(self, manifest: Manifest) -> Artifact:
-        """Sign the manifest. If the cache has revoked the resulting id, raise the generation to get a new one."""
-        revoked = self._cache.index(self._host.environment.key, manifest.identity.op).revoked
-        while True:
-            artifact = Artifact.of(manifest)
-            artifact = trust.sign(artifact, self._signing_key) if self._signing_key else artifact
-            if artifact.id not in revoked:
-                return artifact
-            later = manifest.provenance._replace(generation=manifest.provenance.generation + 1)
-            manifest = manifest._replace(provenance=later)
+        """Sign a new compile's manifest, in a generation that no revocation reaches."""
+        op, artifact = manifest.identity.op, self._signed(manifest)
+        revoked = set(self._cache.index(self._host.environment.key, op).barred)
+        with suppress(DsprebuildError):  # An upstream cache's fault must not cost the build.
+            revoked |= self._revoked_anywhere(op)
+        if (last := revoked_generation(artifact, revoked)) >= 0:
+            say(f"Note: the compiler wrote the same {op} as in a revoked build. If that was wrong, so is this one.")
+        while is_revoked(artifact, revoked):
+            later = manifest.provenance._replace(generation=max(manifest.provenance.generation, last) + 1)
+            artifact = self._signed(manifest := manifest._replace(provenance=later))
+        return artifact
+
+    def _signed(self, manifest: Manifest) -> Artifact:
+        artifact = Artifact.of(manifest)
+        return trust.sign(artifact, self._signing_key) if self._signing_key else artifact

@@ -9,6 +9,7 @@ from typing import TypeVar
 from ..errors import CorruptError, DsprebuildError, UnreachableError
 from ..messages import say
 from ..model import document
+from ..model.revocation import is_revoked
 from ..model.wheel import Record, Wheel
 from ..settings import Settings
 from .index import OpIndex
@@ -82,18 +83,20 @@ class Chain(Cache):
         """The first member's records stay even if another has revoked them, so that a miss can say what to do."""
         indexes = dict(self._answers(lambda member: member.index(environment, op)))
         revoked = frozenset(name for index in indexes.values() for name in index.revoked)
+        binaries = frozenset(name for index in indexes.values() for name in index.revoked_binaries)
         records: dict[str, Record] = {}
         for member, index in indexes.items():
             for record in index.records:
                 self._holders[record.wheel] = list(dict.fromkeys([*self._holders.get(record.wheel, ()), member]))
-                if member is self._members[0] or record.artifact.id not in revoked:
+                if member is self._members[0] or not is_revoked(record.artifact, revoked | binaries):
                     records.setdefault(record.artifact.id, record)
         unknown = tuple(entry for index in indexes.values() for entry in index.unknown)
         causes = [
             *(fault.cause for fault in self._faults.values()),
             *filter(None, map(why_incomplete, indexes.values())),
         ]
-        return OpIndex(tuple(records.values()), revoked, unknown, {INCOMPLETE: " ".join(causes)} if causes else {})
+        other_fields = {INCOMPLETE: " ".join(causes)} if causes else {}
+        return OpIndex(tuple(records.values()), revoked, unknown, other_fields, binaries)
 
     def download(self, wheel: Wheel, destination: Path) -> None:
         errors: list[DsprebuildError] = []

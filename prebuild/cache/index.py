@@ -24,6 +24,12 @@ class OpIndex(NamedTuple):
     revoked: frozenset[str] = frozenset()
     unknown: tuple[Document, ...] = ()  # entries that this release cannot parse, which it skips and writes back
     other_fields: Mapping[str, object] = {}
+    revoked_binaries: frozenset[str] = frozenset()  # A reader adds them from the revocations. They are not stored.
+
+    @property
+    def barred(self) -> frozenset[str]:
+        """The names that `is_revoked` goes by."""
+        return self.revoked | self.revoked_binaries
 
     @property
     def artifacts(self) -> list[Artifact]:

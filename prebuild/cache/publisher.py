@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
-from ..errors import CorruptError, MissError, NewerFormatError
+from ..errors import CorruptError, DiskError, ForbiddenError, MissError, NewerFormatError
 from ..model import document
 from ..model.wheel import HOOK_PROJECT, Record, Wheel
 from . import layout
@@ -71,7 +71,23 @@ class Publisher:
             return self._storage.create(path, data)
 
     def revoke(self, record: Record) -> bool:
-        """Withdraw an artifact for good. Return False if it was withdrawn before."""
+        """Withdraw an artifact for good, and delete its wheel. Return False if it was withdrawn before."""
+        try:
+            is_new = self._add_revocation(record)
+        except DiskError:  # Deleting needs no room, and makes some.
+            self._delete_wheel(record.wheel)
+            return self._add_revocation(record)
+        self._delete_wheel(record.wheel)
+        return is_new
+
+    def _delete_wheel(self, wheel: Wheel) -> None:
+        """Neither a pinned URL nor the loss of the revocation can then bring it back. A server does this by itself."""
+        for path in (layout.wheel(wheel), layout.wheel_metadata(wheel)):
+            if not (self._storage.is_managed or self._storage.is_linked(path)):
+                with suppress(ForbiddenError):  # A bucket's publisher may lack the right, and `gc` has it.
+                    self._storage.delete(path)
+
+    def _add_revocation(self, record: Record) -> bool:
         path = layout.revocation(record.artifact)
         with self._turn(record.artifact.id, layout.indexes_of(record), path, partial(self.reindex, record)):
             return self._storage.create(path, document.dump(**record.to_json()))

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from ..errors import CorruptError, ForbiddenError, UnreachableError
+from ..errors import CorruptError, ForbiddenError, NewerFormatError, UnreachableError
 from ..model import document
 from ..model.document import RUN_VERIFY
+from ..model.revocation import ID_PATTERN, binary_name, is_revoked
 from ..model.wheel import Record, Wheel
 from ..settings import Settings
 from . import layout
@@ -23,6 +26,7 @@ T = TypeVar("T")
 class Cache:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
+        self._binaries: dict[str, str] = {}  # by the path of their revocation, which never changes
 
     @classmethod
     def open(cls, settings: Settings) -> Cache:
@@ -66,8 +70,23 @@ class Cache:
         return self._load(layout.ops_index(environment), load_names, is_listed) or []
 
     def index(self, environment: str, op: str) -> OpIndex:
-        path = layout.op_index(environment, op)
-        return self._load(path, OpIndex.load, lambda: op in self.ops(environment)) or OpIndex()
+        """Return an op's index, less the records that carry a revoked binary under another id."""
+        path, folder = layout.op_index(environment, op), layout.manifests(environment, op)
+        index = self._load(path, OpIndex.load, lambda: op in self.ops(environment)) or OpIndex()
+        paths = [folder + name + layout.REVOKED_SUFFIX for name in index.revoked if re.fullmatch(ID_PATTERN, name)]
+        binaries = frozenset(filter(None, map(self._revoked_binary, paths)))
+        records = tuple(record for record in index.records if not is_revoked(record.artifact, binaries))
+        return index._replace(records=records, revoked_binaries=binaries)
+
+    def _revoked_binary(self, revocation: str) -> str | None:
+        """Return the name of the binary that a revocation withdraws. Its manifest tells it too, if that is left."""
+        for path in (revocation, layout.revoked_by(revocation)):
+            if revocation not in self._binaries:
+                with suppress(CorruptError, ForbiddenError, NewerFormatError):
+                    data = self.storage.read(path) or b""
+                    with document.reading(data, path, layout.format_at(path)) as fields:
+                        self._binaries[revocation] = binary_name(Record.parse(fields).artifact)
+        return self._binaries.get(revocation)
 
     def records(self) -> Iterator[Record]:
         """Yield every artifact that the indexes list."""

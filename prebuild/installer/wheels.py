@@ -8,6 +8,7 @@ from ..cache.contents import check_wheel
 from ..cache.reader import Cache
 from ..messages import say
 from ..model.manifest import Artifact
+from ..model.revocation import is_revoked
 from ..model.selection import OpRequest, cuda_misfits, identity_misfits
 from ..model.wheel import Record
 from ..model.wrong import why_wrong
@@ -53,7 +54,7 @@ def _is_unwanted(artifact: Artifact, resolver: Resolver) -> bool:
 
 def _is_revoked(artifact: Artifact, cache: Cache) -> bool:
     try:
-        return artifact.id in cache.index(artifact.environment.key, artifact.op).revoked
+        return is_revoked(artifact, cache.index(artifact.environment.key, artifact.op).barred)
     except FAULTS_OF_ONE_OP as error:
         say(f"Warning: keeping {artifact}, although it may have been revoked. {error}")
         return False

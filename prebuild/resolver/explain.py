@@ -16,6 +16,7 @@ from ..model.manifest import Artifact, Environment
 from ..model.miss import Miss
 from ..model.ops import OpChoice
 from ..model.request import BuildRequest
+from ..model.revocation import ids_among, is_revoked
 from ..model.selection import Obstacle, OpRequest, Rejection, select
 from ..model.target import Target
 from ..model.words import count, parse_version
@@ -36,11 +37,11 @@ def explain_miss(
     seen_revoked: set[str],
     builder_python: str | None = None,
 ) -> Miss:
-    """`local` holds the op's builds on the node, and `seen_revoked` the ids that any cache has revoked."""
-    revoked = seen_revoked | index.revoked
-    usable = [artifact for artifact in index.artifacts + local if artifact.id not in revoked]
+    """`local` holds the op's builds on the node, and `seen_revoked` what any cache has revoked."""
+    revoked = seen_revoked | index.barred
+    usable = [artifact for artifact in index.artifacts + local if not is_revoked(artifact, revoked)]
     rejections = select(request, node, usable or _in_other_environments(request, node, cache)).rejections
-    outdated = select(request, node, [artifact for artifact in index.artifacts if artifact.id in revoked]).choice
+    outdated = select(request, node, [each for each in index.artifacts if is_revoked(each, revoked)]).choice
     nearest = rejections[0] if rejections and not outdated else None
     obstacle = nearest.obstacle if nearest else None
     plain_fix = _fix_that_is_no_build(request, node, obstacle)
@@ -69,7 +70,7 @@ def explain_miss(
         reason = "the cache has no build of it"
     else:
         reason = "the cache is empty or does not exist; if your ops are elsewhere, set DSPREBUILD_CACHE"
-    return miss._replace(reason=f"{reason} ({len(revoked)} revoked)" if revoked else reason)
+    return miss._replace(reason=f"{reason} ({len(ids_among(revoked))} revoked)" if revoked else reason)
 
 
 def _why_it_does_not_fit(rejection: Rejection, node: Node) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..errors import CorruptError
 from ..model.manifest import installed_folders
+from ..model.revocation import is_revoked
 from ..node.installation import Installation
 from ..store.revocations import revoked_ids
 from ..store.store import LocalArtifact, Store, artifacts_in, holds_any, names_in
@@ -39,10 +40,10 @@ class LocalOps:
             revoked = self.revoked(op) if found else ()
         except CorruptError:
             return []
-        return [each for each in found if each.artifact.id not in revoked]
+        return [each for each in found if not is_revoked(each.artifact, revoked)]
 
     def revoked(self, op: str) -> set[str]:
-        """Return the ids that this node has ever seen revoked, in any cache."""
+        """Return the ids and binaries that this node has ever seen revoked, in any cache."""
         return {name for store in (*self._stores, *self._refused) for name in revoked_ids(store, self._environment, op)}
 
     def last_listed(self) -> list[str]:

@@ -12,6 +12,7 @@ from ..model.gpu import Arch
 from ..model.manifest import Artifact
 from ..model.miss import Miss, merged_fixes
 from ..model.ops import in_load_order
+from ..model.revocation import is_revoked
 from ..model.selection import OpRequest, cuda_misfits, identity_misfits
 from ..model.target import combine
 from ..model.wheel import Record
@@ -130,7 +131,7 @@ def records_for_any_hardware(
         owner, request = resolver.for_op(op, accelerator)
         node = owner.node
         index = owner.cache.index(node.environment.key, op)
-        revoked = owner.local_ops.revoked(op) | index.revoked
+        revoked = owner.local_ops.revoked(op) | index.barred
         records = [
             record
             for record in index.understood
@@ -138,7 +139,7 @@ def records_for_any_hardware(
             and not any(cuda_misfits(record.artifact.manifest.requirements, node))
             and not why_wrong(record.artifact.manifest)
             and not node.distrust(record.artifact)
-            and record.artifact.id not in revoked
+            and not is_revoked(record.artifact, revoked)
         ]
         return records or ([owner.published(request)] if must_exist else [])  # That raises the miss.
 

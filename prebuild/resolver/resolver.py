@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar, Union
 from ..errors import CorruptError, DiskError, DsprebuildError, ForbiddenError, NewerFormatError, UnreachableError
 from ..lazy import cached_property
 from ..messages import say
+from ..model.revocation import is_revoked
 from ..model.selection import OpRequest, select
 from ..model.wheel import Record
 from ..node.facts import Description, Node
@@ -92,8 +93,8 @@ class Resolver:
         """Return the best that the node has. On this node, that takes no lock, subprocess, write or request."""
         candidates = self.local_ops.artifacts(request.op)
         if candidates and self._stores == []:  # What another node knows to be revoked is out of reach.
-            revoked = self._index(request.op).revoked
-            candidates = [each for each in candidates if each.artifact.id not in revoked]
+            revoked = self._index(request.op).barred
+            candidates = [each for each in candidates if not is_revoked(each.artifact, revoked)]
         return self._best(request, candidates)
 
     def published(self, request: OpRequest) -> Record:
@@ -102,6 +103,10 @@ class Resolver:
         if record := self._best(request, self._unrevoked(request.op, index)):
             return record
         raise self._miss(request, index)
+
+    def revoked(self, op: str) -> set[str]:
+        """Return the ids and binaries that this node, or any of its caches, knows to be revoked."""
+        return self.local_ops.revoked(op) | self._index(op).barred
 
     def obtain(self, request: OpRequest) -> LocalArtifact:
         """Return an artifact to load. However many ranks ask at once, one downloads."""
@@ -252,8 +257,8 @@ class Resolver:
         return self.cache.index(self._environment, op)
 
     def _unrevoked(self, op: str, index: OpIndex) -> list[Record]:
-        revoked = self.local_ops.revoked(op) | index.revoked
-        return [record for record in index.records if record.artifact.id not in revoked]
+        revoked = self.local_ops.revoked(op) | index.barred
+        return [record for record in index.records if not is_revoked(record.artifact, revoked)]
 
     def _take_revocations(self, store: Store, op: str, index: OpIndex) -> bool:
         """Returns False if the index is empty only because there is no cache, as on a disk that is not mounted."""
@@ -261,7 +266,7 @@ class Resolver:
 
         if not (index.records or index.revoked or why_incomplete(index) or self.cache.exists()):
             return False
-        remember_revoked(store, self._environment, op, index.revoked)
+        remember_revoked(store, self._environment, op, index.barred)
         if not why_incomplete(index):
             with suppress(DiskError):
                 store.keep_note("checked", [str(int(time.time()))], self._environment, op)

@@ -39,6 +39,7 @@ class _Wait:
         self._started = self._heard = self._reported = time.monotonic()
         self._signs: object = None
         self._holder = ""
+        self._index: OpIndex | None = None  # the one by which the miss was explained
 
     def run(self) -> LocalArtifact:
         op, limit = self._request.op, self._settings.build_wait
@@ -62,19 +63,20 @@ class _Wait:
 
     def _look(self) -> LocalArtifact | None:
         resolver, storages = self._resolver, [member.storage for member in self._cache.members]
-        index = self._cache.index(resolver.node.environment.key, self._request.op)
-        report = report_of(self._miss, resolver.node, index)
+        report = report_of(self._miss, resolver.node, OpIndex())
         histories, queued = [], []
         for storage in storages:
-            with suppress(DsprebuildError):  # The index has told already whether a cache answers.
+            with suppress(DsprebuildError):  # The index tells whether a cache answers.
                 histories.append(attempts_at(storage, report).history())
                 queued.append(last_queued(storage, report))
         # The attempts were read first, so whatever they say is finished is in the index by now.
-        try:
-            resolver.published(self._request)
-            return resolver.obtain(self._request)
-        except (MissError, UntrustedError) as error:
-            self._miss = error.miss or self._miss
+        index = self._cache.index(resolver.node.environment.key, self._request.op)
+        if index != self._index:  # Otherwise the miss is as it was.
+            try:
+                resolver.published(self._request)
+                return resolver.obtain(self._request)
+            except (MissError, UntrustedError) as error:
+                self._miss, self._index = error.miss or self._miss, index
         latest = [history[-1] for history in histories if history]
         is_building = any(claim.state == BUILDING for claim in latest)
         for history in histories:

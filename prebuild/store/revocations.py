@@ -1,4 +1,4 @@
-"""The ids that a node knows to be revoked. They only ever grow, whichever cache or mirror the node asks.
+"""The ids and binaries that a node knows to be revoked. They only ever grow, whichever cache it asks.
 
 Each is an empty file in `.revoked/`, so no second writer or power cut can lose one. Release 0.1.0 knows only the
 note `.revoked.json`, so that is read and kept up to date too.
@@ -13,6 +13,7 @@ from contextlib import suppress
 
 from ..errors import CorruptError
 from ..messages import say
+from ..model.revocation import NAME_PATTERN, ids_among, is_revoked
 from .store import Store
 
 _TOPIC = "revoked"
@@ -33,14 +34,14 @@ def revoked_ids(store: Store, environment: str, op: str) -> set[str]:
 
 
 def remember_revoked(store: Store, environment: str, op: str, ids: Iterable[str]) -> None:
-    """Add a cache's revoked ids, and remove their artifacts. This also replaces a damaged note."""
+    """Add what a cache has revoked, and remove those artifacts. This also replaces a damaged note."""
     note, noted = store.note_file(_TOPIC, environment, op), store.note(_TOPIC, environment, op)
     if noted is None and os.path.lexists(note):
         say(f"Warning: replacing the damaged {note}. If other caches have revoked builds of {op}, fetch from them too.")
-    # They become file names, so nothing but an id is taken.
-    ids = {name for name in (*ids, *(noted or ())) if re.fullmatch("[0-9a-f]{20}", name)}
+    # They become file names, so nothing else is taken.
+    ids = {name for name in (*ids, *(noted or ())) if re.fullmatch(NAME_PATTERN, name)}
     for local in store.artifacts(environment, op):  # This comes first, since it works on a full disk.
-        if local.artifact.id in ids:
+        if is_revoked(local.artifact, ids):
             store.remove(local)
     if ids or os.path.lexists(note):
         folder = store.make_folder(environment, op, f".{_TOPIC}")
@@ -48,7 +49,7 @@ def remember_revoked(store: Store, environment: str, op: str, ids: Iterable[str]
             for name in ids.difference(os.listdir(folder)):
                 with suppress(FileExistsError):
                     (folder / name).touch(0o644, exist_ok=False)
-            store.keep_note(_TOPIC, sorted(os.listdir(folder)), environment, op)
+            store.keep_note(_TOPIC, sorted(ids_among(os.listdir(folder))), environment, op)
 
 
 def _unreadable(path: object) -> CorruptError:

@@ -277,8 +277,8 @@ def test_an_ambiguous_prefix_is_refused(cache, publish, command):
     first, second = (publish(cache, generation=each) for each in (seen[name[:4]], number))
     error = command("revoke", name[:4], status=2).stderr
     assert first.artifact.id in error and second.artifact.id in error
-    command("revoke", name)
-    assert list(cache.records()) == [first]
+    command("revoke", first.artifact.id)
+    assert list(cache.records()) == [second]
 
 
 @pytest.mark.parametrize("remains", [None, b"PK"])

@@ -127,7 +127,7 @@ def test_another_key_does_not_bring_back_a_revoked_twin(cache, publish, old, new
     Publisher(cache).revoke(next(record for record in cache.records() if record != source))
     for key in (old, new):
         assert sign(cache, key)["withheld"] == [source.artifact.id]
-    assert live(cache) == {source.artifact.id}
+    assert live(cache) == set()
 
 
 def test_a_revocation_that_cannot_be_read_keeps_its_stack_from_being_signed(cache, publish, new, sign):
@@ -152,11 +152,11 @@ def test_revoking_a_twin_leaves_nodes_nothing_to_fall_back_on(any_cache, publish
     assert live(any_cache) == {other.artifact.id}
 
 
-def test_revoking_the_old_keys_artifact_spares_the_new_keys_and_names_it(cache, publish, old, new, sign, command):
+def test_revoking_the_old_keys_artifact_takes_the_new_keys_too(cache, publish, old, new, sign, command):
     source = publish(cache, key=old.private)
     [twin] = sign(cache, new)["signed"]
-    assert f"also revoke {twin['id']}" in command("revoke", source.artifact.id).stderr
-    assert live(cache) == {twin["id"]}
+    assert command("revoke", source.artifact.id, "--json").json["revoked"] == [source.artifact.id, twin["id"]]
+    assert live(cache) == set()
 
 
 def test_ids_and_ops_choose_and_prerequisites_go_first(cache, publish, new, sign):

@@ -83,7 +83,7 @@ def test_a_revoked_or_untrusted_build_is_never_advised(tmp_path, cache, install,
     install(cache.storage.url)
     generate_keys(tmp_path / "key")
     Publisher(cache).revoke(publish(cache, tmp_path, "cpu_adam", key=read_signing_key(tmp_path / "key")))
-    publish(cache, tmp_path, "cpu_adam")
+    publish(cache, tmp_path, "cpu_adam", binary=b"another")
     error = miss_of("cpu_adam", trusted_keys=tmp_path / "key.pub")
     assert isinstance(error, UntrustedError) and projects_in(error) == []
 

@@ -52,7 +52,7 @@ def test_publishing_gives_the_same_files_as_a_directory(site, tmp_path, hook_whe
     names = [file.relative_to(direct) for file in direct.glob("[!.]*/**/*") if file.is_file()]
     names = [name for name in names if name.name not in ("ops.json", "environments.json")]  # other tests add to them
     names = [name for name in names if name.parts[0] != "hook"]  # which holds the time of publishing
-    assert len(names) == 14
+    assert len(names) == 12
     assert [(site.root / name).read_bytes() for name in names] == [(direct / name).read_bytes() for name in names]
 
 

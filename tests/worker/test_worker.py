@@ -61,7 +61,7 @@ class Site:
         return [self._outcome(job.request, job.installation.environment) for job in jobs]
 
     def _outcome(self, request, environment):
-        traits = {"arch": format_archs(request.archs), "environment": environment}
+        traits = {"arch": format_archs(request.archs), "environment": environment, "generation": len(self.builds)}
         good = [publish(self.cache, self.folder, op, **traits) for op in request.ops.names if op not in self.broken]
         bad = [Failure(op, "any hardware", "op.cpp:1: error: no") for op in request.ops.names if op in self.broken]
         return Outcome(Plan([], [], []), good, bad, self.folder / "build.log")
@@ -261,6 +261,19 @@ def test_a_waiting_rank_gets_the_op_from_a_worker_upstream(site, capsys):
         site.drain(only_missed=True)
         assert rank.result().artifact.op == "fused_adam"
     assert "Waiting for a worker, for at most 1800 s." in capsys.readouterr().err
+
+
+def test_a_waiting_rank_explains_its_miss_only_when_the_index_has_changed(site, monkeypatch):
+    def queued(*_):
+        polls.append(len(explained))
+        if len(polls) == 4:
+            publish(site.cache, site.folder, arch="8.0")
+
+    polls, explained, explain = [], [], Resolver._miss
+    monkeypatch.setattr(Resolver, "_miss", lambda *given: explained.append(1) or explain(*given))
+    monkeypatch.setattr("dsprebuild.resolver.waiting.last_queued", queued)
+    assert site.wait().artifact.op == "fused_adam"
+    assert polls[1] == polls[3]
 
 
 def test_a_rank_stops_waiting_when_the_build_fails_and_a_later_one_at_once(site):

@@ -12,6 +12,7 @@ from ...errors import CorruptError, NewerFormatError, UntrustedError
 from ...lazy import cached_property
 from ...messages import say
 from ...model import trust
+from ...model.revocation import is_revoked
 from ...model.wheel import Record, Wheel
 from ...settings import Settings
 from .. import layout
@@ -19,7 +20,7 @@ from ..contents import check_wheel
 from ..index import OpIndex
 from ..publisher import Publisher
 from ..reader import Cache
-from .inventory import Inventory, prerequisites_first, wheel_files
+from .inventory import Inventory, prerequisites_first, wheel_files, with_twins
 from .verify import downloaded, require_trust, vouched_for
 
 
@@ -68,8 +69,10 @@ class _Copier:
         for record in inventory.revoked:
             with self._noting():
                 if record.artifact.id not in index_at(record.artifact.environment.key, record.artifact.op).revoked:
-                    self._publisher.revoke(record)
-                    self.outcome.revoked.append(record.artifact.id)
+                    for each in with_twins(self._destination, [record]):
+                        if self._publisher.revoke(each):
+                            self.outcome.revoked.append(each.artifact.id)
+        index_at = cache(self._destination.index)  # The revocations have changed the indexes.
         for wheel in sorted(inventory.hooks):
             with self._noting():
                 self._copy_hook(wheel)
@@ -89,7 +92,7 @@ class _Copier:
     def _copy_artifact(self, record: Record, index: OpIndex) -> None:
         artifact = record.artifact
         listed = next((each.wheel for each in index.records if each.artifact.id == artifact.id), None)
-        if artifact.id in index.revoked:
+        if is_revoked(artifact, index.barred):
             self.outcome.withheld.append(artifact.id)
         elif not self._is_due(listed, record.wheel):
             self.outcome.present.append(artifact.id)

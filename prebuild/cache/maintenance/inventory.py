@@ -17,6 +17,7 @@ from ...errors import CorruptError, DsprebuildError, ForbiddenError, MissError, 
 from ...formats.v2 import CACHE_FOLDER, stack_of
 from ...model.document import RUN_VERIFY
 from ...model.ops import ALL, in_load_order, parse_ops
+from ...model.revocation import binary_name, is_revoked
 from ...model.wheel import Record, Wheel
 from .. import layout
 from ..index import OpIndex, id_of_entry
@@ -47,6 +48,11 @@ class Inventory:
     def unread(self) -> list[str]:
         """Return a message for each file that could not be read, for whatever reason."""
         return [*map(str, self.unreadable), *self.unknown]
+
+    @property
+    def barred(self) -> set[str]:
+        """Return the names of the revoked binaries."""
+        return {binary_name(record.artifact) for record in self.revoked}
 
     def read_all(self, storage: Storage, read: Callable[[Item], Result | None], items: Iterable[Item]) -> list[Result]:
         """Return what can be read, and note the rest."""
@@ -174,6 +180,16 @@ def find_records(cache: Cache, prefixes: Iterable[str]) -> list[Record]:
         if not all(any(name.startswith(start) for name in ids) for start in starts):
             note_links(cache.storage, _MANIFESTS, found)
     return list({(record := _only(found, start)).artifact.id: record for start in starts}.values())
+
+
+def with_twins(cache: Cache, records: list[Record]) -> list[Record]:
+    """Return these records, and those that have the same binary under another id."""
+    found = {record.artifact.id: record for record in records}
+    for artifact, *_ in records:
+        for other in take_inventory(cache, artifact.environment.key, [artifact.op]).records:
+            if is_revoked(other.artifact, [binary_name(artifact)]):
+                found.setdefault(other.artifact.id, other)
+    return list(found.values())
 
 
 def records_named(

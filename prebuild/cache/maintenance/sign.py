@@ -16,11 +16,12 @@ from ...errors import CorruptError, NewerFormatError, UntrustedError
 from ...messages import say
 from ...model import trust
 from ...model.manifest import Artifact
+from ...model.revocation import is_revoked
 from ...model.wheel import Record
 from ..contents import check_wheel, unpack
 from ..publisher import Publisher, describe_wheel
 from ..reader import Cache
-from .inventory import Inventory, prerequisites_first, take_inventory
+from .inventory import Inventory, prerequisites_first
 from .verify import downloaded
 
 
@@ -29,26 +30,6 @@ class Outcome(NamedTuple):
     present: list[str]  # the key had signed them
     withheld: list[str]  # a twin of theirs is revoked
     problems: list[str]
-
-
-def is_signed_from(later: Artifact, earlier: Artifact) -> bool:
-    """Tell whether `later` is `earlier` itself, or that with further signatures."""
-    return later.signed == earlier.signed and later.signatures.items() >= earlier.signatures.items()
-
-
-def with_twins(cache: Cache, records: list[Record]) -> tuple[list[Record], list[Record]]:
-    """Return what has to be revoked with these records, and the twins that stay.
-
-    Nodes would fall back on what a record was signed from, so that goes too. Other twins stay, because revoking
-    an old key's artifacts must not withdraw the new key's.
-    """
-    going = {record.artifact.id: record for record in records}
-    twins: dict[str, Record] = {}
-    for artifact, *_ in records:
-        for twin in take_inventory(cache, artifact.environment.key, [artifact.op]).records:
-            if twin.artifact.signed == artifact.signed:
-                (going if is_signed_from(artifact, twin.artifact) else twins)[twin.artifact.id] = twin
-    return list(going.values()), [twin for name, twin in twins.items() if name not in going]
 
 
 class Signer:
@@ -83,19 +64,19 @@ class Signer:
             for records in twins.values():
                 if not ids or any(record.artifact.id in ids for record in records):
                     try:
-                        self._sign_one_of(records, [record.artifact for record in inventory.revoked])
+                        self._sign_one_of(records, inventory.barred)
                     except (CorruptError, NewerFormatError, UntrustedError) as error:
                         self._outcome.problems.append(str(error))
         return self._outcome
 
-    def _sign_one_of(self, twins: list[Record], revoked: list[Artifact]) -> None:
+    def _sign_one_of(self, twins: list[Record], revoked: Collection[str]) -> None:
         """The twin with the most signatures is taken, so that no node that loads it has to do without the new one."""
         if done := [each for each in twins if not trust.distrust(each.artifact, [self._public_key])]:
             self._outcome.present.append(done[0].artifact.id)
             return
         source = max(twins, key=lambda each: (not self._doubt(each.artifact), len(each.artifact.signatures)))
         twin = trust.sign(source.artifact, self._key)
-        if any(is_signed_from(each, source.artifact) for each in revoked):
+        if is_revoked(source.artifact, revoked):
             self._outcome.withheld.append(source.artifact.id)
             return
         if doubt := self._doubt(source.artifact):
@@ -126,6 +107,6 @@ class Signer:
             unpack(file, source.artifact, files)
             wheel = self._pack(twin, files, Path(scratch))
             Publisher(self._cache).publish(record := Record(twin, describe_wheel(wheel)), wheel)
-        if is_revoked := source.artifact.id in self._cache.index(twin.environment.key, twin.op).revoked:
+        if is_withdrawn := source.artifact.id in self._cache.index(twin.environment.key, twin.op).revoked:
             Publisher(self._cache).revoke(record)
-        return not is_revoked
+        return not is_withdrawn

@@ -13,6 +13,7 @@ from ...backports import removesuffix
 from ...errors import CorruptError, DsprebuildError, ForbiddenError, NewerFormatError, UntrustedError, UsageError
 from ...model import document, trust
 from ...model.document import RUN_VERIFY
+from ...model.revocation import is_revoked
 from ...model.wheel import Record, Wheel
 from .. import layout
 from ..contents import check_wheel, content_of, wheel_metadata
@@ -104,8 +105,17 @@ class Verifier:
                 vouched = vouched_for(records, self._trusted_keys)
                 for_each(self._storage, partial(self._check_artifact, vouched), records)
                 checked += len(records)
+                self._note_revoked_twins(records, inventory.barred)
         self._check_top()
         return Report(checked, sorted(set(self._problems)), sorted(self._notes), sorted(self._repaired))
+
+    def _note_revoked_twins(self, records: Iterable[Record], revoked: Collection[str]) -> None:
+        self._notes += [
+            f"{artifact} is never loaded, since its binary is revoked under another id. `dsprebuild revoke "
+            f"{artifact.id}` removes it, and `dsprebuild build` replaces it."
+            for artifact, *_ in records
+            if is_revoked(artifact, revoked)
+        ]
 
     def _check_environment(self, key: str) -> Inventory:
         def look(inventory: Inventory | None = None) -> list[Stale]:
@@ -169,8 +179,9 @@ class Verifier:
                 self._check_link(record.wheel, artifact.id)
 
     def _is_there(self, manifest: str) -> bool:
-        """`gc` may remove an artifact while it is checked."""
-        return self._storage.is_managed or self._storage.read(manifest) is not None
+        """`gc` or `revoke` may remove an artifact while it is checked."""
+        storage, revocation = self._storage, removesuffix(manifest, ".json") + layout.REVOKED_SUFFIX
+        return storage.is_managed or (storage.read(manifest) is not None and storage.read(revocation) is None)
 
     def _check_hook(self, wheel: Wheel) -> None:
         fix = f"Delete it and {layout.hook(wheel)}, run `dsprebuild verify --repair`, then build anything."

@@ -11,6 +11,7 @@ from ...errors import CorruptError, ForbiddenError, NewerFormatError, UsageError
 from ...model import document
 from ...model.manifest import Artifact
 from ...model.ops import OpChoice
+from ...model.revocation import is_revoked
 from ...model.trust import distrust
 from .. import layout
 from ..lease import BUILDING, DONE, FAILED, Claim, Claims
@@ -102,7 +103,7 @@ def progress_of(cache: Cache, report: MissReport, trusted_keys: Collection[bytes
         artifacts = [
             each
             for each in report.fitting(index.artifacts)
-            if each.id not in index.revoked
+            if not is_revoked(each, index.barred)
             and (is_confirmed or each.manifest.provenance.version == report.version)
             and not distrust(each, trusted_keys)
         ]

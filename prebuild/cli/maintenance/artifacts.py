@@ -78,15 +78,14 @@ def _print_listing_json(records: Iterable[Record], rest: Inventory, keys: Collec
 def revoke(ids: tuple[str, ...], cache: str | None, python: str | None, as_json: bool) -> None:
     """Withdraw artifacts for good. Nodes drop them at their next fetch, and `build` makes them anew.
 
-    An ID is from `dsprebuild list`; its first digits will do, if no other id starts with them. What `sign`
-    made an artifact from is the same binary, and is revoked with it.
+    An ID is from `dsprebuild list`; its first digits will do, if no other id starts with them. The binary is
+    revoked with it, under every other id and signature.
 
     \b
     Example:
       dsprebuild revoke 3f2a9c --cache /shared/ops
     """
-    from ...cache.maintenance.inventory import find_records, require_cache
-    from ...cache.maintenance.sign import with_twins
+    from ...cache.maintenance.inventory import find_records, require_cache, with_twins
     from ...cache.publisher import Publisher
     from ...cache.reader import Cache
 
@@ -95,16 +94,13 @@ def revoke(ids: tuple[str, ...], cache: str | None, python: str | None, as_json:
     require_cache(opened)
     revoked: list[str] = []
     already_revoked: list[str] = []
-    going, staying = with_twins(opened, find_records(opened, ids))  # All are found before any is revoked.
-    for record in going:
+    for record in with_twins(opened, find_records(opened, ids)):  # All are found before any is revoked.
         is_new = Publisher(opened).revoke(record)
         (revoked if is_new else already_revoked).append(record.artifact.id)
         if not as_json:
             click.echo(f"Revoked {record.artifact}." if is_new else f"{record.artifact} was already revoked.")
-    if twins := sorted(record.artifact.id for record in staying):
-        say(f"Warning: the same binary stays under other signatures. If it is bad, also revoke {' '.join(twins)}")
     if as_json:
-        print_json(revoked=revoked, already_revoked=already_revoked, twins=twins)
+        print_json(revoked=revoked, already_revoked=already_revoked, twins=[])  # No twin stays.
     else:
         for_all = shlex.join(["dsprebuild", "fetch", "--cache", str(opened), "--store", str(settings.site_store)])
         say("`dsprebuild build` makes it anew. On each node, a user's jobs drop it at their next `dsprebuild fetch`,")
