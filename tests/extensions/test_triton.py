@@ -39,11 +39,11 @@ else:
 """
 
 
-def node_with_a_driver(prefix, folder):
+def node_with_a_driver(prefix, folder, header=None):
     """The variables for an A100 whose driver has every function of Triton's cuda.h, and 108 as every attribute."""
     variables = driver.gpus(folder, 80)
-    header = next((lab.site_packages(prefix) / "triton").glob("*/*/include/cuda.h")).read_text()
-    names = set(re.findall(r"\bcu[A-Z]\w+", header)) - {"cuDeviceGetAttribute"}
+    header = header or next((lab.site_packages(prefix) / "triton").glob("*/*/include/cuda.h"))
+    names = set(re.findall(r"\bcu[A-Z]\w+", header.read_text())) - {"cuDeviceGetAttribute"}
     source = "".join(f"int {name}() {{ return 0; }}\n" for name in names)
     source += "int cuDeviceGetAttribute(int* value) { *value = 108; return 0; }\n"
     library = variables["LD_LIBRARY_PATH"] / "libcuda.so.1"
@@ -51,8 +51,8 @@ def node_with_a_driver(prefix, folder):
     return variables
 
 
-def check_triton(prefix, tmp_path, *, has_launchers):
-    python, node = prefix / "bin/python", node_with_a_driver(prefix, tmp_path)
+def check_triton(prefix, tmp_path, *, has_launchers, header=None):
+    python, node = prefix / "bin/python", node_with_a_driver(prefix, tmp_path, header)
     [helper] = dsprebuild_json("build", "--python", prefix)["published"]
     assert (helper["op"], hardware(helper), helper["checks"]) == (
         "triton_helper",
@@ -74,6 +74,29 @@ def test_the_helper_and_a_recorded_launcher_need_no_compiler_and_no_home(env_fro
     job, node = check_triton(prefix, tmp_path, has_launchers=True)
     error = run(*job, "i64", variables=node | {"TRITON_CACHE_DIR": tmp_path / "triton"}, status=1).stderr
     assert "No prebuilt triton_launcher_" in error and " --record -- " in error and "C compiler" in error
+
+    (tmp_path / "cuda.h").write_text("#error the job's own header")
+    own = "from triton.backends import backends; backends['nvidia'].driver.__init__.__globals__['include_dir'][:0] = "
+    job = [prefix / "bin/python", "-c", f"{own}[{str(tmp_path)!r}]\n{USES_THE_HELPER}"]
+    assert "own header" in run(*job, variables=node | {"TRITON_CACHE_DIR": tmp_path / "triton"}, status=1).stderr
+
+
+def test_a_triton_without_cuda_h_as_conda_forges_takes_the_toolkits(env_from, tmp_path):
+    base = lab.environment("cu124")
+    prefix = env_from(base, "env", without=["deepspeed", "triton"])
+    original, copy = (lab.site_packages(each) / "triton" for each in (base, prefix))
+    run("cp", "-rs", original, copy)
+    (copy / "backends/nvidia/include/cuda.h").unlink()
+    check_triton(prefix, tmp_path, has_launchers=True, header=original / "backends/nvidia/include/cuda.h")
+
+
+@pytest.mark.matrix
+def test_a_job_with_a_build_function_of_its_own_is_left_to_it(env_from, tmp_path):
+    prefix = env_from(lab.environment("cu130"), "env", without=["deepspeed"])
+    _, node = check_triton(prefix, tmp_path, has_launchers=False)
+    program = f"import os, triton; triton.knobs.build.impl = lambda *_: os._exit(7)\n{USES_THE_HELPER}"
+    job = run(prefix / "bin/python", "-c", program, variables=node | {"TRITON_CACHE_DIR": tmp_path}, status=None)
+    assert job.returncode == 7
 
 
 def test_a_release_with_other_arguments_compiles_for_itself():

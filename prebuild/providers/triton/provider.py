@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
@@ -62,8 +63,17 @@ class Triton(Provider):
 
     @cached_property
     def _layout(self) -> Layout | None:
-        complete = (each for each in _LAYOUTS if os.path.isfile(self.root / each.headers / "cuda.h"))
-        return next((each for each in complete if os.path.isfile(self.root / each.helper)), None)
+        return next((each for each in _LAYOUTS if os.path.isfile(self.root / each.helper)), None)
+
+    @cached_property
+    def _has_own_header(self) -> bool:
+        """conda-forge's Triton brings no `cuda.h`, and takes a toolkit's."""
+        return os.path.isfile(self.root / self.layout.headers / "cuda.h")
+
+    def finds_usual_header(self, include_folders: Sequence[str]) -> bool:
+        """Tell whether a compile with these folders reads the `cuda.h` that prebuilt modules are made with."""
+        own = os.path.realpath(self.root / self.layout.headers)
+        return not self._has_own_header or all(os.path.realpath(folder) == own for folder in include_folders[:1])
 
     @property
     def layout(self) -> Layout:
@@ -94,8 +104,9 @@ class Triton(Provider):
         return [hashlib.sha256((self.root / file).read_bytes()).hexdigest() for file in self._shared_files]
 
     @property
-    def _shared_files(self) -> tuple[str, str]:
-        return f"{self.layout.headers}/cuda.h", self.layout.builder
+    def _shared_files(self) -> tuple[str, ...]:
+        header = (f"{self.layout.headers}/cuda.h",) if self._has_own_header else ()
+        return *header, self.layout.builder
 
     def is_recorded(self, op: str) -> bool:
         return op.startswith(LAUNCHER_PREFIX)
@@ -120,7 +131,8 @@ class Triton(Provider):
 
         def recipe(op: str) -> Recipe:
             source = scan(self.root, self.layout.helper if op == HELPER else _LAUNCHER_FILE, [self.layout.headers])
-            flags = (*_FLAGS, f"-I{self.package}/{self.layout.headers}", "-Ipython")
+            headers = f"{self.package}/{self.layout.headers}" if self._has_own_header else "cuda/include"
+            flags = (*_FLAGS, f"-I{headers}", "-Ipython")
             module = HELPER_MODULE if op == HELPER else LAUNCHER_MODULE
             return Recipe(op, module, (self.layout.builder,), (), (source,), flags, (), _LINK_FLAGS, None)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import inspect
 import os
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -27,7 +28,14 @@ def _compile_module(stock: partial[Any], loader: OpLoader) -> Any:
         name = ""
     if not name:
         return stock()
-    is_usual = not arguments.get("ccflags") and set(arguments.get("libraries") or ()) <= {"cuda", _DRIVER}
+    folders = arguments.get("include_dirs") or stock.func.__globals__.get("include_dir") or ()  # The latter up to 3.3.
+    knobs = getattr(sys.modules.get("triton.knobs"), "build", None)
+    is_usual = (
+        not arguments.get("ccflags")
+        and set(arguments.get("libraries") or ()) <= {"cuda", _DRIVER}
+        and not getattr(knobs, "impl", None)  # The user's own function compiles in Triton's place.
+        and _triton(loader).finds_usual_header(folders)
+    )
     return _serve(name, source, partial(import_binary, name), stock, loader) if is_usual else stock()
 
 
@@ -66,6 +74,12 @@ def _arguments(call: partial[Any]) -> dict[str, Any]:
     return inspect.signature(call.func).bind(*call.args, **call.keywords).arguments
 
 
+def _triton(loader: OpLoader) -> Triton:
+    triton = loader.node.installation.provider
+    assert isinstance(triton, Triton)
+    return triton
+
+
 def _serve(
     name: str, source: str | None, open_binary: Callable[[Path], Any], stock: Callable[[], Any], loader: OpLoader
 ) -> Any:
@@ -73,8 +87,7 @@ def _serve(
         ctypes.CDLL(_DRIVER, os.RTLD_GLOBAL)  # The module is built on hosts with no driver, so it does not link it.
         return open_binary(binary)
 
-    triton = loader.node.installation.provider
-    assert isinstance(triton, Triton)
+    triton = _triton(loader)
     if loader.node.installation.default_accelerator != "cuda":
         return stock()
     if name == HELPER_MODULE and source in (None, triton.helper_source()):
