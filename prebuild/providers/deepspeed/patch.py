@@ -15,12 +15,13 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, Callable
 
-from ...errors import DsprebuildError, only_our_errors
+from ...errors import DsprebuildError, UsageError, only_our_errors
 from ...messages import say
 from ...model.selection import OpRequest
 from ..loading import WAY_OUT, GetLoader, OpLoader, own_compile
 from . import releases
 from .builders import accelerator_of_job, request_for
+from .variables import why_other_code
 
 Method = Callable[..., Any]
 IS_DEFERRED = False
@@ -115,8 +116,7 @@ def _prebuilt_first(jit_load: Method, loaded_ops: dict[str, object], get_loader:
     @functools.wraps(jit_load)
     def wrapper(builder: Any, *args: Any, **kwargs: Any) -> Any:
         if ours := _ours(builder, get_loader, is_loading=True):
-            loader, request = ours
-            if op := loader.load(request, is_error_swallowed=request.op in releases.OPS_WITH_SILENT_CALLERS):
+            if op := _load(*ours, builder):
                 loaded_ops[builder.name] = op
                 return op
         before, own_compile.is_running = own_compile.is_running, bool(ours)
@@ -127,6 +127,25 @@ def _prebuilt_first(jit_load: Method, loaded_ops: dict[str, object], get_loader:
             own_compile.is_running = before
 
     return wrapper
+
+
+def _load(loader: OpLoader, request: OpRequest, builder: Any) -> ModuleType | None:
+    """Return the prebuilt op, or None if DeepSpeed is to compile it."""
+    is_swallowed = request.op in releases.OPS_WITH_SILENT_CALLERS
+    reason = why_other_code(lambda: request.accelerator == "cuda" and _has_cuda_sources(builder))
+    if not reason:
+        return loader.load(request, is_error_swallowed=is_swallowed)
+    if not loader.may_compile and not is_swallowed:
+        raise UsageError(
+            f"No prebuilt {request.op} fits this job: {reason}.",
+            fix="Take the flag out, or set DSPREBUILD_ON_MISS=jit, and DeepSpeed compiles the op with it.",
+        )
+    loader.pass_over(request.op, reason)
+    return None
+
+
+def _has_cuda_sources(builder: Any) -> bool:
+    return any(source.endswith(".cu") for source in builder.sources())
 
 
 def _counting_prebuilt(is_compatible: Method, get_loader: GetLoader) -> Method:

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from ...lazy import cached_property
+from ...messages import say
 from ...node.installation import Installation, assignments_in
 from ...node.provider import Provider, ReferenceCheck
 from . import releases
+from .variables import why_other_code
 
 if TYPE_CHECKING:
     from ...model.manifest import Identity
@@ -72,6 +74,8 @@ class DeepSpeed(Provider):
         return ops_in_config(source, self.version)
 
     def warnings(self) -> Iterator[tuple[str, str]]:
+        if reason := why_other_code():
+            yield reason, "Take the flag out for your jobs, or they will not get those ops."
         with suppress(OSError):
             listed = "".join(re.findall(r"(?m)^installed_ops=.*", (self.root / _INSTALL_RECORD).read_text("utf-8")))
             if ops := re.findall(r"'(\w+)': (?:True|[1-9]|'1')", listed):
@@ -89,6 +93,8 @@ class DeepSpeed(Provider):
     def capture(self, installation: Installation, request: BuildRequest, cuda: Version) -> Capture:
         from .recipes import capture
 
+        if reason := why_other_code():
+            say(f"Warning: {reason}.")
         return capture(installation, request, cuda)
 
     def reference_check(self, identity: Identity) -> ReferenceCheck:
