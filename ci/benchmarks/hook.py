@@ -62,7 +62,7 @@ print(json.dumps({"fp32": list(pairs(torch.float32)), "bf16": list(pairs(torch.b
 def measure(scratch):
     base = lab.environment("cpu")
     prefix = lab.install(lab.clone(base, scratch / "env"), "--compile-bytecode", f"{lab.build_wheel(scratch)}[build]")
-    plain = lab.clone(prefix, scratch / "plain", without=["dsprebuild_hook.pth"])
+    plain = lab.clone(prefix, scratch / "plain", without=["dsprebuild_hook.pth", "dsprebuild_hook.start"])
     command = prefix / "bin/dsprebuild"
     run(command, "keygen", scratch / "key")
     run(command, "init", "--cache", scratch / "cache", "--store", scratch / "store")

@@ -15,6 +15,7 @@ from ..model.document import fingerprint
 from ..model.wheel import HOOK_FILE, HOOK_PROJECT
 
 _PACKAGES = ("dsprebuild", "dsprebuild_server")
+_START_SUFFIXES = (".pth", ".start")  # Python starts the hook from either file.
 
 
 class OwnWheel(NamedTuple):
@@ -31,12 +32,13 @@ def own_wheel() -> OwnWheel:
         assert spec and spec.origin
         root = Path(spec.origin).parent
         for file in sorted(root.rglob("*")):
-            if file.is_file() and "__pycache__" not in file.parts and file.suffix != ".pth":
+            if file.is_file() and "__pycache__" not in file.parts and file.suffix not in _START_SUFFIXES:
                 files[f"{package}/{file.relative_to(root)}"] = file.read_bytes()
     installed = metadata.distribution(HOOK_PROJECT)
     # Only a checkout has the source. The copy that its editable install made can be out of date.
-    source = Path(__file__).parent.parent / "hook/dsprebuild.pth"
-    files[HOOK_FILE] = (source if source.exists() else Path(str(installed.locate_file(HOOK_FILE)))).read_bytes()
+    for suffix in _START_SUFFIXES:
+        source, name = Path(__file__).parent.parent / f"hook/dsprebuild{suffix}", Path(HOOK_FILE).stem + suffix
+        files[name] = (source if source.exists() else Path(str(installed.locate_file(name)))).read_bytes()
     digest = fingerprint({name: hashlib.sha256(data).hexdigest() for name, data in files.items()}, 12)
     version = f"{installed.version.partition('+')[0]}+h{digest}"
     requirements = defaultdict(list)

@@ -111,7 +111,7 @@ def _plan(
 
     archs, levels = hardware_of(arch, cpu, accelerator)
     installation, in_log = find_environment(python, diagnosis.environment), diagnosis.request or BuildRequest()
-    settings = load_settings(installation.prefix, cache=cache)
+    settings = load_settings(installation.prefix, installation.path, cache=cache)
     earlier = find_earlier(installation, settings)
     accelerator = accelerator or ("cuda" if archs else choose_accelerator(installation, in_log, earlier))
     installation.require_support(accelerator)

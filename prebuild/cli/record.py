@@ -55,7 +55,7 @@ def build_recorded(
     # A DeepSpeed that is not supported is no obstacle to the extensions beside it.
     for_extensions = installation.of((installation.provider, *installation.others)[-1])
     for_extensions.require_support("cuda" if archs else "cpu")
-    settings = load_settings(installation.prefix, cache=given["cache"])
+    settings = load_settings(installation.prefix, installation.path, cache=given["cache"])
     _require_hook(installation, settings)
     recorder = Recorder(settings, Hardware(levels, archs, given["mixed"]), toolchain, jobs)
     status = recorder.run(command, sys.__stderr__ if as_json else None)

@@ -58,7 +58,7 @@ def scope_of(
     choice = ops_of(installation, accelerator, ops, from_config)
     # An environment that was installed from requirements has no settings of its own.
     prefix = Path(sys.prefix) if described.get("requirements") else installation.prefix
-    settings = load_settings(prefix, cache=cache, store=store)
+    settings = load_settings(prefix, installation.path, cache=cache, store=store)
     return Scope(installation, settings, accelerator, choice, archs, levels, mixed)
 
 
@@ -118,7 +118,7 @@ def _implied_ops(configs: tuple[str, ...], installation: Installation, accelerat
 
 def settings_of(python: str | None, **flags: object) -> Settings:
     """Load the settings for a command that needs no torch. `--python` only says whose configuration file to read."""
-    return load_settings(find_installation(python, ANY).prefix if python else Path(sys.prefix), **flags)
+    return Filter.of(python or None, ()).settings(**flags)
 
 
 class Filter(NamedTuple):
@@ -135,5 +135,5 @@ class Filter(NamedTuple):
         installation = find_installation(python, ANY)
         return cls(installation.prefix, installation.environment.key, names, installation)
 
-    def settings(self, cache: str | None) -> Settings:
-        return load_settings(self.prefix, cache=cache)
+    def settings(self, cache: object = None, **flags: object) -> Settings:
+        return load_settings(self.prefix, self.installation.path if self.installation else (), cache=cache, **flags)

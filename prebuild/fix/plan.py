@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from ..builder.toolchain import ToolchainChooser
 from ..builder.toolchain.conda import Conda
 from ..cache.reader import Cache
 from ..cache.storage.location import without_credentials
-from ..errors import CorruptError, ForbiddenError, UsageError
+from ..errors import CorruptError, UsageError
 from ..installer.wheels import installed_artifacts, unwanted_projects
 from ..machines import HOST
 from ..model.cpu import level_name
@@ -27,6 +26,7 @@ from ..resolver.explain import alike_environments
 from ..resolver.lookups import Lookup, look_up
 from ..resolver.resolver import open_resolver
 from ..settings import Settings
+from .room import has_half_hook, require_room
 from .wanted import Earlier
 
 # These are CPU seconds for `cpu_adam`, with a margin for slower hosts: see docs/reference/performance.md.
@@ -83,15 +83,10 @@ def make_plan(installation: Installation, settings: Settings, request: BuildRequ
             raise lookup.miss.error()
     to_build = sorted({lookup.op for lookup in lookups if lookup.miss})
     to_remove = unwanted_projects(open_resolver(installation, settings))
+    installation = installation._replace(has_hook=installation.has_hook and not has_half_hook(installation))
     plan = FixPlan(installation, settings, request, to_build, records_in(lookups), to_remove)
-    # Where the prefix is the system's, the user's own packages are in a folder of theirs, which pip also picks.
-    places = (installation.prefix, installation.provider.root.parent)
-    if not plan.is_empty and not any(os.access(place, os.W_OK) for place in places):
-        raise ForbiddenError(
-            f"You may not install into {installation.prefix}.",
-            fix="Ask its owner to run this command, or make an environment of your own on top of it with "
-            f"`{installation.python} -m venv --system-site-packages DIR`, and fix that.",
-        )
+    if not plan.is_empty:
+        require_room(installation)
     return plan
 
 

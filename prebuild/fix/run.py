@@ -34,6 +34,7 @@ from ..resolver.lookups import Lookup
 from ..settings import Settings, builder_file, default_cache, environment_file, variable_name
 from ..settings.editing import write_settings
 from .plan import FixPlan, find_earlier, look_up_everywhere, records_in
+from .room import forget_unfinished, has_half_hook, is_finished, records_of
 
 # A job must need none of these: ours, DeepSpeed's, and those that lead to a toolchain.
 _DROPPED_VARIABLES = re.compile(r"DSPREBUILD_.*|DS_.*|CUDA_(HOME|PATH)|CC|CXX")
@@ -114,22 +115,32 @@ def _left_out(lookups: Sequence[Lookup], outcome: Outcome, named: Collection[str
 def _change_environment(
     installation: Installation, installer: Installer, sources: Sequence[tuple[Settings, Record]], plan: FixPlan
 ) -> str:
-    """Return the command that takes out what it added."""
+    """Return the command that takes out what it added. A job works after each step, so any of them can be the last.
+
+    The settings come first, so that a job finds in the cache what is not installed yet. A new hook comes last.
+    """
+    has_hook = installation.has_hook and not has_half_hook(installation)
     with tempfile.TemporaryDirectory(prefix="dsprebuild-") as scratch:
-        wheels = {
+        ops = {
             record.wheel.project: download_checked(open_chain(settings), record, Path(scratch))
             for settings, record in sources
         }
-        if plan.installs_hook or not installation.has_hook:
-            wheels[HOOK_PROJECT] = pack_own_wheel(Path(scratch))  # The cache's copy is not signed.
-        if wheels:
-            say(f"Installing {count(len(wheels), 'wheel')} into {installation.prefix}.")
+        # The cache's copy of our wheel is not signed.
+        hook = {HOOK_PROJECT: pack_own_wheel(Path(scratch))} if plan.installs_hook or not has_hook else {}
+        # A wheel that takes an earlier one's place stays, since no command could bring the earlier one back.
+        added = [project for project in ops if not any(map(is_finished, records_of(installation, project)))]
+        new_files = _save_settings(installation, plan.settings)
+        if ops or hook:
+            say(f"Installing {count(len(ops) + len(hook), 'wheel')} into {installation.prefix}.")
+        for wheels in filter(None, (ops, hook)):
+            for project in wheels:
+                forget_unfinished(installation, project)
             installer.install(list(wheels.values()))
-    if outdated := [project for project in plan.to_remove if project not in wheels]:
+    if outdated := [project for project in plan.to_remove if project not in ops]:
         installer.remove(outdated)
-    added = sorted(project for project in wheels if project != HOOK_PROJECT or not installation.has_hook)
-    undo = [installer.removal(added)] if added else []
-    if new_files := _save_settings(installation, plan.settings):
+    added += [] if has_hook else [HOOK_PROJECT]
+    undo = [installer.removal(sorted(added))] if added else []
+    if new_files:
         undo.append(["rm", *map(str, new_files)])
     return " && ".join(map(shlex.join, undo))
 

@@ -75,8 +75,8 @@ def _tasks_of(number: int, job: Job, plan: Plan) -> Iterator[ArrayTask]:
 def _run_task(task: ArrayTask) -> Outcome:
     """This runs on the compute node."""
     prefix, cache = task.installation.prefix, os.environ[_CACHE_VARIABLE.format(task.job)]
-    settings = load_settings(prefix)
+    settings = load_settings(prefix, task.installation.path)
     if settings.cache != cache:  # A cache that the settings files name must keep the token from those files.
-        settings = load_settings(prefix, cache=cache)
+        settings = load_settings(prefix, task.installation.path, cache=cache)
     jobs = min(default_jobs(), int(os.environ.get("SLURM_CPUS_PER_TASK", _CPUS)))
     return Builder(task.installation, task.request, settings, jobs=jobs, name=task.name).run()

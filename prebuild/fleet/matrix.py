@@ -68,7 +68,7 @@ def lay_out(fleet: Fleet, cache: str | None, *, may_install: bool) -> tuple[list
     for environment in environments:
         try:
             installation = installations[environment] = _installation(environment, may_install)
-            settings = load_settings(installation.prefix, cache=cache)
+            settings = load_settings(installation.prefix, installation.path, cache=cache)
         except DsprebuildError as error:
             gaps.extend(Gap(environment.name, node.name, str(error)) for node in environment.nodes)
             continue

@@ -7,15 +7,15 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from ..errors import (
     CorruptError,
     DsprebuildError,
     MissError,
-    UnreachableError,
     UntrustedError,
     UsageError,
     only_our_errors,
@@ -32,8 +32,10 @@ from ..settings import Settings
 from ..store.store import LocalArtifact
 from .journal import Journal
 
+if TYPE_CHECKING:
+    from .listing import Listing
+
 _STARTED = time.time()
-_LIST_SECONDS = 60  # how long a process goes by the cache's list of ops
 _loaded: dict[OpRequest, Any] = {}  # Some ops abort the process if they load twice.
 _compiled: set[OpRequest] = set()  # The package has loaded its own build of these, so ours would be a second load.
 _lock = threading.RLock()
@@ -60,8 +62,14 @@ class Loader:
         self.node = self.resolver.node
         self._journal = Journal(settings)
         self._provider = installation.provider
-        self._listed: list[str] = []
-        self._listed_until = 0.0
+        self._is_patient = settings.on_miss != "jit" or self._provider.is_primary
+        self._has_waited = False
+
+    @cached_property
+    def _listing(self) -> Listing:
+        from .listing import Listing  # A warm node never needs it.
+
+        return Listing(self.resolver)
 
     def is_available(self, request: OpRequest) -> bool:
         return self.resolver.is_available(request)
@@ -83,6 +91,13 @@ class Loader:
         try:
             result = stock()
         except Exception:
+            # A job that can't compile waits for a slow cache after all, until that has once been in vain.
+            if self._listing.is_silent and not self._has_waited:
+                self._is_patient = self._has_waited = True
+                self._load(request, open_binary, call, False)
+                self._is_patient = request in _loaded
+            if request in _loaded:
+                return cast("T", _loaded[request])
             self._say_cure(request)
             raise
         _compiled.add(request)
@@ -120,7 +135,7 @@ class Loader:
 
             return obtain_recorded(self.resolver, request, call)
         try:
-            return self._obtain_listed(request) if call else self.resolver.obtain(request)
+            return self.resolver.obtain(request) if self._is_patient else self._obtain_listed(request, call)
         except (MissError, UntrustedError) as error:
             if not (miss := error.miss) or (miss.is_untrusted and not call):
                 raise
@@ -128,31 +143,19 @@ class Loader:
 
         return answer_miss(self.resolver, request, call, miss, _STARTED)
 
-    def _obtain_listed(self, request: OpRequest) -> LocalArtifact:
+    def _obtain_listed(self, request: OpRequest, call: Document | None) -> LocalArtifact:
         """People edit extensions, and a job may have hundreds of launchers, so a miss that compiles is quick."""
         if local := self.resolver.local(request):
             return local
-        if self.settings.on_miss == "jit" and request.op not in self._listed_ops():
+        if not self._listing.has(request.op) and (call or self._listing.is_silent):
             raise MissError("The cache has no build of it.")
         return self.resolver.obtain(request)
-
-    def _listed_ops(self) -> list[str]:
-        """A cache that does not answer is not asked again by this process."""
-        if time.monotonic() >= self._listed_until:
-            try:
-                self._listed = self.resolver.cache.ops(self.node.environment.key)
-            except UnreachableError:
-                self._listed_until = float("inf")
-                raise
-            finally:
-                self._listed_until = max(self._listed_until, time.monotonic() + _LIST_SECONDS)
-        return self._listed
 
     def _say_cure(self, request: OpRequest) -> None:
         """A compile has failed, perhaps for want of a compiler, so the miss that led to it is worth telling."""
         from .cure import with_cure
 
-        if RECORDER in os.environ or self._listed_until == float("inf"):
+        if RECORDER in os.environ or self._listing.is_silent:
             return
         with suppress(Exception), closing(self.resolver):
             try:

@@ -7,7 +7,8 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -28,7 +29,10 @@ class Installer(NamedTuple):
 
     def install(self, requirements: Sequence[str | Path]) -> None:
         """Our wheels require neither torch nor a provider's package, so no installer has a reason to change those."""
-        self._run([*self.program, "install", *self.target, *requirements])
+        with _readable_by_all() as is_unusual:
+            # uv links to the files in its cache, which have the umask of their first install.
+            variables = {**self.variables, "UV_NO_CACHE": "1"} if is_unusual else self.variables
+            self._replace(variables=variables)._run([*self.program, "install", *self.target, *requirements])
 
     def removal(self, projects: Sequence[str]) -> list[str]:
         """Return the command that removes these packages."""
@@ -39,6 +43,16 @@ class Installer(NamedTuple):
 
     def _run(self, command: Sequence[object]) -> None:
         run_program("The installer", command, _RUN_AGAIN, {**os.environ, **self.variables})
+
+
+@contextmanager
+def _readable_by_all() -> Iterator[bool]:
+    """Let the environment's folder alone decide who may read what is installed. Yield whether the umask would not."""
+    os.umask((mask := os.umask(0o022)) & ~0o055)
+    try:
+        yield bool(mask & 0o055)
+    finally:
+        os.umask(mask)
 
 
 def find_installer(installation: Installation) -> Installer:

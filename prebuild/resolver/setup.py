@@ -11,12 +11,13 @@ from ..settings import Settings
 from ..store.choice import readable_stores
 from ..store.store import holds_any, names_in
 
-_DECIDING_SETTINGS = {"cache", "upstream", "on_miss", "trusted_keys"}
+_DECIDING_SETTINGS = {"cache", "upstream", "on_miss"}
 
 
 def is_set_up(settings: Settings, python_path: Iterable[str | Path], provider: str = PRIMARY) -> bool:
     """Wheels for any torch count, so that a job still stops on a miss after an upgrade."""
-    return bool(settings.origins.keys() & _DECIDING_SETTINGS) or has_op_wheels(python_path, provider)
+    has_own_keys = bool(settings.trusted_keys) and not settings.inherits_keys
+    return bool(settings.origins.keys() & _DECIDING_SETTINGS) or has_own_keys or has_op_wheels(python_path, provider)
 
 
 def keys_with_ops(settings: Settings) -> Iterator[str]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ class Settings(NamedTuple):
     build_dir: Path
     origins: dict[str, str]  # where each setting that is not a default came from
     token_home: str | None = None  # the cache that a token from a file is for; None if any may have it
+    inherits_keys: bool = False  # `trusted_keys` comes from an environment that this one is layered on.
     upstream: tuple[str, ...] = ()
     report_misses: bool = True
     store: Path | None = None
@@ -75,17 +77,33 @@ PARSERS: dict[str, values.Parser] = {
 }
 
 
-def load_settings(prefix: Path | None, **flags: object) -> Settings:
-    """Load the settings for the environment at `prefix`. A flag that is None was not given."""
-    return merge_settings(flags, os.environ, config_files(prefix))
+def load_settings(prefix: Path | None, path: Iterable[str | Path] = (), **flags: object) -> Settings:
+    """Load the settings for the environment at `prefix`, with `path` as its `sys.path`. A flag of None is not given."""
+    bases = _base_files(prefix, sys.path if prefix == Path(sys.prefix) else path)
+    return merge_settings(flags, os.environ, config_files(prefix, bases), bases)
 
 
-def merge_settings(flags: Mapping[str, object], variables: Mapping[str, str], files: list[Path]) -> Settings:
-    """Load the settings from just these sources. Of the files, the first that sets a name wins."""
+def _base_files(prefix: Path | None, path: Iterable[str | Path]) -> list[Path]:
+    """Return the files of the other environments whose packages this one imports."""
+    found = (re.fullmatch(r"(.*)/lib(?:64)?/python3[^/]*/(?:site|dist)-packages/?", str(entry)) for entry in path)
+    prefixes = dict.fromkeys(Path(each[1] or "/") for each in found if each)
+    files = [environment_file(base) for base in prefixes if base != prefix]
+    return [file for file in files if file not in (SITE_FILE, Path(os.environ.get("DSPREBUILD_CONFIG", "")))]
+
+
+def merge_settings(
+    flags: Mapping[str, object], variables: Mapping[str, str], files: list[Path], bases: Collection[Path] = ()
+) -> Settings:
+    """Load the settings from just these sources. Of the files, the first that sets a name wins.
+
+    Those of the files that are also in `bases` give only their trusted keys.
+    """
     origins: dict[str, str] = {}
     chosen: dict[str, Any] = {}
     urls: dict[str, str] = {}  # the caches that files name, by file
     for name, value, origin, base in _given(flags, variables, files):
+        if name != "trusted_keys" and origin in map(str, bases):
+            continue
         try:
             parsed = PARSERS[name](value, base)
         except values.BadValue as error:
@@ -102,7 +120,7 @@ def merge_settings(flags: Mapping[str, object], variables: Mapping[str, str], fi
         chosen["token_home"] = urls.get(origins["token"]) or next(iter(urls.values()), "")
     chosen.setdefault("cache", default_cache())
     chosen.setdefault("build_dir", user_folder("XDG_CACHE_HOME", ".cache") / "build")
-    return Settings(origins=origins, **chosen)
+    return Settings(origins=origins, inherits_keys=origins.get("trusted_keys") in map(str, bases), **chosen)
 
 
 def _given(
@@ -160,10 +178,10 @@ def builder_file(prefix: Path) -> Path:
     return environment_file(prefix).with_name("builder.toml")
 
 
-def config_files(prefix: Path | None) -> list[Path]:
+def config_files(prefix: Path | None, bases: Iterable[Path] = ()) -> list[Path]:
     """Return the configuration files, the strongest first. The one that DSPREBUILD_CONFIG names must exist."""
     named = os.environ.get("DSPREBUILD_CONFIG")
-    usual = [environment_file(prefix), builder_file(prefix)] if prefix else []
+    usual = [environment_file(prefix), builder_file(prefix), *bases] if prefix else []
     if named == "":  # An unset shell variable gives this, and the file that was meant may hold trusted keys.
         raise UsageError("DSPREBUILD_CONFIG is empty.", fix="Name the configuration file, or unset the variable.")
     own_folder = user_folder("XDG_CONFIG_HOME", ".config")

@@ -107,5 +107,5 @@ def code_that_root_runs() -> list[Path]:
     """Return our Python, its libraries, and dsprebuild's own files."""
     package = Path(__file__).parent.parent
     folders = [Path(entry) for entry in sys.path[1:] if os.path.isdir(entry)]  # `-I` leaves out the first.
-    startup = [file for folder in folders for file in folder.glob("*.pth")]
+    startup = [file for folder in folders for kind in ("*.pth", "*.start") for file in folder.glob(kind)]
     return [Path(sys.executable), *folders, *startup, *package.rglob("*.py")]

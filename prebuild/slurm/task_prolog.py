@@ -59,7 +59,7 @@ def _prepare(task: Task) -> bool:
     except UsageError:
         return True  # The job's Python has nothing that loads ops.
     _forget_inherited(os.environ)
-    settings = load_settings(installation.prefix)
+    settings = load_settings(installation.prefix, installation.path)
     if settings.disable:
         return True
     # A job that can compile gets over a miss.

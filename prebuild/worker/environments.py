@@ -44,7 +44,9 @@ class Environments:
         for python in pythons:
             installation = find_installation(python, ANY)
             installation.require_support("cpu")
-            found[os.path.abspath(installation.python)] = load_settings(installation.prefix, cache=cache)
+            found[os.path.abspath(installation.python)] = load_settings(
+                installation.prefix, installation.path, cache=cache
+            )
         for file in fleets:
             cells, gaps = lay_out(read_fleet(file), cache, may_install=True)
             found.update({cell.installation.python: cell.settings for cell in cells})

@@ -116,7 +116,8 @@ def test_for_an_older_node_it_replaces_a_build_that_fits_only_this_host(plan, in
 @pytest.mark.parametrize(("release", "is_older"), [("0.1.0+h0123", True), ("0.1.0", True), ("99.0", False)])
 def test_an_older_hook_is_upgraded(plan, install, installation, release, is_older):
     install(arch="8.0")
-    (installation.path[0] / f"dsprebuild-{release}.dist-info").mkdir()
+    (record := installation.path[0] / f"dsprebuild-{release}.dist-info").mkdir()
+    (record / "INSTALLER").write_text("pip")
     made = plan(has_hook=True)
     assert made.installs_hook == is_older != made.is_empty
     assert dict(describe(made)).keys() & {"Install", "Upgrade"} == ({"Upgrade"} if is_older else set())

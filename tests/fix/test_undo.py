@@ -31,6 +31,7 @@ def carry_out(tmp_path, installation, monkeypatch):
         request = BuildRequest(OpChoice.of("fused_adam"), (Target(level),), "cuda")
         return run.carry_out(FixPlan(installation, settings(cache=tmp_path / "cache"), request, [], [record], []))
 
+    carry_out.project = record.wheel.project
     carry_out.removal = f"pip uninstall --yes {record.wheel.project}"
     return carry_out
 
@@ -55,3 +56,16 @@ def test_a_load_that_fails_says_how_to_undo(carry_out):
 def test_ops_for_newer_cpus_are_installed_and_not_tried(carry_out):
     result = carry_out(level=4, errors={"fused_adam": "illegal instruction"})
     assert result.installed and not result.loaded
+
+
+def test_undo_keeps_a_wheel_that_took_an_earlier_ones_place(carry_out, installation):
+    (record := installation.path[0] / f"{carry_out.project.replace('-', '_')}-1+h0.dist-info").mkdir()
+    (record / "INSTALLER").write_text("pip")
+    assert carry_out().undo.startswith("rm ")
+
+
+def test_the_settings_are_saved_before_an_install_can_be_interrupted(carry_out, installation, monkeypatch):
+    saved = []
+    monkeypatch.setattr(Installer, "install", lambda *_: saved.append(environment_file(installation.prefix).exists()))
+    carry_out()
+    assert saved == [True]

@@ -1,9 +1,10 @@
-"""What a job never gets unasked: a stop for another environment's sake, and its own command line in print."""
+"""What a job never gets unasked: a stop for another environment's sake, a long wait, or its command line in print."""
 
 import pytest
 
 from dsprebuild.providers import installation_at
 from support.artifacts import open_cache, publish
+from support.faults import faulty_server
 from support.processes import dsprebuild, run
 from support.scripts import BUILDERS_ONLY
 
@@ -37,3 +38,27 @@ def test_an_extensions_miss_keeps_the_command_line_to_itself(cpu_env, tmp_path):
 def test_a_command_that_cannot_be_recorded_is_not_repeated(words):
     process = dsprebuild("build", "--json", *words, status=2)
     assert "s3cr3t" not in process.stdout + process.stderr
+
+
+SERVE = """
+import sys
+from dsprebuild.hook.activation import loader_for
+from dsprebuild.model.selection import OpRequest
+request = OpRequest("extension_op_0123456789abcdef0123", "cpu")
+print(loader_for("extension").serve(request, lambda _: "served", lambda: sys.argv[1], {"name": "op"}))
+"""
+
+
+def test_a_cache_that_never_answers_is_asked_once_for_a_node(cpu_env, tmp_path):
+    with faulty_server(tmp_path) as server:
+        server.fail("silent", below="")
+        for _ in range(2):
+            job = run(cpu_env / "bin/python", "-c", SERVE, "compiled", variables={"DSPREBUILD_CACHE": server.url})
+            assert (job.stdout, len(server.requests)) == ("compiled\n", 1)
+
+
+def test_a_job_that_cannot_compile_asks_such_a_cache_again(cpu_env, tmp_path):
+    with faulty_server(tmp_path) as server:
+        server.fail("silent", below="", times=1)
+        run(cpu_env / "bin/python", "-c", SERVE, variables={"DSPREBUILD_CACHE": server.url}, status=1)
+        assert any(path.endswith("/extension_op_0123456789abcdef0123.json") for path, _ in server.requests)

@@ -8,7 +8,6 @@ from ...errors import MissError, UsageError, needing_extra
 from ...messages import say
 from ...model import trust
 from ...model.words import count
-from ...settings import load_settings
 from ...settings.keys import read_signing_key, read_trusted_keys
 from .. import options
 from ..json_output import print_json
@@ -54,7 +53,7 @@ def sign(
     if ids and (python or ops):
         raise UsageError("An id names its artifact by itself.", fix="Leave out the ids, or --python and --ops.")
     chosen = Filter.of(python, ops)
-    settings = load_settings(chosen.prefix, **flags)
+    settings = chosen.settings(**flags)
     if not settings.signing_key:
         raise UsageError(
             "There is no key to sign with.", fix="Make one with `dsprebuild keygen`, and give --signing-key."

@@ -39,7 +39,8 @@ def check_up(python: str | None, **flags: object) -> Checkup:
     except DsprebuildError as error:
         findings.append(problem("environment", error))
     try:
-        settings = load_settings(installation.prefix if installation else Path(sys.prefix), **flags)
+        prefix, path = (installation.prefix, installation.path) if installation else (Path(sys.prefix), ())
+        settings = load_settings(prefix, path, **flags)
     except DsprebuildError as error:
         return Checkup([], [*findings, problem("settings", error)])  # Other checks would judge the wrong cache.
 

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator
 
 from ...errors import BuildError, DsprebuildError, needing_extra
+from ...hook import is_whole
 from ...machines import HOST
 from ...model.request import BuildRequest
 from ...model.target import Target
@@ -26,6 +27,9 @@ _NAMES_SHOWN = 8
 def check_hook(installation: Installation, settings: Settings) -> Iterator[Finding]:
     if error := installation.hook_problem:
         yield problem("hook", error)
+    elif not all(is_whole(str(site)) for site in installation.path):
+        text = "its install was interrupted, so DeepSpeed compiles"
+        yield Finding("hook", Level.PROBLEM, text, "Run `dsprebuild fix`.")
     elif settings.disable:
         text = f"it is turned off by {settings.origins['disable']}, so DeepSpeed compiles"
         yield Finding("hook", Level.WARNING, text, "Remove that setting.")

@@ -1,0 +1,80 @@
+"""Whether `fix` can install into an environment, and what an interrupted install has left there."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+from ..errors import ForbiddenError
+from ..installer.programs import find_installer, run_program
+from ..model.wheel import HOOK_FILE, HOOK_PROJECT
+from ..node.installation import Installation
+from ..settings.values import YES
+
+
+def require_room(installation: Installation) -> None:
+    """Raise if the installer would refuse, so that nothing is compiled in vain."""
+    prefix = installation.prefix
+    # Where the prefix is the system's, the user's own packages are in a folder of theirs, which pip also picks.
+    if not any(os.access(place, os.W_OK) for place in (prefix, installation.provider.root.parent)):
+        raise ForbiddenError(
+            f"You may not install into {prefix}.", fix=f"Ask its owner to run this command. {_layering(installation)}"
+        )
+    if any(prefix.glob(f"lib*/{_python_folder(installation)}/EXTERNALLY-MANAGED")):
+        is_pip = "-m" in find_installer(installation).program
+        variable = "PIP_BREAK_SYSTEM_PACKAGES" if is_pip else "UV_BREAK_SYSTEM_PACKAGES"
+        if os.environ.get(variable, "").lower() not in YES and not (is_pip and _pip_may_break()):
+            raise ForbiddenError(
+                f"{installation.python} belongs to the system, which tells installers to leave it alone.",
+                fix=f"To install all the same, set {variable}=1. {_layering(installation)}",
+            )
+
+
+def _python_folder(installation: Installation) -> str:
+    return "python3." + installation.environment.python[len("cp3") :].replace("d", "")
+
+
+def _pip_may_break() -> bool:
+    listing = run_program("pip", [sys.executable, "-m", "pip", "config", "list"], "Check pip's configuration.")
+    values = re.findall(r"(?m)^(?:global|install)\.break-system-packages='(.*)'$", listing)
+    return any(value.lower() in YES for value in values)
+
+
+def _layering(installation: Installation) -> str:
+    """A venv that is made from a venv sees only the packages of the interpreter below both, unless it is told."""
+    command = f"{shlex.quote(installation.python)} -m venv --without-pip"
+    if installation.prefix == installation.base_prefix:
+        command += " --system-site-packages DIR"
+    else:
+        sites = [str(site) for site in installation.path if site.name.endswith("-packages")]
+        line = "; ".join(["import site", *(f"site.addsitedir({site!a})" for site in sites)])
+        file = f"DIR/lib/{_python_folder(installation)}/site-packages/base.pth"
+        command += f" DIR && printf '%s\\n' {shlex.quote(line)} > {file}"
+    return f"Or make an environment on top of it, then fix that and start jobs with DIR/bin/python:\n  {command}"
+
+
+def records_of(installation: Installation, project: str) -> list[Path]:
+    """Return the `.dist-info` folders of one of our wheels."""
+    return list(installation.package_folders(f"{project.replace('-', '_')}-*.dist-info"))
+
+
+def is_finished(record: Path) -> bool:
+    """pip and uv write this file after all those of the wheel."""
+    return (record / "INSTALLER").exists()
+
+
+def has_half_hook(installation: Installation) -> bool:
+    if records := records_of(installation, HOOK_PROJECT):
+        return not is_finished(records[0])
+    return bool(installation.package_folders(f"{Path(HOOK_FILE).stem}.*"))
+
+
+def forget_unfinished(installation: Installation, project: str) -> None:
+    """An installer would take half a record for an install, and then either skip the wheel or fail to replace it."""
+    for record in records_of(installation, project):
+        if not is_finished(record):
+            shutil.rmtree(record, ignore_errors=True)
