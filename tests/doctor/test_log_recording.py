@@ -4,8 +4,10 @@ import io
 
 import pytest
 
+import lab
+from dsprebuild.builder.toolchain.tools import toolkit_at
 from dsprebuild.doctor.log import diagnose, render, to_json
-from support.processes import dsprebuild
+from support.processes import dsprebuild, run
 
 SITE = "/opt/venv/lib/python3.12/site-packages"
 NO_C = "RuntimeError: Failed to find C compiler. Please specify via CC environment variable."
@@ -31,6 +33,8 @@ IN_DEEPSPEED = frame("deepspeed/ops/transformer/inference/triton/triton_matmul_k
         ([frame("torch/utils/cpp_extension.py", "load_inline"), "No such file or directory: 'ninja'"], ""),
         (["NVIDIA A100", "Building extension module rope...", "sh: nvcc: not found"], "--arch '8.0' "),
         ([frame("triton/runtime/build.py", "_build"), NO_C], ""),
+        ([frame("triton/runtime/build.py", "_build"), "ld: cannot find -lcuda: No such file or directory"], ""),
+        ([LOAD, "nvcc -gencode=arch=compute_100f,code=sm_100f", "sh: nvcc: not found"], "--arch '10.0f' "),
         ([IN_DEEPSPEED, frame("triton/compiler/compiler.py", "_init_handles"), NO_C], ""),
         ([IN_DEEPSPEED, frame("triton/compiler/make_launcher.py", "make_stub"), NO_C], ""),
     ],
@@ -39,6 +43,15 @@ def test_the_cure_is_to_record_the_job(lines, flags):
     diagnosis, command = of(*lines), f"dsprebuild build {flags}--record -- COMMAND"
     assert f"\n  {command}\n" in render(diagnosis) and "dsprebuild fix" not in render(diagnosis)
     assert (to_json(diagnosis)["command"], to_json(diagnosis)["record"]) == (None, command)
+
+
+def test_the_offered_stub_gives_megatron_torchs_cuda_version_and_is_no_toolkit(tmp_path):
+    prefix, asks = lab.environment("cu124"), frame("megatron/fused_kernels/__init__.py", "_get_cuda_bare_metal_version")
+    report = render(diagnose(io.BytesIO(f"{asks}\nTypeError: unsupported operand".encode()), python=str(prefix)))
+    commands = [line for line in report.splitlines() if "nvcc-stub" in line]
+    job = run("sh", "-ec", "\n".join([*commands, '"$CUDA_HOME/bin/nvcc" -V']), variables={"HOME": tmp_path})
+    assert job.stdout.split() == ["release", "12.4"]
+    assert toolkit_at(tmp_path / "nvcc-stub/bin/nvcc") is None
 
 
 def test_an_import_of_deepspeed_that_compiles_tritons_helper_is_cured_by_fix():

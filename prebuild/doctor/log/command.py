@@ -12,7 +12,7 @@ from ...model.request import BuildRequest
 from ...model.support import Stack, why_unsupported
 from ...model.target import combine
 from ...providers import why_release_unsupported
-from .recording import PLACEHOLDER, TRITON_HELPER, needs_recording
+from .recording import PLACEHOLDER, TRITON_HELPER, TRITON_RULES, needs_recording
 from .rule import Role
 from .scan import Hit, values
 from .stack import release_in
@@ -27,7 +27,7 @@ def build_request(hits: Mapping[str, Hit], reported: Sequence[Hit], stack: Stack
     is_miss = root.rule.name == "dsprebuild-miss"
     if not root.rule.prebuilding_helps or (root.rule.role is Role.OWN and "suggested-no-build" in hits):
         return None
-    foreign, is_triton = is_foreign(hits, reported), root.rule.name == "triton-toolchain"
+    foreign, is_triton = is_foreign(hits, reported), root.rule.name in TRITON_RULES
     if needs_recording(hits, root, is_foreign=foreign):
         if error := why_unsupported(stack):
             raise error

@@ -30,7 +30,7 @@ def _any_of(names: Iterable[str]) -> str:
 
 
 _OP = f"(?P<op>{_any_of(OPS)})"
-_ARCH = r"[1-9]\d?\.\d(?:a(?![a-z]))?(?:\+PTX)?"
+_ARCH = r"[1-9]\d?\.\d(?:[af](?![a-z]))?(?:\+PTX)?"
 _LEVEL = f"(?:{_any_of(LEVELS_BY_NAME)})"
 _UNSUPPORTED_MACHINES = ("ppc64le", "powerpc64le", "s390x")
 
@@ -59,7 +59,7 @@ FIELDS = {
     # C files are left out: those are DeepSpeed's probes, which fail in healthy runs.
     "source_line": r"\.(?:cpp|cc|cu|cuh|hpp|h|tcc)[:(][\d:)]{0,14}",
     "compiler": r"(?:c\+\+|g\+\+|gcc)",
-    "sm": r"(?P<arch>[1-9]\d{1,2}a?)",
+    "sm": r"(?P<arch>[1-9]\d{1,2}[af]?)",
     "arch": rf"(?P<arch>{_ARCH})",
     "archs": rf"(?P<arch>{_ARCH}(?:[;,]{_ARCH}){{0,20}})",
     "levels": rf"(?P<cpu>{_LEVEL}(?:,{_LEVEL}){{0,3}})",

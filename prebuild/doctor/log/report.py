@@ -8,7 +8,7 @@ from typing import Any
 
 from ...machines import HOST
 from .diagnosis import Diagnosis, Finding
-from .recording import recording_advice
+from .recording import TRITON_RULES, recording_advice
 
 _NOTHING = (
     "Nothing in this log is a known failure of DeepSpeed's ops.\n"
@@ -62,7 +62,7 @@ def _cure(diagnosis: Diagnosis) -> list[str]:
             lines.append("  FILE stands for a file that holds this log.")
         if not request.archs and request.accelerator != "cpu" and stack.cuda != ():
             lines.append("  The log names no GPU. Away from the job's GPUs, add their archs, as in --arch '8.0;9.0'.")
-        if root.rule == "triton-toolchain":
+        if root.rule in TRITON_RULES:
             lines += recording_advice(request, root.rule, diagnosis.python)
     if diagnosis.install:
         return [

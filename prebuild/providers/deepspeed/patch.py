@@ -115,10 +115,10 @@ def _ours(builder: Any, get_loader: GetLoader, *, is_loading: bool = False) -> t
 def _prebuilt_first(jit_load: Method, loaded_ops: dict[str, object], get_loader: GetLoader) -> Method:
     @functools.wraps(jit_load)
     def wrapper(builder: Any, *args: Any, **kwargs: Any) -> Any:
-        if ours := _ours(builder, get_loader, is_loading=True):
-            if op := _load(*ours, builder):
-                loaded_ops[builder.name] = op
-                return op
+        ours = _ours(builder, get_loader, is_loading=True)
+        if ours and (op := _load(*ours, builder)):
+            loaded_ops[builder.name] = op
+            return op
         before, own_compile.is_running = own_compile.is_running, bool(ours)
         try:
             with _stock_code(has_tools=True):

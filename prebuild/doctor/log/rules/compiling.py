@@ -16,6 +16,16 @@ TOOLCHAIN = (
         hides=("no-cuda-home", "no-nvcc"),
     ),
     cause(
+        "asks-for-nvcc",
+        (
+            '__init__.py", line {number}, in _get_cuda_bare_metal_version',
+            'load.py", line {number}, in _get_cuda_bare_metal_version',
+        ),
+        summary="The project runs `nvcc -V` before it loads its kernels, as Megatron-LM does, and there is no nvcc.",
+        fix="Install the toolkit of torch's CUDA version (`torch.version.cuda`) and set CUDA_HOME to its root.",
+        hides=("import-needs-toolkit", "no-cuda-home", "no-nvcc"),
+    ),
+    cause(
         "no-cuda-home",
         (
             "CUDA_HOME does not exist, unable to compile CUDA op(s)",
@@ -187,9 +197,18 @@ HEADERS_AND_LIBRARIES = (
     ),
     cause(
         "triton-libcuda",
-        ("cannot find -lcuda:", "cannot find -lcuda collect2", "libcuda.so cannot found"),
+        ("cannot find -lcuda:", "cannot find -lcuda collect2"),
         summary="The C module that Triton compiles cannot be linked with the driver's library, libcuda.so.",
         fix="Add a folder that holds libcuda.so to LIBRARY_PATH: the driver's, or the toolkit's lib64/stubs.",
+        needs=("triton-code",),
+    ),
+    cause(
+        "triton-finds-no-libcuda",
+        ("libcuda.so cannot found",),
+        summary="Triton does not find the driver's library in TRITON_LIBCUDA_PATH, ldconfig's cache or "
+        "LD_LIBRARY_PATH.",
+        fix="Set TRITON_LIBCUDA_PATH to the folder that holds the driver's libcuda.so.1, or run `ldconfig FOLDER` "
+        "as root. Older Tritons also need a link named libcuda.so there.",
         needs=("triton-code",),
         prebuilding_helps=False,
     ),
