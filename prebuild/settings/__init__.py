@@ -120,7 +120,7 @@ def merge_settings(
         chosen["token_home"] = urls.get(origins["token"]) or next(iter(urls.values()), "")
     chosen.setdefault("cache", default_cache())
     chosen.setdefault("build_dir", user_folder("XDG_CACHE_HOME", ".cache") / "build")
-    return Settings(origins=origins, inherits_keys=origins.get("trusted_keys") in map(str, bases), **chosen)
+    return Settings(origins=origins, inherits_keys=origins.get("trusted_keys", "") in map(str, bases), **chosen)
 
 
 def _given(
