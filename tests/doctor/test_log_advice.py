@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from dsprebuild.builder.support import check_request
@@ -198,6 +198,30 @@ def installation(tmp_path_factory):
     return make_installation(tmp_path_factory.mktemp("env"))
 
 
+def request_for(python, torch, build, release, machine, accelerator, archs):
+    return of(
+        f"DeepSpeed {release}, torch {torch}+{build}",
+        f"Setting ds_accelerator to {accelerator}" * bool(accelerator),
+        f"/opt/e/lib/python3.{python}/site-packages/torch/_C.cpython-3{python}-{machine}-linux-gnu.so",
+        *(f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs),
+        NO_NINJA,
+    ).request
+
+
+@pytest.mark.parametrize(
+    ("stack", "archs"),
+    [
+        ((11, "2.5.1", "cu124", "0.15.4", "x86_64", "cuda", ["70", "80"]), ["7.0", "8.0"]),
+        ((8, "1.12.1", "cu113", "0.9.2", "x86_64", "", ["80"]), ["8.0"]),
+        ((13, "2.10.0", "cu130", "0.20.3", "aarch64", "cuda", ["90"]), ["9.0"]),
+        ((12, "2.10.0", "cpu", "0.20.3", "x86_64", "cpu", []), []),
+    ],
+)
+def test_a_supported_stack_gets_a_command(stack, archs):
+    request = request_for(*stack)
+    assert "cpu_lion" in request.ops.names and list(map(str, request.archs)) == archs
+
+
 @settings(derandomize=True, database=None, deadline=None, max_examples=300)
 @given(
     python=st.sampled_from([11, 12, 7, 8, 9, 10, 13]),
@@ -211,20 +235,14 @@ def installation(tmp_path_factory):
 def test_build_accepts_every_command_that_is_printed(
     installation, python, torch, build, release, machine, accelerator, archs
 ):
-    request = of(
-        f"DeepSpeed {release}, torch {torch}+{build}",
-        f"Setting ds_accelerator to {accelerator}" * bool(accelerator),
-        f"/opt/e/lib/python3.{python}/site-packages/torch/_C.cpython-3{python}-{machine}-linux-gnu.so",
-        *(f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs),
-        NO_NINJA,
-    ).request
-    if request:
-        cuda = f"{build[2:4]}.{build[4:]}" if build.startswith("cu") else ""
-        environment = ENVIRONMENT._replace(python=f"cp3{python}", machine=machine, torch=f"{torch}+{build}", cuda=cuda)
-        provider = DeepSpeed(installation.provider.root)
-        provider.version = release
-        there = installation._replace(environment=environment, provider=provider, is_rocm="rocm" in build)
-        # `build` chooses the accelerator so when the command names none.
-        chosen = request.accelerator or accelerator or ("cuda" if request.archs else there.default_accelerator)
-        there.require_support(chosen)
-        check_request(there, request._replace(accelerator=chosen))
+    request = request_for(python, torch, build, release, machine, accelerator, archs)
+    assume(request)
+    cuda = f"{build[2:4]}.{build[4:]}" if build.startswith("cu") else ""
+    environment = ENVIRONMENT._replace(python=f"cp3{python}", machine=machine, torch=f"{torch}+{build}", cuda=cuda)
+    provider = DeepSpeed(installation.provider.root)
+    provider.version = release
+    there = installation._replace(environment=environment, provider=provider, is_rocm="rocm" in build)
+    # `build` chooses the accelerator so when the command names none.
+    chosen = request.accelerator or accelerator or ("cuda" if request.archs else there.default_accelerator)
+    there.require_support(chosen)
+    check_request(there, request._replace(accelerator=chosen))

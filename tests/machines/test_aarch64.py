@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import lab
@@ -54,9 +54,16 @@ def test_a_cpus_level_follows_from_its_features_and_vectors(features, bits, name
 
 @given(LEVELS, LEVELS)
 def test_code_runs_only_where_its_features_and_its_vector_length_are(needed, level):
-    if runs_on(needed, level):
-        assert features_of(needed) <= features_of(level) and (needed >= NEON) == (level >= NEON)
-        assert needed < SVE128 or needed == level
+    assume(runs_on(needed, level))
+    assert features_of(needed) <= features_of(level) and (needed >= NEON) == (level >= NEON)
+    assert needed < SVE128 or needed == level
+
+
+@pytest.mark.parametrize(
+    ("needed", "level"), [(1, 4), (3, 3), (NEON, NEON), (NEON, SVE128), (SVE, SVE256), (SVE256, SVE256)]
+)
+def test_code_runs_on_its_own_level_and_on_those_that_include_it(needed, level):
+    assert runs_on(needed, level)
 
 
 @pytest.mark.parametrize(
