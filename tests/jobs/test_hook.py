@@ -1,10 +1,12 @@
 """The hook, in real processes of the cpu environment."""
 
+import hashlib
 import json
 import os
 import re
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -114,6 +116,7 @@ def test_loads_and_misses_are_logged_when_asked(python, tmp_path):
     process = run(python, "-c", program, variables=variables, status=1)
     load, miss = map(json.loads, (tmp_path / "logs/audit.jsonl").read_text().splitlines())
     assert (load["event"], load["op"], load["rank"], load["format"]) == ("load", "cpu_adam", "3", 1)
+    assert (load["source"], load["sha256"]) == ("store", hashlib.sha256(Path(load["file"]).read_bytes()).hexdigest())
     assert (miss["event"], miss["op"]) == ("miss", "deepspeed_ccl_comm")
     assert re.search(f"loaded cpu_adam {load['artifact']} .* from the store at {load['file']}", process.stderr)
 

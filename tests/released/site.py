@@ -36,6 +36,7 @@ class Site:
             "CUDA_VISIBLE_DEVICES": "",
             "AWS_EC2_METADATA_DISABLED": "true",
             "DSPREBUILD_CACHE": self.cache,
+            "DSPREBUILD_CUDA_MIRROR": folder / "cuda-mirror",
             "DSPREBUILD_STORE": self.store,
             "DSPREBUILD_SITE_STORE": folder / "site-store",
         }
@@ -75,7 +76,8 @@ class Site:
 
     def report(self, *arguments, **variables):
         """A command's exit status and its `--json` output."""
-        process = self.run(*arguments, "--json", **variables)
+        end = arguments.index("--") if "--" in arguments else len(arguments)
+        process = self.run(*arguments[:end], "--json", *arguments[end:], **variables)
         assert process.stdout, process.stderr
         return {"exit": process.returncode, "json": json.loads(process.stdout)}
 

@@ -63,6 +63,12 @@ _FILES = {
     "deepspeed/ops/op_builder/builder.py": _BASE_BUILDER,
     f"deepspeed/{SOURCE}": SOURCE_TEXT,
 } | {f"deepspeed/ops/op_builder/{op}.py": _BUILDER.format(name=name, op=op) for op, name in BUILDERS.items()}
+_NODE = '{"format": 1, "arch": "8.0", "driver": "12.4", "cpu": "x86-64-v3", "glibc": "2.28"}'
+_SLURM = {
+    "sinfo": "printf '%s\\n' 'gpu01|gpu*|idle|gpu:4' 'gpu02|gpu*|idle|gpu:4' 'gpu03|gpu*|down|gpu:4'",
+    "srun": f"echo '{_NODE}'",
+    "scontrol": "echo 'gpu[01-02]'",
+}
 
 
 def make_environment(prefix, packages):
@@ -89,6 +95,12 @@ def add_builders(prefix, **names):
         (folder / f"{op}.py").write_text(_BUILDER.format(name=name, op=op))
         with (folder / "__init__.py").open("a") as file:
             file.write(f"from .{op} import {name}\n")
+
+
+def add_slurm(site):
+    """Put stand-ins for Slurm's programs on the site's PATH."""
+    for name, line in _SLURM.items():
+        site.write(f"bin/{name}", f"#!/bin/sh\n{line}\n", 0o755)
 
 
 def _library(build_id):

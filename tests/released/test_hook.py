@@ -91,7 +91,7 @@ QuantizerBuilder().load()
 
 @pinned
 def test_the_audit_log(site):
-    """A load that succeeds is in `test_real_builds.py`."""
+    """A load that succeeds is in `jobs/test_hook.py`."""
     log = site.variables["DSPREBUILD_AUDIT_LOG"] = site.folder / "audit/log.jsonl"
     load(site, "QuantizerBuilder", RANK=3, SLURM_JOB_ID=42)
     load(site, "AsyncIOBuilder", DSPREBUILD_TRUSTED_KEYS=TRUSTED_KEY)

@@ -10,19 +10,12 @@ import pytest
 
 from released.golden import masked, pinned
 from released.site import STORED
-
-_ANSWER = '{"format": 1, "arch": "8.0", "driver": "12.4", "cpu": "x86-64-v3", "glibc": "2.28"}'
-_PROGRAMS = {
-    "sinfo": "printf '%s\\n' 'gpu01|gpu*|idle|gpu:4' 'gpu02|gpu*|idle|gpu:4' 'gpu03|gpu*|down|gpu:4'",
-    "srun": f"echo '{_ANSWER}'",
-    "scontrol": "echo 'gpu[01-02]'",
-}
+from released.stand_in import add_slurm
 
 
 @pinned
 def test_probe(site):
-    for name, line in _PROGRAMS.items():
-        site.write(f"bin/{name}", f"#!/bin/sh\n{line}\n", 0o755)
+    add_slurm(site)
     report = masked(site.report("slurm", "probe", "--python", site.python), "left_out")
     code = "import json, tomllib; print(json.dumps(tomllib.load(open('dsprebuild.toml', 'rb'))))"
     return report | {"the fleet file": json.loads(site.job(code).stdout)}
