@@ -48,10 +48,11 @@ class Downloads:
             return body and body_response(request, body, kind, _MEDIA_TYPES.get(kind, "application/json"))
         if not (file := await self._wheel(path)):
             return None
-        if self._notes.is_due(path):
+        if request.method == "GET" and self._notes.is_due(path):
             await asyncio.to_thread(self._notes.note, path)
         headers = _headers(Kind.WHEEL, f'"{digest_in(path)}"')
         whole = LowMemoryFileResponse(file.path, 200, headers, "application/octet-stream", stat_result=file.stat)
+        whole.source = file
         return _unchanged(request, headers) or whole
 
     def _read(self, path: str) -> Body | None:

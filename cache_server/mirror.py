@@ -33,6 +33,9 @@ class Mirror(Storage):
         self._is_for_display = is_for_display
 
     def download(self, path: str, sink: BinaryIO, limit: int) -> bool:
+        if kind_of(path) is Kind.WHEEL:
+            reads = [self._own.download, *(upstream.download_wheel for upstream in self._upstream)]
+            return any(read(path, sink, limit) for read in reads)
         if (data := self._document(path)) is not None:
             self._receive(path, [data], sink, limit, float("inf"))
         return data is not None
@@ -45,8 +48,8 @@ class Mirror(Storage):
         faults = []
         for upstream in self._upstream:
             try:
-                if upstream.fetch_wheel(path):
-                    return find(upstream.folder + path)
+                if file := upstream.fetch_wheel(path, find):
+                    return file
             except DsprebuildError as error:
                 faults.append(error)
         if faults:

@@ -14,7 +14,7 @@ from prometheus_client import Counter
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from dsprebuild.cache.misses.inbox import open_inbox
+from dsprebuild.cache.misses.inbox import MOST_SERVED, open_inbox
 from dsprebuild.cache.misses.progress import Progress, progress_of_all
 from dsprebuild.cache.misses.report import MAX_BYTES, MissReport
 from dsprebuild.cache.reader import Cache
@@ -50,7 +50,7 @@ class Reports:
         self._minute, self._admitted = 0, defaultdict[str, set[str]](set)
         self._written = self._swept = -float("inf")
         self._write = Batched(self._write_pending)
-        self._list: Batched[None, list[MissReport]] = Batched(lambda _: self._inbox.reports())
+        self._list: Batched[None, list[MissReport]] = Batched(self._most_wanted)
         self._survey = Batched(self._read_progress)
 
     async def take(self, request: Request) -> None:
@@ -93,11 +93,16 @@ class Reports:
         reports = [report for key in list(self._pending) if (report := self._pending.pop(key, None))]
         for forwarder in self._forwarders:
             forwarder.pass_on(reports)
+        self._inbox.prepare()
         for report in reports:
-            self._inbox.add(report, makes_cache=True)
+            self._inbox.add(report)
         if self._written - self._swept > _SWEEP_SECONDS:
             self._swept = self._written
             self._inbox.sweep()
+
+    def _most_wanted(self, _: None) -> list[MissReport]:
+        """Clients take only so many. Those that a worker can build come first."""
+        return sorted(self._inbox.reports(), key=lambda report: report.is_extension)[:MOST_SERVED]
 
     def _read_progress(self, _: None) -> list[Progress]:
         return progress_of_all(self._served, self._inbox.reports()[:SHOWN], self._trusted_keys)

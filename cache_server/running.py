@@ -5,11 +5,9 @@ import os
 import resource
 import signal
 import socket
-import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from granian.constants import HTTPModes, Interfaces, SSLProtocols
@@ -19,12 +17,12 @@ from granian.net import SocketSpec  # type: ignore[attr-defined]
 from granian.server.embed import Server
 
 from dsprebuild.cache import layout
-from dsprebuild.cache.reader import Cache
-from dsprebuild.errors import DsprebuildError, UsageError
+from dsprebuild.errors import DsprebuildError, UnreachableError, UsageError
 
 from .app import Site, make_app
 from .keep_alive import IDLE_SECONDS, LimitedKeepAlive
 from .listener import Listener
+from .scratch import scratch_folder
 from .uploads import STALL_SECONDS
 
 _CONNECTIONS = 4096  # at once; as many again wait in the kernel's queue
@@ -50,19 +48,23 @@ class _Server(Server):
             listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALL_SECONDS * 1000)
 
 
-def require_servable(cache: Cache) -> None:
+def require_servable(site: Site) -> None:
     """Fail now rather than on the first request."""
+    cache = site.cache
     if cache.storage.is_managed:
         raise UsageError(f"{cache} is a server already.", fix="Give --cache a directory or an s3:// bucket.")
     cache.storage.folders(layout.HOOKS)  # A bucket that may not be listed would answer 403 for every miss.
     cache.exists()
+    for each in () if site.trusted_keys else (cache, *site.upstream):
+        with suppress(UnreachableError):  # A mirror starts while its upstream is down.
+            each.storage.require_closed()
 
 
 def run(site: Site, listener: Listener, on_start: Callable[[], object]) -> None:
     connections = _affordable_connections()
-    with tempfile.TemporaryDirectory(prefix="dsprebuild-serve-", ignore_cleanup_errors=True) as scratch:
+    with scratch_folder() as scratch:
         server = _Server(
-            LimitedKeepAlive(make_app(site, Path(scratch)), connections // 4),
+            LimitedKeepAlive(make_app(site, scratch), connections // 4),
             address=listener.address,
             port=listener.port,
             interface=Interfaces.ASGINL,

@@ -5,20 +5,22 @@ from __future__ import annotations
 import logging
 import threading
 import time
+import weakref
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from dsprebuild.cache import layout
 from dsprebuild.cache.index import OpIndex
 from dsprebuild.cache.storage.base import Storage
-from dsprebuild.errors import DsprebuildError, ForbiddenError, NewerFormatError, UnreachableError
+from dsprebuild.errors import DiskError, DsprebuildError, ForbiddenError, NewerFormatError, UnreachableError
 from dsprebuild.model.document import fingerprint, reading
 
 from .paths import Kind, kind_of
 from .scratch import draft_folder
-from .wheels import fetch_checked
+from .wheels import LocalFile, MemoryFile, fetch_checked
 
 log = logging.getLogger(__package__)
 
@@ -52,6 +54,8 @@ class Upstream:
         self._lock = threading.Lock()
         self._questions: dict[str, _Question] = {}
         self._outage: tuple[float, DsprebuildError] | None = None
+        self._outdated: set[str] = set()  # the copies that could be neither replaced nor removed
+        self._passing = weakref.WeakValueDictionary[str, MemoryFile]()  # wheels that no disk had room for
 
     @property
     def is_down(self) -> bool:
@@ -61,29 +65,49 @@ class Upstream:
         """Return a small file, which upstream is asked about at most once in each refresh period."""
         asked, answer = self._question(path)
         if not wait([answer], max(asked + _PATIENCE_SECONDS - time.monotonic(), 0)).done:
-            copy = self._own.read(self.folder + path)
+            copy = self._copy(path)
             if copy is not None or self._outage or kind_of(path) is Kind.BUILD:
                 return Answer(copy, UnreachableError(f"{self._origin.location} is slow to answer."))
         return answer.result()
 
-    def fetch_wheel(self, path: str) -> bool:
-        """Put a copy of the wheel into `folder`. Return False if upstream lacks it."""
+    def fetch_wheel(self, path: str, find: Callable[[str], LocalFile | None]) -> LocalFile | None:
+        """Put a copy of the wheel into `folder`, and `find` it there. On a full disk, it passes through memory."""
+        if not (passing := self._passing.get(path)):
+            try:
+                with draft_folder(self._scratch) as drafts:
+                    if not self._fetch(path, file := Path(drafts, "wheel")):
+                        return None
+                    self._own.create(self.folder + path, file)
+                return find(self.folder + path)
+            except (DiskError, OSError) as error:
+                log.error("Cannot keep a copy of %r: %s", path, error)
+            if not self._fetch(path, (passing := MemoryFile()).path):
+                return None
+            self._passing[path] = passing
+        return LocalFile(passing.path, passing.path.stat(), passing)
+
+    def download_wheel(self, path: str, sink: BinaryIO, limit: int) -> bool:
+        """Read a wheel from its copy, or else from upstream, and keep no copy."""
+        return self._own.download(self.folder + path, sink, limit) or self._origin.download(path, sink, limit)
+
+    def _fetch(self, path: str, file: Path) -> bool:
+        """Return False if upstream lacks the wheel."""
         if fault := self._recent_fault():
             raise fault
-        with draft_folder(self._scratch) as drafts:
-            try:
-                is_found = fetch_checked(self._origin, path, file := Path(drafts, "wheel"))
-                if not is_found and not self._origin.is_remote:
-                    self._require_cache()
-            except ForbiddenError:
+        try:
+            if fetch_checked(self._origin, path, file):
+                return True
+            if not self._origin.is_remote:
                 self._require_cache()
-                is_found = False
-            except UnreachableError as error:
-                self._note(error)
-                raise
-            if is_found:
-                self._own.create(self.folder + path, file)
-        return is_found
+        except ForbiddenError:
+            self._require_cache()
+        except UnreachableError as error:
+            self._note(error)
+            raise
+        return False
+
+    def _copy(self, path: str) -> bytes | None:
+        return None if path in self._outdated else self._own.read(self.folder + path)
 
     def _question(self, path: str) -> _Question:
         with self._lock:
@@ -104,7 +128,7 @@ class Upstream:
 
     def _ask(self, path: str) -> Answer:
         kind = kind_of(path)
-        copy = None if kind is Kind.BUILD else self._own.read(self.folder + path)
+        copy = None if kind is Kind.BUILD else self._copy(path)
         if copy is not None and kind in (Kind.METADATA, Kind.REVOCATION):  # These never change or go.
             return Answer(copy)
         if fault := self._recent_fault():
@@ -153,17 +177,24 @@ class Upstream:
             )
 
     def _keep(self, path: str, data: bytes | None, old: bytes | None) -> None:
-        """Wheels that upstream no longer lists go too, so the copies never outgrow it."""
+        """Replace a copy. An outdated one could list what is revoked, so it goes even if the new one can't be kept.
+
+        Wheels that upstream no longer lists go too, so the copies never outgrow it.
+        """
         try:
+            for wheel in _wheels_in(path, old) - _wheels_in(path, data):
+                self._own.delete(self.folder + wheel)
+                self._own.delete(self.folder + wheel + layout.METADATA_SUFFIX)
             if data is None:
                 self._own.delete(self.folder + path)
             else:
                 self._own.write(self.folder + path, data)
-            for wheel in _wheels_in(path, old) - _wheels_in(path, data):
-                self._own.delete(self.folder + wheel)
-                self._own.delete(self.folder + wheel + layout.METADATA_SUFFIX)
+            self._outdated.discard(path)
         except DsprebuildError as error:
             log.error("Cannot keep a copy of %r: %s", path, error)
+            self._outdated.add(path)
+            with suppress(DsprebuildError):
+                self._own.delete(self.folder + path)
 
     def _note(self, fault: DsprebuildError) -> None:
         if isinstance(fault, UnreachableError):

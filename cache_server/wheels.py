@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import weakref
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,16 @@ _IN_USE_SECONDS = 30  # between finding a copy and opening it
 class LocalFile(NamedTuple):
     path: Path
     stat: os.stat_result
+    holder: object = None  # The path is valid for as long as this is referred to.
+
+
+class MemoryFile:
+    """A file that needs no disk, and goes with the last reference to it."""
+
+    def __init__(self) -> None:
+        descriptor = os.memfd_create("wheel")
+        weakref.finalize(self, os.close, descriptor)
+        self.path = Path(f"/proc/self/fd/{descriptor}")
 
 
 def digest_in(path: str) -> str:

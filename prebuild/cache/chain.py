@@ -23,15 +23,16 @@ T = TypeVar("T")
 
 
 def open_chain(settings: Settings) -> Cache:
-    """Open all the caches that a node reads."""
-    first = Cache.open(settings)
+    """Open all the caches that a node reads. Without trusted keys, it runs whatever their writers put there."""
+    first = Cache(open_storage(settings), must_be_closed=not settings.trusted_keys)
     upstream = [open_upstream(settings, each) for each in dict.fromkeys(settings.upstream) if each != settings.cache]
     return Chain([first, *upstream]) if upstream else first
 
 
 def open_upstream(settings: Settings, location: str) -> Cache:
     """`token` belongs to the first cache alone, and may be one that publishes."""
-    return Cache(open_storage(settings._replace(cache=location, upstream=(location,), token=None)))
+    storage = open_storage(settings._replace(cache=location, upstream=(location,), token=None))
+    return Cache(storage, must_be_closed=not settings.trusted_keys)
 
 
 def why_incomplete(index: OpIndex) -> str:
@@ -97,6 +98,11 @@ class Chain(Cache):
         ]
         other_fields = {INCOMPLETE: " ".join(causes)} if causes else {}
         return OpIndex(tuple(records.values()), revoked, unknown, other_fields, binaries)
+
+    def size_of(self, wheel: Wheel) -> int | None:
+        """A whole copy in any member will do."""
+        sizes = [member.size_of(wheel) for member in self._holders.get(wheel, self._members)]
+        return next((size for size in sizes if size in (None, wheel.content.size)), sizes[0])
 
     def download(self, wheel: Wheel, destination: Path) -> None:
         errors: list[DsprebuildError] = []

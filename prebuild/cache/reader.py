@@ -24,8 +24,10 @@ T = TypeVar("T")
 
 
 class Cache:
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, *, must_be_closed: bool = False) -> None:
+        """With `must_be_closed`, no index is read from a cache that every user can write."""
         self.storage = storage
+        self._must_be_closed = must_be_closed
         self._binaries: dict[str, str] = {}  # by the path of their revocation, which never changes
 
     @classmethod
@@ -104,6 +106,9 @@ class Cache:
         with document.reading(self.storage.read(path) or document.dump(), self.storage.describe(path)) as fields:
             return fields
 
+    def size_of(self, wheel: Wheel) -> int | None:
+        return self.storage.size(layout.wheel(wheel))
+
     def download(self, wheel: Wheel, destination: Path) -> None:
         path = layout.wheel(wheel)
         if not self.storage.save(path, destination, wheel.content.size):
@@ -118,6 +123,9 @@ class Cache:
 
     def _load(self, path: str, load: Callable[[bytes, str], T], is_listed: Callable[[], bool]) -> T | None:
         """A bucket that may not be listed answers 403 for a missing key. `is_listed` tells if it should exist."""
+        if self._must_be_closed:
+            self.storage.require_closed()
+            self._must_be_closed = False
         try:
             data = self.storage.read(path)
         except ForbiddenError:

@@ -11,6 +11,7 @@ import click
 
 from ..bundle.installing import install_bundle, ops_to_install
 from ..bundle.label import SCRIPT, Label
+from ..cache.reader import Cache
 from ..errors import DsprebuildError, only_our_errors
 from ..messages import say
 from ..model.words import count
@@ -35,7 +36,10 @@ def install(place: tuple[Path, str], /, accelerator: str | None, **given: Any) -
     scope = scope_of(python=python, cache=str(bundle), accelerator=accelerator or label.accelerator, **given)
     scope = scope._replace(settings=scope.settings._replace(upstream=()))
     ops = ops_to_install(label, scope.installation, scope.accelerator, scope.ops)
-    installed = install_bundle(bundle, label, scope.resolvers(), scope.accelerator, ops)
+    resolvers = scope.resolvers()
+    for resolver in resolvers:  # A removable disk may show every file as writable by all.
+        resolver.cache = Cache.open(scope.settings)
+    installed = install_bundle(bundle, label, resolvers, scope.accelerator, ops)
     names = ", ".join(sorted({record.artifact.op for record in installed.records}))
     click.echo(f"Installed the hook and {count(len(installed.records), 'build')} of {names}. Start your job as before.")
     if installed.removed:

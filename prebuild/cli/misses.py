@@ -36,7 +36,10 @@ def misses(cache: str | None, python: str | None, as_json: bool) -> None:
 
     settings = settings_of(python or default_python(), cache=cache)
     opened = Cache.open(settings)
-    found = progress_of_all(opened, open_inbox(opened.storage).reports(), read_trusted_keys(settings.trusted_keys))
+    inbox = open_inbox(opened.storage)
+    found = progress_of_all(opened, inbox.reports(), read_trusted_keys(settings.trusted_keys))
+    if advice := inbox.how_to_open():
+        say(advice)
     if as_json:
         print_json(cache=str(opened), misses=[progress_json(each, str(opened)) for each in found])
     elif not found:

@@ -111,7 +111,7 @@ def serve(
         settings.report_misses,
     )
     listener = plan_listener(host, port, tls_cert, tls_key)
-    require_servable(site.cache)
+    require_servable(site)
     run(site, listener, on_start=lambda: _announce(site, listener))
 
 

@@ -56,6 +56,7 @@ def worker(
     if as_json and not once:
         raise UsageError("--json reports on a finished run.", fix="Add --once, or use `dsprebuild misses --json`.")
     with needing_extra("build", "`dsprebuild worker`"):
+        from ..cache.misses.inbox import open_inbox
         from ..worker.environments import Environments
         from ..worker.worker import BuildOptions, Worker
 
@@ -65,6 +66,8 @@ def worker(
     environments = Environments.given(pythons, fleets, cache)
     running = Worker(environments, BuildOptions(toolchain, jobs, array), only_missed=only_missed)
     say(f"Building what nodes miss in {running.cache}, for {', '.join(environments.names)}.")
+    if advice := open_inbox(running.cache.storage).how_to_open():
+        say(advice)
     if not once:
         with suppress(KeyboardInterrupt):
             for result in running.serve():

@@ -54,6 +54,8 @@ def build_once(resolver: Resolver, request: OpRequest, miss: Miss, started: floa
     key, patience = f"{request.op}-{fingerprint(same_build)}", TIMEOUTS_OF_SILENCE * settings.timeout
     lease = Lease(resolver.cache.storage, key, _claimant(started), patience=patience)
     try:
+        if "cache" in settings.origins:  # The default cache is the user's own.
+            resolver.cache.storage.require_made()
         lease.once(request.op, work, is_published, settings.build_wait)
     except ForbiddenError as error:
         raise ForbiddenError(

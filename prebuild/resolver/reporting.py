@@ -78,8 +78,11 @@ def send_report(report: MissReport, cache: Cache, store: Store, settings: Settin
 
 def _send(report: MissReport, cache: Cache, is_own: bool, settings: Settings) -> None:
     try:
-        # A cache that somebody has named has misses even while it is empty.
-        open_inbox(cache.storage).add(report, makes_cache=is_own and "cache" in settings.origins)
+        inbox = open_inbox(cache.storage)
+        if is_own and "cache" in settings.origins:  # A cache that somebody has named has misses even while it is empty.
+            cache.storage.require_made()
+            inbox.prepare()
+        inbox.add(report)
     except Exception as error:
         if settings.log == "info":
             say(f"The miss of {report.op} was not reported to {cache}. {error}")

@@ -5,9 +5,10 @@ from __future__ import annotations
 import base64
 import os
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 
-from ..errors import UsageError
+from ..errors import DiskError, UsageError
 from ..model.trust import public_key_of
 from .textfile import read_text
 
@@ -24,11 +25,20 @@ def generate_keys(path: Path) -> bytes:
     for file, *_ in files:
         if os.path.lexists(file):
             raise UsageError(f"{file} exists, and a key is never overwritten.", fix="Choose another name.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    for file, kind, key, mode in files:
-        with open(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as stream:
-            os.fchmod(stream.fileno(), mode)  # Every job must be able to read the public key, whatever the umask.
-            stream.write(f"{kind} {base64.b64encode(key).decode()}\n")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as undo:  # Half a pair would be useless, and would bar the next attempt.
+            for file, kind, key, mode in files:
+                with open(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as stream:
+                    undo.callback(file.unlink)
+                    os.fchmod(stream.fileno(), mode)  # Every job must be able to read the public key.
+                    stream.write(f"{kind} {base64.b64encode(key).decode()}\n")
+                    stream.flush()
+                    os.fsync(stream.fileno())
+            undo.pop_all()
+    except OSError as error:
+        fix = "No key was made. Free some space there, or choose another folder."
+        raise DiskError(f"Cannot write the key {path}: {error.strerror}.", fix=fix) from None
     return public
 
 

@@ -441,13 +441,15 @@ def test_list_and_revoke_read_only_the_manifests_that_they_need(cache, publish, 
     assert {layout.id_of(path) for path in read if path.startswith(layout.MANIFESTS)} == {wanted.artifact.id}
 
 
-def test_status_calls_a_wheel_that_was_cut_short_no_hit(listable_cache, publish, command, tmp_path):
+def test_status_calls_a_wheel_that_was_cut_short_no_hit(any_cache, publish, command, tmp_path):
     (nothing := tmp_path / "nothing").mkdir()
     prefix = make_environment(tmp_path / "env", nothing)
-    record = publish(listable_cache, environment=find_installation(str(prefix)).environment)
-    status = ["status", "--python", prefix, "--cache", listable_cache, "--json"]
+    record = publish(any_cache, environment=find_installation(str(prefix)).environment)
+    status = ["status", "--python", prefix, "--cache", any_cache, "--json"]
     assert command(*status).json["ops"][0]["hit"]
-    listable_cache.storage.write(layout.wheel(record.wheel), b"PK")
+    (open_cache(tmp_path / "home") if any_cache.storage.is_managed else any_cache).storage.write(
+        layout.wheel(record.wheel), b"PK"
+    )
     assert "is truncated: it has 2 of" in command(*status, status=1).json["ops"][0]["reason"]
 
 

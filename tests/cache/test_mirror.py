@@ -1,9 +1,11 @@
 """`serve --upstream`, in front of a real nginx and of each kind of cache."""
 
+import os
 import shutil
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
 import pytest
 import requests
@@ -13,14 +15,15 @@ from dsprebuild.cache.misses.inbox import open_inbox
 from dsprebuild.cache.misses.progress import progress_of
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.cache.reader import Cache
-from dsprebuild.errors import CorruptError, MissError, UnreachableError
+from dsprebuild.errors import CorruptError, DiskError, MissError, UnreachableError
 from dsprebuild.model.selection import OpRequest
 from dsprebuild_server import upstream as copying
 from dsprebuild_server.mirror import Mirror
 from support.artifacts import ENVIRONMENT, open_cache
 from support.misses import fail, make_report
 from support.nginx import HIDE_ABSENCE, nginx
-from support.server import serving
+from support.processes import DSPREBUILD, start
+from support.server import running_server, serving, stop, wait_for_port
 from support.slurm import until
 
 REQUEST = OpRequest("fused_adam", "cuda")
@@ -142,6 +145,47 @@ def test_a_disk_that_is_not_mounted_upstream_never_counts_as_empty(tmp_path, mir
         mirror.storage.find_wheel(cache.storage.read, layout.wheel(record.wheel))
     with pytest.raises(UnreachableError):
         mirror.index(ENVIRONMENT.key, "fused_adam")
+
+
+def test_a_full_disk_keeps_no_index_that_lists_what_is_revoked(tmp_path, mirror, cache, site, publish, monkeypatch):
+    def refuse(*_):
+        raise DiskError("No space left on device.")
+
+    record = publish(site, arch="8.0")
+    assert mirror.index(ENVIRONMENT.key, "fused_adam").records
+    monkeypatch.setattr(cache.storage, "write", refuse)
+    Publisher(site).revoke(record)
+    assert mirror.index(ENVIRONMENT.key, "fused_adam").revoked
+    shutil.rmtree(tmp_path / "site")
+    restarted = Cache(Mirror(cache.storage, [copying.Upstream(site.storage, cache.storage, tmp_path / "scratch", 0)]))
+    for each in (mirror, restarted):
+        with pytest.raises(UnreachableError):
+            each.index(ENVIRONMENT.key, "fused_adam")
+
+
+def test_a_wheel_that_no_disk_has_room_for_passes_through(tmp_path, site, publish, resolver_from):
+    record, disk = publish(site, arch="8.0", binary=os.urandom(2**20)), tmp_path / "disk"
+    small = ["bwrap", "--dev-bind", "/", "/", "--die-with-parent", "--size", 2**16, "--perms", 755, "--tmpfs", disk]
+    serve = [*DSPREBUILD, "serve", "--cache", disk / "mirror", "--upstream", site, "--port", 0]
+    with start(*small, *serve, variables={"TMPDIR": disk}) as server:
+        try:
+            url = server.stdout.readline().strip()
+            wait_for_port(urlsplit(url).port, server)
+            assert resolver_from(url).obtain(REQUEST).artifact == record.artifact
+        finally:
+            stop(server)
+
+
+def test_a_server_removes_what_a_killed_one_left_in_tmpdir_and_nothing_else(tmp_path):
+    (users := tmp_path / "tmp/dsprebuild-serve-my_notes").mkdir(parents=True)
+    variables = {"TMPDIR": users.parent}
+    with serving(tmp_path / "mirror", variables=variables):
+        in_use = set(users.parent.iterdir())
+        with running_server(tmp_path / "mirror", variables=variables) as killed:
+            killed.process.kill()
+        [left] = set(users.parent.iterdir()) - in_use
+        with serving(tmp_path / "mirror", variables=variables):
+            assert [each.exists() for each in (left, *in_use)] == [False, True, True]
 
 
 def test_records_and_revocations_pass_through(mirror, site, publish):

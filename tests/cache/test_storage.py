@@ -98,7 +98,7 @@ def test_the_rights_of_a_directory_pass_to_its_files(cache, publish):
     finally:
         os.umask(umask)
     modes = {path.name: (path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in cache.storage.root.rglob("*")}
-    assert modes.pop("misses") == (True, 0o3777)  # Readers report there.
+    assert modes.pop("misses") == (True, 0o3775)
     assert set(modes.values()) == {(True, 0o2775), (False, 0o664)}
 
 

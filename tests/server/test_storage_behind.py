@@ -3,6 +3,7 @@
 import asyncio
 import os
 import resource
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -134,5 +135,5 @@ def test_a_cache_that_is_gone_is_unhealthy_and_a_cleaned_tmp_stops_nothing(site,
     assert site.get("healthz").status_code == 503
     (tmp_path / "unmounted").rename(site.root)
 
-    next(site.server.log.parent.glob("dsprebuild-serve-*")).rmdir()
+    shutil.rmtree(next(site.server.log.parent.glob("dsprebuild-serve-*")))
     assert publish(site.cache, tmp_path, "cpu_lion") in site.cache.records()

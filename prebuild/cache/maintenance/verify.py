@@ -10,7 +10,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...backports import removesuffix
-from ...errors import CorruptError, DsprebuildError, ForbiddenError, NewerFormatError, UntrustedError, UsageError
+from ...errors import (
+    CorruptError,
+    DsprebuildError,
+    ForbiddenError,
+    NewerFormatError,
+    UnreachableError,
+    UntrustedError,
+    UsageError,
+)
 from ...model import document, trust
 from ...model.document import RUN_VERIFY
 from ...model.revocation import is_revoked
@@ -19,6 +27,7 @@ from .. import layout
 from ..contents import check_wheel, content_of, wheel_metadata
 from ..indexer import derive_names, read_record
 from ..marks import Adding, read_marks
+from ..misses.inbox import open_inbox
 from ..parallel import for_each
 from ..reader import Cache
 from .derived import Pages, Stale, compare_environment, compare_top
@@ -65,14 +74,16 @@ def downloaded(cache: Cache, wheel: Wheel) -> Iterator[Path]:
 
 
 def why_cut_short(cache: Cache, wheel: Wheel) -> str:
-    """Compare a wheel's size with its record's, where a listing tells it without a download."""
+    """Compare a wheel's size with its record's, where the storage tells it without a download."""
     path = layout.wheel(wheel)
-    with suppress(ForbiddenError):  # A node need not have the right to list a bucket.
-        for entry in () if cache.storage.is_managed else cache.storage.files(layout.wheel_folder(wheel)):
-            if entry.path == path and entry.size != wheel.content.size:
-                sizes = f"{entry.size:,} of {wheel.content.size:,} bytes"
-                return f"{cache.storage.describe(path)} is truncated: it has {sizes}. {RUN_VERIFY}"
-    return ""
+    try:
+        size = cache.size_of(wheel)
+    except UnreachableError as error:
+        return error.cause
+    if size is None or size == wheel.content.size:
+        return ""
+    problem = f"truncated: it has {size:,} of {wheel.content.size:,} bytes" if size else "missing or empty"
+    return f"{cache.storage.describe(path)} is {problem}. {RUN_VERIFY}"
 
 
 class Verifier:
@@ -107,6 +118,7 @@ class Verifier:
                 checked += len(records)
                 self._note_revoked_twins(records, inventory.barred)
         self._check_top()
+        self._check_inbox()
         return Report(checked, sorted(set(self._problems)), sorted(self._notes), sorted(self._repaired))
 
     def _note_revoked_twins(self, records: Iterable[Record], revoked: Collection[str]) -> None:
@@ -146,6 +158,15 @@ class Verifier:
                 self._repaired |= repair_top(self._storage, self._pages) if self._repairs else set()
                 self._report(look(), look)
         self._report_skipped(inventory)
+
+    def _check_inbox(self) -> None:
+        """What users have left among the reports is theirs, so it is named and never removed."""
+        if strays := open_inbox(self._storage).strays():
+            names = ", ".join(repr(self._storage.describe(path)) for path in strays[:5])
+            self._problems.append(
+                f"The folder for reports of misses holds other things, which may fill the cache's disk: {names}. "
+                "Move or delete them."
+            )
 
     def _note_missing_list(self) -> None:
         """Over HTTP, a cache that has lost its list of environments looks like a new one, so this is no problem."""

@@ -1,29 +1,31 @@
 """Keep the reports of misses in a cache.
 
-A directory or a bucket has a fixed number of slots, `misses/NNN.json`, so no flood of reports makes it grow. Each
-report has a few slots that it may take. It adds to the one that holds the same miss, or else takes a free one, or
-else the one that has gone longest without a report. Writers take no lock, so reports at one moment may count as one.
+A bucket has a fixed number of slots, `misses/NNN.json`, and a directory has as many for each user, so no flood of
+reports makes it grow. Each report has a few slots that it may take. It adds to the one that holds the same miss, or
+else takes a free one, or else the one that has gone longest without a report. Writers take no lock, so reports at one
+moment may count as one.
 """
 
 from __future__ import annotations
 
 import os
 import re
+import shlex
 import stat
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from ...backports import is_relative_to
 from ...errors import CorruptError, ForbiddenError, NewerFormatError, UsageError
 from ...files import draft_beside, replacing
 from ...model import document
 from ..parallel import for_each
 from ..storage.base import Entry, Storage
+from ..storage.directory import FOLDER_RIGHTS
 from ..storage.watch import progress
 from .report import MAX_BYTES, MissReport
 
@@ -34,10 +36,13 @@ FOLDER = "misses/"
 ROUTE = "misses"  # of a server
 SLOTS = 512
 LIFETIME_SECONDS = 14 * 86400
+MOST_SERVED = 2 * SLOTS  # reports in a server's answer
+_EXTENSION_SLOTS = range(SLOTS * 3 // 4, SLOTS)  # Each edit is a new miss, which must not push out those of other ops.
+_OTHER_SLOTS = range(_EXTENSION_SLOTS.start)
 _SLOTS_OF_A_REPORT = 4
-_MOST_LISTED = 10 * SLOTS  # Whoever may report may also store any number of other files there.
-_SLOT = re.compile(rf"{FOLDER}[01][0-9a-f]{{2}}\.json")
-_DRAFT = re.compile(rf"{FOLDER}\.[0-9a-f]{{3}}\.json\.[0-9a-f]{{16}}")
+_MOST_LISTED = 200 * SLOTS  # Whoever may report may also store any number of other files there.
+_SLOT = re.compile(rf"{FOLDER}[01][0-9a-f]{{2}}(-[0-9]{{1,10}})?\.json")
+_DRAFT = re.compile(rf"{FOLDER}\.[0-9a-f]{{3}}(-[0-9]{{1,10}})?\.json\.[0-9a-f]{{16}}")
 _SETTLED_SECONDS = 60  # After this long, a file's time and size show whether it has changed.
 _UNREADABLE = (CorruptError, NewerFormatError, ForbiddenError)
 
@@ -50,29 +55,37 @@ def open_inbox(storage: Storage) -> Inbox:
 
 class Inbox(ABC):
     @abstractmethod
-    def add(self, report: MissReport, *, makes_cache: bool = False) -> None:
-        """A directory takes the report if it has the folder for that. With `makes_cache`, both are made first."""
+    def add(self, report: MissReport) -> None:
+        """A directory takes the report if it has the folder for that."""
 
     @abstractmethod
     def reports(self) -> list[MissReport]:
         """Return one report for each miss that has not expired, the most wanted first."""
 
     def prepare(self) -> None:  # noqa: B027 (Only a directory needs it.)
-        """Let everyone report who may read the cache."""
+        """Make the folder for the reports."""
 
     def sweep(self) -> None:  # noqa: B027 (A server sweeps by itself.)
         """Remove what is expired or is no report."""
+
+    def strays(self) -> list[str]:
+        """Return what users have put among the reports, the largest first."""
+        return []
+
+    def how_to_open(self) -> str:
+        """Return how to let the cache's readers report, if they are known to be unable to."""
+        return ""
 
 
 class _ServerInbox(Inbox):
     def __init__(self, storage: HttpStorage) -> None:
         self._storage = storage
 
-    def add(self, report: MissReport, *, makes_cache: bool = False) -> None:
+    def add(self, report: MissReport) -> None:
         self._storage.post(ROUTE, report.dump())
 
     def reports(self) -> list[MissReport]:
-        if (data := self._storage.read(ROUTE, 2 * SLOTS * MAX_BYTES)) is None:
+        if (data := self._storage.read(ROUTE, (MOST_SERVED + 1) * MAX_BYTES)) is None:
             raise UsageError(
                 f"The server at {self._storage.location} keeps no reports of misses.",
                 fix="Upgrade its dsprebuild, or give --cache the directory or bucket behind it.",
@@ -90,7 +103,7 @@ class _BucketInbox(Inbox):
         self._storage = storage
         self._known: dict[Entry, MissReport | None] = {}
 
-    def add(self, report: MissReport, *, makes_cache: bool = False) -> None:
+    def add(self, report: MissReport) -> None:
         others = []
         for path in self._slots_of(report):
             held = self._load(path)
@@ -98,19 +111,18 @@ class _BucketInbox(Inbox):
                 others.append((held.last, path))
             elif self._put(path, report.plus(held).dump()):
                 return
-        if not any(self._put(path, report.dump()) for _, path in sorted(others)):
-            raise ForbiddenError(f"Other users' reports fill {self._storage.describe(FOLDER)}.")
+        # Where another user has taken this one's names, a name that nobody can foresee is left.
+        last_resort = f"{FOLDER}000-{int.from_bytes(os.urandom(4), 'big')}.json"
+        if not any(self._put(path, report.dump()) for path in [*(path for _, path in sorted(others)), last_resort]):
+            raise ForbiddenError(f"This user may not write to {self._storage.describe(FOLDER)}.")
 
     def reports(self) -> list[MissReport]:
         return _merged(filter(None, self._contents().values()))
 
     def sweep(self) -> None:
-        """A quarter of the slots is kept free, since in a directory no user can take over another's."""
-        contents, now = self._contents(), time.time()
-        wanted = sorted(((each.times, each.last), entry) for entry, each in contents.items() if each)
-        kept = {entry for _, entry in wanted[-SLOTS * 3 // 4 :]}
-        for entry in contents.keys() - kept:
-            if _SLOT.fullmatch(entry.path) or now - entry.modified > _SETTLED_SECONDS:
+        now = time.time()
+        for entry, report in self._contents().items():
+            if not report and (_SLOT.fullmatch(entry.path) or now - entry.modified > _SETTLED_SECONDS):
                 with suppress(ForbiddenError):
                     self._storage.delete(entry.path)
 
@@ -138,9 +150,13 @@ class _BucketInbox(Inbox):
             return report if time.time() - report.last < LIFETIME_SECONDS else None
         return None
 
-    def _slots_of(self, report: MissReport, writer: int = 0) -> Iterator[str]:
+    def _slots_of(self, report: MissReport) -> Iterator[str]:
+        slots = _EXTENSION_SLOTS if report.is_extension else _OTHER_SLOTS
         for number in range(_SLOTS_OF_A_REPORT):
-            yield _slot(int(document.fingerprint([report.key, writer, number]), 16) % SLOTS)
+            yield self._slot(slots[int(document.fingerprint([report.key, number]), 16) % len(slots)])
+
+    def _slot(self, number: int) -> str:
+        return f"{FOLDER}{number:03x}.json"
 
     def _entries(self) -> Iterable[Entry]:
         return self._storage.files(FOLDER)
@@ -154,7 +170,7 @@ class _BucketInbox(Inbox):
 
 
 class _DirectoryInbox(_BucketInbox):
-    """Like /tmp, the folder takes every user's files, and lets nobody replace another's.
+    """Like /tmp, the folder lets nobody replace another's files, so its owner may open it to all users.
 
     Root's prologs write there too, so no link in it is followed, and only regular files are read.
     """
@@ -168,27 +184,37 @@ class _DirectoryInbox(_BucketInbox):
         with suppress(ForbiddenError):
             self._storage.batched(FOLDER, self._make_folder)
 
-    def add(self, report: MissReport, *, makes_cache: bool = False) -> None:
-        if makes_cache:
-            with suppress(ForbiddenError):
-                self._storage.batched("", lambda: self._root.mkdir(exist_ok=True))
-            self.prepare()
-        super().add(report)
+    def strays(self) -> list[str]:
+        def look() -> list[str]:
+            sizes = {path: found.st_size for path, found in self._listing() if not _is_report_file(path, found)}
+            return sorted(sizes, key=sizes.__getitem__, reverse=True)
+
+        return [] if self._storage.is_linked(FOLDER) else self._storage.batched(FOLDER, look)
+
+    def how_to_open(self) -> str:
+        def is_closed() -> bool:
+            readers = self._root.stat().st_mode & 0o044
+            return bool(readers >> 1 & ~self._folder.stat().st_mode)
+
+        with suppress(ForbiddenError):
+            if self._storage.batched(FOLDER, is_closed):
+                command = shlex.join(["chmod", "a+w", str(self._folder)])
+                return f"Only those who may publish can report misses. To let every reader report, run `{command}`."
+        return ""
 
     def sweep(self) -> None:
         if not self._storage.is_linked(FOLDER):
             super().sweep()
 
     def _make_folder(self) -> None:
-        """A folder that exists keeps the rights that its owner gave it. In a home, only its user may write."""
+        """Only publishers may write a new folder, since a writer can fill the disk. An old one keeps its rights."""
+        self._root.mkdir(exist_ok=True)
         root = self._root.stat()
         self._folder.mkdir(0o700)
-        is_personal = is_relative_to(self._root, home := Path(os.path.expanduser("~"))) and home != home.parent
-        readers_write = 0 if is_personal else (root.st_mode & 0o044) >> 1
         with self._pinned() as folder:
             with suppress(OSError):
                 os.chown(folder, root.st_uid if os.geteuid() == 0 else -1, root.st_gid)
-            folder.chmod(root.st_mode & 0o2777 | readers_write | stat.S_ISVTX)
+            folder.chmod(root.st_mode & FOLDER_RIGHTS | stat.S_ISVTX)
 
     @contextmanager
     def _pinned(self) -> Iterator[Path]:
@@ -199,24 +225,27 @@ class _DirectoryInbox(_BucketInbox):
         finally:
             os.close(descriptor)
 
-    def _slots_of(self, report: MissReport, writer: int = 0) -> Iterator[str]:
-        return super()._slots_of(report, os.geteuid())
+    def _slot(self, number: int) -> str:
+        return f"{FOLDER}{number:03x}-{os.geteuid()}.json"
+
+    def _listing(self, is_wanted: Callable[[str], bool] = bool) -> Iterator[tuple[str, os.stat_result]]:
+        paths = []
+        with suppress(FileNotFoundError), os.scandir(self._folder) as items:
+            paths = [FOLDER + item.name for item in islice(items, _MOST_LISTED)]
+        if len(paths) == _MOST_LISTED:  # Other files crowd the folder, so this user's slots are asked for by name.
+            paths += map(self._slot, range(SLOTS))
+        for path in filter(is_wanted, set(paths)):
+            progress()
+            with suppress(FileNotFoundError):
+                yield path, os.lstat(f"{self._root}/{path}")
 
     def _entries(self) -> Iterable[Entry]:
-        def look() -> Iterator[Entry]:
-            paths = []
-            with suppress(FileNotFoundError), os.scandir(self._folder) as items:
-                paths = [FOLDER + item.name for item in islice(items, _MOST_LISTED)]
-            if len(paths) == _MOST_LISTED:  # Other files crowd the folder, so the slots are asked for by name.
-                paths += map(_slot, range(SLOTS))
-            for path in filter(_is_ours, set(paths)):
-                progress()
-                with suppress(FileNotFoundError):
-                    found = os.lstat(self._root / path)
-                    # A file's owner can set its mtime ahead, so that it would never expire, but not its ctime.
-                    yield Entry(path, found.st_size, min(found.st_mtime, found.st_ctime))
+        def look() -> list[Entry]:
+            # A file's owner can set its mtime ahead, so that it would never expire, but not its ctime.
+            found = self._listing(_is_ours)
+            return [Entry(path, each.st_size, min(each.st_mtime, each.st_ctime)) for path, each in found]
 
-        return [] if self._storage.is_linked(FOLDER) else self._storage.batched(FOLDER, lambda: list(look()))
+        return [] if self._storage.is_linked(FOLDER) else self._storage.batched(FOLDER, look)
 
     def _read(self, path: str) -> bytes | None:
         def read() -> bytes | None:
@@ -236,24 +265,22 @@ class _DirectoryInbox(_BucketInbox):
         def put() -> bool:
             with self._pinned() as folder:
                 file = folder / Path(path).name
-                if not os.access(folder, os.W_OK):
-                    raise ForbiddenError(f"This user may not write to {self._folder}.")
                 try:
                     with replacing(file, draft_beside(file), 0o644) as stream:
                         stream.write(data)
-                except (IsADirectoryError, PermissionError):  # The slot is another user's.
+                except (IsADirectoryError, PermissionError):  # The slot is another user's, or the folder is closed.
                     return False
             return True
 
         return self._storage.batched(FOLDER, put)
 
 
-def _slot(number: int) -> str:
-    return f"{FOLDER}{number:03x}.json"
-
-
 def _is_ours(path: str) -> bool:
     return bool(_SLOT.fullmatch(path) or _DRAFT.fullmatch(path))
+
+
+def _is_report_file(path: str, found: os.stat_result) -> bool:
+    return _is_ours(path) and stat.S_ISREG(found.st_mode) and found.st_size <= MAX_BYTES
 
 
 def _merged(reports: Iterable[MissReport]) -> list[MissReport]:

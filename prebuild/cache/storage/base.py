@@ -7,11 +7,11 @@ import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeVar, Union
 
-from ...errors import CorruptError, DiskError, DsprebuildError, UnreachableError
+from ...errors import CorruptError, DiskError, DsprebuildError, ForbiddenError, UnreachableError
 from ...model.document import MAX_BYTES, RUN_VERIFY
 from .watch import Silence, Watch, progress
 
@@ -96,6 +96,18 @@ class Storage(ABC):
     def close(self) -> None:
         """Give up every connection and helper thread. The storage can be used again afterwards."""
         self._watch.close()
+
+    def size(self, path: str) -> int | None:
+        """Return a file's size without downloading it: 0 if it is absent, and None if that can't be told."""
+        with suppress(ForbiddenError):  # A node need not have the right to list a bucket.
+            return next((entry.size for entry in self.files(path.rpartition("/")[0] + "/") if entry.path == path), 0)
+        return None
+
+    def require_made(self) -> None:  # noqa: B027 (Only a directory is made by writing to it.)
+        """Raise if writing would make a job the owner of a cache that other users can reach."""
+
+    def require_closed(self) -> None:  # noqa: B027 (Only a directory shows its rights.)
+        """Raise if every user can write the cache."""
 
     def copies_of(self, path: str) -> list[str]:
         """Return every name under which this storage keeps a file."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import shlex
 import stat
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
+from ...backports import is_relative_to
 from ...errors import DiskError, DsprebuildError, ForbiddenError, UnreachableError
 from ...model.document import fingerprint
 from ...settings import Settings
@@ -22,6 +24,7 @@ from .watch import Silence, progress
 
 DRAFTS = ".drafts/"
 DRAFT_PATTERN = r"\.drafts/[0-9a-f]{24}"
+_FILE_RIGHTS, FOLDER_RIGHTS = 0o664, 0o2775  # the most that they take from the cache's own folder
 _LOCKS = ".locks/"
 _LOCK_SECONDS = 30
 _STALE_PAUSES = (0, 0.05, 0.2, 0.8)  # seconds before each new attempt after ESTALE
@@ -52,7 +55,7 @@ class DirectoryStorage(Storage):
     def update(self, path: str, derive: Callable[[bytes | None], bytes]) -> bool:
         def lock_mode() -> int:
             self._make_folder(self.root / _LOCKS)
-            return self.root.stat().st_mode & 0o666
+            return self.root.stat().st_mode & _FILE_RIGHTS
 
         # The set of lock files is fixed, since removing one would give other nodes stale handles.
         file, held = self.root / _LOCKS / fingerprint(path, 2), ExitStack()
@@ -91,6 +94,20 @@ class DirectoryStorage(Storage):
 
     def batched(self, folder: str, reads: Callable[[], T]) -> T:
         return self._do("read", folder, reads)
+
+    def require_made(self) -> None:
+        if not self._do("read", "", lambda: self.root.exists() or _is_private(self.root)):
+            raise ForbiddenError(
+                f"The cache at {self.root} does not exist, and a job makes none that other users can reach.",
+                fix=f"Check that its disk is mounted, or have its owner run `mkdir -p {shlex.quote(self.location)}`.",
+            )
+
+    def require_closed(self) -> None:
+        if self._do("read", "", lambda: self.root.is_dir() and self.root.stat().st_mode & stat.S_IWOTH):
+            raise ForbiddenError(
+                f"Every user can write the cache at {self.root}, and so could run code in every job.",
+                fix=f"Have its owner run `chmod -R o-w {shlex.quote(self.location)}`, or set trusted_keys.",
+            )
 
     def _do(self, verb: str, path: str, action: Callable[[], T]) -> T:
         """Every use of the filesystem passes here, to get a time limit, new attempts and an error of ours."""
@@ -150,7 +167,7 @@ class DirectoryStorage(Storage):
                     file.flush()
                     os.fsync(file.fileno())
             progress(1)
-            self._share(draft, 0o666)
+            self._share(draft, _FILE_RIGHTS)
             return self._place(draft, path, move)
         finally:
             with suppress(OSError):
@@ -172,7 +189,7 @@ class DirectoryStorage(Storage):
         elif not folder.is_dir():
             self._make_folder(folder.parent)
             folder.mkdir(exist_ok=True)
-            self._share(folder, 0o2777)
+            self._share(folder, FOLDER_RIGHTS)
 
     def _share(self, path: Path, mask: int) -> None:
         """The cache's own rights decide who reads and publishes, not each publisher's umask or group."""
@@ -192,10 +209,18 @@ class DirectoryStorage(Storage):
         culprit = str(error.filename2 or error.filename or "").partition(f"{self.root}/")[2].rstrip("/")
         problem += f": {error.strerror}{culprit and f' ({culprit})'}."
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return DiskError(problem, fix="Free some space; `dsprebuild gc` can help.")
+            return DiskError(problem, fix="Free some space; `dsprebuild gc` can help, and `verify` names stray files.")
         if error.errno in _FILESYSTEM_FAULTS:
             return UnreachableError(problem, fix="Check its filesystem, then try again.")
         return ForbiddenError(problem, fix="Check its rights, or choose another with --cache.")
+
+
+def _is_private(folder: Path) -> bool:
+    """Tell whether a folder lies in this user's home, or behind a folder of theirs that nobody else may enter."""
+    if is_relative_to(folder, home := Path(os.path.expanduser("~"))) and home != home.parent:
+        return True
+    above = (each.stat() for each in folder.resolve().parents if each.exists())
+    return any(each.st_uid == os.geteuid() and not each.st_mode & 0o011 for each in above)
 
 
 def _despite_stale_handles(action: Callable[[], T]) -> T:

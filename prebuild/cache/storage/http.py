@@ -22,6 +22,7 @@ from .watch import Silence
 
 DIGEST_HEADER = "X-Content-SHA256"
 _BAD_ADDRESS = (requests.exceptions.InvalidURL, requests.exceptions.InvalidSchema, requests.TooManyRedirects)
+_READS = ("GET", "HEAD")
 T = TypeVar("T")
 
 
@@ -62,6 +63,17 @@ class HttpStorage(RemoteStorage):
             return True
 
         return self._with_retries(lambda: self._watched(path, lambda: self._request("GET", path, receive)))
+
+    def size(self, path: str) -> int | None:
+        def receive(response: requests.Response) -> int | None:
+            if response.status_code in (404, 410):
+                return 0
+            if response.status_code not in (403, 405, 501):  # Some servers and signed addresses take only GET.
+                self._require_success(response, path)
+            length = response.headers.get("Content-Length", "")
+            return int(length) if response.status_code == 200 and length.isdecimal() else None
+
+        return self._with_retries(lambda: self._watched(path, lambda: self._request("HEAD", path, receive)))
 
     def create(self, path: str, payload: Payload) -> bool:
         return self._put(path, payload, {"If-None-Match": "*"})
@@ -106,7 +118,7 @@ class HttpStorage(RemoteStorage):
         if not response.is_redirect:
             return
         response.close()  # requests would read its body, of any length.
-        if response.request.method == "GET":
+        if response.request.method in _READS:
             try:
                 self._require_safe_transport(urljoin(response.url, response.headers["Location"]))
             except ValueError:
@@ -152,7 +164,7 @@ class HttpStorage(RemoteStorage):
                 stream=True,
                 timeout=self.timeout,
                 verify=self._certificates,
-                allow_redirects=method == "GET",
+                allow_redirects=method in _READS,
             ) as response:
                 return receive(response)
         except requests.exceptions.SSLError:

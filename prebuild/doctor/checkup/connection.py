@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from ...cache.chain import open_upstream
+from ...cache.chain import open_chain, open_upstream
 from ...cache.reader import Cache
 from ...cache.storage.location import without_credentials
 from ...errors import DsprebuildError, ForbiddenError
@@ -47,7 +47,7 @@ def check_variables(settings: Settings) -> Iterator[Finding]:
 def check_cache(settings: Settings) -> Iterator[Finding]:
     for location in settings.upstream:
         yield _check_upstream(settings, location)
-    cache = Cache.open(settings)
+    cache = open_chain(settings._replace(upstream=()))
     if not cache.exists():
         if settings.upstream:
             yield Finding("cache", Level.OK, f"{cache} is empty, so all ops come from upstream")
