@@ -21,6 +21,7 @@ from dsprebuild.model.manifest import Environment
 from dsprebuild.model.trust import distrust
 from dsprebuild.model.wheel import Record
 from dsprebuild.model.words import Version, count, parse_version
+from dsprebuild.model.wrong import verdict_on
 
 from .access import Access
 from .requirements import Release
@@ -183,7 +184,7 @@ def _section(records: list[Record], requirements: str) -> Section:
 def _rows(records: list[Record]) -> list[Row]:
     groups = defaultdict(set)
     for artifact, *_ in records:
-        needs, provenance = artifact.manifest.requirements, artifact.manifest.provenance
-        shared = artifact.op, provenance.proof, tuple(sorted(artifact.signatures))
+        needs = artifact.manifest.requirements
+        shared = artifact.op, verdict_on(artifact.manifest), tuple(sorted(artifact.signatures))
         groups[shared].add((needs.gpu_code, needs.cpu_level or 0, needs.hardware))
     return [Row(*shared, [name for *_, name in sorted(hardware)]) for shared, hardware in sorted(groups.items())]

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..backports import zip_strict
 from ..machines import HOST
+from ..messages import say
 from ..model.cpu import runs_on
-from ..model.manifest import EMULATED, KNOWN_DEFECT, Artifact, Manifest
+from ..model.manifest import BROKEN_CHECK, EMULATED, Artifact, Manifest
 from ..model.selection import Obstacle, OpRequest, select
 from ..node.facts import Description, Node
-from ..node.provider import ReferenceCheck
 from ..node.scripts import run_script
 
 if TYPE_CHECKING:
@@ -67,15 +67,13 @@ def check(node: Node, all_built: Sequence[BuiltOp], conda: Conda | None = None) 
         # Even an import can execute instructions that this host lacks. That says nothing about the op.
         is_too_new = not runs_on(built.manifest.requirements.cpu_level or node.cpu_level, node.cpu_level)
         excused = is_too_new and "SIGILL" in answer["error"]
-        defects = _reference(node, built).known_defects
-        passed = (*answer["passed"], *(KNOWN_DEFECT + defect for defect in defects), *[EMULATED] * bool(emulator))
-        verdicts.append(Verdict(passed, "" if excused else answer["error"]))
+        passed = [*answer["passed"], *([EMULATED] if emulator else [])]
+        if answer["broken"]:
+            passed.append(BROKEN_CHECK)
+            op = built.manifest.identity.op
+            say(f"Warning: the reference check could not call {op}, so its results are unchecked. {answer['broken']}")
+        verdicts.append(Verdict(tuple(passed), "" if excused else answer["error"]))
     return verdicts
-
-
-def _reference(node: Node, built: BuiltOp) -> ReferenceCheck:
-    identity = built.manifest.identity
-    return node.installation.for_op(identity.op).provider.reference_check(identity)
 
 
 def _describe(node: Node, built: BuiltOp) -> dict[str, object]:
@@ -83,7 +81,7 @@ def _describe(node: Node, built: BuiltOp) -> dict[str, object]:
     identity, needs = manifest.identity, manifest.requirements
     rejections = select(OpRequest(identity.op, identity.accelerator), node, [Artifact.of(manifest)]).rejections
     is_foreign = any(rejection.obstacle in (Obstacle.GPU, Obstacle.CPU) for rejection in rejections)
-    reference, libraries = _reference(node, built), []
+    reference, libraries = node.installation.for_op(identity.op).provider.reference_check(identity), []
     for soname in needs.libraries:
         spares = (file for file in built.spare_libraries if file.name.partition(".")[0] == soname.partition(".")[0])
         if library := node.libraries.find(soname) or next(spares, None):
@@ -93,7 +91,7 @@ def _describe(node: Node, built: BuiltOp) -> dict[str, object]:
         "file": str(built.folder / manifest.binary),
         "libraries": libraries,
         "loads_first": [str(binary) for binary in built.loads_first],
-        "run": not is_foreign and not reference.known_defects,
+        "run": not is_foreign,
         "needs_gpu": bool(needs.gpu_code) or any(name.startswith("libcudart") for name in needs.libraries),
         "reference": str(reference.script),
         **reference.options,

@@ -131,7 +131,7 @@ class Graph:
         if toolchain.compiler.version < (11,):
             own = flags.for_old_gcc(own)
         tools = str(toolchain if recipe.uses_cuda else toolchain.compiler)
-        contents = [build.identity.inputs[file] for file in files]
+        contents = [self._tree.mended_digests.get(file, build.identity.inputs[file]) for file in files]
         paths = [f"{self._tree.package}/{each.path}" for each in unit]
         stand_ins = shortcuts.stand_ins(self._sources, unit, self.folder / "torch")
         digest = fingerprint([tools, own, stand_ins, paths, contents, build.generation, *stamps])

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..backports import cache
 from ..cache.index import OpIndex
 from ..model.cpu import with_any_vectors
+from ..model.defects import lacking_mends
 from ..model.document import fingerprint
 from ..model.gpu import Arch, format_archs
 from ..model.manifest import Identity, describe_hardware
@@ -47,7 +48,8 @@ class Build(NamedTuple):
         """This leaves out the op builder's files, since a release that changes only those gives the same binary."""
         recipe = self.recipe
         order = [source.path for source in recipe.sources]
-        return fingerprint([order, self.source_digests, recipe.cxx_flags, recipe.nvcc_flags, recipe.link_flags])
+        flags, edits = (recipe.cxx_flags, recipe.nvcc_flags, recipe.link_flags), (each.edits for each in recipe.mends)
+        return fingerprint([order, self.source_digests, *flags, *edits])
 
     @property
     def hardware(self) -> str:
@@ -137,7 +139,8 @@ class Planner:
         for record in self._index(op).understood:
             symbols = record.artifact.manifest.requirements.symbols
             is_portable_enough = self._request.toolchain != "managed" or is_portable(symbols)
-            if is_portable_enough and not self._is_mislinked(record) and not self._host.distrust(record.artifact):
+            is_faulty = self._is_mislinked(record) or lacking_mends(record.artifact.manifest)
+            if is_portable_enough and not is_faulty and not self._host.distrust(record.artifact):
                 yield record
 
     def _is_mislinked(self, record: Record) -> bool:

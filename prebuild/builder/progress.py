@@ -10,15 +10,20 @@ from typing import Callable
 
 from ..messages import say
 from ..model.words import table
-from .plan import Plan
+from .plan import Build, Plan
 
 Step = Callable[[int, int, str], None]  # It is given the number of finished steps, their total, and a label.
 
 
 def plan_table(plan: Plan) -> str:
-    rows = [(build.op, build.hardware, "republish" if build.reused else "compile") for build in plan.builds]
+    rows = [(build.op, build.hardware, _work(build)) for build in plan.builds]
     rows += [(each.artifact.op, each.artifact.manifest.requirements.hardware, "in the cache") for each in plan.cached]
     return table(sorted(rows), indent="  ")
+
+
+def _work(build: Build) -> str:
+    mends = [f"mend: {defect.name}" for defect in build.recipe.mends]
+    return "; ".join(["republish" if build.reused else "compile", *mends])
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Compilers run in a tree, which holds a copy of the sources and links to the other roots that recipes name.
+"""Compilers run in a tree, which holds a mended copy of the sources and links to the other roots that recipes name.
 
 nvcc writes this folder's path into a binary, so runs with the same sources and roots must use the same folder. It is
 named after them. A file in it never changes, and any run adds those that it finds missing.
@@ -15,6 +15,7 @@ from pathlib import Path
 from ..cache.contents import content_of
 from ..errors import BuildError
 from ..machines import HOST, MACHINES
+from ..model.defects import mended
 from ..model.document import fingerprint
 from ..node.installation import Installation
 from ..providers.sources import roots_of
@@ -47,6 +48,10 @@ class Tree:
                 raise BuildError(
                     f"{self.package}/{file} changed after the build was planned.", fix="Run the command again."
                 )
+        changed = mended(sources, installation.environment.machine)
+        self.mended_digests = {file: content_of(data).sha256 for file, data in changed.items()}
+        sources.update(changed)
+        digests.update(self.mended_digests)
         roots = {**roots_of(installation), "python": python_headers}
         if toolchain.toolkit and toolchain.toolkit.headers != _USR_INCLUDE:
             roots["cuda/include"] = toolchain.toolkit.headers

@@ -15,6 +15,7 @@ from ..model import trust
 from ..model.cpu import level_name
 from ..model.manifest import DEEPSPEED, Artifact
 from ..model.wheel import Record
+from ..model.wrong import verdict_on
 
 if TYPE_CHECKING:
     from ..builder.build import Outcome
@@ -73,7 +74,7 @@ def record_json(record: Record, keys: Collection[bytes]) -> Json:
     return {
         **artifact_json(artifact),
         "hardware": artifact.manifest.requirements.hardware,
-        "proof": artifact.manifest.provenance.proof,
+        "proof": verdict_on(artifact.manifest),
         "trusted": not trust.distrust(artifact, keys) if keys else None,
         "wheel": record.wheel.filename,
         "size": record.wheel.content.size,
@@ -97,7 +98,14 @@ def outcome_json(job: Job, outcome: Outcome, install: str | None) -> Json:
     return {
         "python": job.installation.python,
         "cached": [artifact_json(record.artifact) for record in plan.cached],
-        "planned": [{**fields(build, "op hardware"), "compiles": not build.reused} for build in plan.builds],
+        "planned": [
+            {
+                **fields(build, "op hardware"),
+                "compiles": not build.reused,
+                "mends": [each.name for each in build.recipe.mends],
+            }
+            for build in plan.builds
+        ],
         "published": [artifact_json(record.artifact) for record in outcome.published],
         "refused": [fields(refusal, "op hardware reason is_error") for refusal in plan.refusals],
         "failed": [fields(failure, "op hardware reason") for failure in outcome.failures],

@@ -10,6 +10,7 @@ import click
 from ..messages import say
 from ..model.wheel import Record
 from ..model.words import table
+from ..model.wrong import verdict_on
 from ..resolver.lookups import Lookup, fetch_ops, fixes_for, look_up, usual_ops
 from ..resolver.resolver import Resolver
 from . import options
@@ -111,5 +112,5 @@ def _row(lookup: Lookup) -> tuple[str, ...]:
     if not lookup.artifact:
         return lookup.op, lookup.hardware, "miss", lookup.reason
     manifest = lookup.artifact.manifest
-    details = f"{lookup.artifact.id} ({manifest.requirements.hardware}; {manifest.provenance.proof})"
+    details = f"{lookup.artifact.id} ({manifest.requirements.hardware}; {verdict_on(manifest)})"
     return lookup.op, lookup.hardware, "hit", f"{details} in the {lookup.source}"

@@ -16,6 +16,7 @@ from ..errors import CorruptError, UsageError
 from ..installer.wheels import installed_artifacts, unwanted_projects
 from ..machines import HOST
 from ..model.cpu import level_name
+from ..model.defects import lacking_mends
 from ..model.gpu import format_archs
 from ..model.request import BuildRequest
 from ..model.wheel import Record
@@ -81,7 +82,9 @@ def make_plan(installation: Installation, settings: Settings, request: BuildRequ
             raise CorruptError(lookup.fault)
         if lookup.miss and not lookup.miss.is_curable:
             raise lookup.miss.error()
-    to_build = sorted({lookup.op for lookup in lookups if lookup.miss})
+    to_build = sorted(
+        {lookup.op for lookup in lookups if not lookup.artifact or lacking_mends(lookup.artifact.manifest)}
+    )
     to_remove = unwanted_projects(open_resolver(installation, settings))
     installation = installation._replace(has_hook=installation.has_hook and not has_half_hook(installation))
     plan = FixPlan(installation, settings, request, to_build, records_in(lookups), to_remove)

@@ -16,7 +16,8 @@ from .document import Document, beyond, dump, matching, printable, typed
 from .gpu import SUFFIXES, Arch, format_archs
 from .words import Version, dotted, parse_version
 
-KNOWN_DEFECT = "known defect: "
+MENDED = "mended: "  # a check that names a defect of DeepSpeed's which the build does not have
+BROKEN_CHECK = "its reference check broke"
 EMULATED = "under emulation"  # a check that says how the others were made
 DEEPSPEED = "deepspeed"  # the one provider of format 1
 MAX_ARTIFACT_BYTES = 2**30
@@ -183,19 +184,18 @@ class Provenance(NamedTuple):
     compiler: str
     nvcc: str
     flags: dict[str, list[str]]
-    checks: tuple[str, ...]  # "audited", "loaded", then what was run, such as "ran fp32", or a known defect
+    checks: tuple[str, ...]  # "audited", "loaded", then what was run, such as "ran fp32", and the mends
     mixed: bool = False  # built for a node that mixes GPUs, so with the features of the oldest
     generation: int = 0  # how many builds of this op had been revoked, so that a rebuild gets a new id
 
     @property
     def proof(self) -> str:
-        """The most that was shown to work."""
+        """The most that was shown to work, and what was mended."""
         ran = [removeprefix(check, "ran ") for check in self.checks if check.startswith("ran ")]
-        defects = [check for check in self.checks if check.startswith(KNOWN_DEFECT)]
-        how = f" {EMULATED}" * (EMULATED in self.checks)
-        if ran:
-            return f"ran {', '.join(ran)}{how}"
-        return "; ".join([f"loaded{how}, not run" if "loaded" in self.checks else "not loaded", *defects])
+        notes = [check for check in self.checks if check.startswith((MENDED, BROKEN_CHECK))]
+        how = f" {EMULATED}" if EMULATED in self.checks else ""
+        not_run = f"loaded{how}, not run" if "loaded" in self.checks else "not loaded"
+        return "; ".join([f"ran {', '.join(ran)}{how}" if ran else not_run, *notes])
 
     def to_json(self, format: int) -> Document:
         fields = v1.fields_of(self, tuple(name for name in v1.PROVENANCE_FIELDS if name != _VERSION_FIELDS[v1.FORMAT]))

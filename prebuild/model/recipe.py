@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple, Tuple
 
+from .defects import Defect
 from .gpu import Arch
 from .target import Target
 
@@ -38,6 +39,7 @@ class Recipe(NamedTuple):
     nvcc_flags: Flags  # empty if no source is for the GPU
     link_flags: Flags
     cpu_level: int | None  # None if the code is the same for every level
+    mends: tuple[Defect, ...] = ()
 
     @property
     def source_files(self) -> list[str]:

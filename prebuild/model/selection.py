@@ -7,6 +7,7 @@ from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 from .cpu import level_name, runs_on
+from .defects import lacking_mends
 from .gpu import Arch, format_archs
 from .manifest import Artifact, Environment, Identity, Manifest, Requirements
 from .wheel import is_portable
@@ -184,6 +185,7 @@ def _merit(artifact: Artifact, node: Facts) -> tuple[object, ...]:
     needs, provenance = artifact.manifest.requirements, artifact.manifest.provenance
     fits = sorted(filter(None, (_gpu_fit(needs, gpu, node.driver) for gpu in needs.gpu_code and node.gpus)))
     return (
+        not lacking_mends(artifact.manifest),
         all(is_cubin for is_cubin, _ in fits),
         not provenance.mixed,
         fits,
@@ -193,7 +195,14 @@ def _merit(artifact: Artifact, node: Facts) -> tuple[object, ...]:
     )
 
 
-def standing(artifact: Artifact) -> tuple[bool, int, int, int]:
+def standing(artifact: Artifact) -> tuple[bool, bool, int, int, int]:
     """Return a sort key for builds for the same hardware. The greater key is the better build."""
     needs, provenance = artifact.manifest.requirements, artifact.manifest.provenance
-    return is_portable(needs.symbols), provenance.generation, len(artifact.signatures), len(provenance.checks)
+    is_mended = not lacking_mends(artifact.manifest)
+    return (
+        is_mended,
+        is_portable(needs.symbols),
+        provenance.generation,
+        len(artifact.signatures),
+        len(provenance.checks),
+    )

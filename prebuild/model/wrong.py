@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .defects import lacking_mends
 from .manifest import Manifest
 
 
@@ -10,4 +11,12 @@ def why_wrong(manifest: Manifest) -> str | None:
     identity = manifest.identity
     if identity.environment.provider == "extension" and not identity.inputs:
         return "dsprebuild 0.2.0 recorded it, and may have compiled it otherwise than torch does"
+    if spoiling := [defect.name for defect in lacking_mends(manifest) if defect.is_ordinary]:
+        return f"an earlier dsprebuild built it with a defect of DeepSpeed's that gives wrong steps ({spoiling[0]})"
     return None
+
+
+def verdict_on(manifest: Manifest) -> str:
+    """Return what a build has passed, and what is known against it."""
+    notes = [f"lacks a mend: {defect.name}" for defect in lacking_mends(manifest)]
+    return "; ".join([manifest.provenance.proof, *notes, *(["never loaded"] if why_wrong(manifest) else [])])

@@ -23,7 +23,6 @@ class ReferenceCheck(NamedTuple):
 
     script: Path | None  # Its function `run(op, subject)` yields the name of each check that passes.
     options: dict[str, object]  # These are added to `subject`.
-    known_defects: Sequence[str] = ()  # An op that has any is labelled with them, and not run.
 
 
 @dataclass(unsafe_hash=True)

@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..backports import zip_strict
-from ..errors import MissError, UnreachableError, UntrustedError
+from ..errors import DsprebuildError, MissError, UnreachableError, UntrustedError
+from ..model.defects import lacking_mends
 from ..model.gpu import Arch
 from ..model.manifest import Artifact
 from ..model.miss import Miss, merged_fixes
@@ -76,7 +77,17 @@ def usual_ops(resolver: Resolver, accelerator: str) -> list[str]:
 
 def look_up(resolver: Resolver, accelerator: str, ops: Iterable[str]) -> list[Lookup]:
     """Say what a job would load, with no download and no write."""
-    return _each(lambda each, request: each.local(request) or each.published(request), resolver, accelerator, ops)
+    return _each(_local_or_published, resolver, accelerator, ops)
+
+
+def _local_or_published(resolver: Resolver, request: OpRequest) -> LocalArtifact | Record:
+    if not (local := resolver.local(request)):
+        return resolver.published(request)
+    with suppress(DsprebuildError):
+        if lacking_mends(local.artifact.manifest):
+            record = resolver.published(request)
+            return local if lacking_mends(record.artifact.manifest) else record
+    return local
 
 
 def obtain_ops(resolver: Resolver, accelerator: str, ops: Iterable[str]) -> list[Lookup]:

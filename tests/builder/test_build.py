@@ -18,6 +18,7 @@ from dsprebuild.builder.toolchain.managed import managed_compiler, managed_toolk
 from dsprebuild.errors import BuildError
 from dsprebuild.model.cpu import level_name
 from dsprebuild.model.gpu import parse_archs
+from dsprebuild.model.manifest import BROKEN_CHECK
 from dsprebuild.node.cpu import cpu_level
 from dsprebuild.node.facts import Node
 from support import toy
@@ -47,7 +48,7 @@ def test_the_life_of_an_op(toy_env, tmp_path):
     assert not (tmp_path / "cache").exists()
 
     [first] = dsprebuild_json(*arguments(toy_env))["published"]
-    assert first["checks"] == ["audited", "loaded"]
+    assert first["checks"][:2] == ["audited", "loaded"]
     assert "Nothing to compile" in dsprebuild(*arguments(toy_env)).stdout
 
     append(toy.builder(toy_env), "\n# An upgrade that leaves the op's inputs and flags alone.\n")
@@ -154,12 +155,11 @@ def test_an_optimizer_that_computes_wrongly_is_not_published(toy_env):
     assert "differs from the reference" in dsprebuild(*arguments(toy_env), status=1).stderr
 
 
-def test_a_defect_of_deepspeeds_own_is_published_with_its_label(toy_env):
-    lion = toy.builder(toy_env).with_name("cpu_lion.py")
-    append(lion, "\n    def sources(self):\n        return ['csrc/toy.cpp']\n")
-    append(toy.source(toy_env), "constexpr float neg1 = -1.0f;\n")
-    built = dsprebuild("build", "--python", toy_env, "--ops", "cpu_lion", "--cpu", "v3")
-    assert "loaded, not run; known defect: this DeepSpeed's AVX code takes wrong steps" in built.stdout
+def test_a_reference_check_that_breaks_is_told_from_one_that_does_not_apply(toy_env):
+    """The toy has the name of an optimizer, and none of its functions."""
+    built = dsprebuild(*arguments(toy_env))
+    assert "AttributeError" in built.stderr and "reflow_create_lion" in built.stderr
+    assert [each["proof"] for each in dsprebuild_json("list")["artifacts"]] == [f"loaded, not run; {BROKEN_CHECK}"]
 
 
 def test_a_build_that_loses_a_training_op_for_a_curable_reason_fails(toy_env, tmp_path):

@@ -23,7 +23,8 @@ def test_it_is_portable_and_proven(cpu_base, cache, tmp_path):
     ops = {each["op"]: each["artifact"] for each in report["ops"]}
     for op in ("cpu_adagrad", "cpu_adam", "cpu_lion", "fused_adam"):
         assert ops[op]["checks"] == ["audited", "loaded", "ran fp32", "ran bf16"]
-    assert [ops[op]["checks"][-1] for op in ("reflow_cpu_adam", "reflow_cpu_lion")] == ["ran fp32"] * 2
+    for op in ("reflow_cpu_adam", "reflow_cpu_lion"):
+        assert ops[op]["checks"] == ["audited", "mended: non-contiguous tensors are refused", "loaded", "ran fp32"]
     assert_portable(cache, ops, tmp_path / "unpacked")
 
 

@@ -6,6 +6,7 @@ import pytest
 
 import lab
 from dsprebuild.model.cpu import level_name
+from dsprebuild.model.manifest import BROKEN_CHECK
 from dsprebuild.node.cpu import cpu_level
 from support.debian_cuda import with_debian_nvcc
 from support.processes import run, second_tries, without_toolchain
@@ -27,6 +28,7 @@ def build_and_load(name, arguments, own_wheel, tmp_path):
     command = [prefix / "bin/dsprebuild", "build", "--cpu", level_name(cpu_level()), *arguments, "--json"]
     report = json.loads(run(*with_debian_nvcc() if name == "cu117" else (), *command).stdout)
     ops = {each["op"] for each in report["published"]}
+    assert [each["op"] for each in report["published"] if BROKEN_CHECK in each["checks"]] == []
     variables = {"DS_ACCELERATOR": "cpu" if name == "cpu" else "cuda", "DSPREBUILD_LOG": "info"}
     if "gds" in ops:  # it calls the driver, for which the toolkit's stub stands in
         (tmp_path / "libcuda.so.1").symlink_to(next(lab.BUILD_DIR.glob("toolchains/cuda-driver-*/**/libcuda.so")))

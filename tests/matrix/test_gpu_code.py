@@ -42,7 +42,10 @@ def test_fused_adam_has_the_instructions_of_stock_jit(tmp_path):
         "CPATH": ":".join(map(str, lab.site_packages(base).glob("nvidia/cu[bs]*/include"))),
         "PATH": f"{base}/bin:{os.environ['PATH']}",
     }
-    run(base / "bin/python", "-c", STOCK, variables=variables)
+    prefix = lab.clone(base, tmp_path / "env", copy=["deepspeed"])
+    header = lab.site_packages(prefix) / "deepspeed/ops/csrc/adam/multi_tensor_apply.cuh"
+    header.write_text(header.read_text().replace("int sizes[", "int64_t sizes["))  # This is the mend.
+    run(prefix / "bin/python", "-c", STOCK, variables=variables)
     ours = kernels(next(tmp_path.glob("store/**/fused_adam.so")))
     assert ours == kernels(tmp_path / "jit/fused_adam/multi_tensor_adam.cuda.o")
     assert len(ours) >= 4

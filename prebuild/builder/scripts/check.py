@@ -10,7 +10,6 @@ import runpy
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Dict
 
@@ -18,6 +17,10 @@ import torch
 
 Json = Dict[str, Any]
 TIME_LIMIT = 300
+
+
+class BrokenCheckError(Exception):
+    """The reference calls the op in a way that this release does not have."""
 
 
 def has_free_gpu() -> bool:
@@ -46,9 +49,14 @@ def checks(subject: Json) -> Iterator[str]:
     op = load(name, subject["file"]) if name else ctypes.CDLL(subject["file"])
     yield "loaded"
     if subject["run"] and (not subject["needs_gpu"] or has_free_gpu()):
-        # A release that calls the op in another way leaves it recorded as loaded, not run.
-        with suppress(AttributeError, TypeError):
+        try:
             yield from runpy.run_path(subject["reference"])["run"](op, subject)
+        except (AttributeError, TypeError) as fault:
+            raise BrokenCheckError(describe(fault)) from None
+
+
+def describe(fault: BaseException) -> str:
+    return " ".join([f"{type(fault).__name__}:", *str(fault).split()[:60]])
 
 
 def check(subject: Json) -> Json:
@@ -60,19 +68,22 @@ def check(subject: Json) -> Json:
             try:
                 for passed in checks(subject):
                     print(passed, file=pipe)
+            except BrokenCheckError as fault:
+                print("?", fault, file=pipe)
             except BaseException as fault:
-                print("!", type(fault).__name__ + ":", *str(fault).split()[:60], file=pipe)
+                print("!", describe(fault), file=pipe)
         os._exit(0)
     os.close(writer)
     with open(reader) as pipe:
         lines = pipe.read().splitlines()
     status = os.waitpid(child, 0)[1]
+    broken = lines.pop()[2:] if lines and lines[-1].startswith("?") else ""
     error = lines.pop()[2:] if lines and lines[-1].startswith("!") else ""
     if os.WIFSIGNALED(status):
         error = f"it died of {signal.Signals(os.WTERMSIG(status)).name}"
     elif status:
         error = f"it exited with {os.WEXITSTATUS(status)}"
-    return {"passed": lines, "error": error}
+    return {"passed": lines, "error": error, "broken": broken}
 
 
 if __name__ == "__main__":

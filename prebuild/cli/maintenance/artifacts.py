@@ -15,6 +15,7 @@ from ...messages import say
 from ...model import trust
 from ...model.wheel import Record
 from ...model.words import count, size, table
+from ...model.wrong import verdict_on
 from ...settings.keys import read_trusted_keys
 from .. import options
 from ..json_output import print_json, record_json
@@ -124,7 +125,7 @@ def _row(record: Record, keys: Collection[bytes]) -> tuple[str, ...]:
         manifest.provenance.version,
         artifact.op,
         manifest.requirements.hardware,
-        manifest.provenance.proof,
+        verdict_on(manifest),
         signer + " (not trusted)" * bool(trust.distrust(artifact, keys)),
         size(record.wheel.content.size),
     )

@@ -5,15 +5,12 @@ from pathlib import Path
 from ...model.manifest import Identity
 from ...node.provider import ReferenceCheck
 from ..sources import mentions
-from . import releases
 
 
 def reference_check(root: Path, identity: Identity) -> ReferenceCheck:
-    sign, defect = releases.KNOWN_DEFECTS.get(identity.op, ("", ""))
     return ReferenceCheck(
         script=Path(__file__).parent / "scripts/references.py",
         options={"types": ["fp32", "bf16"] if _takes_bf16_parameters(root, identity) else ["fp32"]},
-        known_defects=[defect] if sign and mentions(root, list(identity.inputs), sign) else [],
     )
 
 

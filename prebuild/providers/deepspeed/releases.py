@@ -1,4 +1,4 @@
-"""This module lists every way in which we treat one DeepSpeed release differently from another."""
+"""This module lists every way in which we treat one DeepSpeed release differently from another, but for mends."""
 
 from __future__ import annotations
 
@@ -13,13 +13,6 @@ PLACEHOLDER_OP = "deepspeed_not_implemented"
 
 # From 0.20.2 on, the callers of these ops catch a failed load and carry on with slower code.
 OPS_WITH_SILENT_CALLERS = ("custom_collective", "fused_glu")
-
-# These ops fail our reference check if their source has this text, and for this reason. They are published
-# all the same, since the JIT would give that very code, and they are labelled.
-KNOWN_DEFECTS = {
-    # It masks with -1.0 where it means the sign bit alone.
-    "cpu_lion": ("neg1 = -1.0f", "this DeepSpeed's AVX code takes wrong steps, also under JIT; upgrade DeepSpeed"),
-}
 
 
 def _before(release: str, other: str) -> bool:
