@@ -21,7 +21,7 @@ from dsprebuild.cache import layout
 from dsprebuild.cache.misses.inbox import ROUTE
 from dsprebuild.cache.misses.progress import Progress
 from dsprebuild.cache.reader import Cache
-from dsprebuild.errors import DiskError, DsprebuildError, MissError, UnreachableError
+from dsprebuild.errors import DiskError, DsprebuildError, MissError, UnreachableError, UntrustedError
 from dsprebuild.model import document
 
 from . import simple
@@ -124,6 +124,9 @@ class _Handlers:
             raise HTTPException(
                 404, "The cache lacks dsprebuild's own wheel. Any `dsprebuild build` adds it."
             ) from None
+        except UntrustedError:
+            advice = "Any `dsprebuild build` with this server's dsprebuild adds one."
+            raise HTTPException(404, f"The cache has no trusted wheel of dsprebuild itself. {advice}") from None
         if not wheels:
             return _not_found()
         return PlainTextResponse(requirements_text(wheels, self._url(request)), headers=_NO_STORE)

@@ -46,7 +46,7 @@ def wheels_of(cache: Cache, trusted_keys: Collection[bytes], release: Release) -
     if known_provider(identity.environment.provider).is_primary and identity.accelerator == "cuda":
         for name, provider in KNOWN_PROVIDERS.items():
             further += trusted(identity.environment._replace(provider=name).key, provider.cuda_ops)
-    return wheels_to_install(cache, [*own, *_inherited(own, records), *further])
+    return wheels_to_install(cache, [*own, *_inherited(own, records), *further], trusted_keys)
 
 
 def requirements_text(wheels: Iterable[Wheel], url: str) -> str:

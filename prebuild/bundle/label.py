@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-from ..model import document
+from ..model import document, trust
 from ..node.installation import Installation
 
 SCRIPT = "install.py"
@@ -21,6 +21,14 @@ class Label(NamedTuple):
     source: str  # the cache that it was copied from, with no credentials
     destination: str  # its own folder, as it was named outside
     wheels: dict[str, str]  # the SHA-256 of dsprebuild's wheel, its requirements' and pip's, by file name
+    script: str = ""  # the SHA-256 of the script
+    signatures: object = None
+
+    @property
+    def signed(self) -> trust.Signed:
+        """A signature covers all the other fields."""
+        fields = self._replace(signatures=None)._asdict()
+        return trust.Signed.of(b"dsprebuild bundle 1\n" + document.canonical(fields), self.signatures)
 
     def dump(self) -> bytes:
         return document.dump(**self._asdict())
@@ -29,7 +37,7 @@ class Label(NamedTuple):
     def read(cls, bundle: Path) -> Label:
         file = bundle / FOLDER / LABEL
         with document.reading(file.read_bytes(), file) as fields:
-            return cls(*(fields[name] for name in cls._fields))
+            return cls(**{name: fields[name] for name in cls._fields if name in fields})
 
 
 def python_version(installation: Installation) -> str:

@@ -20,8 +20,10 @@ from ..machines import HOST
 from ..messages import say
 from ..model.miss import merged_fixes
 from ..model.ops import OpChoice
+from ..model.trust import signatures_on
 from ..resolver.lookups import records_for_any_hardware, usual_ops
 from ..resolver.resolver import Resolver
+from ..settings.keys import read_signing_key
 from .fit import misses_in_cache, reasons
 from .label import FOLDER, LABEL, SCRIPT, Label, pip_in, python_version
 
@@ -71,12 +73,18 @@ def add_installer(bundle: Path, resolver: Resolver, accelerator: str, ops: list[
     python = installation.python
     if machine != HOST:
         python = str(managed_python(Conda(resolver.settings), version) / "bin/python")
+    key = read_signing_key(resolver.settings.signing_key) if resolver.settings.signing_key else None
+    if resolver.settings.trusted_keys and not key:
+        say("Warning: signing_key is not set, so an environment with trusted_keys will refuse this bundle's installer.")
     say(f"Downloading dsprebuild's requirements for Python {version}.")
     with tempfile.TemporaryDirectory(prefix=".bundle-", dir=bundle) as scratch:
         (draft := Path(scratch, FOLDER)).mkdir()
         _download(python, version, machine, draft, Path(scratch))
         wheels = {file.name: content_of(file).sha256 for file in sorted(draft.iterdir())}
-        (draft / LABEL).write_bytes(Label(version, machine, accelerator, ops, source, str(bundle), wheels).dump())
+        label = Label(
+            version, machine, accelerator, ops, source, str(bundle), wheels, content_of(_SCRIPT_SOURCE).sha256
+        )
+        (draft / LABEL).write_bytes(label._replace(signatures=signatures_on(label.signed.message, key)).dump())
         shutil.copyfile(_SCRIPT_SOURCE, bundle / SCRIPT)
         if (bundle / FOLDER).exists():
             (bundle / FOLDER).rename(Path(scratch, "earlier"))
@@ -88,7 +96,7 @@ def _download(python: str, version: str, machine: str, folder: Path, scratch: Pa
     """pip runs in the target's Python, since it judges a requirement's marker by the Python that it runs in."""
     download = ["download", "--only-binary=:all:", "--dest", folder]
     run_program("pip", [sys.executable, "-m", "pip", *download, "--python-version", version, "pip"], _CHECK_INDEX)
-    wheel = pack_own_wheel(scratch)  # The cache's copy is not signed, and may lack the installer.
+    wheel = pack_own_wheel(scratch)  # The cache's copy may be unsigned, or lack the installer.
     # The target machine's glibc may be older than this one's, so take wheels for the oldest that torch runs on.
     platforms = [f"--platform=manylinux2014_{machine}", f"--platform=manylinux_2_17_{machine}"]
     run_program("pip", [*pip_in(folder, python), *download, *platforms, wheel], _CHECK_INDEX)

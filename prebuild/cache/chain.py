@@ -78,7 +78,9 @@ class Chain(Cache):
         return list(dict.fromkeys(self._gather(lambda member: member.hook_wheels())))
 
     def hook_record(self, wheel: Wheel) -> document.Document:
-        return max((record for _, record in self._answers(lambda member: member.hook_record(wheel))), key=len)
+        """Two members may have packed one version differently, and a signature is on just one of those wheels."""
+        records = [record for _, record in self._answers(lambda member: member.hook_record(wheel))]
+        return max(records, key=lambda each: (each.get("wheel") == wheel.to_json(), bool(each.get("signatures"))))
 
     def index(self, environment: str, op: str) -> OpIndex:
         """The first member's records stay even if another has revoked them, so that a miss can say what to do."""

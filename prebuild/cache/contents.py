@@ -15,7 +15,7 @@ from ..errors import CorruptError
 from ..model.manifest import MANIFEST_FILE, Artifact, Content
 
 # zipfile raises all of these for a damaged archive.
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError)
+DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError)
 _HARMLESS_METADATA = ("METADATA", "WHEEL", "RECORD", "top_level.txt")
 
 
@@ -42,7 +42,7 @@ def unpack(wheel: Path, artifact: Artifact, folder: Path | None) -> None:
                 with archive.open(member) as source, (folder / name).open("xb") if folder else nullcontext() as copy:
                     if _measure(source, copy) != content:
                         raise ValueError(f"{name} has the wrong hash")
-    except _DAMAGE as error:
+    except DAMAGE as error:
         raise _mismatch(artifact, error) from None
 
 
@@ -69,7 +69,7 @@ def wheel_metadata(wheel: Path) -> bytes:
                 raise ValueError(f"{name} is too large")
             with archive.open(member) as file:
                 return file.read(2**20)
-    except _DAMAGE:
+    except DAMAGE:
         raise CorruptError(f"{wheel.name} is not a wheel.", fix="Build it again.") from None
 
 

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from urllib.parse import urlsplit
 
 from packaging.version import Version
 
-from ..errors import CorruptError, MissError, NewerFormatError
+from ..errors import CorruptError, MissError, NewerFormatError, UntrustedError
 from ..model.selection import standing
 from ..model.wheel import Record, Wheel
 from . import layout
 from .own_wheel import own_wheel
 from .reader import Cache
 from .storage.location import is_loopback
+from .vouching import is_vouched_hook, require_vouched
 
 
 def index_url(cache: Cache) -> str:
@@ -23,13 +24,19 @@ def index_url(cache: Cache) -> str:
 
 
 def hook_pin(cache: Cache) -> str:
-    return hook_wheel(cache).pin
+    return hook_wheel(cache, ()).pin
 
 
-def hook_wheel(cache: Cache) -> Wheel:
+def hook_wheel(cache: Cache, trusted_keys: Collection[bytes]) -> Wheel:
     """Take this very dsprebuild if the cache has it, or else the latest build of the newest release."""
     if not (wheels := cache.hook_wheels()):
         raise MissError(f"The cache at {cache} lacks dsprebuild's own wheel.", fix="Any `dsprebuild build` adds it.")
+    if not (wheels := [wheel for wheel in wheels if is_vouched_hook(cache, wheel, trusted_keys)]):
+        raise UntrustedError(
+            f"No trusted key has signed dsprebuild's own wheel in {cache}, and it is not the running dsprebuild, "
+            f"{own_wheel().version}.",
+            fix="Have a key's holder run any `dsprebuild build` with that dsprebuild, which adds its wheel.",
+        )
     if ours := [wheel for wheel in wheels if wheel.version == own_wheel().version]:
         return ours[0]
     # The local part of a version is a digest, so only the time of publishing tells which build is the later one.
@@ -50,8 +57,11 @@ def best_of_each_project(records: Iterable[Record]) -> list[Record]:
     return sorted(best.values(), key=lambda each: each.wheel.pin)
 
 
-def wheels_to_install(cache: Cache, records: Iterable[Record]) -> list[Wheel]:
-    return [hook_wheel(cache), *(record.wheel for record in best_of_each_project(records))]
+def wheels_to_install(cache: Cache, records: Iterable[Record], trusted_keys: Collection[bytes]) -> list[Wheel]:
+    """With trusted keys, each wheel is checked. That holds only for its hash, so an installer has to get that too."""
+    best = best_of_each_project(records)
+    require_vouched(cache, best, trusted_keys)
+    return [hook_wheel(cache, trusted_keys), *(record.wheel for record in best)]
 
 
 def url_pin(cache_url: str, wheel: Wheel) -> str:

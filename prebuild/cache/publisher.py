@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from ..errors import CorruptError, DiskError, ForbiddenError, MissError, NewerFormatError
-from ..model import document
+from ..model import document, trust
 from ..model.wheel import HOOK_PROJECT, Record, Wheel
 from . import layout
 from .contents import content_of, wheel_metadata
@@ -19,6 +19,7 @@ from .marks import Adding, Mark, read_marks
 from .misses.inbox import open_inbox
 from .reader import Cache
 from .storage.base import Payload, Storage
+from .vouching import hook_message
 
 _HOOK_INDEXES = [layout.HOOK_INDEX, layout.page(HOOK_PROJECT)]
 
@@ -92,8 +93,10 @@ class Publisher:
         with self._turn(record.artifact.id, layout.indexes_of(record), path, partial(self.reindex, record)):
             return self._storage.create(path, document.dump(**record.to_json()))
 
-    def publish_hook(self, file: Path) -> None:
-        self.add_hook(describe_wheel(file), {"published": time.time()}, file)
+    def publish_hook(self, file: Path, signing_key: bytes | None = None) -> None:
+        wheel = describe_wheel(file)
+        signatures = trust.signatures_on(hook_message(wheel), signing_key)
+        self.add_hook(wheel, {"published": time.time(), "signatures": signatures}, file)
 
     def add_hook(self, wheel: Wheel, fields: Mapping[str, object], file: Path | None = None) -> bool:
         """List a wheel of dsprebuild itself with these further fields in its record, and return whether it is new."""

@@ -11,11 +11,13 @@ import click
 
 from ..bundle.installing import install_bundle, ops_to_install
 from ..bundle.label import SCRIPT, Label
+from ..bundle.seal import require_sealed
 from ..cache.reader import Cache
 from ..errors import DsprebuildError, only_our_errors
 from ..messages import say
 from ..model.words import count
 from ..providers import ANY, find_installation
+from ..settings.keys import read_trusted_keys
 from . import options
 from .output import warn_of_missing_hook
 from .scope import scope_of
@@ -35,6 +37,7 @@ def install(place: tuple[Path, str], /, accelerator: str | None, **given: Any) -
     label = Label.read(bundle)
     scope = scope_of(python=python, cache=str(bundle), accelerator=accelerator or label.accelerator, **given)
     scope = scope._replace(settings=scope.settings._replace(upstream=()))
+    require_sealed(bundle, read_trusted_keys(scope.settings.trusted_keys))
     ops = ops_to_install(label, scope.installation, scope.accelerator, scope.ops)
     resolvers = scope.resolvers()
     for resolver in resolvers:  # A removable disk may show every file as writable by all.

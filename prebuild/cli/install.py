@@ -38,7 +38,8 @@ if TYPE_CHECKING:
 def pin(hashes: bool, urls: bool, as_json: bool, **given: Any) -> None:
     """Print exact requirements for pip or uv, one a line: the hook, and this environment's ops.
 
-    Without --arch and --cpu it pins every hardware variant; they install side by side.
+    Without --arch and --cpu it pins every hardware variant; they install side by side. With trusted_keys
+    set, it checks every wheel, and gives each by its URL and hash.
 
     \b
     Examples:
@@ -51,6 +52,7 @@ def pin(hashes: bool, urls: bool, as_json: bool, **given: Any) -> None:
     """
     from ..cache.pins import index_url, install_caveat, url_pin
     from ..resolver.lookups import records_for, records_for_any_hardware
+    from ..settings.keys import read_trusted_keys
 
     scope = scope_of(**given)
     resolvers = scope.resolvers()
@@ -65,7 +67,9 @@ def pin(hashes: bool, urls: bool, as_json: bool, **given: Any) -> None:
         build = BuildRequest(accelerator=scope.accelerator, python=scope.installation.python).command(str(cache))
         arch = ", with --arch for your GPUs" if scope.accelerator == "cuda" else ""
         raise MissError(f"The cache at {cache} has no ops for {scope.installation}.", fix=f"Run `{build}` first{arch}.")
-    sources = _sources(cache, records)
+    keys = read_trusted_keys(scope.settings.trusted_keys)
+    sources = _sources(cache, records, keys)
+    urls = urls or bool(keys)  # For a bare name, the cache's page could offer another wheel.
     pins = [
         (url_pin(source.storage.url, wheel) if urls else wheel.pin) + f" --hash=sha256:{wheel.content.sha256}" * hashes
         for wheel, source in sources.items()
@@ -83,7 +87,7 @@ def pin(hashes: bool, urls: bool, as_json: bool, **given: Any) -> None:
         say(caveat)
 
 
-def _sources(cache: Cache, records: list[Record]) -> dict[Wheel, Cache]:
+def _sources(cache: Cache, records: list[Record], keys: list[bytes]) -> dict[Wheel, Cache]:
     """Return the wheels to install, each with the first of the chain's caches that lists it."""
     from ..cache.pins import wheels_to_install
 
@@ -96,7 +100,7 @@ def _sources(cache: Cache, records: list[Record]) -> dict[Wheel, Cache]:
     for member in reversed(earlier):
         listed = [record.wheel for key, op in ops for record in member.index(key, op).records]
         found.update(dict.fromkeys([*member.hook_wheels(), *listed], member))
-    return {wheel: found.get(wheel, last) for wheel in wheels_to_install(cache, records)}
+    return {wheel: found.get(wheel, last) for wheel in wheels_to_install(cache, records, keys)}
 
 
 @click.command()

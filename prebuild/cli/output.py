@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import shlex
 from typing import TYPE_CHECKING
 
 import click
 
+from ..errors import CorruptError, UntrustedError
 from ..messages import say
+from ..model.trust import distrust
 from ..model.words import count, table
 from ..node.installation import Installation
 from ..resolver.lookups import records_for_any_hardware
 from ..resolver.resolver import open_resolver
+from ..settings.keys import read_trusted_keys
 
 if TYPE_CHECKING:
     from ..builder.build import Outcome
@@ -33,7 +37,14 @@ def install_line(job: Job, outcome: Outcome, *, dry_run: bool, by_url: bool = Fa
     resolver, accelerator = open_resolver(job.installation, settings), job.request.accelerator
     records += records_for_any_hardware(resolver, accelerator, resolver.known_ops(accelerator), must_exist=False)
     cache = resolver.cache
-    hook, *ops = wheels_to_install(cache, records)
+    keys = read_trusted_keys(settings.trusted_keys)
+    try:
+        hook, *ops = wheels_to_install(cache, [each for each in records if not distrust(each.artifact, keys)], keys)
+    except (CorruptError, UntrustedError) as error:
+        say(f"Warning: there is no install line. {error}")
+        return None
+    if keys:  # The cache's index could offer other wheels, also in place of the hook's requirements.
+        return shlex.join(["pip", "install", *(url_pin(cache.storage.url, wheel) for wheel in (hook, *ops))])
     hook_pin = url_pin(cache.storage.url, hook) if by_url else hook.pin
     return install_command(index_url(cache), [hook_pin, *(wheel.pin for wheel in ops)])
 

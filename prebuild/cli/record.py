@@ -110,12 +110,14 @@ def _require_hook(installation: Installation, settings: Settings) -> None:
     from ..cache.pins import hook_wheel, url_pin
     from ..cache.publisher import Publisher
     from ..cache.reader import Cache
+    from ..settings.keys import read_trusted_keys
 
     if installation.has_hook:
         return
     Publisher(cache := Cache.open(settings)).prepare()
     publish_own_wheel(cache)
-    install = [installation.python, "-m", "pip", "install", url_pin(cache.storage.url, hook_wheel(cache))]
+    wheel = hook_wheel(cache, read_trusted_keys(settings.trusted_keys))
+    install = [installation.python, "-m", "pip", "install", url_pin(cache.storage.url, wheel)]
     raise UsageError(
         f"dsprebuild is not installed for {installation.python}, so its jobs can be neither recorded nor served.",
         fix=f"Install it there, and run this command again:\n  {shlex.join(install)}",

@@ -1,12 +1,26 @@
-"""Ed25519 signatures on manifests. `cryptography` is imported only once a key is in use."""
+"""Ed25519 signatures. `cryptography` is imported only once a key is in use."""
 
 from __future__ import annotations
 
 import base64
 from collections.abc import Collection
+from typing import NamedTuple
 
 from ..formats.v1 import key_id as key_id
 from .manifest import Artifact
+
+
+class Signed(NamedTuple):
+    """Something other than an artifact that has signatures."""
+
+    message: bytes
+    signatures: dict[str, str]  # by key id
+
+    @classmethod
+    def of(cls, message: bytes, stored: object) -> Signed:
+        """Take the signatures from a stored field. What is malformed there counts as none."""
+        items = stored.items() if isinstance(stored, dict) else ()
+        return cls(message, {key: value for key, value in items if key.isalnum() and isinstance(value, str)})
 
 
 def public_key_of(private_key: bytes) -> bytes:
@@ -17,15 +31,22 @@ def public_key_of(private_key: bytes) -> bytes:
     return key.public_bytes(Encoding.Raw, PublicFormat.Raw)
 
 
-def sign(artifact: Artifact, private_key: bytes) -> Artifact:
+def signatures_on(message: bytes, private_key: bytes | None) -> dict[str, str]:
+    """Return the key's signature by its id, or nothing if there is no key."""
+    if not private_key:
+        return {}
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-    signature = Ed25519PrivateKey.from_private_bytes(private_key).sign(artifact.message)
-    added = {key_id(public_key_of(private_key)): base64.b64encode(signature).decode()}
+    signature = Ed25519PrivateKey.from_private_bytes(private_key).sign(message)
+    return {key_id(public_key_of(private_key)): base64.b64encode(signature).decode()}
+
+
+def sign(artifact: Artifact, private_key: bytes) -> Artifact:
+    added = signatures_on(artifact.message, private_key)
     return Artifact.parse({"manifest": artifact.signed, "signatures": {**artifact.signatures, **added}})
 
 
-def distrust(artifact: Artifact, trusted_keys: Collection[bytes]) -> str | None:
+def distrust(artifact: Artifact | Signed, trusted_keys: Collection[bytes]) -> str | None:
     """Say why `artifact` fails the check, if it does. With no trusted keys there is no check."""
     if not trusted_keys:
         return None
@@ -39,7 +60,7 @@ def distrust(artifact: Artifact, trusted_keys: Collection[bytes]) -> str | None:
     return None
 
 
-def _verifies(artifact: Artifact, public_key: bytes) -> bool:
+def _verifies(artifact: Artifact | Signed, public_key: bytes) -> bool:
     from cryptography.exceptions import InvalidSignature
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 

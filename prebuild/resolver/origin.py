@@ -16,11 +16,13 @@ from importlib.util import find_spec
 
 from ..cache.pins import best_of_each_project, url_pin
 from ..cache.storage.location import without_credentials
+from ..cache.vouching import require_vouched
 from ..errors import DsprebuildError, MissError, UntrustedError
 from ..model.miss import Miss
 from ..model.selection import OpRequest
 from ..model.wheel import HOOK_PROJECT
 from ..node.installation import Installation
+from ..settings.keys import read_trusted_keys
 from .local import LocalOps
 from .lookups import records_for, records_for_any_hardware
 from .resolver import Resolver
@@ -90,8 +92,9 @@ def _install_line(there: Resolver, request: OpRequest) -> str:
     installed = {each.artifact.id for op in local.names() for each in local.artifacts(op)}
     # A twin that ranks higher may not run on this node, so this node's own choice takes its place.
     wheels = {record.wheel.project: record for record in (*best_of_each_project(builds), *here)}
-    missing = [record.wheel for record in wheels.values() if record.artifact.id not in installed]
-    pins = sorted(url_pin(there.cache.storage.url, wheel) for wheel in missing)
+    missing = [record for record in wheels.values() if record.artifact.id not in installed]
+    require_vouched(there.cache, missing, read_trusted_keys(there.settings.trusted_keys))
+    pins = sorted(url_pin(there.cache.storage.url, record.wheel) for record in missing)
     return _installing(installation.python, bool(installation.package_folders("pip")), pins)
 
 

@@ -6,12 +6,16 @@ import re
 import shlex
 import shutil
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 
 import lab
+from dsprebuild.bundle.label import Label
+from dsprebuild.cache.contents import content_of
 from dsprebuild.cache.publisher import Publisher
+from dsprebuild.model.trust import signatures_on
 from dsprebuild.providers import find_installation
 from released.stand_in import make_environment
 from support.artifacts import SOURCE, SOURCE_TEXT, open_cache, publish
@@ -150,6 +154,40 @@ def test_keys_that_the_inside_trusts_are_honoured(bundle, inside, make_key):
     (inside / "etc/dsprebuild/config.toml").write_text(f'trusted_keys = ["{make_key("site").public_file}"]')
     assert "not signed" in install(inside, bundle, status=1).stderr
     assert ours_in(inside) == []
+
+
+def test_with_keys_an_installer_that_was_changed_after_signing_is_refused(
+    bundle, inside, make_key, command, monkeypatch
+):
+    key, label = make_key("site"), Label.read(bundle)
+    command("sign", "--cache", bundle, "--signing-key", key.public_file.removesuffix(".pub"))
+    monkeypatch.setenv("DSPREBUILD_TRUSTED_KEYS", key.public_file)
+    label = label._replace(signatures=signatures_on(label.signed.message, key.private))
+    (bundle / "bundle/bundle.json").write_bytes(label.dump())
+    command("verify", "--cache", bundle)
+
+    for file in (bundle / "install.py", bundle / "bundle/click-99-py3-none-any.whl"):
+        changed = shutil.copytree(bundle, bundle.with_name(file.name))
+        (changed / file.relative_to(bundle)).write_text("import os")
+        assert file.name in command("verify", "--cache", changed, status=1).stdout
+
+    with zipfile.ZipFile(hook := next(bundle.glob("bundle/dsprebuild-*.whl")), "a") as wheel:
+        wheel.writestr("start.pth", "import os")
+    label = label._replace(wheels=label.wheels | {hook.name: content_of(hook).sha256})
+    (bundle / "bundle/bundle.json").write_bytes(label.dump())
+    assert "changed after it was signed" in install(inside, bundle, status=1).stderr
+    assert ours_in(inside) == []
+
+
+@pytest.mark.matrix
+def test_a_bundle_that_was_made_with_a_trusted_key_installs(made, inside, make_key, command, tmp_path, monkeypatch):
+    key, cache = make_key("site"), shutil.copytree(made / "cache", tmp_path / "ops")
+    monkeypatch.setenv("DSPREBUILD_SIGNING_KEY", key.public_file.removesuffix(".pub"))
+    command("sign", "--cache", cache)
+    monkeypatch.setenv("DSPREBUILD_TRUSTED_KEYS", key.public_file)
+    command("copy", cache, tmp_path / "usb", "--bundle", "--python", made / "outside")
+    install(inside, tmp_path / "usb")
+    assert len(ours_in(inside)) == 5
 
 
 @pytest.mark.parametrize("wheel", ["bundle/click-*.whl", "wheels/*/dsprebuild_cpu_adam*.whl"])

@@ -11,9 +11,10 @@ from playwright.sync_api import expect, sync_playwright
 
 from dsprebuild.cache import layout
 from dsprebuild.cache.misses.inbox import open_inbox
-from dsprebuild.cache.publisher import Publisher
+from dsprebuild.cache.publisher import Publisher, describe_wheel
+from dsprebuild.cache.vouching import hook_message
 from dsprebuild.model.manifest import Artifact
-from dsprebuild.model.trust import public_key_of
+from dsprebuild.model.trust import public_key_of, signatures_on
 from dsprebuild_server.home import PAGE_SIZE, Query, read_coverage
 from dsprebuild_server.requirements import Release, wheels_of
 from support.artifacts import ENVIRONMENT, make_artifact, make_wheel, open_cache, publish
@@ -128,8 +129,10 @@ def test_behind_a_proxy_with_a_damaged_index(tmp_path, hook_wheel):
 
 def test_only_trusted_builds_are_offered_and_a_damaged_environment_is_named(tmp_path, hook_wheel):
     cache, other = open_cache(tmp_path / "cache"), ENVIRONMENT._replace(torch="2.6.0")
-    Publisher(cache).publish_hook(hook_wheel)
     keys = [bytes([number]) * 32 for number in range(2)]
+    wheel = describe_wheel(hook_wheel)
+    signatures = {name: each for key in keys for name, each in signatures_on(hook_message(wheel), key).items()}
+    Publisher(cache).add_hook(wheel, {"signatures": signatures}, hook_wheel)
     records = [publish(cache, tmp_path, key=key) for key in keys]
     publish(cache, tmp_path, environment=other)
     cache.storage.write(layout.ops_index(other.key), b"{")

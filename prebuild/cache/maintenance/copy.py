@@ -20,8 +20,9 @@ from ..contents import check_wheel
 from ..index import OpIndex
 from ..publisher import Publisher
 from ..reader import Cache
+from ..vouching import downloaded, is_vouched_hook
 from .inventory import Inventory, prerequisites_first, wheel_files, with_twins
-from .verify import downloaded, require_trust, vouched_for
+from .verify import require_trust, vouched_for
 
 
 class Outcome(NamedTuple):
@@ -85,7 +86,9 @@ class _Copier:
 
     def _copy_hook(self, wheel: Wheel) -> None:
         listed = next((each for each in self._destination.hook_wheels() if each.version == wheel.version), None)
-        if self._is_due(listed, wheel):
+        if not is_vouched_hook(self._source, wheel, self._trusted_keys):
+            say(f"Left out {wheel.filename}, since no trusted key has signed it.")
+        elif self._is_due(listed, wheel):
             with downloaded(self._source, wheel) as file:
                 self._publisher.add_hook(wheel, self._source.hook_record(wheel), file)
 

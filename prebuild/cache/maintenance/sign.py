@@ -21,8 +21,8 @@ from ...model.wheel import Record
 from ..contents import check_wheel, unpack
 from ..publisher import Publisher, describe_wheel
 from ..reader import Cache
+from ..vouching import downloaded
 from .inventory import Inventory, prerequisites_first
-from .verify import downloaded
 
 
 class Outcome(NamedTuple):

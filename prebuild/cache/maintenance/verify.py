@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -24,12 +23,13 @@ from ...model.document import RUN_VERIFY
 from ...model.revocation import is_revoked
 from ...model.wheel import Record, Wheel
 from .. import layout
-from ..contents import check_wheel, content_of, wheel_metadata
+from ..contents import check_wheel, wheel_metadata
 from ..indexer import derive_names, read_record
 from ..marks import Adding, read_marks
 from ..misses.inbox import open_inbox
 from ..parallel import for_each
 from ..reader import Cache
+from ..vouching import downloaded, is_vouched_hook
 from .derived import Pages, Stale, compare_environment, compare_top
 from .inventory import Inventory, chosen_ops, environments_in, require_cache, take_hooks, take_inventory
 from .repair import repair_environment, repair_top, restore_marker
@@ -61,16 +61,6 @@ def vouched_for(records: Iterable[Record], trusted_keys: Collection[bytes]) -> s
     return {
         each.artifact.message for each in records if trusted_keys and not trust.distrust(each.artifact, trusted_keys)
     }
-
-
-@contextmanager
-def downloaded(cache: Cache, wheel: Wheel) -> Iterator[Path]:
-    """Download a wheel to a temporary file, and check its hash and its METADATA."""
-    with tempfile.TemporaryDirectory(prefix="dsprebuild-") as folder:
-        cache.download(wheel, file := Path(folder, wheel.filename))
-        if content_of(wheel_metadata(file)) != wheel.metadata:
-            raise CorruptError(f"The METADATA of {wheel.filename} is not what its manifest says.", fix=RUN_VERIFY)
-        yield file
 
 
 def why_cut_short(cache: Cache, wheel: Wheel) -> str:
@@ -207,6 +197,8 @@ class Verifier:
     def _check_hook(self, wheel: Wheel) -> None:
         fix = f"Delete it and {layout.hook(wheel)}, run `dsprebuild verify --repair`, then build anything."
         with self._noting(fix), downloaded(self._cache, wheel) as file:
+            if not is_vouched_hook(self._cache, wheel, self._trusted_keys):
+                self._notes.append(f"No trusted key has signed {wheel.filename}, so it is neither pinned nor copied.")
             self._check_metadata_file(wheel, file, layout.hook(wheel))
             if self._storage.is_managed:
                 self._check_link(wheel, wheel.version)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import click
 
-from ...errors import UsageError
+from ...errors import CorruptError, UntrustedError, UsageError
 from ...messages import say
 from ...model.target import ACCELERATORS
 from ...model.words import count
@@ -60,12 +62,19 @@ def verify(
 
 
 def _verify_cache(chosen: Filter, location: str | None, *, repair: bool, as_json: bool) -> bool:
+    from ...bundle.label import FOLDER, LABEL
+    from ...bundle.seal import require_sealed
     from ...cache.maintenance.verify import Verifier
     from ...cache.reader import Cache
 
     settings = chosen.settings(location)
     cache, keys = Cache.open(settings), read_trusted_keys(settings.trusted_keys)
     report = Verifier(cache, keys, repair=repair).run(chosen.environment, chosen.ops)
+    if not cache.storage.is_remote and cache.storage.read(f"{FOLDER}/{LABEL}") is not None:
+        try:
+            require_sealed(Path(cache.storage.location), keys)
+        except (CorruptError, UntrustedError) as error:
+            report.problems.append(str(error))
     if as_json:
         found = fields(report, "artifacts problems notes repaired")
         print_json(ok=not report.problems, signatures_checked=bool(keys), **found)
