@@ -114,7 +114,8 @@ def _misfits(request: OpRequest, node: Facts, artifact: Artifact) -> Iterator[tu
     for name in needs.unknown:
         yield Obstacle.UNKNOWN_REQUIREMENT, f"this dsprebuild does not understand its requirement {name[:64]!r}"
     yield from cuda_misfits(needs, node)
-    if artifact.manifest.provenance.mixed and node.gpus and any(min(node.gpus) >= each for each in needs.cubins[1:2]):
+    newer = [each.gpu for each in needs.cubins[1:2]]
+    if artifact.manifest.provenance.mixed and node.gpus and any(min(node.gpus) >= each for each in newer):
         yield Obstacle.GPU, f"it is for nodes that also have arch {needs.cubins[0]}, and lacks newer GPUs' features"
     yield from _unmet(needs, node)
 

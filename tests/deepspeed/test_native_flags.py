@@ -39,3 +39,9 @@ def test_a_native_flag_is_replaced(read, kind, flag, replacement, level):
 def test_a_native_flag_with_no_replacement_refuses_the_op(read, kind, flag):
     assert isinstance(reason := read(kind, flag), Curable)
     assert flag in reason
+
+
+@pytest.mark.parametrize("macro", ["__CUDA_ARCH_FEAT_SM90_ALL", "__CUDA_ARCH_FAMILY_SPECIFIC__"])
+def test_an_op_that_tells_a_suffixed_arch_from_the_plain_one_is_refused(read, tmp_path, macro):
+    (tmp_path / "op.cu").write_text(f"#ifdef {macro}\n#endif\n")
+    assert isinstance(read("cflags", "-O3"), Curable)

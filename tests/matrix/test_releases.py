@@ -72,3 +72,11 @@ def test_hook(release, own_wheel, tmp_path):
     node = [*without_toolchain(prefix), prefix / "bin/python", "-c", ON_A_NODE]
     process = run(*node, variables=driver.gpus(tmp_path, 80), status=1)
     assert "MissError: No prebuilt quantizer fits this node" in process.stderr, process.stderr
+
+
+def test_a_miss_is_shown_although_deepspeeds_checkpoint_code_hides_it(own_wheel, tmp_path):
+    original = lab.extended("cu130", "deepspeed-0.20.4", "deepspeed==0.20.4")
+    prefix = lab.install(lab.clone(original, tmp_path / "env"), own_wheel)
+    program = "from deepspeed.io.zip_plan import _fast_crc; print(_fast_crc())"
+    job = run(prefix / "bin/python", "-c", program, variables={"DS_ACCELERATOR": "cpu", "DSPREBUILD_ON_MISS": "error"})
+    assert job.stdout.endswith("None\n") and "No prebuilt async_io" in job.stderr

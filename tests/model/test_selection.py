@@ -74,6 +74,7 @@ def test_a_gpu_prefers_its_own_recipe_to_a_mixed_nodes():
     assert select(REQUEST, Facts("8.0"), [mixed, own]).choice == own
     assert "lacks newer GPUs' features" in select(REQUEST, Facts("8.0"), [mixed]).rejections[0].reason
     assert select(REQUEST, Facts("7.5;8.6"), [mixed, own]).choice == mixed
+    assert select(REQUEST, Facts("9.0"), [make_artifact(arch="7.5;9.0a", mixed=True)]).choice is None
 
 
 @pytest.mark.parametrize(

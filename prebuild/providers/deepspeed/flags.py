@@ -29,6 +29,8 @@ _NOT_FOR_LINKING = re.compile(
 )
 _BF16_SWITCH = re.compile(r"-DBF16_AVAILABLE|-U__CUDA_NO_BFLOAT16\w+")
 BF16_WORDS = ("BF16_AVAILABLE", "nv_bfloat16", "cuda_bf16.h")
+# A source needs one of these to tell 9.0a or 10.0f from the plain arch. No op has one, so a job takes either build.
+SUFFIX_WORDS = ("__CUDA_ARCH_FEAT_", "__CUDA_ARCH_HAS_FEATURE__", "_SPECIFIC__")
 
 
 def depends_on_cpu(flags: Sequence[str]) -> bool:

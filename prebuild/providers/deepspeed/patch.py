@@ -131,7 +131,7 @@ def _prebuilt_first(jit_load: Method, loaded_ops: dict[str, object], get_loader:
 
 def _load(loader: OpLoader, request: OpRequest, builder: Any) -> ModuleType | None:
     """Return the prebuilt op, or None if DeepSpeed is to compile it."""
-    is_swallowed = request.op in releases.OPS_WITH_SILENT_CALLERS
+    is_swallowed = request.op in releases.ops_with_silent_callers(loader.node.installation.provider.version)
     reason = why_other_code(lambda: request.accelerator == "cuda" and _has_cuda_sources(builder))
     if not reason:
         return loader.load(request, is_error_swallowed=is_swallowed)

@@ -116,6 +116,8 @@ class _Reader:
             return obstacle
         if isinstance(mends := self._mends(sources, cpu.machine_of(target.cpu_level).name), str):
             return mends
+        if any(mentions(self._deepspeed, source.files, *flags.SUFFIX_WORDS) for source in sources):
+            return Curable("its code depends on whether a job's arch has a suffix, as 9.0a does; upgrade dsprebuild")
         reads_bf16 = any(mentions(self._deepspeed, source.files, *flags.BF16_WORDS) for source in sources)
         cxx_flags, nvcc_flags = (
             flags.for_compiling(given, host, target.cpu_level, reads_bf16=reads_bf16) for given in (host, device)

@@ -11,9 +11,6 @@ OLDEST = "0.9.2"
 # An accelerator offers this op in place of one that it lacks.
 PLACEHOLDER_OP = "deepspeed_not_implemented"
 
-# From 0.20.2 on, the callers of these ops catch a failed load and carry on with slower code.
-OPS_WITH_SILENT_CALLERS = ("custom_collective", "fused_glu")
-
 
 def _before(release: str, other: str) -> bool:
     """A checkout with no version counts as the newest."""
@@ -28,6 +25,12 @@ def why_unsupported(release: str) -> UsageError | None:
     if is_supported(release):
         return None
     return UsageError(f"DeepSpeed {release} is too old.", fix=f"Upgrade to {OLDEST} or newer.")
+
+
+def ops_with_silent_callers(release: str) -> tuple[str, ...]:
+    """Return the ops that have a caller which catches a failed load and carries on with slower code."""
+    always = ("custom_collective", "fused_glu")
+    return always if _before(release, "0.20.4") else (*always, "async_io")
 
 
 def loaded_in_every_run(release: str) -> tuple[str, ...]:
