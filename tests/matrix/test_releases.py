@@ -79,4 +79,4 @@ def test_a_miss_is_shown_although_deepspeeds_checkpoint_code_hides_it(own_wheel,
     prefix = lab.install(lab.clone(original, tmp_path / "env"), own_wheel)
     program = "from deepspeed.io.zip_plan import _fast_crc; print(_fast_crc())"
     job = run(prefix / "bin/python", "-c", program, variables={"DS_ACCELERATOR": "cpu", "DSPREBUILD_ON_MISS": "error"})
-    assert job.stdout.endswith("None\n") and "No prebuilt async_io" in job.stderr
+    assert job.stdout.endswith("None\n") and "No prebuilt pin_memory" in job.stderr

@@ -30,7 +30,8 @@ def why_unsupported(release: str) -> UsageError | None:
 def ops_with_silent_callers(release: str) -> tuple[str, ...]:
     """Return the ops that have a caller which catches a failed load and carries on with slower code."""
     always = ("custom_collective", "fused_glu")
-    return always if _before(release, "0.20.4") else (*always, "async_io")
+    # `async_io` loads `pin_memory` first.
+    return always if _before(release, "0.20.4") else (*always, "async_io", "pin_memory")
 
 
 def loaded_in_every_run(release: str) -> tuple[str, ...]:
