@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+from pathlib import Path
 from typing import NamedTuple
 
 from ..machines import MACHINES
@@ -29,9 +30,16 @@ def find_emulator(installation: Installation, conda: Conda) -> Emulator | None:
     if not (qemu := shutil.which(program) or shutil.which(f"{program}-static")):
         say(f"There is no {program} here, so the ops are audited but not loaded.")
         return None
+
+    def add_cpuinfo(system: Path) -> None:
+        if machine.emulated_cpuinfo:
+            (folder := next(system.glob("*/sysroot")) / "proc").mkdir(exist_ok=True)
+            (folder / "cpuinfo").write_text(machine.emulated_cpuinfo)
+
     try:
         prefix = managed_python(conda.for_machine(machine.name), f"3.{abi[3:]}")
-        system = conda.install(f"sysroot-{_GLIBC}-for-{machine.name}", [f"sysroot_{machine.conda_platform} {_GLIBC}.*"])
+        packages = [f"sysroot_{machine.conda_platform} {_GLIBC}.*"]
+        system = conda.install(f"emulated-{_GLIBC}-for-{machine.name}", packages, finish=add_cpuinfo)
     except Unavailable as error:
         say(f"Warning: the ops are audited but not loaded. {error.cause}")
         return None

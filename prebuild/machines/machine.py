@@ -30,6 +30,7 @@ class Machine(NamedTuple):
     newest_managed_gcc: int
     emulated_cpu: str  # QEMU's name for a CPU to check ops on
     emulated_level: int
+    emulated_cpuinfo: str = ""  # Emulated programs read this in place of the host's /proc/cpuinfo.
 
     @property
     def triplet(self) -> str:

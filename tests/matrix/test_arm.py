@@ -66,7 +66,7 @@ def arm_env(shared, described, own_wheel):
 
 def on_arm(folder, cpu, *command, **variables):
     """QEMU's options are in a script, because dsprebuild starts some processes with few variables."""
-    sysroot = next(lab.BUILD_DIR.glob("toolchains/sysroot-*-for-aarch64/*/sysroot"))
+    sysroot = next(lab.BUILD_DIR.glob("toolchains/emulated-*-for-aarch64/*/sysroot"))
     (qemu := folder / "qemu").write_text(
         f'#!/bin/sh\nG_SLICE=always-malloc exec {shutil.which("qemu-aarch64")} -L {sysroot} -cpu {cpu} "$@"'
     )
@@ -83,6 +83,13 @@ def test_the_cross_build_says_what_was_proven(cross_build, shared):
         ("cpu_adam", "sve"): "ran fp32, bf16 under emulation",
         ("fused_adam", "GPU 9.0"): "loaded under emulation, not run",
     }
+
+
+def test_the_cross_build_for_a_newer_torch_runs_under_emulation(tmp_path):
+    (tmp_path / "arm.txt").write_text("torch==2.14.1\ndeepspeed==0.20.4\n")
+    arguments = ["--ops", "cpu_adam", "--cpu", "neon", "--accelerator", "cpu"]
+    dsprebuild_json("build", "--requirements", tmp_path / "arm.txt", *TARGET, *arguments)
+    assert [each["proof"] for each in dsprebuild_json("list")["artifacts"]] == ["ran fp32, bf16 under emulation"]
 
 
 def test_without_an_emulator_the_ops_are_audited_and_not_loaded(cross_build, described, tmp_path):

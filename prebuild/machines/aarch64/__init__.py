@@ -27,4 +27,7 @@ MACHINE = Machine(
     newest_managed_gcc=14,
     emulated_cpu="max,pauth=off,sve256=on",  # Emulating pointer authentication would take most of the time.
     emulated_level=8,
+    # Importing torch 2.14 crashes unless this names an Arm core. This one is a Neoverse N1.
+    emulated_cpuinfo="processor\t: 0\nFeatures\t: fp asimd\nCPU implementer\t: 0x41\nCPU architecture: 8\n"
+    "CPU variant\t: 0x0\nCPU part\t: 0xd0c\nCPU revision\t: 0\n\n",
 )
