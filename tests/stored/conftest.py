@@ -2,8 +2,19 @@ import shutil
 
 import pytest
 
+import lab
 from released.site import STORED, Site, age
-from released.stand_in import add_builders
+from released.stand_in import SOURCE_TEXT, add_builders
+
+# 0.2.0's unmended ops were built from these files.
+_SOURCES = (
+    "adagrad/cpu_adagrad.cpp",
+    "cpu/adam/fused_adam.cpp",
+    "includes/cpu_adagrad.h",
+    "includes/cpu_lion.h",
+    "lion/cpu_lion.cpp",
+    "lion/cpu_lion_impl.cpp",
+)
 
 
 @pytest.fixture(params=["0.1.0", "0.2.0"])
@@ -19,5 +30,7 @@ def site(release, own_packages, tmp_path):
     site.restore(STORED / release / "deployment")
     age(site.folder)
     add_builders(site.environment, cpu_adagrad="CPUAdagradBuilder", cpu_lion="CPULionBuilder")
+    for name in _SOURCES:
+        site.write(lab.site_packages(site.environment) / "deepspeed/ops/csrc" / name, SOURCE_TEXT)
     site.variables["DSPREBUILD_TRUSTED_KEYS"] = site.folder / "keys/site.pub"
     return site

@@ -9,7 +9,7 @@ A release wrote its `deployment/` in /srv/site, and `Site.restore` moves it:
 - 0.2.0 also recorded the extension of `project/` in the lab's `cpu` and `cu124`, and built Triton's helper in `cu124`.
   Their installed wheels are in the folders of those names. Its cache also has an Arm op, a twin that `keys/second`
   signed, a report, a worker's claims, a note of a download and the mark of a killed publisher. `cpu_lion`,
-  `cpu_adagrad` and the CPU's `fused_adam` have the labels that it gave to DeepSpeed's wrong code.
+  `cpu_adagrad` and the CPU's `fused_adam` have the labels and source files of DeepSpeed's wrong code.
   `bundle/` lacks the large wheels of its folder `bundle/`.
 
 `slurm/` is tested in `released/test_slurm.py`, and the other folders of 0.1.0 in `released/test_format.py`.
@@ -35,14 +35,14 @@ ARTIFACTS = {
         "29aafdeca6b8a1f2b998": ("reflow_cpu_lion", "x86-64-v3"),
     },
     "0.2.0": {
-        "d9ca895e1753a6ea48b7": ("cpu_adagrad", "x86-64"),
+        "9757fe20b6cfc7cc1796": ("cpu_adagrad", "x86-64"),
         "c5a5b5ab0236b431d782": ("cpu_adam", "x86-64"),
         "da5e479af53a9a8f43b6": ("cpu_adam", "neon"),
-        "2d2e69a5c0e20e8cee78": ("cpu_lion", "x86-64"),
+        "4da602c72cdd3ea8e2b7": ("cpu_lion", "x86-64"),
         "41ab3bb402b8e1e0d099": (EXTENSION, "any hardware"),
         "56ef83b6a4476a42cfaf": (EXTENSION, "any hardware"),
         "babe7dc76014a550571d": ("fused_adam", "GPU 8.0"),
-        "276f27a7b1cc05573f22": ("fused_adam", "x86-64"),
+        "8977d8c6cc5d94ef99a3": ("fused_adam", "x86-64"),
         "665c33a66912d82dd162": ("pin_memory", "any hardware"),
         "e0e8c841fb190f5e28fd": ("pin_memory", "any hardware"),
         "909dd2e5771b2a956c5d": ("quantizer", "GPU 8.0"),
@@ -151,6 +151,15 @@ def test_a_job_loads_the_ops(site, place):
 
 @since_0_2
 @pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("builder", ["CPUAdagradBuilder", "CPULionBuilder"])
+def test_a_job_never_loads_an_unmended_op(site, place, builder):
+    keep_only(site, place)
+    job = site.job(f"from deepspeed.ops.op_builder import {builder}; print({builder}().load())")
+    assert (job.returncode, job.stdout) == (1, "") and "MissError" in job.stderr and "wrong steps" in job.stderr
+
+
+@since_0_2
+@pytest.mark.parametrize("place", PLACES)
 def test_tritons_helper_fits(site, place):
     prefix = lab.clone(lab.environment("cu124"), site.folder / "cu124")
     keep_only(site, place)
@@ -191,12 +200,12 @@ def test_a_report_and_the_claim_of_its_failed_build(site):
     file.write_text(json.dumps(json.loads(file.read_text()) | {"last": time.time()}))  # A report expires.
     [miss] = site.json("misses")["misses"]
     assert (miss["op"], miss["host"], miss["count"], miss["state"]) == ("async_io", "gpu01", 1, "failed")
-    assert miss["failure"]["worker"] == "the worker 16448 on gpu01"
+    assert miss["failure"]["worker"] == "the worker 6834 on gpu01"
 
 
 @since_0_2
 def test_the_bundle_is_a_cache_and_can_be_updated(site, release):
-    bundled = ["276f27a7b1cc05573f22", "babe7dc76014a550571d", "c5a5b5ab0236b431d782"]
+    bundled = ["8977d8c6cc5d94ef99a3", "babe7dc76014a550571d", "c5a5b5ab0236b431d782"]
     report = site.json("copy", "bundle", "inside")
     assert (report["copied"], report["revoked"]) == (bundled, [REVOKED[release]])
     site.variables |= {name: value for name, value in os.environ.items() if name.startswith("PIP_")}
