@@ -82,11 +82,16 @@ def audit(
     host: Facts,
     *,
     must_be_portable: bool,
+    may_search: bool = False,
 ) -> Requirements:
-    """Return the requirements of an op together with those of the libraries that are copied into its wheel."""
+    """Return the requirements of an op together with those of the libraries that are copied into its wheel.
+
+    With `may_search`, it may have search paths of its own. What it finds through them is among its inputs.
+    """
     binary, *others = map(read_binary, (file, *companions))
-    if strays := [path for path in binary.search_paths if path != "$ORIGIN"]:
-        raise BuildError(f"the compiler wrote the search path {strays[0]} into it;", fix="use --toolchain managed")
+    searched = [folder for paths in binary.search_paths for folder in paths.split(":") if folder != "$ORIGIN"]
+    if searched and not may_search:
+        raise BuildError(f"the compiler wrote the search path {searched[0]} into it;", fix="use --toolchain managed")
     machine = MACHINES[host.environment.machine]
     if machine_of(file) != machine.name:
         raise BuildError(f"it is not a binary for {machine.name};", fix="use --toolchain managed")
@@ -102,6 +107,7 @@ def audit(
         listed = ", ".join(f"{family}_{dotted(version)}" for family, version in symbols.items())
         raise BuildError(f"it needs more than manylinux_2_28 allows ({listed});", fix="--toolchain system accepts that")
     needed = {name for each in (binary, *others) for name in each.needed} - {each.soname for each in others}
+    needed = {name for name in needed if "/" not in name and not any(Path(each, name).is_file() for each in searched)}
     requirements = Requirements(
         cpu_level=cpu_level,
         cubins=tuple(sorted(binary.cubins)),

@@ -17,12 +17,14 @@ from ..messages import say
 from ..model import trust
 from ..model.cpu import level_name
 from ..model.gpu import format_archs
+from ..model.job import Job
 from ..model.recipe import Capture
 from ..model.request import BuildRequest
 from ..model.wheel import Record
 from ..model.words import count
 from ..node.facts import Node
 from ..node.installation import Installation
+from ..providers.loading import Unservable
 from ..resolver.resolver import open_resolver
 from ..settings import Settings
 from ..settings.keys import read_signing_key, read_trusted_keys
@@ -36,6 +38,7 @@ from .dependencies import Dependencies, DependencyFinder
 from .finishing import Failure, Finisher
 from .graph import Graph
 from .licences import add_licence
+from .observed.compile import ObservedCompiler
 from .packing import pack_own_wheel
 from .plan import Build, Plan, Planner, Refusal
 from .progress import plan_table
@@ -200,6 +203,8 @@ class _ProviderBuilder:
         """Compile and audit the builds. An op that lacks a dependency is added to `refusals` instead."""
         if not builds or not self._capture:
             return []
+        if job := self._installation.provider.job:
+            return [self._compile_for(job, build, self._capture.python_headers) for build in builds]
         toolchain, toolkit_problem = self._toolchain(builds)
         finder = DependencyFinder(self._installation, toolchain, self._capture.python_headers, self._downloading)
         inputs = {file: digest for build in builds for file, digest in build.source_digests.items()}
@@ -231,6 +236,15 @@ class _ProviderBuilder:
                 results.append(self._audit(build, dependencies, tree.root / binary, toolchain))
         return results
 
+    def _compile_for(self, job: Job, build: Build, python_headers: Path) -> BuiltOp | Failure:
+        compiler = ObservedCompiler(
+            job, self._installation, self._chooser, python_headers, self._downloading, self._build_folder, self._jobs
+        )
+        try:
+            return self._audit(*compiler.compile(build))
+        except (BuildError, Unservable) as error:
+            return Failure(build.op, build.hardware, str(error))
+
     def _toolchain(self, builds: list[Build]) -> tuple[Toolchain, BuildError | None]:
         """Return the tools, and why there is no CUDA toolkit. Without one, the ops that need none are still built."""
         toolkit, problem = None, None
@@ -252,11 +266,11 @@ class _ProviderBuilder:
                 companions.append(Path(shutil.copy(library, folder / soname)))
                 add_licence(library, folder)
         toolkit = toolchain.toolkit if build.recipe.nvcc_flags else None
-        nvcc, is_managed = toolkit.version if toolkit else (), toolchain.compiler.is_managed
+        nvcc, is_jobs = toolkit.version if toolkit else (), bool(self._installation.provider.job)
+        # A job's own libraries may need more of a system than our compiler does. The requirements then say so.
+        options = {"must_be_portable": toolchain.compiler.is_managed and not is_jobs, "may_search": is_jobs}
         try:
-            requirements = audit(
-                file, companions, build.archs, build.recipe.cpu_level, nvcc, self._host, must_be_portable=is_managed
-            )
+            requirements = audit(file, companions, build.archs, build.recipe.cpu_level, nvcc, self._host, **options)
         except BuildError as error:
             return Failure(build.op, build.hardware, f"it failed its audit: {error}")
         built = self._finisher.describe(build, folder, requirements, str(toolchain.compiler), str(toolkit or ""))

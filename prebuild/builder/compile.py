@@ -51,7 +51,7 @@ def compile_all(graph: Graph, log_file: Path, jobs: int, variables: dict[str, st
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         errors="replace",
-        preexec_fn=_end_with_parent,
+        preexec_fn=end_with_parent,
     ) as process, repeating((watchdog := _Watchdog(process)).look, _LOOK_SECONDS), showing_progress() as step:
         output = ""
         try:
@@ -109,6 +109,6 @@ def first_error(lines: Sequence[str]) -> str:
     return line.strip()[:500] + fix
 
 
-def _end_with_parent() -> None:
-    """Have the kernel stop ninja when we die, so that a killed run leaves no compilers running."""
+def end_with_parent() -> None:
+    """Have the kernel stop a child when we die, so that a killed run leaves no compilers running."""
     ctypes.pythonapi.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)

@@ -116,8 +116,9 @@ class Finisher:
             generation=build.generation,
         )
         files = {file.name: content_of(file) for file in sorted(folder.iterdir())}
-        # The name of a recorded op covers its sources, and a node that only fetches it has no way to find them.
-        identity = build.identity._replace(inputs={}) if provider.is_recorded(build.op) else build.identity
+        # A launcher's name covers its sources, and a node that only fetches it has no way to find them.
+        has_own_inputs = provider.job or not provider.is_recorded(build.op)
+        identity = build.identity if has_own_inputs else build.identity._replace(inputs={})
         return BuiltOp(Manifest(identity, requirements, provenance, files, recipe.loads_first), folder)
 
     def _published_binary(self, op: str, user: Manifest) -> Path:

@@ -83,6 +83,7 @@ class Planner:
         self._targets = with_newer_gpus(request.targets)
         self._host = host
         self._index = cache(read_index)
+        self._job = host.installation.provider.job
 
     def without_recipes(self) -> Plan | None:
         """Return the plan if the cache covers the whole request. Finding that out needs no import of torch."""
@@ -139,17 +140,20 @@ class Planner:
         for record in self._index(op).understood:
             symbols = record.artifact.manifest.requirements.symbols
             is_portable_enough = self._request.toolchain != "managed" or is_portable(symbols)
-            is_faulty = self._is_mislinked(record) or lacking_mends(record.artifact.manifest)
+            is_faulty = self._is_outdated(record) or lacking_mends(record.artifact.manifest)
             if is_portable_enough and not is_faulty and not self._host.distrust(record.artifact):
                 yield record
 
-    def _is_mislinked(self, record: Record) -> bool:
-        return any(cuda_misfits(record.artifact.manifest.requirements, self._host))
+    def _is_outdated(self, record: Record) -> bool:
+        """Tell whether a build links another CUDA, or comes from other files than the recorded job has."""
+        manifest = record.artifact.manifest
+        is_stale = self._job and any(self._job.differences(manifest.identity.inputs))
+        return bool(is_stale) or any(cuda_misfits(manifest.requirements, self._host))
 
     def _generation(self, op: str) -> int:
         """Return a number that gives a rebuild new objects and a new id, and makes even a node on 0.1.0 prefer it."""
         index = self._index(op)
-        wrong = [each.artifact.manifest.provenance.generation for each in index.records if self._is_mislinked(each)]
+        wrong = [each.artifact.manifest.provenance.generation for each in index.records if self._is_outdated(each)]
         return len(index.revoked) + max(wrong, default=-1) + 1
 
     def _builds(self, recipe: Recipe, mixed: bool, archs: set[Arch]) -> Iterator[Build]:
@@ -157,7 +161,7 @@ class Planner:
         identity = Identity(recipe.op, self._request.accelerator, recipe.builder, self._host.environment, inputs)
         build = Build(recipe, identity, (), mixed, self._generation(recipe.op))
         shares_a_node = any(len(target.gpus) > 1 for target in self._targets)
-        for reused in self._usable(recipe.op):
+        for reused in self._usable(recipe.op) if not self._job else ():  # Only a compile shows a job's inputs.
             manifest = reused.artifact.manifest
             covered = {arch for arch in archs if _has(reused, arch)}
             is_twin = (manifest.provenance.recipe, manifest.provenance.mixed) == (build.recipe_digest, mixed)

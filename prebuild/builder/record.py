@@ -15,10 +15,13 @@ from typing import IO, NamedTuple
 from ..errors import BuildError, DsprebuildError, UsageError
 from ..messages import say
 from ..model.gpu import Arch, parse_archs
+from ..model.job import code_to_build
 from ..model.ops import OpChoice
 from ..model.recipe import Recorded
 from ..model.request import BuildRequest
 from ..model.target import Target, targets_to_build
+from ..model.toolchain import SEARCH_VARIABLES
+from ..model.words import parse_version
 from ..node.installation import Installation
 from ..providers import find_installation
 from ..providers.loading import RECORDER
@@ -31,7 +34,6 @@ from .targets import choose_targets, default_levels
 
 _POLL_SECONDS = 0.1
 _QUESTION_SECONDS = 60
-_HEADER_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 
 
 class Hardware(NamedTuple):
@@ -110,8 +112,8 @@ class Recorder:
                 raise BuildError("Its files changed while the command was loading it.", fix="Run the command again.")
             targets = self._targets(installation, question, recorded)
             request = BuildRequest(OpChoice.of(question.op), targets, question.accelerator, self._toolchain)
-            # A recorded op's name does not cover the headers that these lead to, so their edits would go unnoticed.
-            with _hiding(_HEADER_VARIABLES if question.call is not None else ()):
+            # A recorded op obeys the job's values of these or none, and never ours.
+            with _hiding(SEARCH_VARIABLES if question.call is not None else ()):
                 return Builder(installation.of(provider), request, self._settings, jobs=self._jobs).run()
 
     def _targets(self, installation: Installation, question: Question, recorded: Recorded) -> tuple[Target, ...]:
@@ -123,10 +125,18 @@ class Recorder:
         levels = (recorded.cpu_level,) if recorded.cpu_level else levels or default_levels(installation)
         if not recorded.has_gpu_code or question.accelerator != "cuda":
             return targets_to_build(levels, (), mixed=False)
-        # Code for an arch such as 9.0a uses instructions that plain 9.0 lacks.
-        specific = {arch.gpu: arch for arch in recorded.archs if arch.suffix}
-        archs = tuple(dict.fromkeys(specific.get(arch.gpu, arch) for arch in archs or recorded.archs))
-        return choose_targets(installation, question.accelerator, levels, archs, mixed=mixed)
+        targets = choose_targets(installation, question.accelerator, levels, archs or recorded.archs, mixed=mixed)
+        if question.call is None:
+            return targets
+        cuda = parse_version(installation.environment.cuda)
+
+        def as_asked(gpus: Sequence[Arch]) -> tuple[Arch, ...]:
+            """A GPU gets the code that the job asks for it, such as 9.0a on an H100, or 8.0 on an A10."""
+            if not archs and recorded.archs:
+                return tuple(gpus)
+            return tuple(sorted({code_to_build(recorded.archs, gpu, cuda) for gpu in gpus}))
+
+        return tuple(dict.fromkeys(target._replace(gpus=as_asked(target.gpus)) for target in targets))
 
 
 @contextmanager

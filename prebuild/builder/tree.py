@@ -25,7 +25,7 @@ from .toolchain import Toolchain
 SYSTEM_HEADERS = "system"  # an include folder that every compile needs
 _USR_INCLUDE = Path("/usr/include")
 # Python 3.8's Python.h includes this header and uses none of it. The managed compiler's C library lacks it.
-_CRYPT_HEADER = b"#if __has_include_next(<crypt.h>)\n#include_next <crypt.h>\n#endif\n"
+CRYPT_HEADER = b"#if __has_include_next(<crypt.h>)\n#include_next <crypt.h>\n#endif\n"
 _SOURCE_TIME = 315532800  # nvcc's line tables also hold the time of each source file, so every copy gets the same.
 
 
@@ -66,7 +66,7 @@ class Tree:
             self._link(name, target)
         for entry in _lent_headers(toolchain, python_headers):
             self._link(f"{SYSTEM_HEADERS}/{entry.name}", entry)
-        self._write(f"{SYSTEM_HEADERS}/crypt.h", _CRYPT_HEADER)
+        self._write(f"{SYSTEM_HEADERS}/crypt.h", CRYPT_HEADER)
 
     def include_folder(self, headers: Mapping[str, str]) -> str:
         """Write these headers, which are given by their names in an `#include`, and return their folder."""

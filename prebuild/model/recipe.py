@@ -22,7 +22,7 @@ class Source(NamedTuple):
 
     @property
     def is_cuda(self) -> bool:
-        return self.path.endswith(".cu")
+        return self.path.endswith((".cu", ".cuh"))
 
     @property
     def includes_torch(self) -> bool:
@@ -65,9 +65,9 @@ class Capture(NamedTuple):
 
 
 class Recorded(NamedTuple):
-    """A job has asked for this op, and its sources have been put into a folder."""
+    """A job has asked for this op."""
 
     op: str
     has_gpu_code: bool = False
-    archs: tuple[Arch, ...] = ()  # those that its flags name
+    archs: tuple[Arch, ...] = ()  # those that the job asks for
     cpu_level: int = 0  # the one that its flags need, or 0 if they suit any target

@@ -11,6 +11,7 @@ from ..errors import UsageError
 
 if TYPE_CHECKING:
     from ..model.document import Document
+    from ..model.job import Job
     from ..model.manifest import Identity
     from ..model.recipe import Capture, Recorded
     from ..model.request import BuildRequest
@@ -52,6 +53,11 @@ class Provider:
         """Return the accelerator that the user has told the package to use."""
         return None
 
+    @property
+    def job(self) -> Job | None:
+        """The recorded call whose code is to be compiled as its job would. Code that we know has none."""
+        return None
+
     def require_support(self) -> None:
         """Raise a UsageError if this release can't be served."""
 
@@ -87,7 +93,7 @@ class Provider:
         return True
 
     def record(self, call: Document, folder: Path) -> tuple[Provider, Recorded]:
-        """Put the sources of a job's call into an empty folder. Return a provider that has them, and the op."""
+        """Return a provider that can build the op of a job's call, and that op. It may use the empty `folder`."""
         raise NotImplementedError
 
     def files_to_compile(self, inputs: Sequence[str]) -> Sequence[str]:

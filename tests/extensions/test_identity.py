@@ -1,16 +1,19 @@
-"""What an extension's name covers, and what it leaves out. Nothing here needs torch or a compiler."""
+"""What an extension's name and inputs cover, and what they leave out. Nothing here needs torch or a compiler."""
 
 import json
-import os
 import shlex
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsprebuild.model.gpu import parse_archs
+from dsprebuild.model.gpu import format_archs, parse_archs
+from dsprebuild.model.job import Observation, code_to_build
+from dsprebuild.model.selection import Obstacle
 from dsprebuild.providers.extension import flags
-from dsprebuild.providers.extension.call import Call
+from dsprebuild.providers.extension.call import Call, Torch
+from dsprebuild.providers.extension.extension import Extension
 from dsprebuild.providers.extension.provider import Extensions
 from dsprebuild.providers.loading import Unservable
 from support.extensions import write_project
@@ -20,21 +23,28 @@ DEFAULTS = {
     "name": "toy",
     "is_python_module": True,
 }
+KERNEL = ["kernel.cu"]
 
 
-def call_in(folder, sources=("module.cpp",), **arguments):
+def extension_in(folder, sources=("module.cpp",), variables=None, **arguments):
     files = {"sources": [folder / "src" / name for name in sources]} if sources else {}
     given = {**DEFAULTS, "extra_include_paths": [str(folder / "include")], **files, **arguments}
-    return Call.of(given, [str(folder / "torch")])
+    torch = Torch(f"{folder}/env/torch", f"{folder}/env/include/python3", f"{folder}/jit", [f"{folder}/cuda"])
+    return Extension(Call.of(given, torch, variables or {}))
 
 
 def op_in(folder, *sources, **arguments):
-    return call_in(folder, *sources, **arguments).read().op
+    return extension_in(folder, *sources, **arguments).op
 
 
 def write(file, text=""):
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(text)
+
+
+def inputs_after(extension, *paths, tools=None, binary=b""):
+    """The inputs of a compile that looked for these paths."""
+    return extension.inputs_of(Observation({str(path): path.is_file() for path in paths}, tools or {}, binary, ()))
 
 
 @pytest.fixture
@@ -44,73 +54,17 @@ def project(tmp_path):
 
 def test_the_name_of_a_stored_extension_never_changes(tmp_path):
     write(tmp_path / "src/module.cpp", '#include "a.h"\n#include <vector>\n')
-    write(tmp_path / "include/a.h", "// a\n")
-    assert op_in(tmp_path, name="My_Ext", extra_cflags=["-O3"]) == "extension_my_ext_f4cab6449056861e2941"
+    assert op_in(tmp_path, name="My_Ext", extra_cflags=["-O3"]) == "extension_my_ext_60db1099865076685a59"
 
 
 def test_the_place_of_an_install_does_not_count(project, tmp_path):
     def op(folder):
-        options = {"extra_cflags": [f"-isystem {shlex.quote(str(folder))}/shared", "-I/no/such/cuda/include"]}
-        options["extra_ldflags"] = [shlex.quote(f"-L{folder}"), shlex.quote(f"-Wl,-rpath,{folder}"), "-lfoo"]
-        return op_in(folder, build_directory=folder / "build", verbose=folder == project, **options)
+        cflags = [f"-isystem {shlex.quote(str(folder))}/shared", shlex.quote(f"-I{folder}/env/torch/include")]
+        ldflags = [shlex.quote(f"-L{folder}//lib/"), shlex.quote(f"-Wl,-rpath,{folder}/lib"), "-lfoo"]
+        options = {"build_directory": folder / "build", "verbose": folder == project}
+        return op_in(folder, extra_cflags=cflags, extra_ldflags=ldflags, variables={"CPATH": str(folder)}, **options)
 
     assert op(project) == op(write_project(tmp_path / "far/away/it's here").parent)
-
-
-@pytest.mark.parametrize("file", ["src/module.cpp", "include/answer.h", "shared/base.h", "src/answer.h"])
-def test_an_edited_file_or_a_new_one_that_hides_a_header_gives_another_name(project, file):
-    before = op_in(project)
-    with (project / file).open("a") as stream:
-        stream.write("// edited\n")
-    assert op_in(project) != before
-
-
-def test_a_file_that_nothing_includes_does_not_count(project):
-    before = op_in(project)
-    write(project / "include/other.h")
-    assert op_in(project) == before
-
-
-@pytest.mark.parametrize(
-    ("text", "options"),
-    [
-        ('#if 0\n  #  include "late.h"\n#endif', []),
-        ("#if __has_include(<late.h>)\n#endif", []),
-        ('#define HEADER "late.h"\n#include HEADER', []),
-        ("#include HEADER", ["-DHEADER='\"late.h\"'"]),
-        ("#include STRING(HEADER)", ["-DHEADER={project}/include/late.h"]),
-        ("#define HEADER late.h\n#include STRING(HEADER)", []),
-        ("", ["-include {project}/include/late.h"]),
-    ],
-)
-def test_every_way_to_reach_a_header_is_followed(project, text, options):
-    write(project / "src/module.cpp", text)
-    cflags = [option.replace("{project}", str(project)) for option in options]
-    names = []
-    for content in ("// one", "// two"):
-        write(project / "include/late.h", content)
-        names.append(op_in(project, extra_cflags=cflags))
-    assert names[0] != names[1]
-
-
-def test_a_header_with_an_absolute_path_counts_where_no_folder_is_searched(project):
-    write(project / "src/module.cpp", f"#include <{project}/shared/base.h>")
-    before = op_in(project, extra_include_paths=None)
-    write(project / "shared/base.h")
-    assert op_in(project, extra_include_paths=None) != before
-
-
-def test_headers_that_include_each_other_are_read_once(project):
-    write(project / "shared/base.h", '#include "../include/answer.h"')
-    assert len(call_in(project).read().units[0].files) == 3
-
-
-def test_the_headers_of_torch_and_cuda_are_left_to_the_builder(project):
-    before = op_in(project)
-    for file in ("torch/csrc/Python.h", "cuda/Python.h", "cuda/cuda_runtime.h"):
-        write(project / file)
-    folders = [str(project / name) for name in ("torch/csrc", "cuda", "include")]
-    assert op_in(project, extra_include_paths=folders) == before
 
 
 @pytest.mark.parametrize(
@@ -118,41 +72,167 @@ def test_the_headers_of_torch_and_cuda_are_left_to_the_builder(project):
     [
         {"name": "other"},
         {"is_python_module": False},
-        {"with_cuda": True},
         {"extra_cflags": ["-O3"]},
         {"extra_cflags": ["-march=native"]},
+        {"extra_cflags": ["-I/usr/include/eigen3"]},
+        {"extra_include_paths": None},
         {"extra_ldflags": ["-lfoo"]},
+        {"extra_cuda_cflags": ["-arch=sm_90a"]},
+        {"extra_cuda_cflags": ["-gencode", "arch=compute_100f,code=sm_100f"]},
+        {"variables": {"TORCH_CUDA_ARCH_LIST": "8.0;9.0a"}},
+        {"variables": {"NVCC_APPEND_FLAGS": "-DK=7"}},
+        {"variables": {"NVCC_PREPEND_FLAGS": "-DK=7"}},
+        {"variables": {"LD_RUN_PATH": "/opt/lib"}},
     ],
 )
 def test_whatever_changes_the_binary_gives_another_name(project, change):
-    assert op_in(project, **change) != op_in(project)
-
-
-def test_inline_sources_count_with_their_headers_and_their_functions(project):
-    def op(text='#include "answer.h"', **more):
-        return op_in(project, (), **{"cpp_sources": text, "cuda_sources": None, "functions": None, **more})
-
-    names = [op(), op("int x;"), op(functions=["f"]), op(cuda_sources="int y;")]
-    assert op(['#include "answer.h"'], build_directory=project) == names[0]
-    write(project / "shared/base.h")
-    assert len({*names, op()}) == 5
+    assert op_in(project, KERNEL, **change) != op_in(project, KERNEL)
 
 
 @pytest.mark.parametrize(
-    ("option", "archs"),
+    "variables",
     [
-        ("-gencode arch=compute_80,code=sm_80 --threads 8", "8.0"),
-        ("-gencode=arch=compute_90a,code=sm_90a -ccbin /usr/bin/g++-12", "9.0a"),
-        ("--generate-code=arch=compute_75,code=[compute_75,sm_75] -arch=sm_120 -t4", "7.5;12.0"),
-        ("-arch=native", ""),
+        {"NVCC_PREPEND_FLAGS": " -ccbin=/conda/bin/x86_64-conda-linux-gnu-c++", "NVCC_APPEND_FLAGS": "--threads 4"},
+        {"CXX": "ccache /opt/gcc/bin/g++-13", "CC": "gcc", "PYTORCH_NVCC": "sccache /opt/cuda/bin/nvcc"},
+        {"TORCH_CUDA_ARCH_LIST": "7.0;8.0+PTX", "CXXFLAGS": "-O0"},
     ],
 )
-def test_flags_that_name_a_gpu_become_targets(project, tmp_path, option, archs):
-    call = call_in(project, ["kernel.cu"], extra_cuda_cflags=["-O3", option])
-    assert call.read().op == op_in(project, ["kernel.cu"], extra_cuda_cflags=["-O3"])
-    _, recorded = Extensions(tmp_path).record(json.loads(json.dumps(call._asdict())), tmp_path / "copy")
-    assert recorded.op == call.read().op and recorded.has_gpu_code
-    assert recorded.archs == (parse_archs(archs) if archs else ())
+def test_variables_that_only_describe_the_host_do_not_count(project, variables):
+    assert op_in(project, KERNEL, variables=variables) == op_in(project, KERNEL)
+
+
+def test_sources_count_with_their_text_and_inline_ones_with_their_functions(project):
+    def op(text="int w;", **more):
+        return op_in(project, (), **{"cpp_sources": text, "cuda_sources": None, "functions": None, **more})
+
+    names = [op(), op("int x;"), op(functions=["f"]), op(cuda_sources="int y;"), op_in(project)]
+    assert op(["int w;"], build_directory=project) == names[0]
+    write(project / "src/module.cpp")
+    assert len({*names, op_in(project)}) == 6
+
+
+def test_a_cuh_among_the_sources_is_for_nvcc(project):
+    write(project / "src/kernel.cuh")
+    call = extension_in(project, ["kernel.cuh"], extra_cuda_cflags=["-x cu"]).call
+    assert (call.with_cuda, call.has_kernels, call.nvcc_flags) == (True, True, ["-x", "cu"])
+
+
+@pytest.mark.parametrize(
+    ("option", "listed", "archs"),
+    [
+        ("-gencode arch=compute_80,code=sm_80 --threads 8", "7.0", "8.0"),
+        ("-gencode=arch=compute_90a,code=sm_90a -ccbin /usr/bin/g++-12", "", "9.0a"),
+        ("--generate-code=arch=compute_75,code=[compute_75,sm_75] -arch=sm_120f -t4", "", "7.5+PTX;12.0f+PTX"),
+        ("-arch compute_80 -code sm_80", "", "8.0"),
+        ("-arch=native", "7.0", ""),
+        ("", "8.0 9.0a", "8.0;9.0a"),
+        ("", "native", ""),
+    ],
+)
+def test_flags_or_else_the_jobs_list_name_the_targets(project, tmp_path, option, listed, archs):
+    options = {"extra_cuda_cflags": ["-O3", option], "variables": {"TORCH_CUDA_ARCH_LIST": listed}}
+    extension = extension_in(project, KERNEL, **options)
+    _, recorded = Extensions(tmp_path).record(json.loads(json.dumps(extension.call._asdict())), tmp_path)
+    assert (recorded.op, recorded.has_gpu_code, format_archs(recorded.archs)) == (extension.op, True, archs)
+    assert extension.call.nvcc_flags == ["-O3"]
+
+
+@pytest.mark.parametrize(
+    ("asked", "gpu", "built"),
+    [
+        ("9.0a", "9.0", "9.0a"),
+        ("9.0a", "8.0", "8.0"),
+        ("8.0", "9.0a", "9.0"),
+        ("7.0;8.0;9.0", "8.6", "8.0"),
+        ("10.0f", "10.3", "10.0f"),
+        ("8.0+PTX", "9.0", "8.0+PTX"),
+        ("3.7+PTX", "9.0+PTX", "9.0+PTX"),
+    ],
+)
+def test_a_gpu_gets_the_code_that_torchs_build_would_run_there(asked, gpu, built):
+    assert str(code_to_build(parse_archs(asked), parse_archs(gpu)[0], (12, 9))) == built
+
+
+@pytest.mark.parametrize(
+    ("listed", "source", "built", "gpu", "fits"),
+    [
+        ("", "", "8.0", "8.6", True),
+        ("", "#if __CUDA_ARCH__ >= 860", "8.0", "8.6", False),
+        ("", "#if __CUDA_ARCH__ >= 860", "8.0;8.6", "8.6", True),
+        ("8.0", "#if __CUDA_ARCH__ >= 860", "8.0", "8.6", True),
+        ("8.0", "#if __CUDA_ARCH__ >= 860", "8.6", "8.6", False),
+        ("9.0a", "", "9.0", "9.0", False),
+        ("9.0", "", "9.0a", "9.0", False),
+        ("10.0f;10.3", "", "10.0f", "10.3", False),
+        ("10.0f", "", "10.0f", "10.3", True),
+    ],
+)
+def test_other_gpu_code_than_torchs_fits_only_where_it_cannot_differ(project, listed, source, built, gpu, fits):
+    write(kernel := project / "src/kernel.cu", source)
+    extension = extension_in(project, KERNEL, variables={"TORCH_CUDA_ARCH_LIST": listed})
+    identity = SimpleNamespace(inputs=inputs_after(extension, kernel))
+    manifest = SimpleNamespace(identity=identity, requirements=SimpleNamespace(gpu_code=parse_archs(built)))
+    node = SimpleNamespace(gpus=parse_archs(gpu), environment=SimpleNamespace(cuda="12.9"))
+    assert [obstacle for obstacle, _ in extension.misfits(manifest, node)] == ([] if fits else [Obstacle.GPU])
+
+
+def test_inputs_name_no_path_and_nothing_of_torch_python_or_cuda(project):
+    given = ["env/torch/include/ATen/ATen.h", "env/include/python3/Python.h", "cuda/include/cuda_runtime.h"]
+    for name in given:
+        write(project / name)
+    sought = ["include/answer.h", "src/answer.h", "src/ATen/ATen.h", "src/ATen/Config.h", *given]
+    extension = extension_in(project, KERNEL)
+    inputs = inputs_after(extension, *(project / name for name in sought))
+    digest = extension.places.digest(str(project / "include/answer.h"))
+    assert inputs == {"$0/": "ATen/answer.h", "$1/answer.h": digest, "$asks": ""}
+
+
+def test_a_file_that_nothing_looked_for_does_not_count(project):
+    inputs = inputs_after(extension_in(project), project / "include/answer.h", project / "include/vector")
+    write(project / "include/other.h")
+    assert list(extension_in(project).differences(inputs)) == []
+    write(project / "include/vector")
+    assert len(list(extension_in(project).differences(inputs))) == 1
+
+
+def test_a_toolkit_on_the_nodes_cpath_hides_only_what_is_not_cudas(project, tmp_path):
+    end = tmp_path / "end"
+    sought = [end / "cuda_runtime.h", end / "thrust/complex.h", end / "zlib.h"]
+    inputs = inputs_after(extension_in(project), *sought, tools={str(end): "$CPATH"})
+    for name in ("cuda_runtime.h", "thrust/complex.h"):
+        write(tmp_path / "module" / name)
+    variables = {"CPATH": f"{tmp_path}/module:/usr/include"}
+    assert list(extension_in(project, variables=variables).differences(inputs)) == []
+    write(tmp_path / "module/zlib.h")
+    assert len(list(extension_in(project, variables=variables).differences(inputs))) == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "has_compiler", "differences"),
+    [("#include <x.h>", True, 0), ("#if __has_include(<x.h>)", False, 0), ("#if __has_include(<x.h>)", True, 1)],
+)
+def test_a_node_may_lack_a_systems_header_unless_torch_would_do_without(
+    project, monkeypatch, source, has_compiler, differences
+):
+    monkeypatch.setenv("CXX", "/bin/g++" if has_compiler else "/no/such/g++")
+    monkeypatch.setattr("shutil.which", {"/bin/g++": "/bin/g++"}.get)
+    write(module := project / "src/module.cpp", source)
+    write(header := project / "env/include/python3/numpy/x.h")
+    inputs = inputs_after(extension_in(project), module, header)
+    header.unlink()
+    assert len(list(extension_in(project).differences(inputs))) == differences
+
+
+@pytest.mark.parametrize(("source", "is_bound"), [("TORCH_CHECK(x);", False), ("fopen(__FILE__);", True)])
+def test_a_path_in_the_binary_binds_it_only_if_its_own_code_asks_for_that(project, source, is_bound):
+    write(module := project / "src/module.cpp", source)
+    assert ("$0" in inputs_after(extension_in(project), module, binary=bytes(module))) == is_bound
+
+
+def test_a_compile_that_did_not_see_what_the_host_has_is_refused(project, tmp_path):
+    write(project / "cuda/include/zlib.h")
+    with pytest.raises(Unservable, match=r"zlib\.h"):
+        inputs_after(extension_in(project, KERNEL), tmp_path / "ours/zlib.h", tools={f"{tmp_path}/ours": "$cuda"})
 
 
 @pytest.mark.parametrize(
@@ -170,30 +250,34 @@ def test_flags_that_switch_on_instructions_become_a_cpu_level(words, level):
         ({"with_sycl": True}, "with_sycl"),
         ({"extra_cflags": ["-mamx-tile"]}, "-mamx-tile"),
         ({"extra_cflags": ["$(pkg-config --cflags x)"]}, "shell"),
+        ({"extra_cflags": ["-I ~/include"]}, "shell"),
+        ({"extra_ldflags": ["/opt/lib/*.a"]}, "shell"),
         ({"extra_cflags": ["'"]}, "quote"),
-        ({"extra_ldflags": ["/opt/libmine.a"]}, "names a file"),
-        ({"extra_ldflags": ["-Wl,--version-script=exports.map"]}, "names a file"),
-        ({"sources": ["/no/such.cpp"]}, "cannot be read"),
+        ({"extra_cflags": ["@more-flags"]}, "@more-flags"),
+        ({"extra_cuda_cflags": ["-Xcompiler=-fplugin=x.so"]}, "-fplugin"),
+        ({"extra_cuda_cflags": ["-arch=all-major"]}, "all-major"),
+        ({"extra_cuda_cflags": ["-gencode arch=compute_80,code=sm_86"]}, "sm_86"),
+        ({"extra_cuda_cflags": ["-Xcompiler -march=haswell"]}, "arch"),
+        ({"variables": {"NVCC_APPEND_FLAGS": "-arch=sm_90a"}}, "NVCC_APPEND_FLAGS"),
+        ({"variables": {"CXX": "mpicxx"}}, "CXX"),
+        ({"variables": {"CXX": "g++ -DX"}}, "CXX"),
+        ({"variables": {"PYTORCH_NVCC": "nvcc -G"}}, "PYTORCH_NVCC"),
+        ({"sources": ["no-such.cpp"]}, "cannot be read"),
     ],
 )
 def test_what_cannot_be_told_from_files_is_left_to_torch(project, change, words):
     with pytest.raises(Unservable, match=words):
-        given = {**DEFAULTS, "extra_include_paths": None, "sources": [project / "src/module.cpp"], **change}
-        Call.of(given, []).read()
-
-
-def test_the_builders_copy_holds_just_the_files_that_were_found(project, tmp_path):
-    Extensions(tmp_path).record(call_in(project)._asdict(), copy := tmp_path / "copy")
-    files = {os.path.relpath(file, copy) for file in copy.rglob("*") if file.is_file() and file.name != ".keep"}
-    assert files == {"src/module.cpp", "include/answer.h", "shared/base.h"}
+        extension_in(project, **{"sources": KERNEL, **change})
 
 
 @given(st.lists(st.text("-Iarch=_ ,'\"\\/.tLm8$", max_size=12), max_size=5))
-def test_any_flags_are_sorted_or_refused(fragments):
-    try:
-        pairs = list(flags.split_flags(fragments))
-        words = flags.plain_flags(pairs)
-    except Unservable:
-        return
-    assert all(os.path.isabs(path) for _, path in flags.places_in(pairs, "/build"))
-    assert not any("/" in word for word in words)
+def test_any_flags_are_read_as_a_shell_would_or_refused(fragments):
+    def read():
+        try:
+            return flags.words_of(fragments)
+        except Unservable:
+            return None
+
+    words = read()
+    assert words is None or words == shlex.split(" ".join(map(str.strip, fragments)))
+    assert all("".join(flags.split_path(word)) == word for word in words or ())

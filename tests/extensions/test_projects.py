@@ -65,12 +65,52 @@ def test_each_series_of_torch(base, env_from, tmp_path):
     assert record_then_serve(*commands, tmp_path) == (["any hardware"] * 4, [42, 43, 8, 142])
 
 
-def test_a_kernel_is_built_for_the_archs_that_are_asked_for_and_not_for_those_in_its_flags(env_from, tmp_path):
-    python = env_from(lab.environment("cu124"), "env", without=["deepspeed"]) / "bin/python"
-    job = "tell(module(sources=['kernel.cu'], extra_cuda_cflags=[f'-arch=sm_{sys.argv[1]}']).answer)"
-    script = write_project(tmp_path / "project", job)
-    answer = record_then_serve([python, script, "90a"], [python, script, "80"], tmp_path, "--arch", "8.0;9.0")
-    assert answer == (["8.0;9.0a"], [42])
-    node = {"DSPREBUILD_ON_EXTENSION_MISS": "error", **driver.gpus(tmp_path, 75)}
-    error = run(python, script, "75", variables=node, status=1).stderr
-    assert "does not run on arch 7.5" in error and "--arch '7.5'" in error
+KERNEL = """
+#include <cuda_profiler_api.h>
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == {arch} && !defined({macro})
+#error The target has lost its suffix.
+#endif
+static_assert(K == 7, "nvcc has not read its variable.");
+__global__ void kernel(int* x) {{ *x = 1; }}
+"""
+
+
+@pytest.mark.parametrize(
+    ("base", "target", "macro", "asking"),
+    [
+        ("cu124", "9.0a", "__CUDA_ARCH_FEAT_SM90_ALL", "os.environ['TORCH_CUDA_ARCH_LIST'] = arch"),
+        ("cu124", "9.0a", "__CUDA_ARCH_FEAT_SM90_ALL", "flags += [f'-gencode=arch=compute_{sm},code=sm_{sm}']"),
+        ("cu130", "10.0f", "__CUDA_ARCH_FAMILY_SPECIFIC__", "flags += [f'-gencode arch=compute_{sm},code=sm_{sm}']"),
+    ],
+    ids=["list", "flag", "family"],
+)
+def test_a_suffix_and_nvccs_variables_are_built_and_matched_as_asked(base, target, macro, asking, env_from, tmp_path):
+    python, plain = env_from(lab.environment(base), "env", without=["deepspeed"]) / "bin/python", target[:-1]
+    job = f"""
+    arch, flags, os.environ["NVCC_APPEND_FLAGS"] = sys.argv[1], ["-x cu"], f"-DK={{sys.argv[2]}}"
+    sm = arch.replace(".", "")
+    {asking}
+    tell(module(sources=["kernel.cuh"], extra_cuda_cflags=flags).answer)
+    """
+    script, number = write_project(tmp_path / "project", job), plain.replace(".", "")
+    (script.parent / "src/kernel.cuh").write_text(KERNEL.format(arch=f"{number}0", macro=macro))
+    command = [python, script, target, "7"]
+    assert record_then_serve(command, command, tmp_path, "--arch", f"8.0;{plain}") == ([f"8.0;{target}"], [42])
+
+    def error(gpu, *arguments):
+        node = {"DSPREBUILD_ON_EXTENSION_MISS": "error", **driver.gpus(tmp_path, gpu)}
+        return run(python, script, *arguments, variables=node, status=None).stderr
+
+    assert error(number, target, "7") == ""
+    assert "MissError" in error(number, plain, "7") and "MissError" in error(number, target, "8")
+    assert "--arch '7.5'" in error(75, target, "7")
+
+
+def test_a_kernel_with_torchs_cuda_headers_is_served_in_another_environment(env_from, tmp_path):
+    job = """
+    source = "#include <ATen/cuda/CUDAContext.h>\\n__global__ void kernel() {}\\nint answer() { return 42; }"
+    tell(cpp_extension.load_inline("real", "int answer();", source, ["answer"], extra_ldflags=["-lcublas"]).answer())
+    """
+    prefixes = [env_from(lab.environment("cu124"), name, without=["deepspeed"]) for name in ("first", "second")]
+    commands = [[prefix / "bin/python", write_project(prefix / "project", job)] for prefix in prefixes]
+    assert record_then_serve(*commands, tmp_path, "--arch", "8.0") == (["8.0"], [42])

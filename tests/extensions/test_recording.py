@@ -17,9 +17,10 @@ EVERY_KIND = """
 import subprocess
 if sys.argv[1:]:
     sys.exit(inline(no_implicit_headers=True).answer)
-first, second = module(), module(1, ["-march=native"])
+first = module()
+is_kept, second = module() is first, module(1, ["-march=native"])
 in_child = subprocess.run([sys.executable, __file__, "child"]).returncode
-tell(first.answer, second.answer, module() is first, sys.modules["Toy"] is first, library().twice(4), in_child)
+tell(first.answer, second.answer, second.__spec__.name, is_kept, library().twice(4), in_child)
 """
 
 
@@ -29,7 +30,7 @@ def record(script, python, *flags, **options):
 
 
 def test_what_was_recorded_is_served_elsewhere_until_a_header_is_edited(torch_env, tmp_path):
-    expected = [42, 43, True, True, 8, 142]
+    expected = [42, 43, "Toy_v1", True, 8, 142]
     script, python = write_project(tmp_path / "project", EVERY_KIND), torch_env() / "bin/python"
     report, output = record(script, python, "--cpu", "v2,v3")
     assert told(output) == expected and report["status"] == 0
@@ -43,11 +44,11 @@ def test_what_was_recorded_is_served_elsewhere_until_a_header_is_edited(torch_en
     job = [*without_toolchain(other), other / "bin/python", script]
     process = run(*job, variables=node)
     assert (told(process.stdout), process.stderr) == (expected, "")
-    assert not (tmp_path / "jit").exists()
+    assert not list(tmp_path.glob("jit/**/*.so"))
 
     (script.parent / "shared/base.h").write_text("#define BASE 50\n")
     error = run(*job, variables=node, status=1).stderr
-    assert "from other sources, headers or flags" in error
+    assert "/shared/base.h differs from the file that it was built from" in error
     assert "--record -- COMMAND\n" in error
 
     lookups = dsprebuild_json("fetch", "--python", other, "--store", tmp_path / "prolog")["ops"]
@@ -75,12 +76,38 @@ def test_an_unsigned_extension_is_refused_and_its_command_cures_it(cpu_env, tmp_
     assert told(run("sh", "-c", command, variables={**node, "DSPREBUILD_SIGNING_KEY": key}).stdout) == [42]
 
 
-def test_a_header_that_only_cpath_leads_to_is_not_built_in(cpu_env, tmp_path):
-    script = write_project(tmp_path / "project", "module()")
-    (script.parent / "include/answer.h").write_text("#include <base.h>\n#define ANSWER BASE\n")
-    variables = {"CPATH": script.parent / "shared"}
-    report, _ = record(script, cpu_env / "bin/python", "--toolchain", "system", variables=variables, status=1)
-    assert "base.h" in report["failed"][0]["reason"] and not report["published"]
+def test_what_only_the_systems_compiler_would_see_is_left_to_torch_by_the_managed_one(cpu_env, tmp_path):
+    script = write_project(tmp_path / "project", "tell(module().answer)")
+    (script.parent / "shared/base.h").write_text(
+        "#if __has_include(<zlib.h>)\n#define BASE 1\n#else\n#define BASE 0\n#endif"
+    )
+    path = {"PATH": f"{sys.prefix}/bin:/usr/bin:/bin"}
+    report, output = record(script, cpu_env / "bin/python", "--toolchain", "managed", variables=path, status=1)
+    assert told(output) == [3] and not report["published"]
+    assert "/usr/include/zlib.h" in report["failed"][0]["reason"]
+
+
+OVERLOADS = """
+#include <ATen/ATen.h>
+#include <torch/library.h>
+template <typename T> T relu(const T& x) { return x; }
+double distance() { return abs(0.25f - 1.0f); }
+at::Tensor clamped(const at::Tensor& x) { return relu(x); }
+TORCH_LIBRARY(overloads, m) { m.def("distance", &distance); m.def("clamped", &clamped); }
+"""
+
+
+@pytest.mark.matrix
+def test_an_extension_sees_all_of_torchs_overloads(cpu_env, tmp_path):
+    job = """
+    cpp_extension.load("overloads", [f"{here}/overloads.cpp"], is_python_module=False)
+    tell(torch.ops.overloads.distance(), torch.ops.overloads.clamped(torch.tensor(-1.0)).item())
+    """
+    script, python = write_project(tmp_path / "project", job), cpu_env / "bin/python"
+    (script.parent / "overloads.cpp").write_text(OVERLOADS)
+    served = told(record(script, python, variables=STRICT)[1])
+    stock = run(python, script, variables={"DSPREBUILD_DISABLE": 1, "PATH": f"{sys.prefix}/bin:/usr/bin:/bin"}).stdout
+    assert served == told(stock) == [0.75, 0.0]
 
 
 @pytest.mark.matrix
@@ -181,14 +208,14 @@ def test_operators_named_after_their_extension_get_the_names_that_torch_gives(to
     job = """
     text = open(f"{here}/src/library.cpp").read()
     text = text.replace("TORCH_LIBRARY(toy_library", "EXPANDED_LIBRARY(TORCH_EXTENSION_NAME")
-    for factor in "232":
+    for factor in "2332":
         source = "#define EXPANDED_LIBRARY(name, m) TORCH_LIBRARY(name, m)" + text.replace("2 *", f"{factor} *")
         cpp_extension.load_inline("named", source, is_python_module=False, no_implicit_headers=True)
-    tell(torch.ops.named.twice(1), torch.ops.named_v1.twice(1))
+    tell(torch.ops.named.twice(1), torch.ops.named_v1.twice(1), torch.ops.named_v2.twice(1))
     """
     script, prefix = write_project(tmp_path / "project", job), torch_env()
-    assert len(record(script, prefix / "bin/python")[0]["published"]) == 2
-    assert told(run(*without_toolchain(prefix), prefix / "bin/python", script, variables=STRICT).stdout) == [2, 3]
+    assert len(record(script, prefix / "bin/python")[0]["published"]) == 3
+    assert told(run(*without_toolchain(prefix), prefix / "bin/python", script, variables=STRICT).stdout) == [2, 3, 2]
 
 
 @pytest.mark.matrix

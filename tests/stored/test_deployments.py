@@ -160,6 +160,16 @@ def test_a_job_never_loads_an_unmended_op(site, place, builder):
 
 @since_0_2
 @pytest.mark.parametrize("place", PLACES)
+def test_its_extension_fits_no_node(site, place):
+    prefix = lab.clone(lab.environment("cu124"), site.folder / "cu124", without=["deepspeed", "triton"])
+    keep_only(site, place)
+    [answer] = json.loads(site.run("status", "--python", prefix, "--json").stdout)["ops"]
+    assert (answer["op"].rpartition("_")[0], answer["artifact"]) == ("extension_stored", None)
+    assert "41ab3bb402b8e1e0d099" in answer["reason"] and "0.2.0 recorded it" in answer["reason"]
+
+
+@since_0_2
+@pytest.mark.parametrize("place", PLACES)
 def test_tritons_helper_fits(site, place):
     prefix = lab.clone(lab.environment("cu124"), site.folder / "cu124")
     keep_only(site, place)

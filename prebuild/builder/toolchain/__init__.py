@@ -92,6 +92,10 @@ class ToolchainChooser:
             say(f"Warning: using {host.path}, whose binaries may not load on older systems. {error}")
             return host
 
+    def host_compiler(self, toolkit: Toolkit | None) -> Compiler | None:
+        """Return the host's compiler, if it has one that suits and the request allows it."""
+        return self._host_compiler(toolkit.version if toolkit else ())
+
     def _managed_choice(self, nvcc: Version) -> tuple[int, str, str]:
         return rules.managed_gcc(nvcc, self._machine), rules.managed_glibc(self._torch), self._machine
 

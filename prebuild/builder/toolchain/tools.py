@@ -43,9 +43,10 @@ class Compiler(NamedTuple):
     def ask(self, *arguments: str) -> str:
         return output_of(self.path, *arguments, variables=self.variables)
 
-    def include_folders(self) -> list[Path]:
+    def include_folders(self, variables: Mapping[str, str] | None = None) -> list[Path]:
         """Return the folders in which the compiler looks for headers by itself."""
-        listing = self.ask("-xc++", "-E", "-v", os.devnull).partition("#include <...>")[2]
+        printed = output_of(self.path, "-xc++", "-E", "-v", os.devnull, variables=variables or self.variables)
+        listing = printed.partition("#include <...>")[2]
         return [Path(line[1:]) for line in listing.partition("End of")[0].splitlines() if line.startswith(" /")]
 
     def library(self, filename: str) -> Path | None:

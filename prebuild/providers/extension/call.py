@@ -1,4 +1,4 @@
-"""A call of `load` or `load_inline` as a value, and the name that its binary has wherever it is installed."""
+"""A call of `load` or `load_inline` as a value, with all of the job's state that torch's compile would obey."""
 
 from __future__ import annotations
 
@@ -7,25 +7,39 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...model.document import fingerprint
+from ...errors import UsageError
+from ...model.gpu import parse_archs
+from ...model.toolchain import SEARCH_VARIABLES
 from ..loading import Unservable
 from . import flags
-from .includes import Unit, read_unit
 
 OP_PREFIX = "extension_"
 MODULE, LIBRARY = "module", "library"
+CUDA_SUFFIXES = (".cu", ".cuh")
 
 # torch writes the inline sources into these files, after lines of its own that depend on the other arguments.
 _INLINE_FILES = {"cpp_sources": "main.cpp", "cuda_sources": "cuda.cu"}
 _INLINE_ARGUMENTS = (*_INLINE_FILES, "functions", "with_pytorch_error_handling", "no_implicit_headers")
-_NOWHERE = "/nonexistent"  # It stands for torch's own build folder, which holds none of the extension's headers.
 _READ_ARGUMENTS = (
     *_INLINE_ARGUMENTS,
     *("name", "sources", "with_cuda", "is_python_module", "build_directory"),
     *("extra_cflags", "extra_cuda_cflags", "extra_ldflags", "extra_include_paths"),
     *("verbose", "keep_intermediates", "use_pch"),  # These three don't change the binary.
 )
-_SYSTEM_FOLDERS = ("/usr/include", "/usr/local/include")
+# nvcc takes flags from these variables. The last three are those of its nvcc.profile.
+_NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "PTXAS_FLAGS", "CUDAFE_FLAGS", "INCLUDES")
+# Any g++ or nvcc may stand in for the job's. Another program, such as mpicxx, may add flags of its own.
+_COMPILERS = {"CXX": r"(\S*-)?[gc]\+\+(-[\d.]+)?", "CC": r"(\S*-)?(g?cc|[gc]\+\+)(-[\d.]+)?", "PYTORCH_NVCC": "nvcc"}
+VARIABLES = (*SEARCH_VARIABLES, *_NVCC_VARIABLES, "LD_RUN_PATH")
+
+
+class Torch(NamedTuple):
+    """These are the folders that the job's torch would use."""
+
+    folder: str
+    python_headers: str
+    build_folder: str  # for a call that names none
+    toolkits: Sequence[str] = ()  # CUDA_HOME and CUDNN_HOME, where they are set
 
 
 class Call(NamedTuple):
@@ -36,99 +50,67 @@ class Call(NamedTuple):
     with_cuda: bool
     sources: Sequence[str]
     inline: Mapping[str, Any]  # the arguments from which `load_inline` makes the sources; empty for `load`
+    include_folders: Sequence[str]
     cxx_flags: Sequence[str]
-    nvcc_flags: Sequence[str]
+    nvcc_flags: Sequence[str]  # less those that name a GPU or the host
     link_flags: Sequence[str]
-    cxx_places: Sequence[Sequence[str]]  # pairs of an option, such as -I, and a path
-    nvcc_places: Sequence[Sequence[str]]
-    link_places: Sequence[Sequence[str]]
-    archs: Sequence[str]  # those that the flags name
+    archs: Sequence[str]  # those that the flags or TORCH_CUDA_ARCH_LIST ask for; none for the visible GPUs
+    variables: Mapping[str, str]
+    folder: str  # The compilers run there.
+    torch: str
+    python_headers: str
+    cuda_headers: Sequence[str]
 
     @classmethod
-    def of(cls, arguments: Mapping[str, Any], own_folders: Sequence[str]) -> Call:
-        """Read torch's arguments. `own_folders` are the header folders of torch and Python."""
+    def of(cls, arguments: Mapping[str, Any], torch: Torch, environ: Mapping[str, str]) -> Call:
+        """Read torch's arguments, and the job's variables."""
         for name, value in arguments.items():
             if value and name not in _READ_ARGUMENTS:
                 raise Unservable("it is a standalone program" if name == "is_standalone" else f"it uses `{name}`")
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name := arguments["name"]) and arguments["is_python_module"]:
             raise Unservable("its name is not that of a module")
-        folder = os.path.abspath(arguments["build_directory"] or _NOWHERE)
+        folder = os.path.abspath(arguments["build_directory"] or torch.build_folder)
         inline = {each: arguments[each] for each in _INLINE_ARGUMENTS if each in arguments}
         inline.update({each: _listed(inline[each]) for each in _INLINE_FILES if inline})
         sources = [os.path.abspath(path) for path in _listed(arguments.get("sources"))]
         if inline:
-            sources = [f"{folder}/main.cpp", *[f"{folder}/cuda.cu"] * bool(inline["cuda_sources"])]
-        has_kernels = any(source.endswith(".cu") for source in sources)
+            sources = [f"{folder}/{file}" for each, file in _INLINE_FILES.items() if inline[each] or file == "main.cpp"]
+        has_kernels = any(source.endswith(CUDA_SUFFIXES) for source in sources)
         if has_kernels and arguments["with_cuda"] is False:
             raise Unservable("it has CUDA sources, but with_cuda is False")
-        cxx, nvcc, link = (
-            list(flags.split_flags(_listed(arguments[each])))
-            for each in ("extra_cflags", "extra_cuda_cflags", "extra_ldflags")
-        )
-        nvcc = nvcc if has_kernels else []
-        common = [("-I", os.path.abspath(path.strip())) for path in _listed(arguments["extra_include_paths"])]
-
-        def own(places: list[tuple[str, str]]) -> list[tuple[str, str]]:
-            return [place for place in places if place[0] != "-L" and not _is_given(place[1], own_folders)]
-
+        _require_plain_compilers(environ, list(_COMPILERS) if has_kernels else ["CXX"])
+        nvcc_fragments = _listed(arguments["extra_cuda_cflags"]) if has_kernels else []
+        nvcc, gpu_options = flags.split_nvcc(flags.words_of(nvcc_fragments))
+        with_cuda = bool(has_kernels or arguments["with_cuda"])
+        cuda_headers = [*(f"{home}/include" for home in torch.toolkits), *filter(None, [environ.get("CUDA_INC_PATH")])]
         call = cls(
             name=name,
             kind=MODULE if arguments["is_python_module"] else LIBRARY,
-            with_cuda=bool(has_kernels or arguments["with_cuda"]),
+            with_cuda=with_cuda,
             sources=sources,
             inline=inline,
-            cxx_flags=flags.plain_flags(cxx),
-            nvcc_flags=flags.plain_flags(nvcc),
-            link_flags=flags.link_flags(link),
-            cxx_places=own(common + flags.places_in(cxx, folder)),
-            nvcc_places=own(common + flags.places_in(nvcc, folder)),
-            link_places=[place for place in flags.places_in(link, folder) if place[0] == "-L"],
-            archs=list(map(str, flags.archs_in(nvcc))),
+            include_folders=[os.path.abspath(path.strip()) for path in _listed(arguments["extra_include_paths"])],
+            cxx_flags=flags.words_of(_listed(arguments["extra_cflags"])),
+            nvcc_flags=nvcc,
+            link_flags=flags.link_words(flags.words_of(_listed(arguments["extra_ldflags"]))),
+            archs=_archs(nvcc_fragments, gpu_options, environ) if has_kernels else [],
+            variables=_variables(environ, has_kernels),
+            folder=folder,
+            torch=torch.folder,
+            python_headers=torch.python_headers,
+            cuda_headers=cuda_headers if with_cuda else [],
         )
         flags.cpu_level_needed([*call.cxx_flags, *call.nvcc_flags])  # This refuses what no requirement can express.
         return call
 
-    def read(self) -> Extension:
-        texts = {}
-        if self.inline:
-            texts = {path: "\n".join(self.inline[each]).encode() for path, each in zip(self.sources, _INLINE_FILES)}
-        units = [
-            read_unit(source, self.nvcc_places, self.nvcc_flags, texts)
-            if source.endswith(".cu")
-            else read_unit(source, self.cxx_places, self.cxx_flags, texts)
-            for source in self.sources
-        ]
-        return Extension(self, units)
-
-
-class Extension(NamedTuple):
-    """An extension is a call together with the files that it had when they were read."""
-
-    call: Call
-    units: list[Unit]
+    @property
+    def has_kernels(self) -> bool:
+        return any(source.endswith(CUDA_SUFFIXES) for source in self.sources)
 
     @property
-    def digest(self) -> str:
-        """Stored names depend on this, so a change to what it covers makes every recorded extension miss."""
-        call = self.call
-        sources = [(os.path.basename(source), unit.shape) for source, unit in zip(call.sources, self.units)]
-        words = [call.cxx_flags, call.nvcc_flags, call.link_flags]
-        return fingerprint([call.name, call.kind, call.with_cuda, call.inline, sources, words], 64)
-
-    @property
-    def op(self) -> str:
-        label = re.sub(r"[^a-z0-9]+", "_", self.call.name.lower())[:32].strip("_")
-        return f"{OP_PREFIX}{label}_{self.digest[:20]}"
-
-    @property
-    def builder(self) -> str:
-        return f"{self.call.kind} {self.call.name} {self.digest}"
-
-    @property
-    def registers_its_name(self) -> bool:
-        """Tell whether its operators are named after it. Two such extensions with one name cannot share a process."""
-        files = (data for unit in self.units for data in unit.files.values())
-        return any(re.search(rb"LIBRARY\w*\(\s*TORCH_EXTENSION_NAME\b", data) for data in files)
+    def inline_texts(self) -> dict[str, str]:
+        """The job's part of each source that torch writes."""
+        return {path: "\n".join(self.inline[each]) for path, each in zip(self.sources, _INLINE_FILES) if self.inline}
 
 
 def _listed(value: Any) -> list[str]:
@@ -136,7 +118,32 @@ def _listed(value: Any) -> list[str]:
     return [os.fspath(item) for item in items]
 
 
-def _is_given(path: str, own_folders: Sequence[str]) -> bool:
-    """The builder brings the headers of torch, Python, CUDA and the system, and a node need not have the last two."""
-    is_own = any(f"{path}/".startswith(f"{folder}/") for folder in own_folders)
-    return is_own or path in _SYSTEM_FOLDERS or os.path.isfile(f"{path}/cuda_runtime.h")
+def _require_plain_compilers(environ: Mapping[str, str], names: Sequence[str]) -> None:
+    for name in names:
+        pattern = rf"((\S*/)?s?ccache )?(\S*/)?({_COMPILERS[name]})"
+        if (value := environ.get(name, "").strip()) and not re.fullmatch(pattern, value):
+            raise Unservable(f"{name} names another compiler than gcc or nvcc, or holds flags")
+
+
+def _archs(fragments: Sequence[str], gpu_options: Sequence[tuple[str, str]], environ: Mapping[str, str]) -> list[str]:
+    """torch reads TORCH_CUDA_ARCH_LIST unless some flag has the letters "arch" in it."""
+    if any("arch" in fragment or "gencode" in fragment for fragment in fragments):
+        if not gpu_options:
+            raise Unservable("one of its flags has the letters 'arch', so torch leaves the GPU's arch to nvcc")
+        return list(map(str, flags.archs_in(gpu_options)))
+    listed = environ.get("TORCH_CUDA_ARCH_LIST", "")
+    try:
+        return list(map(str, parse_archs(listed))) if listed not in ("", "native") else []
+    except UsageError:
+        raise Unservable("TORCH_CUDA_ARCH_LIST is not understood") from None
+
+
+def _variables(environ: Mapping[str, str], has_kernels: bool) -> dict[str, str]:
+    variables = {name: environ.get(name, "") for name in VARIABLES if has_kernels or name not in _NVCC_VARIABLES}
+    for name in variables.keys() & _NVCC_VARIABLES:
+        words, gpu_options = flags.split_nvcc(variables[name].split())  # conda's nvcc names its host compiler so.
+        if gpu_options or flags.cpu_level_needed(words) or any(map(flags.NATIVE.search, words)):
+            raise Unservable(f"{name} has flags that name hardware")
+        flags.words_of(words)  # This refuses what can't be followed.
+        variables[name] = " ".join(words)
+    return {name: value for name, value in variables.items() if value}

@@ -1,34 +1,34 @@
-"""This module sorts a call's flags into what names a place, what names hardware, and what stays as it is.
+"""This module reads a call's flags: which of them name a folder, which name hardware, and which can't be served.
 
-Places differ between installs and hardware between nodes, so neither may be part of an extension's identity.
+The compilers get all other flags as the job wrote them.
 """
 
 from __future__ import annotations
 
-import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from ...model.gpu import Arch
 from ..loading import Unservable
 
-FORCED_HEADER = "-include"
-SEARCH_ORDER = ("-iquote", "-I", "-isystem", "-idirafter")
-_SYNONYMS = {"--include-path": "-I", "--system-include": "-isystem", "--pre-include": FORCED_HEADER}
-_PLACES = (*SEARCH_ORDER, FORCED_HEADER, "-L")
 _GPU_OPTIONS = ("-gencode", "--generate-code", "-arch", "--gpu-architecture", "-code", "--gpu-code")
 _HOST_OPTIONS = ("-ccbin", "--compiler-bindir", "--threads", "-t")  # These describe the host that compiles.
-_JOINED = re.compile(r"(-iquote|-isystem|-idirafter|-I|-L)=?(.+)|(--?[a-z-]+)=(.+)|(-t)(\d+)")
+_JOINED = re.compile(r"(--?[a-z-]+)=(.+)|(-t)(\d+)")
+_GPU_CODE = re.compile(r"(sm|compute)_(\d\d?)(\d)([af]?)\b")
 
-_NOT_FOR_LINKING = re.compile(
-    r"""
-      -Wl,-?-rpath[,=].*      # a path on the build host
-    | -fopenmp | -lgomp       # would need the system's libgomp, and torch has loaded its own already
-    | -l(c|m|stdc\+\+|gcc_s)  # g++ links these by itself
-    """,
-    re.VERBOSE,
+# An absolute path, alone or joined to its option. With a comma or a colon, it could be a list.
+_PATH = re.compile(
+    r"(|-I|-L|-iquote|-isystem=?|-idirafter|--include-path=|--system-include=|-Wl,-?-rpath[,=])(/[^,:]*)"
 )
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(\\.|[^"\\])*\"""")
+_FOR_A_SHELL = re.compile(r"[;&|<>(){}*?]|(^|\s)[~#]")
+# These bring in flags or programs that we can't see, or make the binary write to the place where it was built.
+_OPAQUE = re.compile(
+    r"(^|,)@|(^|[,=])(--?specs|--options-file|-optf|-B(/|\.|$)|--sysroot|-isysroot|-wrapper|-fplugin"
+    r"|--?coverage|-fprofile|-fauto-profile|-ftest-coverage|-gsplit-dwarf)"
+)
+_OPENMP = ("-fopenmp", "-lgomp")
 
 NATIVE = re.compile(r"-m(?:arch|cpu)=native\b")
 _LEVEL_OF_FLAG = {
@@ -44,49 +44,62 @@ _LEVEL_OF_FLAG = {
 _HARMLESS_FOR_CPUS = re.compile(r"-m(no-|tune=|prefer-|cmodel=|tls-|axrregcount|(arch|cpu)=native).*")
 
 
-def split_flags(fragments: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Yield each option that this module knows with its value, and every other word with an empty option."""
-    line = " ".join(fragments)  # torch joins them so, and hands the line to a shell.
-    if re.search(r"[$`]", line):
-        raise Unservable("its flags are expanded by a shell")
+def words_of(fragments: Iterable[str]) -> list[str]:
+    """Return the words that a compiler gets. torch joins the fragments, and hands the line to a shell."""
+    line = " ".join(fragment.strip() for fragment in fragments)
     try:
-        words = iter(shlex.split(line))
+        words = shlex.split(line)
     except ValueError:
         raise Unservable("its flags have an unclosed quote") from None
-    known = (*_PLACES, *_GPU_OPTIONS, *_HOST_OPTIONS)
-    for word in words:
-        joined = _JOINED.fullmatch(word)
-        option, value = filter(None, joined.groups()) if joined else (word, "")
-        if (option := _SYNONYMS.get(option, option)) in known:
-            yield option, value or next(words, "")
-        else:
-            yield "", word
-
-
-def plain_flags(flags: Sequence[tuple[str, str]]) -> list[str]:
-    """Return the words that name neither a place nor a GPU."""
-    words = [word for option, word in flags if not option]
-    for previous, word in zip(["", *words], words):
-        names_file = "/" in word or word.startswith("@") or re.search(r"\.(a|o|so|map|lds?)$", word)
-        if names_file and not word.startswith("-D") and previous != "-D":
-            raise Unservable(f"its flag {word} names a file, whose changes would go unnoticed")
+    if re.search(r"[$`\n]", line) or _FOR_A_SHELL.search(_QUOTED.sub("x", line)):
+        raise Unservable("its flags are expanded by a shell")
+    for word in filter(_OPAQUE.search, words):
+        raise Unservable(f"its flag {word} has effects that can't be followed")
     return words
 
 
-def link_flags(flags: Sequence[tuple[str, str]]) -> list[str]:
-    return plain_flags([(option, word) for option, word in flags if not _NOT_FOR_LINKING.fullmatch(word)])
+def link_words(words: Iterable[str]) -> list[str]:
+    """Leave out the system's libgomp, which nodes may lack. torch's own comes first in the process in any case."""
+    return [word for word in words if word not in _OPENMP]
 
 
-def places_in(flags: Sequence[tuple[str, str]], folder: str) -> list[tuple[str, str]]:
-    """Return the options that name a folder or a header. torch runs its compilers in `folder`."""
-    return [(option, os.path.normpath(os.path.join(folder, value))) for option, value in flags if option in _PLACES]
+def split_nvcc(words: Iterable[str]) -> tuple[list[str], list[tuple[str, str]]]:
+    """Return the words that name neither the host nor a GPU, and each option that names a GPU with its value."""
+    plain, gpu_options, rest = [], [], iter(words)
+    for word in rest:
+        joined = _JOINED.fullmatch(word)
+        option, value = filter(None, joined.groups()) if joined else (word, "")
+        if option in _GPU_OPTIONS:
+            gpu_options.append((option, value or next(rest, "")))
+        elif option not in _HOST_OPTIONS:
+            plain.append(word)
+        elif not value:
+            next(rest, "")
+    return plain, gpu_options
 
 
-def archs_in(flags: Sequence[tuple[str, str]]) -> list[Arch]:
-    """Return the GPU archs that the flags ask for."""
-    text = " ".join(value for option, value in flags if option in _GPU_OPTIONS)
-    found = re.findall(r"(?:sm|compute)_(\d\d?)(\d)(a?)", text)
-    return sorted({Arch(int(major), int(minor), suffix) for major, minor, suffix in found})
+def archs_in(gpu_options: Sequence[tuple[str, str]]) -> list[Arch]:
+    """Return the archs that nvcc's options ask for. `-arch=native` asks for the visible GPUs, as no option does."""
+    separate = [value for option, value in gpu_options if option not in _GPU_OPTIONS[:2] and value != "native"]
+    clauses = [value for option, value in gpu_options if option in _GPU_OPTIONS[:2]]
+    if any(option in _GPU_OPTIONS[4:] for option, _ in gpu_options):
+        clauses.append(",".join(separate))
+    else:
+        clauses += [f"{value},{value.replace('sm_', 'compute_')}" for value in separate]  # nvcc adds the PTX.
+    archs = set()
+    for clause in clauses:
+        found = _GPU_CODE.findall(clause)
+        if len({tuple(each[1:3]) for each in found}) != 1:
+            raise Unservable(f"its flags ask for GPU code ({clause}) that is not for exactly one arch")
+        _, major, minor, suffix = found[0]
+        archs.add(Arch(int(major), int(minor), suffix, ptx=any(kind == "compute" for kind, *_ in found[1:])))
+    return sorted(arch for arch in archs if arch.ptx or arch._replace(ptx=True) not in archs)
+
+
+def split_path(word: str) -> tuple[str, str]:
+    """Return a word's option and the absolute path that follows it, or the word and nothing."""
+    found = _PATH.fullmatch(word)
+    return (found[1], found[2]) if found else (word, "")
 
 
 def cpu_level_needed(words: Iterable[str]) -> int:

@@ -1,4 +1,4 @@
-"""The provider of extensions. It can list none ahead of time: a recorded call brings its own sources."""
+"""The provider of extensions. It can list none ahead of time: a recorded call names its own sources."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from ...node.provider import Provider, ReferenceCheck
-from .call import MODULE, OP_PREFIX, Extension
+from .call import MODULE, OP_PREFIX
 
 if TYPE_CHECKING:
     from ...model.document import Document
@@ -16,26 +16,29 @@ if TYPE_CHECKING:
     from ...model.request import BuildRequest
     from ...model.words import Version
     from ...node.installation import Installation
+    from .extension import Extension
 
 
 @dataclass(unsafe_hash=True)
 class Extensions(Provider):
-    """For a build, `root` is a folder with a copy of the recorded extension's files."""
-
     package: ClassVar[str] = "extension"
     imported_as: ClassVar[str] = "torch"
     title: ClassVar[str] = "Extensions"
     op_prefix: ClassVar[str] = OP_PREFIX
-    extension: Extension | None = field(default=None, compare=False)
+    extension: Extension | None = field(default=None, compare=False)  # the one to build
+
+    @property
+    def job(self) -> Extension | None:
+        return self.extension
 
     def is_recorded(self, op: str) -> bool:
         return True
 
     def record(self, call: Document, folder: Path) -> tuple[Provider, Recorded]:
-        from .recipes import copy_call
+        from .recipes import read_call
 
-        extension, recorded = copy_call(call, folder)
-        return Extensions(folder, self.machine, extension), recorded
+        extension, recorded = read_call(call)
+        return Extensions(self.root, self.machine, extension), recorded
 
     def capture(self, installation: Installation, request: BuildRequest, cuda: Version) -> Capture:
         from .recipes import capture
