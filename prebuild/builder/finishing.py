@@ -15,6 +15,7 @@ from ..cache.reader import Cache
 from ..errors import BuildError, DsprebuildError
 from ..messages import say
 from ..model import trust
+from ..model.defects import checks_for
 from ..model.manifest import MANIFEST_FILE, Artifact, Manifest, Provenance, Requirements
 from ..model.revocation import is_revoked, revoked_generation
 from ..model.selection import OpRequest, select
@@ -92,7 +93,9 @@ class Finisher:
             if verdict.error:
                 self._fail(each.manifest, f"it failed its check: {verdict.error}")
                 continue
-            provenance = each.manifest.provenance._replace(checks=("audited", *verdict.passed))
+            provenance = each.manifest.provenance._replace(
+                checks=("audited", *each.manifest.provenance.checks, *verdict.passed)
+            )
             proven.append(each._replace(manifest=each.manifest._replace(provenance=provenance)))
         with ThreadPoolExecutor(self._jobs) as pool:
             for record, file in pool.map(self._pack, proven):
@@ -111,7 +114,7 @@ class Finisher:
             compiler=compiler,
             nvcc=nvcc,
             flags={"cxx": [*recipe.cxx_flags], "nvcc": [*recipe.nvcc_flags], "link": [*recipe.link_flags]},
-            checks=(),
+            checks=tuple(checks_for(build.identity, provider.version, recipe.mends)),
             mixed=build.mixed,
             generation=build.generation,
         )

@@ -180,7 +180,7 @@ def checks_for(identity: Identity, version: str, mends: Iterable[Defect]) -> lis
 def lacking_mends(manifest: Manifest) -> list[Defect]:
     """Return the defects that an earlier release of ours has left in a build."""
     checks = manifest.provenance.checks
-    suspected: list[Defect] = []  # New builds do not record their mends yet.
+    suspected = _suspected(manifest.identity, manifest.provenance.version)
     return [defect for defect in suspected if MENDED + defect.name not in checks and _FREE + defect.name not in checks]
 
 
