@@ -65,10 +65,10 @@ class Outcome(NamedTuple):
         return Outcome(plan, self.published + other.published, self.failures + other.failures, log)
 
 
-def publish_own_wheel(cache: Cache) -> None:
+def publish_own_wheel(cache: Cache, signing_key: bytes | None) -> None:
     if own_wheel().version not in [wheel.version for wheel in cache.hook_wheels()]:
         with tempfile.TemporaryDirectory(prefix="dsprebuild-") as folder:
-            Publisher(cache).publish_hook(pack_own_wheel(Path(folder)))
+            Publisher(cache).publish_hook(pack_own_wheel(Path(folder)), signing_key)
 
 
 class Builder:
@@ -148,7 +148,7 @@ class _ProviderBuilder:
         if plan.builds:
             say("\n".join(["Plan:", plan_table(plan), *map(str, plan.refusals)]))
         outcome = self._carry_out() if plan.builds else Outcome(plan, [], [])
-        publish_own_wheel(self._cache)
+        publish_own_wheel(self._cache, self._signing_key)
         return outcome
 
     def _keys_that_count(self, trusted: list[bytes]) -> list[bytes]:

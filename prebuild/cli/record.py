@@ -110,12 +110,12 @@ def _require_hook(installation: Installation, settings: Settings) -> None:
     from ..cache.pins import hook_wheel, url_pin
     from ..cache.publisher import Publisher
     from ..cache.reader import Cache
-    from ..settings.keys import read_trusted_keys
+    from ..settings.keys import read_signing_key, read_trusted_keys
 
     if installation.has_hook:
         return
     Publisher(cache := Cache.open(settings)).prepare()
-    publish_own_wheel(cache)
+    publish_own_wheel(cache, read_signing_key(settings.signing_key) if settings.signing_key else None)
     wheel = hook_wheel(cache, read_trusted_keys(settings.trusted_keys))
     install = [installation.python, "-m", "pip", "install", url_pin(cache.storage.url, wheel)]
     raise UsageError(

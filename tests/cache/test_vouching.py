@@ -6,10 +6,12 @@ import zipfile
 import pytest
 import requests
 
+from dsprebuild.builder.build import publish_own_wheel
 from dsprebuild.builder.packing import pack_own_wheel
 from dsprebuild.cache import layout
 from dsprebuild.cache.publisher import Publisher, describe_wheel
 from dsprebuild.cli import scope
+from dsprebuild.model.trust import key_id, public_key_of
 from dsprebuild_server.requirements import Release
 from support.artifacts import make_artifact, make_installation, make_wheel
 from support.server import serving
@@ -109,3 +111,10 @@ def test_a_signature_does_not_pass_to_a_changed_wheel(tmp_path, cache, other_rel
     Publisher(cache).add_hook(describe_wheel(file), {"signatures": signatures}, file)
     assert command("pin", status=1).stdout == ""
     assert len(command("verify", "--json", status=1).json["problems"]) == 1
+
+
+def test_a_build_signs_our_own_wheel(cache, key, command):
+    publish_own_wheel(cache, key.private)
+    [wheel] = cache.hook_wheels()
+    assert list(cache.hook_record(wheel)["signatures"]) == [key_id(public_key_of(key.private))]
+    assert command("verify", "--json").json["notes"] == []
