@@ -21,7 +21,7 @@ def with_cure(resolver: Resolver, miss: Miss) -> Miss:
     listed, name = resolver.cache.ops(resolver.node.environment.key), miss.op.rpartition("_")[0]
     others = [op for op in listed if op.rpartition("_")[0] == name]
     if others and miss.op not in listed and not miss.is_untrusted:
-        reason = f"the cache has {count(len(others), 'build')} of {name}, from other sources, headers or flags"
+        reason = f"the cache has {count(len(others), 'build')} of {name}, from other sources or flags, or by 0.2.0"
         miss = miss._replace(reason=reason)
     request = miss.request._replace(ops=OpChoice(), accelerator="", record=(_COMMAND,))
     legend = f"{_COMMAND} stands for the command that starts your job."
