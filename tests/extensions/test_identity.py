@@ -197,7 +197,7 @@ def test_a_file_that_nothing_looked_for_does_not_count(project):
 
 def test_a_toolkit_on_the_nodes_cpath_hides_only_what_is_not_cudas(project, tmp_path):
     end = tmp_path / "end"
-    sought = [end / "cuda_runtime.h", end / "thrust/complex.h", end / "zlib.h"]
+    sought = [end, end / "cuda_runtime.h", end / "thrust/complex.h", end / "zlib.h"]
     inputs = inputs_after(extension_in(project), *sought, tools={str(end): "$CPATH"})
     for name in ("cuda_runtime.h", "thrust/complex.h"):
         write(tmp_path / "module" / name)

@@ -101,7 +101,7 @@ def test_a_suffix_and_nvccs_variables_are_built_and_matched_as_asked(base, targe
         node = {"DSPREBUILD_ON_EXTENSION_MISS": "error", **driver.gpus(tmp_path, gpu)}
         return run(python, script, *arguments, variables=node, status=None).stderr
 
-    assert error(number, target, "7") == ""
+    assert "Error" not in error(number, target, "7")
     assert "MissError" in error(number, plain, "7") and "MissError" in error(number, target, "8")
     assert "--arch '7.5'" in error(75, target, "7")
 

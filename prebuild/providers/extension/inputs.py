@@ -101,10 +101,11 @@ def _counts(place: str, folder: str, name: str, is_file: bool) -> bool:
         CUDA: toolchain.is_cuda_header(name),
         CONDA: bool(_TORCHS.match(name)),
         LIBRARIES: not (is_file and name.endswith((".a", ".o"))),
+        ROOT: not is_file and toolchain.is_cuda_header(os.path.basename(name)),  # sought beside one that we lent
     }.get(place)
-    is_folder_of_node = not name and place in (*SYSTEM_FOLDERS, PYTHON, CUDA)
+    is_searched_anyway = not name and not place[1:].isdigit()  # A compiler drops the call's folder if it is not there.
     is_library = toolchain.is_toolchain_library(os.path.basename(name))
-    return not (is_toolchains or is_folder_of_node or is_library or is_toolkits(folder, name))
+    return not (is_toolchains or is_searched_anyway or is_library or is_toolkits(folder, name))
 
 
 def _spellings(path: str) -> set[str]:
