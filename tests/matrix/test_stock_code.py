@@ -6,8 +6,14 @@ import lab
 from dsprebuild.model.cpu import level_name
 from dsprebuild.model.defects import DEFECTS, mended
 from dsprebuild.model.document import fingerprint
+from dsprebuild.model.gpu import parse_archs
+from dsprebuild.model.ops import OpChoice
+from dsprebuild.model.recipe import Recipe
+from dsprebuild.model.request import BuildRequest
+from dsprebuild.model.target import Target
 from dsprebuild.model.words import split_list
 from dsprebuild.node.cpu import cpu_level
+from dsprebuild.providers import find_installation
 from dsprebuild.providers.deepspeed.catalog import TRAINING
 from support import stock
 from support.processes import dsprebuild
@@ -54,6 +60,13 @@ def stock_calls(prefix, op):
     return stock.calls(*(stock.compiled(prefix, command, "-c") for command in commands.values()))
 
 
+def test_no_op_with_kernels_is_left_out():
+    installation, target = find_installation(str(lab.environment(STACK))), Target(3, parse_archs("8.0"))
+    request = BuildRequest(OpChoice((), is_everything=True), (target,), "cuda")
+    recipes = [each[target] for each in installation.provider.capture(installation, request, (13, 0)).recipes.values()]
+    assert {each.op for each in recipes if isinstance(each, Recipe) and each.nvcc_flags} == set(OPS_WITH_KERNELS)
+
+
 @pytest.mark.parametrize("op", OPS_WITH_KERNELS)
 def test_kernels_have_the_instructions_of_stock_jit(op, tmp_path):
     prefix = lab.environment(STACK)
@@ -77,7 +90,7 @@ def test_host_code_calls_the_functions_that_stock_jit_calls(op, tmp_path):
     print(f"\n{op}: {len(found)} calls are equal")
 
 
-# Each of the first two results depends on a shortcut, and every compile succeeds.
+# Line 4 of the second file is changed by merging, and line 5 by leaving out headers. Every compile succeeds.
 PLANTED = {
     "ops/csrc/first.cpp": b"#include <torch/extension.h>\nint halved(int x) { return x / 2; }\n",
     "ops/csrc/second.cpp": b"""#include <torch/extension.h>

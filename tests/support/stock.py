@@ -38,6 +38,7 @@ grep '^edge: .* label: "[^"]*deepspeed/' "${2%.o}.ci" \
     | sed -E 's#.* targetname: "([^"]*:)?([^":]*)" label: "([^"]*/)?deepspeed/([^"]*):[0-9]+" \}#\4 \2#' > "$2.calls"
 objcopy --add-section .calls="$2.calls" "$2" && rm "${2%.o}.ci" "$2.calls"
 """
+_OWN_INITIALIZER = "__static_initialization_and_destruction"  # g++ itself calls this, once for each unit.
 
 
 def noting_compiler():
@@ -97,7 +98,8 @@ def calls(*binaries):
         with open(binary, "rb") as file:
             section = ELFFile(file).get_section_by_name(".calls")
             lines += section.data().decode().splitlines() if section else []
-    return {(os.path.normpath(place), _without_paths(callee)) for place, callee in map(str.split, lines)}
+    written = [line.split() for line in lines if _OWN_INITIALIZER not in line]
+    return {(os.path.normpath(place), _without_paths(callee)) for place, callee in written}
 
 
 def _without_paths(symbol):
