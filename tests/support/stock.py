@@ -24,6 +24,8 @@ torch.cuda.device_count = lambda: 1
 torch.cuda.get_device_capability = lambda device=0: (8, 0)
 torch.cuda.get_device_properties = lambda device=0: types.SimpleNamespace(major=8, minor=0)
 cpp_extension._run_ninja_build = lambda *_, **__: sys.exit()
+from deepspeed.ops.op_builder.builder import OpBuilder
+OpBuilder.has_function = lambda *_, **__: True  # This probe for libaio fails where CC is a C++ compiler.
 from deepspeed.ops.op_builder.all_ops import ALL_OPS
 classes = [*vars(sys.modules["deepspeed.ops.op_builder"]).values(), *map(type, ALL_OPS.values())]
 {{kind.NAME: kind for kind in classes if hasattr(kind, "NAME")}}[sys.argv[1]]().jit_load()
