@@ -15,7 +15,6 @@ from typing import IO, NamedTuple
 from ..errors import BuildError, DsprebuildError, UsageError
 from ..messages import say
 from ..model.gpu import Arch, parse_archs
-from ..model.job import code_to_build
 from ..model.ops import OpChoice
 from ..model.recipe import Recorded
 from ..model.request import BuildRequest
@@ -99,7 +98,7 @@ class Recorder:
         if outcome.succeeded:
             return None
         problems = [*outcome.failures, *(refusal for refusal in outcome.plan.refusals if refusal.is_error)]
-        return BuildError("\n".join(map(str, problems)), fix=f"The log is {outcome.log}." if outcome.log else "")
+        return BuildError("\n".join([*map(str, problems), *([f"The log is {outcome.log}."] if outcome.log else [])]))
 
     def _build(self, question: Question) -> Outcome:
         installation = find_installation(question.python, question.provider)
@@ -125,16 +124,16 @@ class Recorder:
         levels = (recorded.cpu_level,) if recorded.cpu_level else levels or default_levels(installation)
         if not recorded.has_gpu_code or question.accelerator != "cuda":
             return targets_to_build(levels, (), mixed=False)
-        targets = choose_targets(installation, question.accelerator, levels, archs or recorded.archs, mixed=mixed)
+        targets = choose_targets(installation, question.accelerator, levels, archs or recorded.archs.named, mixed=mixed)
         if question.call is None:
             return targets
         cuda = parse_version(installation.environment.cuda)
 
         def as_asked(gpus: Sequence[Arch]) -> tuple[Arch, ...]:
             """A GPU gets the code that the job asks for it, such as 9.0a on an H100, or 8.0 on an A10."""
-            if not archs and recorded.archs:
+            if not archs and recorded.archs.named:
                 return tuple(gpus)
-            return tuple(sorted({code_to_build(recorded.archs, gpu, cuda) for gpu in gpus}))
+            return tuple(sorted({recorded.archs.code_for(gpu, cuda) for gpu in gpus}))
 
         return tuple(dict.fromkeys(target._replace(gpus=as_asked(target.gpus)) for target in targets))
 

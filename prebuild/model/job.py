@@ -37,7 +37,14 @@ def best_code(archs: Iterable[Arch], gpu: Arch) -> Arch | None:
     return max(usable)[1] if usable else None
 
 
-def code_to_build(asked: Iterable[Arch], gpu: Arch, cuda: Version) -> Arch:
-    """Return the arch whose code torch's build would run on a GPU. If the job asks for none, that is the GPU's own."""
-    own = (buildable_for(cuda, gpu.gpu) or gpu.gpu)._replace(ptx=gpu.ptx)
-    return best_code((arch for arch in asked if not why_cuda_cannot_build(cuda, arch)), gpu.gpu) or own
+class AskedArchs(NamedTuple):
+    """The GPU code that a job asks its own compile for."""
+
+    named: tuple[Arch, ...] = ()
+    has_visible: bool = True  # It also asks for the archs of the GPUs that it sees.
+
+    def code_for(self, gpu: Arch, cuda: Version) -> Arch:
+        """Return the arch whose code the job's build would run on a GPU or, if it would have none, the GPU's own."""
+        own = (buildable_for(cuda, gpu.gpu) or gpu.gpu)._replace(ptx=gpu.ptx)
+        archs = [arch for arch in self.named if not why_cuda_cannot_build(cuda, arch)]
+        return best_code([*archs, own] if self.has_visible else archs, gpu.gpu) or own

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, Tuple
 
 from .defects import Defect
-from .gpu import Arch
+from .job import AskedArchs
 from .target import Target
 
 Flags = Tuple[str, ...]
@@ -69,5 +69,5 @@ class Recorded(NamedTuple):
 
     op: str
     has_gpu_code: bool = False
-    archs: tuple[Arch, ...] = ()  # those that the job asks for
+    archs: AskedArchs = AskedArchs()
     cpu_level: int = 0  # the one that its flags need, or 0 if they suit any target

@@ -1,6 +1,7 @@
 """Which files belong to a toolchain. They are provenance, as its compiler is, so a node need not have the same ones.
 
-A name that these tables lack is taken for one of the extension's own files, which at worst makes a node miss.
+A name that these tables lack is taken for one of the extension's own files, which at worst makes a node miss. A name
+too many lets a change go unnoticed, so each table holds only in the places where a toolchain keeps such files.
 """
 
 from __future__ import annotations

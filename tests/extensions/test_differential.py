@@ -42,13 +42,12 @@ class Site:
     ("seed", "count", "toolchain"),
     [
         (0, 6, "auto"),
-        pytest.param(1, len(FEATURES), "auto", marks=pytest.mark.matrix, id="each-alone"),
-        pytest.param(2, 9, "system", marks=pytest.mark.matrix),
-        pytest.param(3, 3, "auto", marks=pytest.mark.matrix),
+        pytest.param(1, 12, "auto", marks=pytest.mark.matrix),
+        pytest.param(2, 5, "managed", marks=pytest.mark.matrix),
     ],
 )
 def test_a_served_extension_gives_torchs_answer_or_misses(seed, count, toolchain, cpu_env, tmp_path):
-    site = Site(tmp_path / "site", cpu_env, mixes(seed, count))
+    site = Site(tmp_path / "site", cpu_env, mixes(seed, count, toolchain))
     site.write({})
     recorded = site.answers(STRICT, before=[*DSPREBUILD, "build", "--toolchain", toolchain, "--record", "--"])
     assert site.served() == recorded

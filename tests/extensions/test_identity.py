@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsprebuild.model.gpu import format_archs, parse_archs
-from dsprebuild.model.job import Observation, code_to_build
+from dsprebuild.model.job import AskedArchs, Observation
 from dsprebuild.model.selection import Obstacle
 from dsprebuild.providers.extension import flags
 from dsprebuild.providers.extension.call import Call, Torch
@@ -26,11 +26,11 @@ DEFAULTS = {
 KERNEL = ["kernel.cu"]
 
 
-def extension_in(folder, sources=("module.cpp",), variables=None, **arguments):
+def extension_in(folder, sources=("module.cpp",), variables=None, yields_to_flags=True, **arguments):
     files = {"sources": [folder / "src" / name for name in sources]} if sources else {}
     given = {**DEFAULTS, "extra_include_paths": [str(folder / "include")], **files, **arguments}
     torch = Torch(f"{folder}/env/torch", f"{folder}/env/include/python3", f"{folder}/jit", [f"{folder}/cuda"])
-    return Extension(Call.of(given, torch, variables or {}))
+    return Extension(Call.of(given, torch._replace(yields_to_flags=yields_to_flags), variables or {}))
 
 
 def op_in(folder, *sources, **arguments):
@@ -133,7 +133,7 @@ def test_flags_or_else_the_jobs_list_name_the_targets(project, tmp_path, option,
     options = {"extra_cuda_cflags": ["-O3", option], "variables": {"TORCH_CUDA_ARCH_LIST": listed}}
     extension = extension_in(project, KERNEL, **options)
     _, recorded = Extensions(tmp_path).record(json.loads(json.dumps(extension.call._asdict())), tmp_path)
-    assert (recorded.op, recorded.has_gpu_code, format_archs(recorded.archs)) == (extension.op, True, archs)
+    assert (recorded.op, recorded.has_gpu_code, format_archs(recorded.archs.named)) == (extension.op, True, archs)
     assert extension.call.nvcc_flags == ["-O3"]
 
 
@@ -150,7 +150,7 @@ def test_flags_or_else_the_jobs_list_name_the_targets(project, tmp_path, option,
     ],
 )
 def test_a_gpu_gets_the_code_that_torchs_build_would_run_there(asked, gpu, built):
-    assert str(code_to_build(parse_archs(asked), parse_archs(gpu)[0], (12, 9))) == built
+    assert str(AskedArchs(parse_archs(asked), has_visible=False).code_for(parse_archs(gpu)[0], (12, 9))) == built
 
 
 @pytest.mark.parametrize(
@@ -176,6 +176,26 @@ def test_other_gpu_code_than_torchs_fits_only_where_it_cannot_differ(project, li
     assert [obstacle for obstacle, _ in extension.misfits(manifest, node)] == ([] if fits else [Obstacle.GPU])
 
 
+@pytest.mark.parametrize(
+    ("listed", "gpu", "built"), [("9.0a", "9.0", "9.0a"), ("", "8.6", "8.6"), ("7.0", "8.6", "8.0+PTX")]
+)
+def test_an_older_torch_adds_its_own_archs_to_those_of_the_flags(project, listed, gpu, built):
+    options = {"extra_cuda_cflags": ["-arch=sm_80"], "variables": {"TORCH_CUDA_ARCH_LIST": listed}}
+    archs = extension_in(project, KERNEL, yields_to_flags=False, **options).archs
+    assert str(archs.code_for(parse_archs(gpu)[0], (12, 4))) == built
+
+
+def test_a_project_may_hold_its_environment_or_not(tmp_path):
+    def described(project, site):
+        write(project / "module.cpp")
+        write(header := site / "numpy/include/numpy.h")
+        given = {**DEFAULTS, "sources": [project / "module.cpp"], "extra_include_paths": [header.parent]}
+        extension = Extension(Call.of(given, Torch(f"{site}/torch", "/python", "/jit"), {}))
+        return extension.op, inputs_after(extension, header)
+
+    assert described(tmp_path / "a", tmp_path / "a/.venv/site") == described(tmp_path / "b", tmp_path / "env/site")
+
+
 def test_inputs_name_no_path_and_nothing_of_torch_python_or_cuda(project):
     given = ["env/torch/include/ATen/ATen.h", "env/include/python3/Python.h", "cuda/include/cuda_runtime.h"]
     for name in given:
@@ -197,9 +217,9 @@ def test_a_file_that_nothing_looked_for_does_not_count(project):
 
 def test_a_toolkit_on_the_nodes_cpath_hides_only_what_is_not_cudas(project, tmp_path):
     end = tmp_path / "end"
-    sought = [end, end / "cuda_runtime.h", end / "thrust/complex.h", end / "zlib.h"]
+    sought = [end, end / "cuda_runtime.h", end / "thrust/complex.h", end / "sys/types.h", end / "zlib.h"]
     inputs = inputs_after(extension_in(project), *sought, tools={str(end): "$CPATH"})
-    for name in ("cuda_runtime.h", "thrust/complex.h"):
+    for name in ("cuda_runtime.h", "cuda_occupancy.h", "thrust/complex.h", "sys/capability.h"):
         write(tmp_path / "module" / name)
     variables = {"CPATH": f"{tmp_path}/module:/usr/include"}
     assert list(extension_in(project, variables=variables).differences(inputs)) == []
@@ -223,7 +243,10 @@ def test_a_node_may_lack_a_systems_header_unless_torch_would_do_without(
     assert len(list(extension_in(project).differences(inputs))) == differences
 
 
-@pytest.mark.parametrize(("source", "is_bound"), [("TORCH_CHECK(x);", False), ("fopen(__FILE__);", True)])
+@pytest.mark.parametrize(
+    ("source", "is_bound"),
+    [("TORCH_CHECK(x);", False), ("fail(__FILE__, __LINE__);", False), ("fopen(__FILE__);", True)],
+)
 def test_a_path_in_the_binary_binds_it_only_if_its_own_code_asks_for_that(project, source, is_bound):
     write(module := project / "src/module.cpp", source)
     assert ("$0" in inputs_after(extension_in(project), module, binary=bytes(module))) == is_bound

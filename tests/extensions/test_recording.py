@@ -32,7 +32,7 @@ def record(script, python, *flags, **options):
 def test_what_was_recorded_is_served_elsewhere_until_a_header_is_edited(torch_env, tmp_path):
     expected = [42, 43, "Toy_v1", True, 8, 142]
     script, python = write_project(tmp_path / "project", EVERY_KIND), torch_env() / "bin/python"
-    report, output = record(script, python, "--cpu", "v2,v3")
+    report, output = record(script, python, "--cpu", "v2,v3", "--toolchain", "managed")
     assert told(output) == expected and report["status"] == 0
     built = [(each["op"].split("_")[1], hardware(each)) for each in report["published"]]
     anywhere = [(name, "any hardware") for name in ("inline", "toy", "toy")]

@@ -84,7 +84,7 @@ FEATURES = {
     "usr_local": _header("<{id}.h>", f"../{LOCAL}/{{id}}.h"),
     "beside_a_toolkit": Feature(
         "#include <zconf.h>",
-        {"prefix/cuda_runtime.h": "", "prefix/zconf.h": '#define VALUE "own"\n'},
+        {"prefix/cuda_occupancy.h": "", "prefix/cuda_fp16.h": "", "prefix/zconf.h": '#define VALUE "own"\n'},
         {"prefix/zconf.h": '#define VALUE "edited"\n'},
         {"extra_include_paths": ["{here}/prefix"]},
     ),
@@ -102,6 +102,10 @@ FEATURES = {
     "probe_by_macro": _probe("HAS(<wrapped.h>)", "cpath/wrapped.h", "#define HAS(x) __has_include(x)", **_CPATH),
     "probe_finds_cpath": _probe("__has_include(<tuning.h>)", files={"cpath/tuning.h": ""}, **_CPATH),
     "probe_finds_system": _probe("__has_include(<zlib.h>)"),
+    "probe_finds_c_library": _probe("__has_include(<sys/single_threaded.h>)"),
+    "c_librarys_version": Feature("#define VALUE __GLIBC_MINOR__"),
+    "own_stand_in_for_cuda": _header("<cuda_runtime.h>", "shim/cuda_runtime.h", **_cflags("-I{here}/shim")),
+    "named_like_a_system_library": _linked("own_util", "util/libutil.a", ["-L{here}/util -lutil"]),
     "probe_usr_local": _probe("__has_include(<{id}-late.h>)", f"../{LOCAL}/{{id}}-late.h"),
     "probe_build_folder": _probe("__has_include(<made.h>)", "../jit/{id}/made.h", **_cflags("-I.")),
     "incbin": Feature(
@@ -130,6 +134,8 @@ FEATURES = {
         change={"a/libtwo.a": _library("two", 9)}
     ),
 }
+
+_OF_THE_SYSTEM = ("usr_local", "probe_finds_system", "probe_finds_c_library", "c_librarys_version", "system_library")
 
 _MODULE = """#include <Python.h>
 static PyObject* object(long value) {{ return PyLong_FromLong(value); }}
@@ -160,9 +166,9 @@ for project in sys.argv[1:]:
 """
 
 
-def mixes(seed, count):
-    """Deal all the features out to `count` projects."""
-    names = list(FEATURES)
+def mixes(seed, count, toolchain):
+    """Deal the features out to `count` projects. The managed compiler sees nothing of the system."""
+    names = [name for name in FEATURES if toolchain != "managed" or name not in _OF_THE_SYSTEM]
     random.Random(seed).shuffle(names)
     return [names[start::count] for start in range(count)]
 

@@ -14,7 +14,7 @@ from ...model.job import Job, Observation
 from ...model.toolchain import CUDA, is_cuda_header
 from ...model.words import count
 from ...node.installation import Installation
-from ...providers.loading import Unservable
+from ...node.libraries import Libraries
 from ..audit import read_binary
 from ..build_folder import BuildFolder
 from ..cuda_headers import CudaHeaders
@@ -44,20 +44,10 @@ class ObservedCompiler(NamedTuple):
     jobs: int
 
     def compile(self, build: Build) -> Compiled:
-        """Raise a BuildError if it does not compile, and Unservable if its inputs can't be told.
-
-        The managed g++ gives binaries for older systems too, but sees nothing of this one. If the code needs or asks
-        for something that only this system has, its own g++ takes over.
-        """
+        """Raise a BuildError if it does not compile, and Unservable if its inputs can't be told."""
         toolkit = self.chooser.toolkit() if f"{CUDA}/include" in build.recipe.cxx_flags else None
-        compiler = self.chooser.compiler(toolkit)
-        try:
-            return self._compile(build, Toolchain(compiler, toolkit))
-        except (BuildError, Unservable) as error:
-            if not compiler.is_managed or not (host := self.chooser.host_compiler(toolkit)):
-                raise
-            say(f"Trying this system's g++, as the managed one did not do: {error}")
-        return self._compile(build, Toolchain(host, toolkit))
+        compiler = self.chooser.jobs_compiler(toolkit, Libraries(self.installation).symbol_version("GLIBCXX"))
+        return self._compile(build, Toolchain(compiler, toolkit))
 
     def _compile(self, build: Build, toolchain: Toolchain, sought: frozenset[str] = frozenset()) -> Compiled:
         scratch, log = self.build_folder.fresh_folder().absolute(), self.build_folder.log

@@ -92,9 +92,13 @@ class ToolchainChooser:
             say(f"Warning: using {host.path}, whose binaries may not load on older systems. {error}")
             return host
 
-    def host_compiler(self, toolkit: Toolkit | None) -> Compiler | None:
-        """Return the host's compiler, if it has one that suits and the request allows it."""
-        return self._host_compiler(toolkit.version if toolkit else ())
+    def jobs_compiler(self, toolkit: Toolkit | None, glibcxx: Version) -> Compiler:
+        """Return the host's compiler, which torch would use, unless it fails with nvcc or with the job's libstdc++."""
+        nvcc = toolkit.version if toolkit else ()
+        host = self._host_compiler(nvcc)
+        if host and host.version[0] <= rules.safe_gcc(nvcc) and host.glibcxx() <= glibcxx:
+            return host
+        return self.compiler(toolkit)
 
     def _managed_choice(self, nvcc: Version) -> tuple[int, str, str]:
         return rules.managed_gcc(nvcc, self._machine), rules.managed_glibc(self._torch), self._machine

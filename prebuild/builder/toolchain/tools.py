@@ -53,14 +53,18 @@ class Compiler(NamedTuple):
         found = Path(self.ask(f"-print-file-name={filename}").strip())
         return found if found.is_absolute() else None
 
+    def glibcxx(self) -> Version:
+        """Return the newest version of libstdc++ that its binaries may need."""
+        runtime = self.library("libstdc++.so.6")
+        return elf.defined_versions(runtime).get("GLIBCXX", ()) if runtime else ()
+
     def gives_portable_binaries(self) -> bool:
         """Return whether the libraries that it links are old enough for manylinux_2_28."""
         runtime = self.library("libstdc++.so.6")
         if runtime and elf.machine_of(runtime) != HOST:
             return False  # A cross compiler has a C library of its own, which is as new as the host's.
-        symbols = elf.defined_versions(runtime) if runtime else {}
         # 3.4.25, which RHEL 8 has, adds one function that no op calls.
-        glibcxx = (3, 4, 24) if symbols.get("GLIBCXX") == (3, 4, 25) else symbols.get("GLIBCXX", ())
+        glibcxx = (3, 4, 24) if (newest := self.glibcxx()) == (3, 4, 25) else newest
         return is_portable({"GLIBC": glibc_version(), "GLIBCXX": glibcxx})
 
 

@@ -16,6 +16,7 @@ from . import flags
 OP_PREFIX = "extension_"
 MODULE, LIBRARY = "module", "library"
 CUDA_SUFFIXES = (".cu", ".cuh")
+VISIBLE = "native"  # Among a call's archs, it stands for those of the GPUs that the job sees.
 
 # torch writes the inline sources into these files, after lines of its own that depend on the other arguments.
 _INLINE_FILES = {"cpp_sources": "main.cpp", "cuda_sources": "cuda.cu"}
@@ -34,12 +35,13 @@ VARIABLES = (*SEARCH_VARIABLES, *_NVCC_VARIABLES, "LD_RUN_PATH")
 
 
 class Torch(NamedTuple):
-    """These are the folders that the job's torch would use."""
+    """These are the folders that the job's torch would use, and its habits."""
 
     folder: str
     python_headers: str
     build_folder: str  # for a call that names none
     toolkits: Sequence[str] = ()  # CUDA_HOME and CUDNN_HOME, where they are set
+    yields_to_flags: bool = True  # It adds no archs to those of a call's flags. Older releases always add theirs.
 
 
 class Call(NamedTuple):
@@ -54,7 +56,7 @@ class Call(NamedTuple):
     cxx_flags: Sequence[str]
     nvcc_flags: Sequence[str]  # less those that name a GPU or the host
     link_flags: Sequence[str]
-    archs: Sequence[str]  # those that the flags or TORCH_CUDA_ARCH_LIST ask for; none for the visible GPUs
+    archs: Sequence[str]  # those that the flags or TORCH_CUDA_ARCH_LIST ask for, and VISIBLE
     variables: Mapping[str, str]
     folder: str  # The compilers run there.
     torch: str
@@ -93,7 +95,7 @@ class Call(NamedTuple):
             cxx_flags=flags.words_of(_listed(arguments["extra_cflags"])),
             nvcc_flags=nvcc,
             link_flags=flags.link_words(flags.words_of(_listed(arguments["extra_ldflags"]))),
-            archs=_archs(nvcc_fragments, gpu_options, environ) if has_kernels else [],
+            archs=_archs(nvcc_fragments, gpu_options, torch, environ) if has_kernels else [],
             variables=_variables(environ, has_kernels),
             folder=folder,
             torch=torch.folder,
@@ -125,15 +127,18 @@ def _require_plain_compilers(environ: Mapping[str, str], names: Sequence[str]) -
             raise Unservable(f"{name} names another compiler than gcc or nvcc, or holds flags")
 
 
-def _archs(fragments: Sequence[str], gpu_options: Sequence[tuple[str, str]], environ: Mapping[str, str]) -> list[str]:
-    """torch reads TORCH_CUDA_ARCH_LIST unless some flag has the letters "arch" in it."""
-    if any("arch" in fragment or "gencode" in fragment for fragment in fragments):
-        if not gpu_options:
+def _archs(
+    fragments: Sequence[str], gpu_options: Sequence[tuple[str, str]], torch: Torch, environ: Mapping[str, str]
+) -> list[str]:
+    """A newer torch leaves out TORCH_CUDA_ARCH_LIST if some flag has the letters "arch" in it."""
+    archs = [*map(str, flags.archs_in(gpu_options)), *(value for _, value in gpu_options if value == VISIBLE)]
+    if torch.yields_to_flags and any("arch" in fragment for fragment in fragments):
+        if not archs:
             raise Unservable("one of its flags has the letters 'arch', so torch leaves the GPU's arch to nvcc")
-        return list(map(str, flags.archs_in(gpu_options)))
-    listed = environ.get("TORCH_CUDA_ARCH_LIST", "")
+        return archs
+    listed = environ.get("TORCH_CUDA_ARCH_LIST") or VISIBLE
     try:
-        return list(map(str, parse_archs(listed))) if listed not in ("", "native") else []
+        return [*archs, VISIBLE] if listed == VISIBLE else [*archs, *map(str, parse_archs(listed))]
     except UsageError:
         raise Unservable("TORCH_CUDA_ARCH_LIST is not understood") from None
 

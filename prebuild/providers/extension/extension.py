@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 from ...model.document import fingerprint
 from ...model.gpu import parse_archs
-from ...model.job import Observation, best_code, code_to_build
+from ...model.job import AskedArchs, Observation, best_code
 from ...model.selection import Facts, Obstacle
 from ...model.toolchain import SEARCH_VARIABLES
 from ...model.words import parse_version
 from ..loading import Unservable
-from .call import OP_PREFIX, Call
+from .call import OP_PREFIX, VISIBLE, Call
 from .places import DEVELOPMENT, Places
 
 if TYPE_CHECKING:
@@ -30,7 +30,8 @@ class Extension:
     def __init__(self, call: Call) -> None:
         self.call = call
         self.places = Places(call)
-        self.archs = parse_archs(";".join(call.archs)) if call.archs else ()
+        named = ";".join(arch for arch in call.archs if arch != VISIBLE)
+        self.archs = AskedArchs(parse_archs(named) if named else (), VISIBLE in call.archs)
         self.folder = call.folder
         self.variables = call.variables
         self.digest = self._digest()
@@ -57,7 +58,7 @@ class Extension:
             yield Obstacle.INPUTS, difference
         built = manifest.requirements.gpu_code
         for gpu in node.gpus if built else ():
-            found, wanted = best_code(built, gpu), code_to_build(self.archs, gpu, parse_version(node.environment.cuda))
+            found, wanted = best_code(built, gpu), self.archs.code_for(gpu, parse_version(node.environment.cuda))
             is_exact = ARCH in inputs.get(ASKS, "") or wanted.suffix
             if found and (found.suffix != wanted.suffix or (is_exact and found.gpu != wanted.gpu)):
                 yield Obstacle.GPU, f"its code for arch {gpu} is that of {found.cubin}, and torch's is {wanted.cubin}"
@@ -89,7 +90,7 @@ class Extension:
                 [_SCHEME, call.name, call.kind, call.with_cuda, call.inline, list(sources.values())],
                 [list(map(places.spelled, words)) for words in paths],
                 {name: value for name, value in call.variables.items() if name not in SEARCH_VARIABLES},
-                sorted({str(arch.cubin) for arch in self.archs if arch.suffix}),
+                sorted({str(arch.cubin) for arch in self.archs.named if arch.suffix}),
             ],
             64,
         )

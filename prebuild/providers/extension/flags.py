@@ -79,7 +79,7 @@ def split_nvcc(words: Iterable[str]) -> tuple[list[str], list[tuple[str, str]]]:
 
 
 def archs_in(gpu_options: Sequence[tuple[str, str]]) -> list[Arch]:
-    """Return the archs that nvcc's options ask for. `-arch=native` asks for the visible GPUs, as no option does."""
+    """Return the archs that nvcc's options ask for. `-arch=native` names none."""
     separate = [value for option, value in gpu_options if option not in _GPU_OPTIONS[:2] and value != "native"]
     clauses = [value for option, value in gpu_options if option in _GPU_OPTIONS[:2]]
     if any(option in _GPU_OPTIONS[4:] for option, _ in gpu_options):

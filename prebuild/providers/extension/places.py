@@ -1,7 +1,7 @@
 """The places where an extension's compile looks for files, by names that are the same wherever it is installed.
 
 `$0`, `$1` and so on are the folders that the call names, and `$build` is torch's build folder. A place such as
-`$CPATH` or `$system` has several folders. `$root` is `/`, for whatever lies in no other place.
+`$CPATH` or `$system` has several folders. `$site` and `$root` are site-packages and `/`, for whatever else.
 
 A build's inputs say what its compile found there. A node compares them with its own files, and needs no compiler:
 
@@ -24,7 +24,7 @@ from ...model.toolchain import CUDA, LIBRARIES, LOCAL, PYTHON, SEARCH_VARIABLES,
 from . import flags
 from .call import Call
 
-BUILD, CONDA, ROOT = "$build", "$conda", "$root"
+BUILD, CONDA, ROOT, SITE = "$build", "$conda", "$root", "$site"
 _TRIPLET = MACHINES[HOST].triplet
 SYSTEM_FOLDERS = {
     LOCAL: ["/usr/local/include"],
@@ -52,7 +52,13 @@ class Places:
         sources = [] if call.inline else [os.path.dirname(source) for source in call.sources]
         own = [os.path.dirname(path) if os.path.isfile(path) else path for path in paths if not self._is_given(path)]
         folders = list(map(tidy, [*sources, *own]))
-        tops = [each for each in folders if not any(each != other and is_within(each, other) for other in folders)]
+        site = os.path.dirname(self._named["$torch"])
+
+        def is_part(folder: str, whole: str) -> bool:
+            """A project may hold its environment on one machine, and not on another."""
+            return folder != whole and is_within(folder, whole) and is_within(folder, site) == is_within(whole, site)
+
+        tops = [folder for folder in folders if not any(is_part(folder, other) for other in folders)]
         self.own = {f"${number}": folder for number, folder in enumerate(dict.fromkeys(tops))}
         self.folders = {
             **{place: [folder] for place, folder in self.own.items()},
@@ -62,6 +68,7 @@ class Places:
             CUDA: [tidy(folder) for folder in call.cuda_headers if folder != "/usr/include"],
             PYTHON: [tidy(call.python_headers)],
             CONDA: _conda_headers(call),
+            SITE: [site],
             ROOT: [""],
         }
         self.digest = cache(_digest)
@@ -69,7 +76,8 @@ class Places:
     def spelled(self, word: str) -> str:
         """Return a flag or a path, with its folder replaced by the name of its place."""
         option, path = flags.split_path(word)
-        for place, folder in {**self._named, **self.own}.items() if path else ():
+        innermost_first = sorted({**self._named, **self.own}.items(), key=lambda item: -len(item[1]))
+        for place, folder in innermost_first if path else ():
             if is_within(tidy(path), folder):
                 return f"{option}{place}{tidy(path)[len(folder) :]}"
         return word
@@ -90,7 +98,7 @@ class Places:
             place, slash, name = key.partition("/")
             if not slash:
                 if place in self.folders and self.folders[place] != [recorded]:
-                    yield f"it depends on the path of its folder, which was {recorded[:200]!r}"
+                    yield f"it uses the path of its folder, as __FILE__ or an rpath does, which was {recorded[:200]!r}"
             elif key.endswith("/"):
                 for path in self._present(place, name, recorded.split("/")):
                     yield f"{os.path.normpath(path)} is new, and the compiler would look there"
@@ -123,7 +131,8 @@ class Places:
 
 
 def is_toolkits(folder: str, name: str) -> bool:
-    return is_cuda_header(name) and os.path.isfile(f"{folder}/cuda_runtime.h")
+    """Tell whether a name is one of CUDA's own headers. A project's stand-in for CUDA would lack this rare one."""
+    return is_cuda_header(name) and os.path.isfile(f"{folder}/cuda_occupancy.h")
 
 
 def _conda_headers(call: Call) -> list[str]:

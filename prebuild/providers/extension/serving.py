@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...backports import cache
 from ...model.selection import OpRequest
 from ..loading import GetLoader, Unservable, import_binary, own_compile
 from .call import MODULE, Call, Torch
@@ -76,10 +77,16 @@ def _read(arguments: dict[str, Any], cpp_extension: Any) -> Extension:
             python_headers=sysconfig.get_path("include", "posix_prefix"),
             build_folder=os.path.join(_build_root(cpp_extension), arguments["name"]),
             toolkits=[os.path.abspath(home) for home in (cpp_extension.CUDA_HOME, cpp_extension.CUDNN_HOME) if home],
+            yields_to_flags=_yields_to_flags(cpp_extension),
         )
         return Extension(Call.of(arguments, torch, os.environ))
     except (TypeError, ValueError, LookupError, AttributeError) as error:  # If the call is wrong, torch says how.
         raise Unservable(f"its arguments are not understood ({error})") from None
+
+
+@cache
+def _yields_to_flags(cpp_extension: Any) -> bool:
+    return b"COMMON_NVCC_FLAGS + _get_cuda_arch_flags()" not in Path(cpp_extension.__file__).read_bytes()
 
 
 def _build_root(cpp_extension: Any) -> str:
