@@ -15,8 +15,10 @@ _MAKE_AGAIN = "Make the bundle again, with DSPREBUILD_SIGNING_KEY set to a trust
 
 def require_sealed(bundle: Path, trusted_keys: Collection[bytes]) -> None:
     """With trusted keys, raise unless one of them has signed the label, and the files are just those of the label."""
-    if not trusted_keys:
-        return
+    if not trusted_keys or not any((bundle / name).exists() for name in (SCRIPT, FOLDER)):
+        return  # A plain cache has no installer.
+    if not (bundle / FOLDER / LABEL).is_file():
+        raise CorruptError(f"{bundle} has an installer, but no {FOLDER}/{LABEL} that vouches for it.", fix=_MAKE_AGAIN)
     label = Label.read(bundle)
     if reason := trust.distrust(label.signed, trusted_keys):
         raise UntrustedError(f"The installer of the bundle in {bundle} is refused: {reason}.", fix=_MAKE_AGAIN)

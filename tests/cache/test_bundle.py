@@ -171,6 +171,11 @@ def test_with_keys_an_installer_that_was_changed_after_signing_is_refused(
         (changed / file.relative_to(bundle)).write_text("import os")
         assert file.name in command("verify", "--cache", changed, status=1).stdout
 
+    for gone in ("bundle/bundle.json", "bundle"):
+        changed = shutil.copytree(bundle, bundle.with_name(f"without-{Path(gone).name}"))
+        run("rm", "-r", changed / gone)
+        assert "bundle.json" in command("verify", "--cache", changed, status=1).stdout
+
     with zipfile.ZipFile(hook := next(bundle.glob("bundle/dsprebuild-*.whl")), "a") as wheel:
         wheel.writestr("start.pth", "import os")
     label = label._replace(wheels=label.wheels | {hook.name: content_of(hook).sha256})
@@ -249,3 +254,10 @@ def test_a_bundle_for_another_type_of_machine_has_that_machines_wheels(tmp_path)
     [binary] = (tmp_path / "usb/bundle").glob("cryptography-*.whl")
     assert "aarch64" in binary.name
     assert "on aarch64" in run(lab.interpreter("3.11"), tmp_path / "usb/install.py", status=1).stderr
+
+
+def test_the_installer_imports_nothing_that_lies_beside_it(bundle, inside):
+    for name in (*sys.stdlib_module_names, "pip", "torch", "deepspeed"):
+        (bundle / f"{name}.py").write_text("raise SystemExit(77)")
+    offline(inside / "bin/python", "install.py", cwd=bundle)
+    assert "dsprebuild" in ours_in(inside)

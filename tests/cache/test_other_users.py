@@ -136,3 +136,16 @@ def test_junk_that_fills_the_disk_stops_no_revocation_and_is_named(tmp_path, cac
 def test_keygen_on_a_full_disk_leaves_nothing_in_the_way(tmp_path):
     ended = on_a_small_disk(tmp_path / "disk", "fill junk; ours keygen key || rm junk; ls; ours keygen key --json")
     assert "No space left on device" in ended.stderr and ended.stdout.startswith("{")
+
+
+@pytest.mark.parametrize("pattern", ["", "wheels", "manifests/**/*.json", "**/*"])
+def test_verify_reports_what_all_can_write_with_the_cure(cache, publish, command, pattern):
+    publish(cache)
+    (reports := cache.storage.root / "misses").mkdir(exist_ok=True)
+    reports.chmod(0o1777)
+    command("verify")
+    for path in cache.storage.root.glob(pattern) if pattern else [cache.storage.root]:
+        path.chmod(path.stat().st_mode | 0o022)
+    [problem] = command("verify", "--json", status=1).json["problems"]
+    run("sh", "-c", problem.split("`")[1])
+    command("verify")

@@ -6,12 +6,17 @@ Add --help for the options.
 """
 
 # Nothing here may need more than Python 3.6, so that the wrong Python gets an answer and no SyntaxError.
+import sys
+
+# Python would import any file beside this one, and no signature covers those. -I and -P leave the folder out already.
+if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
+    del sys.path[0]
+
 import hashlib
 import json
 import platform
 import shlex
 import subprocess
-import sys
 import tempfile
 import zipfile
 from pathlib import Path

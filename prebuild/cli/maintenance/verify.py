@@ -62,15 +62,17 @@ def verify(
 
 
 def _verify_cache(chosen: Filter, location: str | None, *, repair: bool, as_json: bool) -> bool:
-    from ...bundle.label import FOLDER, LABEL
     from ...bundle.seal import require_sealed
+    from ...cache.maintenance.rights import why_open
     from ...cache.maintenance.verify import Verifier
     from ...cache.reader import Cache
 
     settings = chosen.settings(location)
     cache, keys = Cache.open(settings), read_trusted_keys(settings.trusted_keys)
     report = Verifier(cache, keys, repair=repair).run(chosen.environment, chosen.ops)
-    if not cache.storage.is_remote and cache.storage.read(f"{FOLDER}/{LABEL}") is not None:
+    if not cache.storage.is_remote:
+        if opening := why_open(Path(cache.storage.location)):
+            (report.notes if keys else report.problems).append(opening)  # With keys, nodes load only what is signed.
         try:
             require_sealed(Path(cache.storage.location), keys)
         except (CorruptError, UntrustedError) as error:
