@@ -138,14 +138,15 @@ def test_a_build_on_a_miss_keeps_the_compilers_error() -> None:
 
 
 @pytest.mark.parametrize("error", [errors.DsprebuildError, *errors.DsprebuildError.__subclasses__()])
-def test_our_own_errors_are_quoted_whole(error: type[Exception]) -> None:
+def test_our_own_errors_are_quoted_with_their_facts(error: type[Exception]) -> None:
     diagnosis = of(
         f"[rank0]: dsprebuild.errors.{error.__name__}: It broke.",
         "[rank1]: Traceback (most recent call last):",
-        "[rank0]: Do this next.",
+        "[rank0]: why: none",
+        "[rank0]: Anything else.",
         "[rank0]: AttributeError: 'DeepSpeedCPUAdam' object has no attribute 'ds_opt_adam'",
     )
-    assert diagnosis.causes[0].rest == ("Do this next.",)
+    assert diagnosis.causes[0].rest == ("why: none",)
     assert [symptom.rule for symptom in diagnosis.symptoms] == ["no-optimizer"]
 
 

@@ -66,6 +66,10 @@ def test_an_import_of_deepspeed_that_compiles_tritons_helper_is_cured_by_fix():
     [
         ["No prebuilt extension_a_0123456789abcdef0123 fits this node.", "  dsprebuild build --record -- a -k s3cr3t"],
         ["dsprebuild.errors.UntrustedError: No.", "  dsprebuild build --record -- python -c '", "  k = s3cr3t'"],
+        ["dsprebuild.errors.UnreachableError: No.", "+ python train.py --wandb s3cr3t"],
+        ["dsprebuild.errors.DiskError: No.", "Command '['python', 's3cr3t']' returned non-zero exit status 1."],
+        ["dsprebuild.errors.UsageError: No.", "job.sh: line 5: 812 Aborted (core dumped) python train.py s3cr3t"],
+        ["Time to load cpu_adam op: 1 s", "job.sh: line 5: 812 Illegal instruction python train.py -k s3cr3t"],
         [f"[ERROR] ['python', {'1, ' * 2000}'-k', 's3cr3t'] exits with return code = -4"],
         ["CalledProcessError: Command '['python', '-k', 's3cr3t']' died with <Signals.SIGILL: 4>."],
         [

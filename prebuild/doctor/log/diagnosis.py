@@ -22,7 +22,7 @@ from .rules import RULES
 from .scan import Hit, scan
 from .stack import environment_in, release_in, stack_in
 
-_FACT = re.compile("(node|cache|why|Nearest):")
+_FACT = re.compile(r"(node|cache|why|Nearest):|Error: \w+ \([^()]*\) was not built:")
 _WINDOWS_FIX = "Install Visual Studio's C++ build tools and start the job from their prompt, or run it in WSL 2."
 
 
@@ -33,7 +33,7 @@ class Finding:
     file: str  # It is empty unless several logs were read.
     line: int
     text: str
-    rest: tuple[str, ...]  # These are the later lines of one of dsprebuild's own messages.
+    rest: tuple[str, ...]  # These are the facts in the later lines of one of dsprebuild's own messages.
     fix: str  # This is what cures the failure without dsprebuild, if anything does.
 
 
@@ -74,7 +74,7 @@ def diagnose(*streams: BinaryIO, python: str | None = None, accelerator: str | N
     except UsageError as error:
         request, obstacle = None, error
     return Diagnosis(
-        causes=tuple(_finding(hit, stack, foreign, has_cure=bool(request or obstacle)) for hit in causes),
+        causes=tuple(_finding(hit, stack, foreign) for hit in causes),
         symptoms=tuple(_finding(hit, stack, foreign) for hit in symptoms),
         request=request,
         conclusive=causes[0].rule.role is not Role.SYMPTOM,
@@ -113,8 +113,8 @@ def _having(hits: list[Hit], *roles: Role) -> list[Hit]:
     return [hit for hit in hits if hit.rule.role in roles]
 
 
-def _finding(hit: Hit, stack: Stack, is_foreign: bool, *, has_cure: bool = False) -> Finding:
-    """A command in a log may be anyone's. Where we work out the cure ourselves, only a miss's facts are quoted."""
+def _finding(hit: Hit, stack: Stack, is_foreign: bool) -> Finding:
+    """Any line after one of our errors may be the job's, with its secrets. So only our own facts are quoted."""
     rule = hit.rule
     summary, fix = (text.format_map(hit.variants[0]) for text in (rule.summary, rule.fix))
     if is_foreign and rule.foreign_fix:
@@ -122,5 +122,4 @@ def _finding(hit: Hit, stack: Stack, is_foreign: bool, *, has_cure: bool = False
     elif stack.system == "Windows" and rule.is_fix_for_linux:
         fix = _WINDOWS_FIX
     line, text, rest = hit.quote
-    is_shown = _FACT.match if has_cure else lambda each: " --record -- " not in each
-    return Finding(rule.name, summary, hit.file, line, text, tuple(takewhile(is_shown, rest)), fix)
+    return Finding(rule.name, summary, hit.file, line, text, tuple(takewhile(_FACT.match, rest)), fix)

@@ -86,7 +86,7 @@ _MENTION = re.compile(
     rb"""(?: raise\w{1,40}\(f? | assert\w{1,40}isnotNone,           # A traceback shows source code.
            | compatibilitycheckfailed\((?:(?!treating).){0,300}    # DeepSpeed 0.19 and later carry on.
            | DeepSpeedwillcompile\w{1,64}\.                        # With on_miss = jit, the job carries on.
-           | (?:slurm_script|\.s(?:h|batch)):line\d+:[\w/.]{0,100}  # The job script itself ran the program.
+           | (?:slurm_script|\.s(?:h|batch)):line\d+:(?!\d+\Z)[\w/.]{0,100}  # The job script ran it. A pid is a crash.
         )\Z""",
     re.VERBOSE,
 )

@@ -10,7 +10,8 @@ _READ = 4000
 # Any argument of a job may be a secret, so the command lines that launchers, shells and misses print go whole.
 _COMMAND_LINES = re.compile(
     r"^.+(?= exits with return code| died with <Signals)"
-    r"|(?P<lead> --record -- |\d+ Illegal instruction(?: *\(core dumped\))? +(?=[^\s(])).+"
+    r"|(?P<lead> --record -- "
+    r"|\d+ (?:Illegal instruction|Segmentation fault|Bus error|Aborted|Killed)(?: *\(core dumped\))? +(?=[^\s(])).+"
 )
 
 _SECRETS = [

@@ -1,4 +1,4 @@
-"""dsprebuild's own errors. Their messages hold the next step, so the report quotes their later lines too."""
+"""dsprebuild's own errors. Their first lines hold the cause and the next step, and a miss's later lines its facts."""
 
 from ..rule import Role, Rule
 
