@@ -50,6 +50,7 @@ def pin(hashes: bool, urls: bool, as_json: bool, **given: Any) -> None:
       dsprebuild pin --cache https://ops.example.org > ops.txt
       pip install --extra-index-url https://ops.example.org/simple -r ops.txt
     """
+    from ..cache.maintenance.verify import require_trust
     from ..cache.pins import index_url, install_caveat, url_pin
     from ..resolver.lookups import records_for, records_for_any_hardware
     from ..settings.keys import read_trusted_keys
@@ -63,11 +64,14 @@ def pin(hashes: bool, urls: bool, as_json: bool, **given: Any) -> None:
         records = [record for resolver in resolvers for record in records_for(resolver, scope.accelerator, ops)]
     else:
         records = records_for_any_hardware(resolvers[0], scope.accelerator, ops, must_exist=bool(named))
+    keys = read_trusted_keys(scope.settings.trusted_keys)
     if not records:
+        for op in ops:
+            for record in cache.index(scope.installation.for_op(op).environment.key, op).understood:
+                require_trust(record, keys)
         build = BuildRequest(accelerator=scope.accelerator, python=scope.installation.python).command(str(cache))
         arch = ", with --arch for your GPUs" if scope.accelerator == "cuda" else ""
         raise MissError(f"The cache at {cache} has no ops for {scope.installation}.", fix=f"Run `{build}` first{arch}.")
-    keys = read_trusted_keys(scope.settings.trusted_keys)
     sources = _sources(cache, records, keys)
     urls = urls or bool(keys)  # For a bare name, the cache's page could offer another wheel.
     pins = [

@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 
 from ..errors import ForbiddenError
+from ..hook import is_whole
 from ..installer.programs import find_installer, run_program
-from ..model.wheel import HOOK_FILE, HOOK_PROJECT
 from ..node.installation import Installation
 from ..settings.values import YES
 
@@ -62,15 +62,19 @@ def records_of(installation: Installation, project: str) -> list[Path]:
     return list(installation.package_folders(f"{project.replace('-', '_')}-*.dist-info"))
 
 
+def installed_ops(installation: Installation) -> set[str]:
+    """Return the projects of the environment's op wheels."""
+    records = installation.package_folders("dsprebuild*_*-1+h*.dist-info")
+    return {record.name.partition("-")[0].replace("_", "-") for record in records}
+
+
 def is_finished(record: Path) -> bool:
     """pip and uv write this file after all those of the wheel."""
     return (record / "INSTALLER").exists()
 
 
 def has_half_hook(installation: Installation) -> bool:
-    if records := records_of(installation, HOOK_PROJECT):
-        return not is_finished(records[0])
-    return bool(installation.package_folders(f"{Path(HOOK_FILE).stem}.*"))
+    return not all(is_whole(str(site)) for site in installation.path)
 
 
 def forget_unfinished(installation: Installation, project: str) -> None:

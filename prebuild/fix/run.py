@@ -34,7 +34,7 @@ from ..resolver.lookups import Lookup
 from ..settings import Settings, builder_file, default_cache, environment_file, variable_name
 from ..settings.editing import write_settings
 from .plan import FixPlan, find_earlier, look_up_everywhere, records_in
-from .room import forget_unfinished, has_half_hook, is_finished, records_of
+from .room import forget_unfinished, has_half_hook, installed_ops, is_finished, records_of
 
 # A job must need none of these: ours, DeepSpeed's, and those that lead to a toolchain.
 _DROPPED_VARIABLES = re.compile(r"DSPREBUILD_.*|DS_.*|CUDA_(HOME|PATH)|CC|CXX")
@@ -133,12 +133,13 @@ def _change_environment(
         if ops or hook:
             say(f"Installing {count(len(ops) + len(hook), 'wheel')} into {installation.prefix}.")
         for wheels in filter(None, (ops, hook)):
-            for project in wheels:
+            for project in wheels if wheels is ops or not has_hook else ():  # A whole hook keeps its record.
                 forget_unfinished(installation, project)
             installer.install(list(wheels.values()))
     if outdated := [project for project in plan.to_remove if project not in ops]:
         installer.remove(outdated)
-    added += [] if has_hook else [HOOK_PROJECT]
+    if not has_hook:  # The hook comes last, so the op wheels that were here are those of an interrupted run.
+        added = list({HOOK_PROJECT, *ops, *installed_ops(installation)})
     undo = [installer.removal(sorted(added))] if added else []
     if new_files:
         undo.append(["rm", *map(str, new_files)])

@@ -11,6 +11,8 @@ from dsprebuild.builder.packing import pack_own_wheel
 from dsprebuild.cache import layout
 from dsprebuild.cache.publisher import Publisher, describe_wheel
 from dsprebuild.cli import scope
+from dsprebuild.cli.install import pin
+from dsprebuild.errors import UntrustedError
 from dsprebuild.model.trust import key_id, public_key_of
 from dsprebuild_server.requirements import Release
 from support.artifacts import make_artifact, make_installation, make_wheel
@@ -59,7 +61,7 @@ def changed(file, folder, name, text):
 def test_every_pin_has_the_hash_that_was_checked(cache, record, packed, other_release, command):
     for file in (packed, other_release):
         Publisher(cache).publish_hook(file)
-    hashes = [pin.partition("#sha256=")[2] for pin in command("pin").stdout.split()]
+    hashes = [line.partition("#sha256=")[2] for line in command("pin").stdout.split()]
     assert hashes == [describe_wheel(packed).content.sha256, record.wheel.content.sha256]
 
 
@@ -118,3 +120,9 @@ def test_a_build_signs_our_own_wheel(cache, key, command):
     [wheel] = cache.hook_wheels()
     assert list(cache.hook_record(wheel)["signatures"]) == [key_id(public_key_of(key.private))]
     assert command("verify", "--json").json["notes"] == []
+
+
+def test_a_cache_with_only_untrusted_ops_is_not_called_empty(make_key, monkeypatch):
+    monkeypatch.setenv("DSPREBUILD_TRUSTED_KEYS", make_key("other").public_file)
+    with pytest.raises(UntrustedError):
+        pin.main([], standalone_mode=False)

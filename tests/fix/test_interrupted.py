@@ -11,7 +11,9 @@ import pytest
 import lab
 from dsprebuild.errors import ForbiddenError
 from dsprebuild.fix.plan import make_plan
+from dsprebuild.fix.room import has_half_hook
 from dsprebuild.fix.run import carry_out
+from dsprebuild.hook import is_whole
 from dsprebuild.installer.programs import Installer
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest
@@ -40,6 +42,15 @@ def test_half_a_hook_leaves_jobs_alone(own_wheel, tmp_path, last, disable):
         wheel.extractall(site, [name for name in wheel.namelist() if name.endswith(wanted)])
     job = run(tmp_path / "env/bin/python", "-c", WATCHED, variables={"DSPREBUILD_DISABLE": disable})
     assert (job.stdout, "dsprebuild fix" in job.stderr) == ("True\n", not disable)
+
+
+def test_fix_and_the_hook_agree_on_an_install_with_no_installer_file(own_wheel, tmp_path):
+    installation = make_installation(tmp_path / "env")
+    with zipfile.ZipFile(own_wheel) as wheel:
+        wheel.extractall(site := installation.path[0])
+    assert (is_whole(str(site)), has_half_hook(installation)) == (True, False)
+    (site / "dsprebuild/hook/patching.py").unlink()
+    assert (is_whole(str(site)), has_half_hook(installation)) == (False, True)
 
 
 def test_a_second_fix_finishes_the_install(cpu_env, tmp_path):

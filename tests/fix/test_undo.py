@@ -69,3 +69,10 @@ def test_the_settings_are_saved_before_an_install_can_be_interrupted(carry_out, 
     monkeypatch.setattr(Installer, "install", lambda *_: saved.append(environment_file(installation.prefix).exists()))
     carry_out()
     assert saved == [True]
+
+
+def test_undo_after_an_interrupted_run_names_that_runs_wheels_too(carry_out, installation):
+    (installation.path[0] / "dsprebuild_cpu_adam_v3_0123abcd-1+h0.dist-info").mkdir()
+    (installation.path[0] / "dsprebuild_hook.pth").touch()
+    removal = f"pip uninstall --yes dsprebuild dsprebuild-cpu-adam-v3-0123abcd {carry_out.project} && "
+    assert carry_out().undo.startswith(removal)
