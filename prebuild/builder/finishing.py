@@ -114,7 +114,7 @@ class Finisher:
             compiler=compiler,
             nvcc=nvcc,
             flags={"cxx": [*recipe.cxx_flags], "nvcc": [*recipe.nvcc_flags], "link": [*recipe.link_flags]},
-            checks=tuple(checks_for(build.identity, provider.version, recipe.mends)),
+            checks=tuple(checks_for(build.identity, provider.version, recipe.mends, provider.root)),
             mixed=build.mixed,
             generation=build.generation,
         )

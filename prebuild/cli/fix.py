@@ -60,7 +60,9 @@ def fix(log: tuple[BinaryIO, ...], yes: bool, dry_run: bool, as_json: bool, **gi
     elif result:
         number = len(result.loaded)
         ops = f"{count(number, 'op')} {'loads' if number == 1 else 'load'} with no compiler"
-        click.echo(f"Done: {ops if number else 'the ops are installed'}. Start your job as before.")
+        warnings = [f"But {cause}. {cure}" for cause, cure in plan.installation.provider.warnings()]
+        next_step = " ".join(warnings) or "Start your job as before."
+        click.echo(f"Done: {ops if number else 'the ops are installed'}. {next_step}")
         if result.undo:
             click.echo(f"To undo this:\n  {result.undo}")
             if plan.installation.has_hook:

@@ -11,7 +11,7 @@ from ..messages import say
 from ..model.wheel import Record
 from ..model.words import table
 from ..model.wrong import verdict_on
-from ..resolver.lookups import Lookup, fetch_ops, fixes_for, look_up, usual_ops
+from ..resolver.lookups import Lookup, fetch_ops, fixes_for, for_job_from_here, look_up, usual_ops
 from ..resolver.resolver import Resolver
 from . import options
 from .json_output import lookup_json, print_json
@@ -50,6 +50,8 @@ def status(fleet: Path | None, as_json: bool, **given: Any) -> None:
     lookups = [
         _if_whole(each, resolver) for resolver in resolvers for each in look_up(resolver, scope.accelerator, ops)
     ]
+    if not (scope.archs or scope.levels or given["requirements"]):
+        lookups = [for_job_from_here(each, scope.installation) for each in lookups]
     if not as_json:
         say(f"{scope.installation}, {scope.accelerator} accelerator, cache {resolvers[0].cache}")
         unbuilt = [op for op in scope.installation.provider.default_ops(scope.accelerator) if op not in ops]
@@ -62,6 +64,8 @@ def status(fleet: Path | None, as_json: bool, **given: Any) -> None:
             )
         if not given["requirements"]:
             warn_of_missing_hook(scope.installation)
+            for cause, fix in scope.installation.provider.warnings():
+                say(f"Warning: {cause}. {fix}")
     _report(lookups, as_json)
 
 

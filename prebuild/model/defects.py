@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
-from .manifest import MENDED, Identity, Manifest
+from .manifest import EDITED, MENDED, Identity, Manifest
 from .words import parse_version
 
 _FREE = "free of: "  # a check for a defect that the version allows and the source does not have
@@ -47,6 +48,10 @@ class Defect(NamedTuple):
 
     def is_in(self, sources: Mapping[str, bytes]) -> bool:
         return all(re.search(edit.pattern.encode(), sources.get(edit.path, b"")) for edit in self.edits)
+
+    def is_plainly_mended(self, root: Path) -> bool:
+        files = [(root / edit.path, edit.replacement.encode()) for edit in self.edits]
+        return all(file.is_file() and text in file.read_bytes() for file, text in files)
 
 
 def _lost_steps(file: str, before: str) -> Defect:
@@ -170,18 +175,22 @@ def mended(sources: Mapping[str, bytes], machine: str) -> dict[str, bytes]:
     return changed
 
 
-def checks_for(identity: Identity, version: str, mends: Iterable[Defect]) -> list[str]:
-    """Return what the manifest of a new build says about defects."""
-    names = [defect.name for defect in mends]
-    absent = [defect.name for defect in _suspected(identity, version) if defect.name not in names]
-    return [*(MENDED + name for name in names), *(_FREE + name for name in dict.fromkeys(absent))]
+def checks_for(identity: Identity, version: str, mends: Iterable[Defect], root: Path) -> list[str]:
+    """Return what the manifest of a new build says about defects. `root` holds the installed sources."""
+    labels = {defect.name: MENDED for defect in mends}
+    for defect in _suspected(identity, version):
+        is_in_doubt = defect.is_in_release(version) and not defect.is_plainly_mended(root)
+        labels.setdefault(defect.name, EDITED if is_in_doubt else _FREE)
+    return [label + name for name, label in labels.items()]
 
 
 def lacking_mends(manifest: Manifest) -> list[Defect]:
     """Return the defects that an earlier release of ours has left in a build."""
     checks = manifest.provenance.checks
     suspected = _suspected(manifest.identity, manifest.provenance.version)
-    return [defect for defect in suspected if MENDED + defect.name not in checks and _FREE + defect.name not in checks]
+    return [
+        defect for defect in suspected if all(label + defect.name not in checks for label in (MENDED, EDITED, _FREE))
+    ]
 
 
 def _suspected(identity: Identity, version: str) -> list[Defect]:

@@ -84,6 +84,10 @@ class Provider:
         """Yield the cause and the fix of whatever would make jobs pass over our ops."""
         yield from ()
 
+    def why_passed_over(self, *, has_gpu_code: bool) -> str | None:
+        """Return why a job with this process's variables would not take a build that fits."""
+        return None
+
     def is_recorded(self, op: str) -> bool:
         """Tell whether only a job's call shows the op's sources. Its name is then a digest of them."""
         return False

@@ -7,8 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..backports import zip_strict
-from ..errors import DsprebuildError, MissError, UnreachableError, UntrustedError
-from ..model.defects import lacking_mends
+from ..errors import MissError, UnreachableError, UntrustedError
 from ..model.gpu import Arch
 from ..model.manifest import Artifact
 from ..model.miss import Miss, merged_fixes
@@ -81,13 +80,16 @@ def look_up(resolver: Resolver, accelerator: str, ops: Iterable[str]) -> list[Lo
 
 
 def _local_or_published(resolver: Resolver, request: OpRequest) -> LocalArtifact | Record:
-    if not (local := resolver.local(request)):
-        return resolver.published(request)
-    with suppress(DsprebuildError):
-        if lacking_mends(local.artifact.manifest):
-            record = resolver.published(request)
-            return local if lacking_mends(record.artifact.manifest) else record
-    return local
+    return resolver.local(request) or resolver.published(request)
+
+
+def for_job_from_here(lookup: Lookup, installation: Installation) -> Lookup:
+    """A build is no hit if a job with this process's variables would pass it over."""
+    if not lookup.artifact:
+        return lookup
+    has_gpu_code = bool(lookup.artifact.manifest.requirements.gpu_code)
+    reason = installation.for_op(lookup.op).provider.why_passed_over(has_gpu_code=has_gpu_code)
+    return lookup._replace(found=None, fault=reason) if reason else lookup
 
 
 def obtain_ops(resolver: Resolver, accelerator: str, ops: Iterable[str]) -> list[Lookup]:

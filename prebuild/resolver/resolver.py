@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, TypeVar, Union
 from ..errors import CorruptError, DiskError, DsprebuildError, ForbiddenError, NewerFormatError, UnreachableError
 from ..lazy import cached_property
 from ..messages import say
-from ..model.defects import lacking_mends
 from ..model.revocation import is_revoked
 from ..model.selection import OpRequest, select
 from ..model.wheel import Record
@@ -111,20 +110,7 @@ class Resolver:
 
     def obtain(self, request: OpRequest) -> LocalArtifact:
         """Return an artifact to load. However many ranks ask at once, one downloads."""
-        if not (local := self.local(request)):
-            return self._download(request, takes_local=True)
-        return self._mended_or(local, request) if lacking_mends(local.artifact.manifest) else local
-
-    def _mended_or(self, unmended: LocalArtifact, request: OpRequest) -> LocalArtifact:
-        """A node whose build lacks a mend is not quite warm: on each day, its first job asks the cache for a better."""
-        today, place = [time.strftime("%Y-%m-%d")], (self._environment, request.op)
-        with suppress(DsprebuildError):
-            if (store := self._writable_store()).note("sought", *place) != today:
-                try:
-                    return self._download(request, takes_local=False)
-                finally:
-                    store.keep_note("sought", today, *place)
-        return unmended
+        return self.local(request) or self._download(request, takes_local=True)
 
     def fetch(self, request: OpRequest) -> LocalArtifact:
         """As `obtain`, but a warm node asks too: for revocations, and for a better build."""

@@ -142,20 +142,11 @@ def test_fix_replaces_an_installed_build_that_lacks_a_mend(site):
     assert (plan.to_build, plan.to_install) == ([], [mended])
 
 
-def test_a_node_with_an_unmended_build_looks_for_a_mended_one_once_a_day(site):
-    old = site.install(ADAM)
-    assert site.job().obtain(REQUEST).artifact == old.artifact
-    mended, job = site.publish(ADAM, checks=MENDED), site.job()
-    assert look_up(site.job(), "cuda", [REQUEST.op])[0].artifact == mended.artifact
-    assert (job.obtain(REQUEST).artifact, "cache" in vars(job)) == (old.artifact, False)
-    writable_store(site.settings).keep_note("sought", ["2001-01-01"], site.node.environment.key, REQUEST.op)
-    assert site.job().obtain(REQUEST).artifact == mended.artifact
-
-
-def test_a_node_keeps_its_unmended_build_while_the_cache_is_down(site):
-    old = site.install(ADAM)
-    site.settings = site.settings._replace(cache="http://127.0.0.1:9", timeout=0.1)
-    assert site.job().obtain(REQUEST).artifact == old.artifact
+def test_a_node_with_an_unmended_build_is_warm_until_a_fetch_replaces_it(site):
+    old, mended, job = site.install(ADAM), site.publish(ADAM, checks=MENDED), site.job()
+    assert job.obtain(REQUEST).artifact == look_up(job, "cuda", [REQUEST.op])[0].artifact == old.artifact
+    assert "cache" not in vars(job) and not (site.folder / "store").exists()
+    assert site.job().fetch(REQUEST).artifact == site.job().obtain(REQUEST).artifact == mended.artifact
 
 
 def planned(prefix, ops, **options):
@@ -177,11 +168,18 @@ def test_the_plan_names_the_mends_of_a_real_release():
     }
 
 
-def test_a_release_with_a_defect_whose_text_has_changed_is_refused(tmp_path):
-    prefix = lab.clone(lab.environment("cu124"), tmp_path / "env", copy=["deepspeed"])
-    header = lab.site_packages(prefix) / "deepspeed/ops/csrc" / LION
-    header.write_text(header.read_text().replace("neg1 = -1.0f", "neg1 = -1.f"))
-    assert f"does not fit the changed source in ops/csrc/{LION}" in planned(prefix, "cpu_lion", status=1).stderr
+@pytest.mark.parametrize(("value", "label"), [("-0.0f", "free of"), ("-0.f", "edited, so not mended")])
+def test_a_fork_without_the_faulty_text_is_built_as_it_is_and_loaded(toy_env, value, label):
+    package = lab.site_packages(toy_env) / "deepspeed"
+    record = package / "git_version_info_installed.py"
+    record.write_text(record.read_text().replace("0.20.3", "0.19.7"))
+    (package / "ops/csrc" / LION).write_text(f"constexpr float neg1 = {value};\n")
+    toy.header(toy_env).write_text('#include "cpu_lion.h"\n#define ANSWER int(neg1 + 7)\n')
+    build = ["build", "--python", toy_env, "--ops", toy.OP, "--cpu", "v3"]
+    dsprebuild(*build)
+    assert f"{label}: Lion's step size" in dsprebuild_json("list")["artifacts"][0]["checks"]
+    assert run(toy_env / "bin/python", "-c", f"{BUILDERS_ONLY}{toy.LOAD}; print(op.answer)").stdout == "7\n"
+    assert dsprebuild_json(*build)["planned"] == []
 
 
 def test_a_rebuild_compiles_a_mended_copy_and_reuses_nothing_of_the_unmended(toy_env):

@@ -13,7 +13,7 @@ def read(tmp_path):
         (tmp_path / "op.cu").touch()
         found = {"cflags": ["-std=c++17"], "cuda_cflags": [], "ldflags": [], "sources": ["op.cu"], "with_cuda": False}
         found |= {"builder": "Builder", "builder_files": [], "loads_first": [], kind: [*found[kind], flag]}
-        return _Reader(tmp_path, "0.20.4", {"deepspeed": str(tmp_path)}).read("op", found, Target(3))
+        return _Reader(tmp_path, {"deepspeed": str(tmp_path)}).read("op", found, Target(3))
 
     return recipe
 

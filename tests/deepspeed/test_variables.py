@@ -1,8 +1,15 @@
 """A variable that adds a flag to the JIT's compilers is never dropped in silence."""
 
-import pytest
+import re
 
+import pytest
+from click.testing import CliRunner
+
+from dsprebuild.cli import scope
+from dsprebuild.cli.node import status
+from dsprebuild.doctor.checkup.environment import check_ops
 from dsprebuild.providers.deepspeed.variables import why_other_code
+from support.artifacts import make_installation, open_cache, publish, settings
 
 
 @pytest.mark.parametrize(
@@ -25,3 +32,16 @@ from dsprebuild.providers.deepspeed.variables import why_other_code
 def test_which_values_can_change_an_ops_code(monkeypatch, name, value, for_cuda, for_host):
     monkeypatch.setenv(name, value)
     assert [name in (why_other_code(lambda cuda=cuda: cuda) or "") for cuda in (True, False)] == [for_cuda, for_host]
+
+
+@pytest.mark.parametrize(("name", "hits"), [("CXX", []), ("NVCC_APPEND_FLAGS", ["cpu_adam"])])
+def test_status_and_doctor_miss_where_the_job_would_stop(tmp_path, monkeypatch, name, hits):
+    installation, cache = make_installation(tmp_path / "env"), open_cache(tmp_path / "cache")
+    monkeypatch.setattr(scope, "find_installation", lambda *_: installation)
+    publish(cache, tmp_path, "cpu_adam", cpu=1)
+    publish(cache, tmp_path, "fused_adam", arch="8.0+PTX")
+    assert CliRunner().invoke(status).exit_code == 0
+    monkeypatch.setenv(name, "-ffast-math")
+    result = CliRunner().invoke(status)
+    assert (result.exit_code, re.findall(r"(?m)^(\w+) .* hit ", result.stdout)) == (1, hits)
+    assert any(name in each.text for each in check_ops(installation, settings(cache=tmp_path / "cache"), "cuda"))

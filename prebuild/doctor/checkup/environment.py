@@ -14,7 +14,7 @@ from ...model.target import Target
 from ...model.words import dotted
 from ...node.facts import Node
 from ...node.installation import Installation
-from ...resolver.lookups import fixes_for, look_up, usual_ops
+from ...resolver.lookups import fixes_for, for_job_from_here, look_up, usual_ops
 from ...resolver.resolver import open_resolver
 from ...resolver.setup import is_set_up
 from ...settings import Settings
@@ -52,7 +52,7 @@ def check_ops(installation: Installation, settings: Settings, accelerator: str) 
         return
     resolver = open_resolver(installation._replace(others=()), settings)
     ops = sorted({*usual_ops(resolver, accelerator), *installation.provider.unasked_ops(accelerator)})
-    lookups = look_up(resolver, accelerator, ops)
+    lookups = [for_job_from_here(each, installation) for each in look_up(resolver, accelerator, ops)]
     if hits := [lookup.op for lookup in lookups if lookup.artifact]:
         yield Finding("ops", Level.OK, f"this node can load {', '.join(hits)}")
     if misses := [lookup for lookup in lookups if not lookup.artifact]:

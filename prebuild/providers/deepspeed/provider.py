@@ -73,9 +73,12 @@ class DeepSpeed(Provider):
 
         return ops_in_config(source, self.version)
 
+    def why_passed_over(self, *, has_gpu_code: bool) -> str | None:
+        return why_other_code(lambda: has_gpu_code)
+
     def warnings(self) -> Iterator[tuple[str, str]]:
         if reason := why_other_code():
-            yield reason, "Take the flag out for your jobs, or they will not get those ops."
+            yield reason, "Take the flag out for your jobs, or they stop at those ops unless on_miss lets them compile."
         with suppress(OSError):
             listed = "".join(re.findall(r"(?m)^installed_ops=.*", (self.root / _INSTALL_RECORD).read_text("utf-8")))
             if ops := re.findall(r"'(\w+)': (?:True|[1-9]|'1')", listed):

@@ -70,7 +70,7 @@ def capture(installation: Installation, request: BuildRequest, cuda: Version) ->
         )
     roots = {"deepspeed": installation.provider.root, **roots_of(installation)}
     reader = _Reader(
-        installation.provider.root, release, {**{name: str(path) for name, path in roots.items()}, **answer["roots"]}
+        installation.provider.root, {**{name: str(path) for name, path in roots.items()}, **answer["roots"]}
     )
     recipes = {
         op: {target: reader.read(op, found, target) for target, found in zip_strict(targets, captures)}
@@ -85,9 +85,8 @@ def capture(installation: Installation, request: BuildRequest, cuda: Version) ->
 class _Reader:
     """This turns the arguments that torch was about to write to its ninja file into a recipe."""
 
-    def __init__(self, deepspeed: Path, release: str, roots: Mapping[str, str]) -> None:
+    def __init__(self, deepspeed: Path, roots: Mapping[str, str]) -> None:
         self._deepspeed = deepspeed
-        self._release = release
         # torch quotes paths for the shell in some releases and not in others.
         self._names = {
             spelling: name for name, path in roots.items() for spelling in (path, path.replace("'", "'\"'\"'"))
@@ -114,8 +113,6 @@ class _Reader:
             return Curable(f"this DeepSpeed was installed without {error.filename}; install it again")
         if obstacle := why_for_other_machine(self._deepspeed, sources, cpu.machine_of(target.cpu_level)):
             return obstacle
-        if isinstance(mends := self._mends(sources, cpu.machine_of(target.cpu_level).name), str):
-            return mends
         if any(mentions(self._deepspeed, source.files, *flags.SUFFIX_WORDS) for source in sources):
             return Curable("its code depends on whether a job's arch has a suffix, as 9.0a does; upgrade dsprebuild")
         reads_bf16 = any(mentions(self._deepspeed, source.files, *flags.BF16_WORDS) for source in sources)
@@ -138,20 +135,13 @@ class _Reader:
             cpu_level=cpu.required_level(target.cpu_level, cxx_flags)
             if flags.depends_on_cpu([*host, *device])
             else None,
-            mends=mends,
+            mends=self._mends(sources, cpu.machine_of(target.cpu_level).name),
         )
 
-    def _mends(self, sources: Sequence[Source], machine: str) -> tuple[Defect, ...] | Curable:
-        """Return the defects that the sources have. One that their release has must be found, or it would stay."""
+    def _mends(self, sources: Sequence[Source], machine: str) -> tuple[Defect, ...]:
+        """Return the defects that the sources have. A fork that has changed the faulty lines is built as it is."""
         files = {file: (self._deepspeed / file).read_bytes() for source in sources for file in source.files}
-        possible = [defect for defect in DEFECTS if defect.concerns(files, machine)]
-        for defect in possible:
-            if defect.is_in_release(self._release) and not defect.is_in(files):
-                return Curable(
-                    f"DeepSpeed {self._release} needs a mend ({defect.name}), which does not fit the changed source in "
-                    f"{defect.edits[0].path}; install an unchanged DeepSpeed"
-                )
-        return tuple(defect for defect in possible if defect.is_in(files))
+        return tuple(defect for defect in DEFECTS if defect.concerns(files, machine) and defect.is_in(files))
 
     def _named(self, text: str) -> str:
         return self._roots.sub(lambda root: self._names[root[0]], text)
