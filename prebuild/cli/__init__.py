@@ -12,19 +12,28 @@ import click
 from ..errors import DiskError, DsprebuildError, only_our_errors
 from ..model.words import suggestion
 
-# Each command's module, in the order of the help page.
-_COMMANDS = {
-    "fix": "fix",
-    "build": "build",
-    **dict.fromkeys(["status", "fetch"], "node"),
-    **dict.fromkeys(["pin", "init"], "install"),
-    "doctor": "doctor",
-    **dict.fromkeys(["list", "verify", "copy", "revoke", "gc", "keygen", "sign"], "maintenance"),
-    "misses": "misses",
-    "worker": "worker",
-    "serve": "serve",
-    "slurm": "slurm",
+# The help page's tasks, each with its commands and their modules.
+_TASKS = {
+    "Get a failed job going": {"fix": "fix", "doctor": "doctor"},
+    "Build ops and use them": {
+        "init": "install",
+        "build": "build",
+        "status": "node",
+        "fetch": "node",
+        "pin": "install",
+    },
+    "Serve a team or a cluster": {"serve": "serve", "misses": "misses", "worker": "worker", "slurm": "slurm"},
+    "Look after a cache": dict.fromkeys(["list", "verify", "copy", "revoke", "gc", "keygen", "sign"], "maintenance"),
 }
+_COMMANDS = {name: module for commands in _TASKS.values() for name, module in commands.items()}
+
+
+def _command(name: str) -> click.Command:
+    members = vars(import_module(f".{_COMMANDS[name]}", __name__)).values()
+    command = next(member for member in members if isinstance(member, click.Command) and member.name == name)
+    for each in (command, *getattr(command, "commands", {}).values()):
+        each.short_help = each.get_short_help_str(sys.maxsize)  # click cuts off a summary unless it was given one.
+    return command
 
 
 class _Commands(click.Group):
@@ -38,8 +47,13 @@ class _Commands(click.Group):
             if ctx.resilient_parsing:  # The shell is asking for completions.
                 return None
             ctx.fail(f"No such command {cmd_name!r}. {suggestion(cmd_name, _COMMANDS)}")
-        members = vars(import_module(f".{_COMMANDS[cmd_name]}", __name__)).values()
-        return next(member for member in members if isinstance(member, click.Command) and member.name == cmd_name)
+        return _command(cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, _COMMANDS))
+        for task, names in _TASKS.items():
+            with formatter.section(task):
+                formatter.write_dl([(name.ljust(width), _command(name).get_short_help_str()) for name in names])
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -1,10 +1,14 @@
 """The reference pages agree with the code. Run this file as a script to rewrite the commands' page from `--help`."""
 
+import inspect
 import re
 import shlex
+from collections import Counter
 from pathlib import Path
 
 import click
+import pytest
+from click.testing import CliRunner
 
 from dsprebuild import errors
 from dsprebuild.cli import dsprebuild
@@ -24,9 +28,39 @@ def commands(command=dsprebuild, name="dsprebuild", parent=None):
             yield from commands(child, child_name, context)
 
 
+def options(context):
+    flags = [each for each in context.command.get_params(context) if isinstance(each, click.Option)]
+    return [row for flag in flags if (row := flag.get_help_record(context))]
+
+
+def block(title, usage, text, rows):
+    formatter = click.HelpFormatter(width=110)
+    formatter.write(usage)
+    for paragraph in text:
+        formatter.write_text(paragraph)
+        formatter.write_paragraph()
+    if rows:
+        formatter.write_dl(rows)
+    return f"\n## {title}\n\n```text\n{formatter.getvalue().strip()}\n```\n"
+
+
 def commands_page():
+    """Return the commands' help without its examples. An option that three commands share is described once."""
     written, mark, _ = COMMANDS_PAGE.read_text(encoding="utf-8").partition(f"{REWRITE} -->\n")
-    sections = (f"\n## `{each.command_path}`\n\n```text\n{each.get_help()}\n```\n" for each in commands())
+    leaves = [each for each in commands() if not isinstance(each.command, click.Group)]
+    uses = Counter(row for each in leaves for row in options(each))
+    shared = {}
+    for row, count in uses.most_common():
+        if count >= 3:
+            shared.setdefault(row[0].split()[0], row)
+    sections = [block("Shared options", "", [], sorted(shared.values()))]
+    for each in leaves:
+        usage = " ".join([each.command_path, *each.command.collect_usage_pieces(each)])
+        text = inspect.cleandoc(each.command.help).partition("\b")[0].strip().split("\n\n")
+        flags = [row[0].split()[0] for row in options(each) if row in shared.values() and "--help" not in row[0]]
+        text += [f"Shared options: {' '.join(flags)}"] if flags else []
+        own = [row for row in options(each) if row not in shared.values()]
+        sections.append(block(f"`{each.command_path}`", f"{usage}\n\n", text, own))
     return written + mark + "".join(sections)
 
 
@@ -40,6 +74,25 @@ def test_the_commands_page_is_what_help_prints():
     assert COMMANDS_PAGE.read_text(encoding="utf-8") == commands_page(), f"Run `{REWRITE}`."
 
 
+@pytest.mark.parametrize("group", [[], ["slurm"]])
+def test_help_gives_each_command_with_its_whole_summary(group):
+    shown = " ".join(CliRunner().invoke(dsprebuild, [*group, "--help"], terminal_width=60).output.split())
+    listed = [each for each in commands() if each.parent and each.parent.command_path.split()[1:] == group]
+    assert listed
+    for each in listed:
+        summary = re.match(r".*?\.(?= |$)", " ".join(each.command.help.split()))[0]
+        assert f" {each.info_name} {summary}" in shown
+
+
+def test_help_groups_the_commands_by_task():
+    sections = CliRunner().invoke(dsprebuild, ["--help"]).output.partition("--help")[2].split("\n\n")[1:]
+    groups = [re.findall(r"(?m)^  (\w+)  ", section) for section in sections]
+    assert groups[0] == ["fix", "doctor"]
+    assert sorted(name for group in groups for name in group) == sorted(
+        dsprebuild.list_commands(click.Context(dsprebuild))
+    )
+
+
 def test_every_example_uses_commands_and_flags_that_exist():
     flags = {
         each.command_path: {flag for option in each.command.params for flag in option.opts} | {"--help"}
@@ -48,8 +101,8 @@ def test_every_example_uses_commands_and_flags_that_exist():
     examples = [
         shlex.split(example.partition(" -- ")[0])
         for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
-        for block in re.findall(r"(?s)```(?:sh|dockerfile)\n(.*?)```", page.read_text(encoding="utf-8"))
-        for example in re.findall(r"(?m)(?:^|bin/|&& |RUN |=\S+ )(dsprebuild [^#>|&)\\\n]*)", block)
+        for block in re.findall(r"(?s)```(?:sh|console|dockerfile)\n(.*?)```", page.read_text(encoding="utf-8"))
+        for example in re.findall(r"(?m)(?:^|^\$ |bin/|&& |RUN |=\S+ )(dsprebuild [^#>|&)\\\n]*)", block)
     ]
     assert examples
     for words in examples:
