@@ -1,5 +1,5 @@
 # A GitHub Actions workflow that builds what the fleet in dsprebuild.toml lacks, and publishes it to that file's cache.
-# docs/how-to/run-as-services.md names the variable and the secrets that it takes.
+# docs/how-to/run-the-server.md names the variable and the secrets that it takes.
 name: Build the fleet's ops
 
 on:

@@ -1,1 +1,1 @@
-"""The offline GPU kit; see docs/gpu-kit.md. All but `pack` travels to the GPU host and needs only Python to start."""
+"""The offline GPU kit of docs/contributing.md. All but `pack` travels to the GPU host, and starts with Python alone."""

@@ -1,7 +1,7 @@
 """Format 2 holds every artifact that format 1 cannot: those of other providers, and those for other machines.
 
 It differs from format 1 in its places, in a few fields, and in the names below. Like that format, it works on the
-stored JSON, and once it is released no edit may change a result. See docs/cache-format.md.
+stored JSON, and it is released, so no edit may change a result. See docs/cache-format.md.
 """
 
 from __future__ import annotations

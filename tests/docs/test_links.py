@@ -44,15 +44,17 @@ def test_the_source_files_that_a_page_names_exist(page):
     assert [path for path in missing if not yet_to_come.search(path)] == []
 
 
-def test_the_readme_lists_every_page():
-    assert set(PAGES[1:]) - {file for file, _ in links(PAGES[0])} == set()
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/index.md"
+    assert set(PAGES[1:]) - {file for file, _ in links(index)} == {index}
+    assert index in {file for file, _ in links(ROOT / "README.md")}
 
 
 def test_the_pages_that_the_code_names_exist():
     sources = [
         file for folder in ("prebuild", "cache_server", "ci", "tests") for file in ROOT.glob(f"{folder}/**/*.py")
     ]
-    sources += [file for file in ROOT.glob("ci/*") if file.is_file()]
+    sources += [file for file in (*ROOT.glob("ci/*"), *ROOT.glob("deploy/*")) if file.is_file()]
     named = {path for file in sources for path in re.findall(r"docs/[\w/-]+\.md", file.read_text(encoding="utf-8"))}
     assert named
     assert [path for path in named if not (ROOT / path).exists()] == []

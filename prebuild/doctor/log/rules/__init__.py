@@ -1,4 +1,4 @@
-"""The table of what each log line means. docs/reference/errors.md says how to add a rule."""
+"""The table of what each log line means. docs/contributing.md says how to add a rule."""
 
 from .compiling import HEADERS_AND_LIBRARIES, TOOLCHAIN
 from .loading import LOADING, RUNNING
