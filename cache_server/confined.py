@@ -10,7 +10,7 @@ from dsprebuild.cache.reader import Cache
 from dsprebuild.cache.storage.directory import DirectoryStorage
 from dsprebuild.errors import ForbiddenError
 
-from .wheels import LocalFile
+from .wheels import HeldFile, LocalFile
 
 log = logging.getLogger(__package__)
 
@@ -31,19 +31,25 @@ class ConfinedDirectory(DirectoryStorage):
         return True
 
     def find(self, path: str) -> LocalFile | None:
-        """The file is opened, so that one that we may not read fails before an answer begins."""
+        """What is sent is the very file that was opened here, whatever its path leads to by then."""
 
         def look() -> LocalFile | None:
-            with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
-                if not self.leads_outside(path):
-                    with (self.root / path).open("rb") as file:
-                        return LocalFile(self.root / path, os.fstat(file.fileno()))
+            with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError), self._open(path) as file:
+                held = HeldFile(os.dup(file.fileno()))
+                return LocalFile(held.path, os.fstat(file.fileno()), held)
             return None
 
         return self._do("read", path, look)
 
-    def _download(self, path: str, sink: BinaryIO, limit: int) -> bool:
-        return not self.leads_outside(path) and super()._download(path, sink, limit)
+    def _open(self, path: str) -> BinaryIO:
+        """A link may take a file's place just after the check, so the kernel is asked what was opened."""
+        if not self.leads_outside(path):
+            file = super()._open(path)
+            opened = Path(os.readlink(f"/proc/self/fd/{file.fileno()}"))
+            if opened.is_relative_to(self.root) or opened.is_relative_to(self.root.resolve()):
+                return file
+            file.close()
+        raise FileNotFoundError(path)
 
     def _delete(self, path: str) -> None:
         self._require_inside((self.root / path).parent)

@@ -16,7 +16,7 @@ class LowMemoryFileResponse(FileResponse):
     """
 
     _in_flight: ClassVar[int] = 0
-    source: object  # A file in memory lasts only while something refers to it.
+    source: object  # A held file lasts only while something refers to it.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] == "HEAD" or any(name == b"range" for name, _ in scope["headers"]):

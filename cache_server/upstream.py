@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
 import time
 import weakref
@@ -20,7 +21,7 @@ from dsprebuild.model.document import fingerprint, reading
 
 from .paths import Kind, kind_of
 from .scratch import draft_folder
-from .wheels import LocalFile, MemoryFile, fetch_checked
+from .wheels import HeldFile, LocalFile, fetch_checked
 
 log = logging.getLogger(__package__)
 
@@ -55,7 +56,7 @@ class Upstream:
         self._questions: dict[str, _Question] = {}
         self._outage: tuple[float, DsprebuildError] | None = None
         self._outdated: set[str] = set()  # the copies that could be neither replaced nor removed
-        self._passing = weakref.WeakValueDictionary[str, MemoryFile]()  # wheels that no disk had room for
+        self._passing = weakref.WeakValueDictionary[str, HeldFile]()  # wheels that no disk had room for
 
     @property
     def is_down(self) -> bool:
@@ -81,7 +82,7 @@ class Upstream:
                 return find(self.folder + path)
             except (DiskError, OSError) as error:
                 log.error("Cannot keep a copy of %r: %s", path, error)
-            if not self._fetch(path, (passing := MemoryFile()).path):
+            if not self._fetch(path, (passing := HeldFile(os.memfd_create("wheel"))).path):
                 return None
             self._passing[path] = passing
         return LocalFile(passing.path, passing.path.stat(), passing)

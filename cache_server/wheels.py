@@ -25,11 +25,10 @@ class LocalFile(NamedTuple):
     holder: object = None  # The path is valid for as long as this is referred to.
 
 
-class MemoryFile:
-    """A file that needs no disk, and goes with the last reference to it."""
+class HeldFile:
+    """An open file with a path of its own. It is closed with the last reference to it."""
 
-    def __init__(self) -> None:
-        descriptor = os.memfd_create("wheel")
+    def __init__(self, descriptor: int) -> None:
         weakref.finalize(self, os.close, descriptor)
         self.path = Path(f"/proc/self/fd/{descriptor}")
 

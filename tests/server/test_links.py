@@ -3,6 +3,7 @@
 import pytest
 
 from dsprebuild.cache import layout
+from dsprebuild_server.confined import ConfinedDirectory
 from support.artifacts import open_cache, publish
 
 
@@ -28,3 +29,15 @@ def test_nothing_is_written_outside(site, tmp_path):
     assert site.put("builds/out/1.json", b"{}").status_code == 503
     assert not (tmp_path / "1.json").exists()
     assert "leads out of the cache" in site.server.log.read_text()
+
+
+def test_a_link_that_is_swapped_in_after_the_check_leaks_nothing(tmp_path, monkeypatch):
+    (root := tmp_path / "cache").mkdir()
+    (tmp_path / "secret").write_text("secret")
+    (root / "file").write_text("public")
+    storage = ConfinedDirectory(root, 5)
+    found = storage.find("file")
+    (root / "file").unlink()
+    (root / "file").symlink_to(tmp_path / "secret")
+    monkeypatch.setattr(storage, "leads_outside", lambda path: False)
+    assert (found.path.read_text(), storage.find("file"), storage.read("file")) == ("public", None, None)

@@ -116,9 +116,12 @@ class DirectoryStorage(Storage):
         except (OSError, Silence) as error:
             raise self._explain(verb, path, error) from None
 
+    def _open(self, path: str) -> BinaryIO:
+        return open(f"{self.location}/{path}", "rb", buffering=0)
+
     def _download(self, path: str, sink: BinaryIO, limit: int) -> bool:
         try:
-            file = open(f"{self.location}/{path}", "rb", buffering=0)  # noqa: SIM115 (closed below)
+            file = self._open(path)
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             return False
         with file:
