@@ -18,6 +18,7 @@ from .words import Version, dotted, parse_version
 
 MENDED = "mended: "  # a check that names a defect of DeepSpeed's which the build does not have
 EDITED = "edited, so not mended: "  # one that names a defect whose lines a fork has changed
+_KNOWN_DEFECT = "known defect: "  # what stored builds have in place of a mend
 BROKEN_CHECK = "its reference check broke"
 EMULATED = "under emulation"  # a check that says how the others were made
 DEEPSPEED = "deepspeed"  # the one provider of format 1
@@ -193,7 +194,7 @@ class Provenance(NamedTuple):
     def proof(self) -> str:
         """The most that was shown to work, and what was mended."""
         ran = [removeprefix(check, "ran ") for check in self.checks if check.startswith("ran ")]
-        notes = [check for check in self.checks if check.startswith((MENDED, EDITED, BROKEN_CHECK))]
+        notes = [check for check in self.checks if check.startswith((MENDED, EDITED, BROKEN_CHECK, _KNOWN_DEFECT))]
         how = f" {EMULATED}" if EMULATED in self.checks else ""
         not_run = f"loaded{how}, not run" if "loaded" in self.checks else "not loaded"
         return "; ".join([f"ran {', '.join(ran)}{how}" if ran else not_run, *notes])

@@ -152,7 +152,7 @@ def test_runs_with_the_same_inputs_compile_in_the_same_folder_and_heal_it(tmp_pa
     (first / "deepspeed" / SOURCE).unlink()
     assert folder() == first
     write(installation.provider.root / SOURCE, "// an upgrade")
-    os.utime(stale := write(first.parent.parent / "runs/killed/object.o"), (0, 0))
+    os.utime(stale := write(first.parent.parent / "runs/0123456789abcdef/object.o"), (0, 0))
     assert folder() != first
     assert (first / "deepspeed" / SOURCE).read_text() == "// the op\n"
     assert not stale.exists()

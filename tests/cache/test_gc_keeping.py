@@ -111,7 +111,7 @@ def test_a_revoked_artifact_goes_although_it_was_used(cache, publish, command, t
 
 def test_maintenance_passes_over_misses_and_a_mirrors_copies(cache, publish, command, tmp_path):
     publish(cache)
-    for path in (others := ["misses/0123.json", "upstream/0123/manifests/env/op/0123.json"]):
+    for path in (others := ["misses/123.json", "upstream/0123/manifests/env/op/0123.json"]):
         cache.storage.write(path, b"{")
     age(tmp_path / "cache", days=100)
     command("verify", "--repair")

@@ -137,7 +137,9 @@ def test_a_build_on_a_miss_keeps_the_compilers_error() -> None:
     assert of("dsprebuild.errors.BuildError: The build failed:", error).causes[0].rest == (error,)
 
 
-@pytest.mark.parametrize("error", [errors.DsprebuildError, *errors.DsprebuildError.__subclasses__()])
+@pytest.mark.parametrize(
+    "error", [each for each in vars(errors).values() if errors.DsprebuildError in getattr(each, "__mro__", ())]
+)
 def test_our_own_errors_are_quoted_with_their_facts(error: type[Exception]) -> None:
     diagnosis = of(
         f"[rank0]: dsprebuild.errors.{error.__name__}: It broke.",

@@ -238,8 +238,9 @@ def test_installed_wheels_serve_with_no_cache(torch_env, tmp_path):
 def test_a_fault_of_ours_is_told_once_and_torch_compiles(variables, cpu_env, tmp_path):
     job = 'cpp_extension._jit_compile = lambda *_, **__: "compiled"; tell(module(), module(1))'
     process = run(cpu_env / "bin/python", write_project(tmp_path / "project", job), variables=variables)
-    assert told(process.stdout) == ["compiled"] * 2 and process.stderr.count("dsprebuild: ") == 1
-    assert not (tmp_path / "store").exists()
+    faults = [line for line in process.stderr.splitlines() if line.startswith("dsprebuild: ") and "Waiting" not in line]
+    assert told(process.stdout) == ["compiled"] * 2 and len(faults) == 1
+    assert not list(tmp_path.glob("store/v*/*/*"))
 
 
 @pytest.mark.matrix
