@@ -24,7 +24,7 @@ from ..model.words import count, size
 from ..node.facts import Description
 from ..node.installation import Installation
 from ..resolver.explain import alike_environments
-from ..resolver.lookups import Lookup, look_up
+from ..resolver.lookups import Lookup, look_up_mended
 from ..resolver.resolver import open_resolver
 from ..settings import Settings
 from .room import has_half_hook, require_room
@@ -98,7 +98,7 @@ def look_up_everywhere(installation: Installation, settings: Settings, request: 
     portable = request.toolchain == "managed"  # A node whose system is older than this one's asks for that.
     nodes = [Description(target.gpus, target.cpu_level, needs_portable=portable) for target in request.targets]
     resolvers = [open_resolver(installation, settings, other_node=node) for node in nodes]
-    return [lookup for resolver in resolvers for lookup in look_up(resolver, request.accelerator, request.ops.names)]
+    return [lookup for each in resolvers for lookup in look_up_mended(each, request.accelerator, request.ops.names)]
 
 
 def records_in(lookups: Sequence[Lookup]) -> list[Record]:

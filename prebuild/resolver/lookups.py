@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..backports import zip_strict
 from ..errors import MissError, UnreachableError, UntrustedError
+from ..model.defects import lacking_mends
 from ..model.gpu import Arch
 from ..model.manifest import Artifact
 from ..model.miss import Miss, merged_fixes
@@ -77,6 +78,20 @@ def usual_ops(resolver: Resolver, accelerator: str) -> list[str]:
 def look_up(resolver: Resolver, accelerator: str, ops: Iterable[str]) -> list[Lookup]:
     """Say what a job would load, with no download and no write."""
     return _each(_local_or_published, resolver, accelerator, ops)
+
+
+def look_up_mended(resolver: Resolver, accelerator: str, ops: Iterable[str]) -> list[Lookup]:
+    """As `look_up`, but the cache's mended build takes the place of a local one that lacks a mend."""
+
+    def find(owner: Resolver, request: OpRequest) -> LocalArtifact | Record:
+        found = _local_or_published(owner, request)
+        if lacking_mends(found.artifact.manifest):
+            with suppress(MissError, UntrustedError):
+                if not lacking_mends((record := owner.published(request)).artifact.manifest):
+                    return record
+        return found
+
+    return _each(find, resolver, accelerator, ops)
 
 
 def _local_or_published(resolver: Resolver, request: OpRequest) -> LocalArtifact | Record:
