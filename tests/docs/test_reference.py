@@ -29,7 +29,8 @@ def commands(command=dsprebuild, name="dsprebuild", parent=None):
 
 
 def options(context):
-    flags = [each for each in context.command.get_params(context) if isinstance(each, click.Option)]
+    """--help is left out, since click keeps the spelling of whichever context first asked for it."""
+    flags = [each for each in context.command.params if isinstance(each, click.Option)]
     return [row for flag in flags if (row := flag.get_help_record(context))]
 
 
@@ -57,7 +58,7 @@ def commands_page():
     for each in leaves:
         usage = " ".join([each.command_path, *each.command.collect_usage_pieces(each)])
         text = inspect.cleandoc(each.command.help).partition("\b")[0].strip().split("\n\n")
-        flags = [row[0].split()[0] for row in options(each) if row in shared.values() and "--help" not in row[0]]
+        flags = [row[0].split()[0] for row in options(each) if row in shared.values()]
         text += [f"Shared options: {' '.join(flags)}"] if flags else []
         own = [row for row in options(each) if row not in shared.values()]
         sections.append(block(f"`{each.command_path}`", f"{usage}\n\n", text, own))
