@@ -74,7 +74,8 @@ def test_kernels_have_the_instructions_of_stock_jit(op, tmp_path):
     commands = [command for file, command in stock.commands(prefix, op).items() if file.endswith(".cu")]
     theirs = stock.kernels(*(stock.compiled(prefix, command, "-fatbin") for command in commands))
     assert sorted(name for name, _ in found ^ theirs) == []
-    assert found and all(code for _, code in found)
+    assert all(code for _, code in found)
+    assert bool(found) == (op != "ragged_ops")  # That op's one .cu file has only host code.
     print(f"\n{op}: {len(found)} kernels and {sum(len(code) for _, code in found) // 32} instructions are equal")
 
 
