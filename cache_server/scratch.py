@@ -21,10 +21,8 @@ def scratch_folder() -> Iterator[Path]:
                 with lock.open("r+") as file:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     shutil.rmtree(lock.parent)
-    with (
-        tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True) as folder,
-        (draft := Path(folder, f"{_LOCK}.draft")).open("w") as file,
-    ):
+    temporary = tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True)
+    with temporary as folder, (draft := Path(folder, f"{_LOCK}.draft")).open("w") as file:
         with suppress(OSError):  # The file gets its name only once it is locked.
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             draft.rename(draft.with_name(_LOCK))
