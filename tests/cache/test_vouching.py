@@ -10,8 +10,7 @@ from dsprebuild.builder.build import publish_own_wheel
 from dsprebuild.builder.packing import pack_own_wheel
 from dsprebuild.cache import layout
 from dsprebuild.cache.publisher import Publisher, describe_wheel
-from dsprebuild.cli import scope
-from dsprebuild.cli.install import pin
+from dsprebuild.cli import dsprebuild, scope
 from dsprebuild.errors import UntrustedError
 from dsprebuild.model.trust import key_id, public_key_of
 from dsprebuild_server.requirements import Release
@@ -125,4 +124,4 @@ def test_a_build_signs_our_own_wheel(cache, key, command):
 def test_a_cache_with_only_untrusted_ops_is_not_called_empty(make_key, monkeypatch):
     monkeypatch.setenv("DSPREBUILD_TRUSTED_KEYS", make_key("other").public_file)
     with pytest.raises(UntrustedError):
-        pin.main([], standalone_mode=False)
+        dsprebuild.main(["pin"], standalone_mode=False)

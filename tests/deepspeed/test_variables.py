@@ -5,8 +5,7 @@ import re
 import pytest
 from click.testing import CliRunner
 
-from dsprebuild.cli import scope
-from dsprebuild.cli.node import status
+from dsprebuild.cli import dsprebuild, scope
 from dsprebuild.doctor.checkup.environment import check_ops
 from dsprebuild.providers.deepspeed.variables import why_other_code
 from support.artifacts import make_installation, open_cache, publish, settings
@@ -40,8 +39,8 @@ def test_status_and_doctor_miss_where_the_job_would_stop(tmp_path, monkeypatch, 
     monkeypatch.setattr(scope, "find_installation", lambda *_: installation)
     publish(cache, tmp_path, "cpu_adam", cpu=1)
     publish(cache, tmp_path, "fused_adam", arch="8.0+PTX")
-    assert CliRunner().invoke(status).exit_code == 0
+    assert CliRunner().invoke(dsprebuild, ["status"]).exit_code == 0
     monkeypatch.setenv(name, "-ffast-math")
-    result = CliRunner().invoke(status)
+    result = CliRunner().invoke(dsprebuild, ["status"])
     assert (result.exit_code, re.findall(r"(?m)^(\w+) .* hit ", result.stdout)) == (1, hits)
     assert any(name in each.text for each in check_ops(installation, settings(cache=tmp_path / "cache"), "cuda"))
