@@ -119,7 +119,7 @@ class _Handlers:
         self._site.access.require_reader(request)
         release = Release(**request.path_params)
         try:
-            wheels = kind_of(layout.ops_index(release.environment)) and await self._wheels(release)
+            wheels = kind_of(layout.ops_index(release.stack)) and await self._wheels(release)
         except MissError:
             raise HTTPException(
                 404, "The cache lacks dsprebuild's own wheel. Any `dsprebuild build` adds it."

@@ -17,7 +17,7 @@ from dsprebuild.cache.known_providers import known_provider
 from dsprebuild.cache.misses.progress import Progress
 from dsprebuild.cache.reader import Cache
 from dsprebuild.errors import CorruptError, NewerFormatError
-from dsprebuild.model.manifest import Environment
+from dsprebuild.model.manifest import Stack
 from dsprebuild.model.trust import distrust
 from dsprebuild.model.wheel import Record
 from dsprebuild.model.words import Version, count, parse_version
@@ -48,7 +48,7 @@ class Row(NamedTuple):
 class Section(NamedTuple):
     """A section shows one release of a package in one environment."""
 
-    environment: Environment
+    stack: Stack
     accelerator: str
     version: str
     rows: list[Row]
@@ -57,22 +57,22 @@ class Section(NamedTuple):
 
     @property
     def package(self) -> str:
-        return known_provider(self.environment.provider).describe(self.version)
+        return known_provider(self.stack.provider).describe(self.version)
 
     @property
     def details(self) -> str:
-        environment = self.environment
+        stack = self.stack
         parts = [
             f"{self.accelerator} accelerator",
-            environment.cuda and f"CUDA {environment.cuda}",
-            environment.machine,
+            stack.cuda and f"CUDA {stack.cuda}",
+            stack.machine,
         ]
-        parts += [f"{'' if environment.cxx11_abi else 'pre-'}C++11 ABI", f"torch build {environment.torch_build[:12]}"]
+        parts += [f"{'' if stack.cxx11_abi else 'pre-'}C++11 ABI", f"torch build {stack.torch_build[:12]}"]
         return " · ".join(filter(None, parts))
 
     def matches(self, words: list[str]) -> bool:
         """The page's script filters by the same rule, on the text that the page shows."""
-        texts = (f"{self.package} {self.environment} {self.details} {row.text}".lower() for row in self.rows)
+        texts = (f"{self.package} {self.stack} {self.details} {row.text}".lower() for row in self.rows)
         return any(all(word in text for word in words) for text in texts)
 
 
@@ -96,12 +96,12 @@ class Query(NamedTuple):
 class Coverage(NamedTuple):
     sections: list[Section]
     unreadable: list[str]  # the ops and environments whose index is damaged
-    environments: int  # in the whole cache
+    stacks: int  # in the whole cache
     query: Query
 
     @property
     def end(self) -> int:
-        return min(self.query.start + PAGE_SIZE, self.environments)
+        return min(self.query.start + PAGE_SIZE, self.stacks)
 
     @property
     def previous(self) -> Query | None:
@@ -109,7 +109,7 @@ class Coverage(NamedTuple):
 
     @property
     def next(self) -> Query | None:
-        return self.query._replace(start=self.end) if self.end < self.environments else None
+        return self.query._replace(start=self.end) if self.end < self.stacks else None
 
 
 def read_coverage(cache: Cache, trusted_keys: Collection[bytes], query: Query) -> Coverage:
@@ -123,13 +123,13 @@ def read_coverage(cache: Cache, trusted_keys: Collection[bytes], query: Query) -
         except (CorruptError, NewerFormatError):
             unreadable.append(what)
 
-    environments = sorted(cache.environments(), key=lambda key: _rank(key, words), reverse=True)
-    for environment in environments[query.start : query.start + PAGE_SIZE]:
+    stacks = sorted(cache.stacks(), key=lambda key: _rank(key, words), reverse=True)
+    for stack in stacks[query.start : query.start + PAGE_SIZE]:
         records: list[Record] = []
-        with reading(environment):
-            for op in cache.ops(environment):
-                with reading(f"{op} in {environment}"):
-                    records += cache.index(environment, op).records
+        with reading(stack):
+            for op in cache.ops(stack):
+                with reading(f"{op} in {stack}"):
+                    records += cache.index(stack, op).records
         groups = defaultdict(list)
         for record in records:
             if not distrust(record.artifact, trusted_keys):
@@ -137,7 +137,7 @@ def read_coverage(cache: Cache, trusted_keys: Collection[bytes], query: Query) -
         found = [_section(group, release.path * has_hook) for release, group in groups.items()]
         sections += sorted(found, key=lambda each: (parse_version(each.version), each.accelerator), reverse=True)
     sections = [section for section in sections if section.matches(words)]
-    return Coverage(sections, unreadable, len(environments), query)
+    return Coverage(sections, unreadable, len(stacks), query)
 
 
 def home_page(
@@ -178,7 +178,7 @@ def _rank(key: str, words: list[str]) -> tuple[int, Version, str]:
 
 def _section(records: list[Record], requirements: str) -> Section:
     identity, version = records[0].artifact.manifest.identity, records[0].artifact.manifest.provenance.version
-    return Section(identity.environment, identity.accelerator, version, _rows(records), len(records), requirements)
+    return Section(identity.stack, identity.accelerator, version, _rows(records), len(records), requirements)
 
 
 def _rows(records: list[Record]) -> list[Row]:

@@ -17,35 +17,35 @@ from dsprebuild.model.wrong import why_wrong
 class Release(NamedTuple):
     """A release stands for the ops of one version of a package, on one accelerator, in one environment."""
 
-    environment: str  # the key
+    stack: str  # the key
     name: str
 
     @classmethod
     def of(cls, record: Record) -> Release:
         manifest = record.artifact.manifest
         version = re.sub(r"[^A-Za-z0-9.]+", "_", manifest.provenance.version)[:60]
-        return cls(record.artifact.environment.key, f"{manifest.identity.accelerator}-{version}")
+        return cls(record.artifact.stack.key, f"{manifest.identity.accelerator}-{version}")
 
     @property
     def path(self) -> str:
-        return f"pins/{self.environment}/{self.name}.txt"
+        return f"pins/{self.stack}/{self.name}.txt"
 
 
 def wheels_of(cache: Cache, trusted_keys: Collection[bytes], release: Release) -> list[Wheel]:
     """Return nothing if the cache has no op for the release."""
 
-    def trusted(environment: str, ops: Iterable[str]) -> list[Record]:
-        found = [record for op in ops for record in cache.index(environment, op).understood]
+    def trusted(stack: str, ops: Iterable[str]) -> list[Record]:
+        found = [record for op in ops for record in cache.index(stack, op).understood]
         right = [record for record in found if not why_wrong(record.artifact.manifest)]
         return [record for record in right if not distrust(record.artifact, trusted_keys)]
 
-    records = trusted(release.environment, cache.ops(release.environment))
+    records = trusted(release.stack, cache.ops(release.stack))
     if not (own := [record for record in records if Release.of(record) == release]):
         return []
     identity, further = own[0].artifact.manifest.identity, []
-    if known_provider(identity.environment.provider).is_primary and identity.accelerator == "cuda":
+    if known_provider(identity.stack.provider).is_primary and identity.accelerator == "cuda":
         for name, provider in KNOWN_PROVIDERS.items():
-            further += trusted(identity.environment._replace(provider=name).key, provider.cuda_ops)
+            further += trusted(identity.stack._replace(provider=name).key, provider.cuda_ops)
     return wheels_to_install(cache, [*own, *_inherited(own, records), *further], trusted_keys)
 
 

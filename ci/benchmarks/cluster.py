@@ -56,9 +56,9 @@ def start_cluster(url, root, records, nodes=NODES, within=WITHIN_SECONDS):
 class _Cluster:
     def __init__(self, port, root, records):
         self._server = "127.0.0.1", port
-        self._listing = layout.ops_index(records[0].artifact.environment.key)
+        self._listing = layout.ops_index(records[0].artifact.stack.key)
         self._fetches = [
-            [layout.op_index(artifact.environment.key, artifact.op), layout.wheel(wheel), self._listing]
+            [layout.op_index(artifact.stack.key, artifact.op), layout.wheel(wheel), self._listing]
             for artifact, wheel, _ in records
         ]
         self._files = {path: (root / path).read_bytes() for paths in self._fetches for path in paths}

@@ -66,7 +66,7 @@ def everyday_work(scratch, roots):
 
     def publish(root, turn):
         binary = str(turn).encode()
-        artifact = artifacts.make_artifact(OPS[turn % 2], binary=binary, environment=environment(0))
+        artifact = artifacts.make_artifact(OPS[turn % 2], binary=binary, stack=environment(0))
         record, file = artifacts.make_wheel(scratch / "made", artifact, binary)
         return partial(Publisher(artifacts.open_cache(root)).publish, record, file)
 
@@ -141,14 +141,14 @@ def compare(work, prepare, roots):
 
 
 def environment(number):
-    return artifacts.ENVIRONMENT._replace(torch_build=f"{number:016x}")
+    return artifacts.STACK._replace(torch_build=f"{number:016x}")
 
 
 def fill(root, size):
     """Every file of a cache, written in bulk. Only the first op's wheels are real, since no step opens the others."""
     numbers = range(size // (len(OPS) * len(ARCHS)))
     names = dump_names(environment(number).key for number in numbers)
-    write(root, {layout.MARKER: document.dump(), layout.ENVIRONMENTS_INDEX: names})
+    write(root, {layout.MARKER: document.dump(), layout.STACKS_INDEX: names})
     with ProcessPoolExecutor() as pool:
         list(pool.map(partial(fill_environment, root), numbers, chunksize=10))
     return root
@@ -156,7 +156,7 @@ def fill(root, size):
 
 def fill_environment(root, number):
     files = {layout.ops_index(environment(number).key): dump_names(OPS)}
-    templates = [artifacts.make_artifact(OPS[0], arch=arch, environment=environment(number)) for arch in ARCHS]
+    templates = [artifacts.make_artifact(OPS[0], arch=arch, stack=environment(number)) for arch in ARCHS]
     real = []
     for template in templates:
         record, file = artifacts.make_wheel(root.parent / "made", of_real_size(template, OPS[0]))

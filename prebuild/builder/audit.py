@@ -92,7 +92,7 @@ def audit(
     searched = [folder for paths in binary.search_paths for folder in paths.split(":") if folder != "$ORIGIN"]
     if searched and not may_search:
         raise BuildError(f"the compiler wrote the search path {searched[0]} into it;", fix="use --toolchain managed")
-    machine = MACHINES[host.environment.machine]
+    machine = MACHINES[host.stack.machine]
     if machine_of(file) != machine.name:
         raise BuildError(f"it is not a binary for {machine.name};", fix="use --toolchain managed")
     if min(each.alignment for each in (binary, *others)) < machine.largest_page:

@@ -178,7 +178,7 @@ class _ProviderBuilder:
 
     def _plan(self) -> Plan:
         request = self._request
-        planner = Planner(request, self._host, partial(self._cache.index, self._host.environment.key))
+        planner = Planner(request, self._host, partial(self._cache.index, self._host.stack.key))
         if not self._capture:
             if plan := planner.without_recipes():
                 return plan

@@ -31,7 +31,7 @@ class BuildFolder:
     """The folder has the same path in every run, because nvcc writes absolute paths into its output."""
 
     def __init__(self, build_dir: Path, installation: Installation, name: str = "") -> None:
-        self.root = build_dir / "-".join(filter(None, [installation.environment.key, name]))
+        self.root = build_dir / "-".join(filter(None, [installation.stack.key, name]))
         self.objects = self.root / "objects"
         self.trees = self.root / "trees"
         self.log = build_dir / "logs" / f"dsprebuild-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"

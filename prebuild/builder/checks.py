@@ -53,7 +53,7 @@ def check(node: Node, all_built: Sequence[BuiltOp], conda: Conda | None = None) 
         return []
     variables = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
     python, emulator = node.installation.python, None
-    if node.environment.machine != HOST:
+    if node.stack.machine != HOST:
         from .emulator import find_emulator  # It needs the `build` extra, which a node that checks its own ops lacks.
 
         if not (emulator := conda and find_emulator(node.installation, conda)):

@@ -93,8 +93,8 @@ class DependencyFinder:
         self._installation = installation
         self._toolchain = toolchain
         self._conda = conda
-        self._machine = MACHINES[installation.environment.machine]
-        self._cuda = parse_version(installation.environment.cuda)[:2]
+        self._machine = MACHINES[installation.stack.machine]
+        self._cuda = parse_version(installation.stack.cuda)[:2]
         self._libraries = Libraries(installation)
         self._cuda_headers = CudaHeaders(installation)
         self._stamp = cache(_stamp)
@@ -133,7 +133,7 @@ class DependencyFinder:
 
     def _travels(self, name: str) -> bool:
         """torch 1.x has cuRAND compiled in, so the library that an op links is on no node without a toolkit."""
-        if name == "curand" and parse_version(self._installation.environment.torch) < (2, 0):
+        if name == "curand" and parse_version(self._installation.stack.torch) < (2, 0):
             return not package_folders(self._installation, "nvidia/curand/lib")
         return any(item.travels for item in _PACKAGES if item.library == name)
 
@@ -199,7 +199,7 @@ class DependencyFinder:
         return conda.install(f"{name}-cuda-{cuda[0]}.{cuda[1]}", *for_cuda(name, cuda), alone=True)
 
     def _python(self) -> Path:
-        abi = self._installation.environment.python
+        abi = self._installation.stack.python
         cause, fix = f"Python.h is missing for {self._installation.python}:", "install python3-dev or python3-devel."
         if not self._conda or not abi[2:].isdigit():
             raise BuildError(cause, fix=fix)

@@ -25,7 +25,7 @@ class Emulator(NamedTuple):
 
 def find_emulator(installation: Installation, conda: Conda) -> Emulator | None:
     """The Python and the C library that QEMU runs are installed once."""
-    machine, abi = MACHINES[installation.environment.machine], installation.environment.python
+    machine, abi = MACHINES[installation.stack.machine], installation.stack.python
     program = f"qemu-{machine.name}"
     if not (qemu := shutil.which(program) or shutil.which(f"{program}-static")):
         say(f"There is no {program} here, so the ops are audited but not loaded.")

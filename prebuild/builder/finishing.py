@@ -125,7 +125,7 @@ class Finisher:
         return BuiltOp(Manifest(identity, requirements, provenance, files, recipe.loads_first), folder)
 
     def _published_binary(self, op: str, user: Manifest) -> Path:
-        index = self._cache.index(self._host.environment.key, op)
+        index = self._cache.index(self._host.stack.key, op)
         artifact = select(OpRequest(op, user.identity.accelerator), self._host, index.artifacts).choice
         if not artifact:
             raise BuildError(f"it loads {op} first, and there is no artifact of that op to check it with")
@@ -139,7 +139,7 @@ class Finisher:
     def _sealed(self, manifest: Manifest) -> Artifact:
         """Sign a new compile's manifest, in a generation that no revocation reaches."""
         op, artifact = manifest.identity.op, self._signed(manifest)
-        revoked = set(self._cache.index(self._host.environment.key, op).barred)
+        revoked = set(self._cache.index(self._host.stack.key, op).barred)
         with suppress(DsprebuildError):  # An upstream cache's fault must not cost the build.
             revoked |= self._revoked_anywhere(op)
         if (last := revoked_generation(artifact, revoked)) >= 0:

@@ -33,11 +33,11 @@ def pack_artifact(artifact: Artifact, folder: Path, destination: Path) -> Path:
     """Pack a wheel that requires nothing, so that installing it cannot change torch or bring another package."""
     contents = {name: (folder / name).read_bytes() for name in artifact.manifest.files}
     contents[MANIFEST_FILE] = artifact.dump()
-    owner = "DeepSpeed's " if artifact.environment.provider == DEEPSPEED else ""
+    owner = "DeepSpeed's " if artifact.stack.provider == DEEPSPEED else ""
     metadata = {
         "name": artifact.project,
         "version": v1.project_version(artifact.id),
-        "description": f"{owner}{artifact}, for {artifact.environment}",
+        "description": f"{owner}{artifact}, for {artifact.stack}",
     }
     files = {f"{artifact.folder_in_wheel}/{name}": data for name, data in contents.items()}
     files[artifact.marker_in_wheel] = b""

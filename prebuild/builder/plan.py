@@ -158,7 +158,7 @@ class Planner:
 
     def _builds(self, recipe: Recipe, mixed: bool, archs: set[Arch]) -> Iterator[Build]:
         inputs = {file: self._host.digest(file) or "" for file in (*recipe.source_files, *recipe.builder_files)}
-        identity = Identity(recipe.op, self._request.accelerator, recipe.builder, self._host.environment, inputs)
+        identity = Identity(recipe.op, self._request.accelerator, recipe.builder, self._host.stack, inputs)
         build = Build(recipe, identity, (), mixed, self._generation(recipe.op))
         shares_a_node = any(len(target.gpus) > 1 for target in self._targets)
         for reused in self._usable(recipe.op) if not self._job else ():  # Only a compile shows a job's inputs.

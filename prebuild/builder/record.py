@@ -127,7 +127,7 @@ class Recorder:
         targets = choose_targets(installation, question.accelerator, levels, archs or recorded.archs.named, mixed=mixed)
         if question.call is None:
             return targets
-        cuda = parse_version(installation.environment.cuda)
+        cuda = parse_version(installation.stack.cuda)
 
         def as_asked(gpus: Sequence[Arch]) -> tuple[Arch, ...]:
             """A GPU gets the code that the job asks for it, such as 9.0a on an H100, or 8.0 on an A10."""

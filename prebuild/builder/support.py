@@ -12,15 +12,15 @@ from ..node.installation import Installation
 
 def check_request(installation: Installation, request: BuildRequest) -> None:
     installation.require_support(request.accelerator)
-    environment = installation.environment
-    require_levels_of(environment.machine, request.cpu_levels)
-    cuda = parse_version(environment.cuda)
+    stack = installation.stack
+    require_levels_of(stack.machine, request.cpu_levels)
+    cuda = parse_version(stack.cuda)
     for arch in request.archs:
         if reason := why_cuda_cannot_build(cuda, arch):
             other = buildable_for(cuda, arch)
             fix = f"Build arch {other}, whose code runs there" if other else "Leave that arch out"
             raise UsageError(
-                f"torch {environment.torch} uses CUDA {environment.cuda}, and {reason}.",
+                f"torch {stack.torch} uses CUDA {stack.cuda}, and {reason}.",
                 fix=f"{fix}, or use a torch that was built with such a CUDA.",
             )
 

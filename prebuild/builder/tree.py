@@ -48,7 +48,7 @@ class Tree:
                 raise BuildError(
                     f"{self.package}/{file} changed after the build was planned.", fix="Run the command again."
                 )
-        changed = mended(sources, installation.environment.machine)
+        changed = mended(sources, installation.stack.machine)
         self.mended_digests = {file: content_of(data).sha256 for file, data in changed.items()}
         sources.update(changed)
         digests.update(self.mended_digests)

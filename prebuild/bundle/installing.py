@@ -70,7 +70,7 @@ def _what_to_run_outside(label: Label, resolver: Resolver, ops: Sequence[str], m
     """Return the commands that make a bundle which fits. They are short, since they may have to be copied by hand."""
     installation = resolver.node.installation
     described = ["--requirements", "far.txt", "--python-version", python_version(installation)]
-    described += ["--machine", installation.environment.machine]
+    described += ["--machine", installation.stack.machine]
     targets = tuple(dict.fromkeys(target for miss in misses for target in miss.request.targets))
     toolchain = "managed" if any(miss.request.toolchain == "managed" for miss in misses) else "auto"
     request = misses[0].request._replace(ops=OpChoice.of(*ops), targets=targets, toolchain=toolchain, python="")

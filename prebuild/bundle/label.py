@@ -41,7 +41,7 @@ class Label(NamedTuple):
 
 
 def python_version(installation: Installation) -> str:
-    return "3." + installation.environment.python[len("cp3") :].rstrip("dt")
+    return "3." + installation.stack.python[len("cp3") :].rstrip("dt")
 
 
 def pip_in(folder: Path, python: str) -> tuple[str, ...]:

@@ -68,7 +68,7 @@ def require_room(bundle: Path) -> None:
 def add_installer(bundle: Path, resolver: Resolver, accelerator: str, ops: list[str]) -> Path:
     """Write the script and its wheels, in place of those of an earlier bundle in that folder. Return the script."""
     installation, source = resolver.node.installation, str(resolver.cache)
-    version, machine = python_version(installation), installation.environment.machine
+    version, machine = python_version(installation), installation.stack.machine
     # This host can't run another machine's Python. One of the same version needs the same packages.
     python = installation.python
     if machine != HOST:

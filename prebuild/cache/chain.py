@@ -68,11 +68,11 @@ class Chain(Cache):
     def exists(self) -> bool:
         return bool(self._gather(lambda member: [member] * member.exists()))
 
-    def environments(self) -> list[str]:
-        return sorted(set(self._gather(lambda member: member.environments())))
+    def stacks(self) -> list[str]:
+        return sorted(set(self._gather(lambda member: member.stacks())))
 
-    def ops(self, environment: str) -> list[str]:
-        return sorted(set(self._gather(lambda member: member.ops(environment))))
+    def ops(self, stack: str) -> list[str]:
+        return sorted(set(self._gather(lambda member: member.ops(stack))))
 
     def hook_wheels(self) -> list[Wheel]:
         return list(dict.fromkeys(self._gather(lambda member: member.hook_wheels())))
@@ -82,9 +82,9 @@ class Chain(Cache):
         records = [record for _, record in self._answers(lambda member: member.hook_record(wheel))]
         return max(records, key=lambda each: (each.get("wheel") == wheel.to_json(), bool(each.get("signatures"))))
 
-    def index(self, environment: str, op: str) -> OpIndex:
+    def index(self, stack: str, op: str) -> OpIndex:
         """The first member's records stay even if another has revoked them, so that a miss can say what to do."""
-        indexes = dict(self._answers(lambda member: member.index(environment, op)))
+        indexes = dict(self._answers(lambda member: member.index(stack, op)))
         revoked = frozenset(name for index in indexes.values() for name in index.revoked)
         binaries = frozenset(name for index in indexes.values() for name in index.revoked_binaries)
         records: dict[str, Record] = {}

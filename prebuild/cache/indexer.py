@@ -70,8 +70,8 @@ def read_derived(storage: Storage, path: str) -> bytes | None:
     return b""
 
 
-def stored_index(storage: Storage, environment: str, op: str) -> OpIndex:
-    path = layout.op_index(environment, op)
+def stored_index(storage: Storage, stack: str, op: str) -> OpIndex:
+    path = layout.op_index(stack, op)
     return _index_in(read_derived(storage, path), storage.describe(path))
 
 
@@ -88,10 +88,10 @@ class OpIndexer:
     A manifest never changes, so one that the index repeats is not read again, unless `afresh` or `reread` asks for it.
     """
 
-    def __init__(self, storage: Storage, environment: str, op: str, *, afresh: bool = False, reread: str = "") -> None:
+    def __init__(self, storage: Storage, stack: str, op: str, *, afresh: bool = False, reread: str = "") -> None:
         self._storage = storage
-        self._place = environment, op
-        self._path = layout.op_index(environment, op)
+        self._place = stack, op
+        self._path = layout.op_index(stack, op)
         self._afresh = afresh
         self._reread = reread
         self._read: dict[str, Record] = {}
@@ -101,12 +101,12 @@ class OpIndexer:
         index = self._settle_index(())
         for project in projects:
             _settle(self._storage, layout.page(project), partial(self._page, project, False))
-        environment, op = self._place
+        stack, op = self._place
         # Listing folders is slow in a large cache, so it is done only where a list lacks the name.
-        if op not in stored_names(self._storage, environment):
-            refresh_names(self._storage, environment)
-        if environment not in _stored_list(self._storage, layout.environments_index(environment)):
-            refresh_environments(self._storage, layout.root_of(environment))
+        if op not in stored_names(self._storage, stack):
+            refresh_names(self._storage, stack)
+        if stack not in _stored_list(self._storage, layout.stacks_index(stack)):
+            refresh_stacks(self._storage, layout.root_of(stack))
         return index
 
     def unlist(self, ids: Collection[str], projects: Iterable[str]) -> None:
@@ -114,13 +114,13 @@ class OpIndexer:
 
         The pages go first, because after a kill only the index tells which pages there are.
         """
-        storage, (environment, op) = self._storage, self._place
+        storage, (stack, op) = self._storage, self._place
         for project in projects:
             _settle(storage, layout.page(project), partial(self._page, project, True))
             if storage.read(layout.page(project)) == project_page(()) and project not in self._revoked_projects():
                 storage.delete(layout.page(project))
-        if self._settle_index(ids) == OpIndex() and op not in derive_names(storage, environment):
-            refresh_names(storage, environment, without=[op])
+        if self._settle_index(ids) == OpIndex() and op not in derive_names(storage, stack):
+            refresh_names(storage, stack, without=[op])
             storage.delete(self._path)
 
     def derive(self, current: OpIndex, without: Collection[str] = ()) -> OpIndex:
@@ -191,14 +191,14 @@ def refresh_hook(storage: Storage) -> None:
     _settle(storage, page, lambda _: derive_hook_files(storage, storage.read(layout.HOOK_INDEX))[1])
 
 
-def derive_names(storage: Storage, environment: str = "", *, top: str = layout.MANIFESTS) -> list[str]:
+def derive_names(storage: Storage, stack: str = "", *, top: str = layout.MANIFESTS) -> list[str]:
     """Return the ops of an environment that have a folder under `top` or, given none, the environments that do."""
-    if environment:
-        return _folders(storage, f"{layout.root_of(environment)}{top}{environment}/")
-    return [key for root in layout.ROOTS for key in derive_environments(storage, root, top)]
+    if stack:
+        return _folders(storage, f"{layout.root_of(stack)}{top}{stack}/")
+    return [key for root in layout.ROOTS for key in derive_stacks(storage, root, top)]
 
 
-def derive_environments(storage: Storage, root: str, top: str = layout.MANIFESTS) -> list[str]:
+def derive_stacks(storage: Storage, root: str, top: str = layout.MANIFESTS) -> list[str]:
     """Return the environments of one format."""
     return [key for key in _folders(storage, root + top) if layout.root_of(key) == root]
 
@@ -208,9 +208,9 @@ def _folders(storage: Storage, path: str) -> list[str]:
     return [name for name in folders if re.fullmatch(layout.NAME_PATTERN, name)]  # A file server may add `.snapshot`.
 
 
-def stored_names(storage: Storage, environment: str = "") -> set[str]:
+def stored_names(storage: Storage, stack: str = "") -> set[str]:
     """Return the names on an environment's list of ops, or on the lists of environments."""
-    paths = [layout.ops_index(environment)] if environment else layout.in_every_root(layout.ENVIRONMENTS_INDEX)
+    paths = [layout.ops_index(stack)] if stack else layout.in_every_root(layout.STACKS_INDEX)
     return {name for path in paths for name in _stored_list(storage, path)}
 
 
@@ -224,15 +224,15 @@ def _names_in(data: bytes | None, origin: str) -> set[str]:
     return set()
 
 
-def refresh_names(storage: Storage, environment: str, without: Collection[str] = ()) -> set[str]:
+def refresh_names(storage: Storage, stack: str, without: Collection[str] = ()) -> set[str]:
     """Put every op that has manifests on the environment's list, and drop those in `without` that have none."""
-    return _refresh_list(storage, layout.ops_index(environment), partial(derive_names, storage, environment), without)
+    return _refresh_list(storage, layout.ops_index(stack), partial(derive_names, storage, stack), without)
 
 
-def refresh_environments(storage: Storage, root: str, without: Collection[str] = ()) -> set[str]:
+def refresh_stacks(storage: Storage, root: str, without: Collection[str] = ()) -> set[str]:
     """Do for one format's list of environments what `refresh_names` does for a list of ops."""
-    present = partial(derive_environments, storage, root)
-    return _refresh_list(storage, root + layout.ENVIRONMENTS_INDEX, present, without)
+    present = partial(derive_stacks, storage, root)
+    return _refresh_list(storage, root + layout.STACKS_INDEX, present, without)
 
 
 def _refresh_list(storage: Storage, path: str, present: Callable[[], list[str]], without: Collection[str]) -> set[str]:
@@ -247,12 +247,12 @@ def _refresh_list(storage: Storage, path: str, present: Callable[[], list[str]],
     return names
 
 
-def unlist_environment(storage: Storage, environment: str, ops: Collection[str] = ()) -> None:
+def unlist_stack(storage: Storage, stack: str, ops: Collection[str] = ()) -> None:
     """Drop those of these ops that have no manifests, and the environment if that leaves none."""
-    if refresh_names(storage, environment, ops):
+    if refresh_names(storage, stack, ops):
         return
-    if environment not in refresh_environments(storage, layout.root_of(environment), [environment]):
-        storage.delete(layout.ops_index(environment))
+    if stack not in refresh_stacks(storage, layout.root_of(stack), [stack]):
+        storage.delete(layout.ops_index(stack))
 
 
 def _settle(storage: Storage, path: str, derive: Callable[[bytes | None], bytes]) -> None:

@@ -31,7 +31,7 @@ WHEEL_PATTERN = rf"{ROOT_PATTERN}{WHEELS}[0-9a-f]{{16}}/{v1.WHEEL_PATTERN}"
 # These files are derived from the published ones.
 INDEXES = "index/"
 PAGES = "simple/"
-ENVIRONMENTS_INDEX = "index/environments.json"
+STACKS_INDEX = "index/environments.json"
 HOOK_INDEX = "index/hook.json"
 
 # These folders hold work in progress.
@@ -39,8 +39,8 @@ PENDING = "pending/"
 BUILDS = "builds/"
 
 
-def root_of(environment: str) -> str:
-    return v2.CACHE_FOLDER if environment.startswith(v2.KEY_PREFIX) else ""
+def root_of(stack: str) -> str:
+    return v2.CACHE_FOLDER if stack.startswith(v2.KEY_PREFIX) else ""
 
 
 def in_every_root(path: str) -> list[str]:
@@ -67,13 +67,13 @@ def wheel_metadata(file: Wheel) -> str:
     return wheel(file) + METADATA_SUFFIX
 
 
-def manifests(environment: str, *op: str) -> str:
+def manifests(stack: str, *op: str) -> str:
     """Return the folder of an environment, or of one of its ops."""
-    return root_of(environment) + MANIFESTS + "".join(f"{name}/" for name in (environment, *op))
+    return root_of(stack) + MANIFESTS + "".join(f"{name}/" for name in (stack, *op))
 
 
 def manifest(artifact: Artifact) -> str:
-    return f"{manifests(artifact.environment.key, artifact.op)}{artifact.id}.json"
+    return f"{manifests(artifact.stack.key, artifact.op)}{artifact.id}.json"
 
 
 def revocation(artifact: Artifact) -> str:
@@ -87,8 +87,8 @@ def revoked_by(revocation: str) -> str:
 
 def place_of(path: str) -> tuple[str, str]:
     """Return the environment and the op in the path of a manifest or a revocation."""
-    environment, _, rest = path.partition(MANIFESTS)[2].partition("/")
-    return environment, rest.partition("/")[0]
+    stack, _, rest = path.partition(MANIFESTS)[2].partition("/")
+    return stack, rest.partition("/")[0]
 
 
 def id_of(path: str) -> str:
@@ -112,26 +112,26 @@ def is_document(path: str) -> bool:
 
 def indexes_of(record: Record) -> list[str]:
     """Return the derived files that change when this artifact comes or goes."""
-    environment, op = record.artifact.environment.key, record.artifact.op
-    lists = [ops_index(environment), environments_index(environment)]
-    return [op_index(environment, op), page(record.wheel.project), *lists]
+    stack, op = record.artifact.stack.key, record.artifact.op
+    lists = [ops_index(stack), stacks_index(stack)]
+    return [op_index(stack, op), page(record.wheel.project), *lists]
 
 
 def hook(file: Wheel) -> str:
     return f"{HOOKS}{file.version}.json"
 
 
-def environments_index(environment: str) -> str:
+def stacks_index(stack: str) -> str:
     """Return the list that names this environment."""
-    return root_of(environment) + ENVIRONMENTS_INDEX
+    return root_of(stack) + STACKS_INDEX
 
 
-def ops_index(environment: str) -> str:
-    return f"{root_of(environment)}{INDEXES}{environment}/ops.json"
+def ops_index(stack: str) -> str:
+    return f"{root_of(stack)}{INDEXES}{stack}/ops.json"
 
 
-def op_index(environment: str, op: str) -> str:
-    return f"{root_of(environment)}{INDEXES}{environment}/ops/{op}.json"
+def op_index(stack: str, op: str) -> str:
+    return f"{root_of(stack)}{INDEXES}{stack}/ops/{op}.json"
 
 
 def place_of_index(path: str) -> tuple[str, str] | None:

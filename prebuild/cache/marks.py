@@ -58,7 +58,7 @@ class Turn:
     def __init__(self, storage: Storage, path: str, updates: Collection[str], **fields: object) -> None:
         self._storage = storage
         # Everybody updates the list of environments, but only with the name of their own.
-        self._contested = set(updates) - set(layout.in_every_root(layout.ENVIRONMENTS_INDEX))
+        self._contested = set(updates) - set(layout.in_every_root(layout.STACKS_INDEX))
         self._data = document.dump(updates=list(updates), **fields)
         self._renewed = time.monotonic()
         self._path = path

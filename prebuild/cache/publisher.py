@@ -14,7 +14,7 @@ from ..model import document, trust
 from ..model.wheel import HOOK_PROJECT, Record, Wheel
 from . import layout
 from .contents import content_of, wheel_metadata
-from .indexer import OpIndexer, read_derived, read_record, refresh_environments, refresh_hook, refresh_names
+from .indexer import OpIndexer, read_derived, read_record, refresh_hook, refresh_names, refresh_stacks
 from .marks import Adding, Mark, read_marks
 from .misses.inbox import open_inbox
 from .reader import Cache
@@ -108,7 +108,7 @@ class Publisher:
     def reindex(self, record: Record) -> None:
         """Update every index that lists this artifact, or did."""
         artifact = record.artifact
-        indexer = OpIndexer(self._storage, artifact.environment.key, artifact.op, reread=layout.manifest(artifact))
+        indexer = OpIndexer(self._storage, artifact.stack.key, artifact.op, reread=layout.manifest(artifact))
         index = indexer.refresh(record.wheel.project)
         if artifact.id not in index.revoked and artifact not in index.artifacts:
             # Either a rival took the index's last room, or a manifest that cannot be read was in the way.
@@ -127,8 +127,8 @@ class Publisher:
                     if record := read_record(storage, mark.adds):
                         self.reindex(record)
                         # On a store that ignores conditions, its last write may have dropped the names of others.
-                        refresh_names(storage, record.artifact.environment.key)
-                        refresh_environments(storage, layout.root_of(record.artifact.environment.key))
+                        refresh_names(storage, record.artifact.stack.key)
+                        refresh_stacks(storage, layout.root_of(record.artifact.stack.key))
 
     @contextmanager
     def _turn(self, name: str, updates: list[str], path: str, reindex: Callable[[], None]) -> Iterator[Adding | None]:
@@ -151,7 +151,7 @@ class Publisher:
             turn.keep()
 
     def _require_room(self, record: Record, data: bytes) -> None:
-        index = read_derived(self._storage, layout.op_index(record.artifact.environment.key, record.artifact.op)) or b""
+        index = read_derived(self._storage, layout.op_index(record.artifact.stack.key, record.artifact.op)) or b""
         is_full = len(index) + len(data) > document.MAX_BYTES
         if is_full and self._storage.read(layout.manifest(record.artifact)) is None:
             raise _index_full(record)

@@ -57,24 +57,24 @@ class Cache:
         with document.reading(data, self.storage.describe(layout.MARKER)):
             return True
 
-    def environments(self) -> list[str]:
+    def stacks(self) -> list[str]:
         """Return the keys of all environments."""
-        return [key for path in layout.in_every_root(layout.ENVIRONMENTS_INDEX) for key in self._environments_on(path)]
+        return [key for path in layout.in_every_root(layout.STACKS_INDEX) for key in self._stacks_on(path)]
 
-    def _environments_on(self, path: str) -> list[str]:
+    def _stacks_on(self, path: str) -> list[str]:
         keys = self._load(path, load_names, is_listed=lambda: not self.exists()) or []
-        return [key for key in keys if layout.environments_index(key) == path]
+        return [key for key in keys if layout.stacks_index(key) == path]
 
-    def ops(self, environment: str) -> list[str]:
+    def ops(self, stack: str) -> list[str]:
         def is_listed() -> bool:
-            return environment in self._environments_on(layout.environments_index(environment))
+            return stack in self._stacks_on(layout.stacks_index(stack))
 
-        return self._load(layout.ops_index(environment), load_names, is_listed) or []
+        return self._load(layout.ops_index(stack), load_names, is_listed) or []
 
-    def index(self, environment: str, op: str) -> OpIndex:
+    def index(self, stack: str, op: str) -> OpIndex:
         """Return an op's index, less the records that carry a revoked binary under another id."""
-        path, folder = layout.op_index(environment, op), layout.manifests(environment, op)
-        index = self._load(path, OpIndex.load, lambda: op in self.ops(environment)) or OpIndex()
+        path, folder = layout.op_index(stack, op), layout.manifests(stack, op)
+        index = self._load(path, OpIndex.load, lambda: op in self.ops(stack)) or OpIndex()
         paths = [folder + name + layout.REVOKED_SUFFIX for name in index.revoked if re.fullmatch(ID_PATTERN, name)]
         binaries = frozenset(filter(None, map(self._revoked_binary, paths)))
         records = tuple(record for record in index.records if not is_revoked(record.artifact, binaries))
@@ -92,9 +92,9 @@ class Cache:
 
     def records(self) -> Iterator[Record]:
         """Yield every artifact that the indexes list."""
-        for environment in self.environments():
-            for op in self.ops(environment):
-                yield from self.index(environment, op).records
+        for stack in self.stacks():
+            for op in self.ops(stack):
+                yield from self.index(stack, op).records
 
     def hook_wheels(self) -> list[Wheel]:
         """Return the builds of dsprebuild itself that the cache carries."""

@@ -67,7 +67,7 @@ def pin(hashes: bool, urls: bool, as_json: bool, **given: Any) -> None:
     keys = read_trusted_keys(scope.settings.trusted_keys)
     if not records:
         for op in ops:
-            for record in cache.index(scope.installation.for_op(op).environment.key, op).understood:
+            for record in cache.index(scope.installation.for_op(op).stack.key, op).understood:
                 require_trust(record, keys)
         build = BuildRequest(accelerator=scope.accelerator, python=scope.installation.python).command(str(cache))
         arch = ", with --arch for your GPUs" if scope.accelerator == "cuda" else ""
@@ -99,7 +99,7 @@ def _sources(cache: Cache, records: list[Record], keys: list[bytes]) -> dict[Whe
         cause = f"Pins last, so none is made while one cache's revocations are unknown. {cache.faults[0].cause}"
         raise UnreachableError(cause, fix=cache.faults[0].fix)
     *earlier, last = cache.members
-    ops = {(record.artifact.environment.key, record.artifact.op) for record in records}
+    ops = {(record.artifact.stack.key, record.artifact.op) for record in records}
     found: dict[Wheel, Cache] = {}
     for member in reversed(earlier):
         listed = [record.wheel for key, op in ops for record in member.index(key, op).records]

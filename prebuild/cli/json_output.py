@@ -61,8 +61,8 @@ def artifact_json(artifact: Artifact) -> Json:
     return {
         "id": artifact.id,
         **fields(identity, "op accelerator"),
-        "environment": identity.environment.to_json(),
-        "deepspeed": provenance.version if identity.environment.provider == DEEPSPEED else None,
+        "environment": identity.stack.to_json(),
+        "deepspeed": provenance.version if identity.stack.provider == DEEPSPEED else None,
         "requirements": artifact.manifest.requirements.to_json(),
         **fields(provenance, "compiler nvcc checks"),
         "signed_by": list(artifact.signatures),
@@ -185,8 +185,8 @@ def _report_json(report: MissReport) -> Json:
     return {
         "op": report.op,
         "accelerator": report.accelerator,
-        "environment": report.environment.to_json(),
-        "provider": report.environment.provider,
+        "environment": report.stack.to_json(),
+        "provider": report.stack.provider,
         "version": report.version,
         "hardware": report.hardware,
         "cpu_level": report.cpu,

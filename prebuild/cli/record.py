@@ -47,7 +47,7 @@ def build_recorded(
 
     archs, levels = hardware_of(given["arch"], given["cpu"], None)
     installation = _environment_of(command, given["python"])
-    if (machine := installation.environment.machine) != HOST:
+    if (machine := installation.stack.machine) != HOST:
         raise UsageError(
             f"--record runs the job, and this host cannot run one for {machine}.", fix=f"Record on an {machine} host."
         )

@@ -54,7 +54,7 @@ def scope_of(
     installation = find_installation(python_of(python, **described) or default_python(), ANY)
     accelerator = accelerator or ("cuda" if archs else installation.default_accelerator)
     installation.require_support(accelerator)
-    require_levels_of(installation.environment.machine, levels)
+    require_levels_of(installation.stack.machine, levels)
     choice = ops_of(installation, accelerator, ops, from_config)
     # An environment that was installed from requirements has no settings of its own.
     prefix = Path(sys.prefix) if described.get("requirements") else installation.prefix
@@ -69,7 +69,7 @@ def python_of(
     if not requirements:
         if python_version:
             raise UsageError("--python-version describes the environment of --requirements.", fix="Give that too.")
-        if machine and parse_machine(machine) != find_installation(python or default_python()).environment.machine:
+        if machine and parse_machine(machine) != find_installation(python or default_python()).stack.machine:
             raise UsageError(
                 f"This environment is not for {parse_machine(machine)}.",
                 fix="Describe the one that is with --requirements FILE, or name its folder with --python.",
@@ -123,7 +123,7 @@ def settings_of(python: str | None, **flags: object) -> Settings:
 
 class Filter(NamedTuple):
     prefix: Path  # whose configuration file counts
-    environment: str | None
+    stack: str | None
     ops: str | None
     installation: Installation | None = None
 
@@ -133,7 +133,7 @@ class Filter(NamedTuple):
         if python is None:
             return cls(Path(sys.prefix), None, names)
         installation = find_installation(python, ANY)
-        return cls(installation.prefix, installation.environment.key, names, installation)
+        return cls(installation.prefix, installation.stack.key, names, installation)
 
     def settings(self, cache: object = None, **flags: object) -> Settings:
         return load_settings(self.prefix, self.installation.path if self.installation else (), cache=cache, **flags)

@@ -23,7 +23,7 @@ from ..model.wheel import Record
 from ..model.words import count, size
 from ..node.facts import Description
 from ..node.installation import Installation
-from ..resolver.explain import alike_environments
+from ..resolver.explain import alike_stacks
 from ..resolver.lookups import Lookup, look_up_mended
 from ..resolver.resolver import open_resolver
 from ..settings import Settings
@@ -59,18 +59,18 @@ def find_earlier(installation: Installation, settings: Settings) -> Earlier:
     """
     if installed := installed_artifacts(installation):
         return Earlier(installed, is_installed=True)
-    cache, environment = Cache.open(settings), installation.environment
-    for key in alike_environments(environment, cache)[:1] if installation.has_hook else ():
+    cache, stack = Cache.open(settings), installation.stack
+    for key in alike_stacks(stack, cache)[:1] if installation.has_hook else ():
         artifacts = [artifact for op in cache.ops(key) for artifact in cache.index(key, op).artifacts]
-        kind = (environment.python, environment.machine)
-        return Earlier([each for each in artifacts if (each.environment.python, each.environment.machine) == kind])
+        kind = (stack.python, stack.machine)
+        return Earlier([each for each in artifacts if (each.stack.python, each.stack.machine) == kind])
     return Earlier()
 
 
 def make_plan(installation: Installation, settings: Settings, request: BuildRequest) -> FixPlan:
     """Whatever would make the work pointless is raised now, before the user is asked."""
     check_request(installation, request)
-    if (machine := installation.environment.machine) != HOST:
+    if (machine := installation.stack.machine) != HOST:
         build = request._replace(python=installation.python).command(without_credentials(settings.cache))
         raise UsageError(
             f"{installation.python} is for {machine}, so this machine cannot install into its environment.",

@@ -35,7 +35,7 @@ def require_room(installation: Installation) -> None:
 
 
 def _python_folder(installation: Installation) -> str:
-    return "python3." + installation.environment.python[len("cp3") :].replace("d", "")
+    return "python3." + installation.stack.python[len("cp3") :].replace("d", "")
 
 
 def _pip_may_break() -> bool:

@@ -26,13 +26,13 @@ class Earlier(NamedTuple):
 
 def choose_accelerator(installation: Installation, in_log: BuildRequest, earlier: Earlier) -> str:
     """Take the log's accelerator if it shows one, since a job with a CUDA torch may still run without a GPU."""
-    if not installation.environment.cuda:
+    if not installation.stack.cuda:
         if in_log.accelerator == "cuda" or in_log.archs:
             say("Warning: the log is from a job on GPUs, but this torch has no CUDA. Is this the job's environment?")
         return installation.default_accelerator
     if in_log.accelerator or in_log.archs:
         return in_log.accelerator or "cuda"
-    had = {each.manifest.identity.accelerator for each in earlier.artifacts if each.environment.cuda}
+    had = {each.manifest.identity.accelerator for each in earlier.artifacts if each.stack.cuda}
     chose_cpu = earlier.is_installed and had == {"cpu"} and not archs_here(installation)
     only_on_cpu = set(in_log.ops.names).difference(installation.provider.available_ops("cuda"))
     if chose_cpu or only_on_cpu.intersection(installation.provider.available_ops("cpu")):
@@ -78,7 +78,7 @@ def _levels(installation: Installation, earlier: Earlier) -> list[int]:
 
 def _archs(installation: Installation, in_log: BuildRequest, earlier: Earlier) -> list[Arch]:
     """An earlier arch that the new torch's CUDA has dropped is left out. One that the job needs is refused later."""
-    cuda = parse_version(installation.environment.cuda)
+    cuda = parse_version(installation.stack.cuda)
     archs = {(why_cuda_cannot_build(cuda, arch) and buildable_for(cuda, arch.gpu)) or arch for arch in in_log.archs}
     for arch in sorted({arch for each in earlier.artifacts for arch in each.manifest.requirements.gpu_code}):
         if reason := why_cuda_cannot_build(cuda, arch):

@@ -17,7 +17,7 @@ from ..errors import UsageError, needing_extra
 from ..installer.programs import run_program
 from ..machines import HOST
 from ..model.document import fingerprint
-from ..model.support import Stack, why_unsupported
+from ..model.support import Versions, why_unsupported
 from ..model.words import dotted, parse_version
 from ..settings import Settings
 from .install import install_once, installer_variables, is_installed
@@ -33,7 +33,7 @@ def python_version_of(text: str | None) -> str:
     if text is not None and not re.fullmatch(r"3\.\d{1,2}(\.\d+)?", text.strip()):
         raise UsageError(f"{text[:40]!r} is not a Python version.", fix="Write it as in --python-version 3.11.")
     version = parse_version(text.strip())[:2] if text else sys.version_info[:2]
-    if error := why_unsupported(Stack(python=version)):
+    if error := why_unsupported(Versions(python=version)):
         raise error
     return dotted(version)
 

@@ -73,7 +73,7 @@ def lay_out(fleet: Fleet, cache: str | None, *, may_install: bool) -> tuple[list
             gaps.extend(Gap(environment.name, node.name, str(error)) for node in environment.nodes)
             continue
         # An environment that exists is for one type of machine. It is a gap only if it has no node of that type.
-        own_nodes = [node for node in environment.nodes if node.machine == installation.environment.machine]
+        own_nodes = [node for node in environment.nodes if node.machine == installation.stack.machine]
         for node in own_nodes or environment.nodes:
             try:
                 request = _request(installation, environment.ops, node)
@@ -170,7 +170,7 @@ def _installation(environment: FleetEnvironment, may_install: bool) -> Installat
 
 
 def _request(installation: Installation, ops: Sequence[str], node: NodeType) -> BuildRequest:
-    accelerator = "cuda" if node.gpus and installation.environment.cuda else "cpu"
+    accelerator = "cuda" if node.gpus and installation.stack.cuda else "cpu"
     targets = targets_to_build((node.cpu_level,), node.gpus if accelerator == "cuda" else (), mixed=True)
     request = BuildRequest(_offered_ops(installation, accelerator, ops), targets, accelerator)
     check_request(installation, request)

@@ -15,7 +15,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from ..errors import UsageError
-from ..model.support import Stack, why_unsupported
+from ..model.support import Versions, why_unsupported
 from ..providers import why_release_unsupported
 from ..settings.textfile import read_text
 
@@ -49,7 +49,7 @@ def read_requirements(file: Path, python_version: str, machine: str) -> Requirem
                 raise UsageError(f"{where}: this is a second version of {name}.", fix="Leave only the installed one.")
     for needed in _NEEDED:
         _require_exact(file, needed, found.get(needed))
-    if error := why_unsupported(_stack(found["torch"], machine)) or why_release_unsupported(
+    if error := why_unsupported(_versions(found["torch"], machine)) or why_release_unsupported(
         _version(found["deepspeed"])
     ):
         raise error  # It would come all the same, but only after gigabytes of downloads.
@@ -115,8 +115,8 @@ def _require_exact(file: Path, name: str, requirement: Requirement | None) -> No
         )
 
 
-def _stack(torch: Requirement, machine: str) -> Stack:
-    return Stack(machine=machine, accelerator="rocm" if "+rocm" in _version(torch) else "", torch=_version(torch))
+def _versions(torch: Requirement, machine: str) -> Versions:
+    return Versions(machine=machine, accelerator="rocm" if "+rocm" in _version(torch) else "", torch=_version(torch))
 
 
 def _version(requirement: Requirement) -> str:

@@ -58,5 +58,5 @@ def advice_after(job: Job, *, has_install_line: bool, is_described: bool) -> Ite
         command = shlex.join(["dsprebuild", "init", "--python", installation.python, "--cache", str(cache)])
         yield f"This environment's jobs look in {usual}. To point them here: {command}"
     for op in provider.unasked_ops(job.request.accelerator):
-        if op not in job.request.ops.names and op not in cache.ops(installation.environment.key):
+        if op not in job.request.ops.names and op not in cache.ops(installation.stack.key):
             yield f"Warning: {provider.title} loads {op} in every job, and the cache lacks it. Add it to --ops."

@@ -70,7 +70,7 @@ def _decide(provider: str) -> _Decision:
             return _Decision(_new_loader(provider, settings))
     with suppress(Exception):  # Nothing may break a job that has not asked for us.
         installation = find_installation(provider=provider)
-        if installation.environment.key in keys_with_ops(settings):
+        if installation.stack.key in keys_with_ops(settings):
             return _Decision(_new_loader(provider, settings._replace(on_miss="jit")))
         return _Decision(awaits_setup=_is_supported(installation, settings))
     return _Decision()
@@ -123,7 +123,7 @@ def _is_supported(installation: Installation, settings: Settings) -> bool:
 
 def _require_running_torch(installation: Installation) -> None:
     """The identity is read from files, which an upgrade may have replaced since this process imported torch."""
-    running, on_disk = getattr(sys.modules.get("torch.version"), "__version__", None), installation.environment.torch
+    running, on_disk = getattr(sys.modules.get("torch.version"), "__version__", None), installation.stack.torch
     if running and running != on_disk:
         raise UsageError(
             f"This process runs torch {running}, but {installation.torch} now holds torch {on_disk}.",

@@ -49,8 +49,8 @@ def build_once(resolver: Resolver, request: OpRequest, miss: Miss, started: floa
             return False
 
     installation = resolver.node.installation
-    environment = [*installation.environment.to_json().values()]
-    same_build = [environment, installation.provider.version, build._replace(python="").arguments()]
+    stack = [*installation.stack.to_json().values()]
+    same_build = [stack, installation.provider.version, build._replace(python="").arguments()]
     key, patience = f"{request.op}-{fingerprint(same_build)}", TIMEOUTS_OF_SILENCE * settings.timeout
     lease = Lease(resolver.cache.storage, key, _claimant(started), patience=patience)
     try:

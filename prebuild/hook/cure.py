@@ -18,7 +18,7 @@ def with_cure(resolver: Resolver, miss: Miss) -> Miss:
     way_out = "Or set DSPREBUILD_ON_EXTENSION_MISS=jit, and the job compiles it." * (resolver.settings.on_miss != "jit")
     if not provider.is_recorded(miss.op):
         return miss._replace(request=miss.request._replace(ops=OpChoice.of(miss.op)), way_out=way_out)
-    listed, name = resolver.cache.ops(resolver.node.environment.key), miss.op.rpartition("_")[0]
+    listed, name = resolver.cache.ops(resolver.node.stack.key), miss.op.rpartition("_")[0]
     others = [op for op in listed if op.rpartition("_")[0] == name]
     if others and miss.op not in listed and not miss.is_untrusted:
         reason = f"the cache has {count(len(others), 'build')} of {name}, from other sources or flags, or by 0.2.0"

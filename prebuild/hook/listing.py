@@ -41,7 +41,7 @@ class Listing:
         times = [when for store in readable_stores(settings) for when in store.note(topic) or ()]
         if any(when.isdecimal() and 0 <= time.time() - int(when) < _PAUSE_SECONDS for when in times):
             raise UnreachableError(f"The cache at {cache} gave this node no answer in the last {_PAUSE_SECONDS} s.")
-        ask = partial(cache.ops, self._resolver.node.environment.key)
+        ask = partial(cache.ops, self._resolver.node.stack.key)
         timeouts = 2 if cache.storage.is_remote else 1  # Each request sets the watch to this many.
         try:
             with closing(Watch(_ANSWER_SECONDS / timeouts)) as watch:

@@ -13,7 +13,7 @@ from ..store.store import LocalArtifact
 
 
 def question_for(resolver: Resolver, request: OpRequest, call: Document | None) -> Question:
-    return Question(sys.executable, resolver.node.environment.provider, request.op, request.accelerator, call)
+    return Question(sys.executable, resolver.node.stack.provider, request.op, request.accelerator, call)
 
 
 def obtain_recorded(resolver: Resolver, request: OpRequest, call: Document | None) -> LocalArtifact:

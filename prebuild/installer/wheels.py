@@ -54,7 +54,7 @@ def _is_unwanted(artifact: Artifact, resolver: Resolver) -> bool:
 
 def _is_revoked(artifact: Artifact, cache: Cache) -> bool:
     try:
-        return is_revoked(artifact, cache.index(artifact.environment.key, artifact.op).barred)
+        return is_revoked(artifact, cache.index(artifact.stack.key, artifact.op).barred)
     except FAULTS_OF_ONE_OP as error:
         say(f"Warning: keeping {artifact}, although it may have been revoked. {error}")
         return False

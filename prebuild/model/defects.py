@@ -194,5 +194,5 @@ def lacking_mends(manifest: Manifest) -> list[Defect]:
 
 
 def _suspected(identity: Identity, version: str) -> list[Defect]:
-    machine = identity.environment.machine
+    machine = identity.stack.machine
     return [defect for defect in DEFECTS if defect.concerns(identity.inputs, machine) and defect.may_be_in(version)]

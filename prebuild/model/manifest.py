@@ -41,7 +41,7 @@ def installed_folders(provider: str) -> list[str]:
     return [*[v1.INSTALLED_FOLDER] * (provider == DEEPSPEED), f"{v2.INSTALLED_FOLDER}/{provider}"]
 
 
-class Environment(NamedTuple):
+class Stack(NamedTuple):
     """The part of the identity that all of a provider's ops in one Python environment share."""
 
     python: str  # the ABI tag, such as cp311
@@ -59,7 +59,7 @@ class Environment(NamedTuple):
 
     @property
     def key(self) -> str:
-        """The name of this environment's folders, in a cache and in a store."""
+        """The name of this stack's folders, in a cache and in a store."""
         return _key_of(self)
 
     def to_json(self) -> Document:
@@ -69,8 +69,8 @@ class Environment(NamedTuple):
         return f"torch {self.torch} on {self.python}" + f" for {self.machine}" * (self.machine != "x86_64")
 
     @classmethod
-    def parse(cls, fields: Document, format: int = v1.FORMAT) -> Environment:
-        environment = cls(
+    def parse(cls, fields: Document, format: int = v1.FORMAT) -> Stack:
+        stack = cls(
             python=matching(fields["python"], r"[a-z0-9]{1,20}"),
             machine=matching(fields["machine"], r"[a-z0-9_]{1,20}"),
             torch=printable(fields["torch"]),
@@ -79,16 +79,16 @@ class Environment(NamedTuple):
             torch_build=printable(fields["torch_build"]),
             provider=DEEPSPEED if format == v1.FORMAT else matching(fields["provider"], v2.PROVIDER_PATTERN),
         )
-        if environment.format != format:
-            raise ValueError(f"format {format} has no ops of {environment.provider} for {environment.machine}")
-        return environment
+        if stack.format != format:
+            raise ValueError(f"format {format} has no ops of {stack.provider} for {stack.machine}")
+        return stack
 
 
 @lru_cache(maxsize=256)
-def _key_of(environment: Environment) -> str:
+def _key_of(stack: Stack) -> str:
     """A listing asks for the same key thousands of times, and each time would cost a digest."""
-    key_of = v1.environment_key if environment.format == v1.FORMAT else v2.environment_key
-    return key_of(environment.to_json())
+    key_of = v1.environment_key if stack.format == v1.FORMAT else v2.environment_key
+    return key_of(stack.to_json())
 
 
 class Identity(NamedTuple):
@@ -97,7 +97,7 @@ class Identity(NamedTuple):
     op: str
     accelerator: str
     builder: str  # its module below op_builder, and its class
-    environment: Environment
+    stack: Stack
     inputs: dict[str, str]  # SHA-256 of each source, header and builder file, by its path in the provider's root
 
     @property
@@ -106,7 +106,7 @@ class Identity(NamedTuple):
         return {path: digest for path, digest in self.inputs.items() if not path.startswith("$")}
 
     def to_json(self) -> Document:
-        return {**v1.fields_of(self, v1.IDENTITY_FIELDS), "environment": self.environment.to_json()}
+        return {**v1.fields_of(self, ("op", "accelerator", "builder", "inputs")), "environment": self.stack.to_json()}
 
     @classmethod
     def parse(cls, fields: Document, format: int = v1.FORMAT) -> Identity:
@@ -117,7 +117,7 @@ class Identity(NamedTuple):
             op=matching(fields["op"], OP_PATTERN),
             accelerator=matching(fields["accelerator"], r"[a-z]{1,20}"),
             builder=printable(fields["builder"]),
-            environment=Environment.parse(fields["environment"], format),
+            stack=Stack.parse(fields["environment"], format),
             inputs=inputs,
         )
 
@@ -245,7 +245,7 @@ class Manifest(NamedTuple):
         return v1.binary_name(self.identity.op)
 
     def to_json(self) -> Document:
-        format = self.identity.environment.format
+        format = self.identity.stack.format
         return {
             **({} if format == v1.FORMAT else {"format": format}),
             "identity": self.identity.to_json(),
@@ -322,15 +322,15 @@ class Artifact(NamedTuple):
 
     @property
     def _is_first_format(self) -> bool:
-        return self.environment.format == v1.FORMAT
+        return self.stack.format == v1.FORMAT
 
     @property
     def op(self) -> str:
         return self.manifest.identity.op
 
     @property
-    def environment(self) -> Environment:
-        return self.manifest.identity.environment
+    def stack(self) -> Stack:
+        return self.manifest.identity.stack
 
     def __str__(self) -> str:
         return f"{self.op} {self.id} ({self.manifest.requirements.hardware})"

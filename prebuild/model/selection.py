@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from .cpu import level_name, runs_on
 from .defects import lacking_mends
 from .gpu import Arch, format_archs
-from .manifest import Artifact, Environment, Identity, Manifest, Requirements
+from .manifest import Artifact, Identity, Manifest, Requirements, Stack
 from .wheel import is_portable
 from .words import Version, dotted
 from .wrong import why_wrong
@@ -34,7 +34,7 @@ class Facts(Protocol):
     """What selection asks about a node. It asks only about the dimensions that an artifact uses."""
 
     @property
-    def environment(self) -> Environment: ...
+    def stack(self) -> Stack: ...
     @property
     def package(self) -> str:
         """The name of the package that ops come from."""
@@ -132,7 +132,7 @@ _FIELD_LABELS = {
 
 def identity_misfits(request: OpRequest, node: Facts, identity: Identity) -> Iterator[tuple[Obstacle, str]]:
     for field, label in _FIELD_LABELS.items():
-        theirs, ours = getattr(identity.environment, field), getattr(node.environment, field)
+        theirs, ours = getattr(identity.stack, field), getattr(node.stack, field)
         if theirs != ours:
             yield Obstacle.ENVIRONMENT, f"{label} differs: it is for {theirs!r}, and here it is {ours!r}"
     if identity.op != request.op:

@@ -24,7 +24,7 @@ _LAST_TORCH: dict[Version, str] = {
 }
 
 
-class Stack(NamedTuple):
+class Versions(NamedTuple):
     """What a job runs on. A field that keeps its default is unknown, and is taken to be supported."""
 
     system: str = ""  # It is Linux, Windows or macOS.
@@ -35,38 +35,38 @@ class Stack(NamedTuple):
     cuda: Version | None = None  # This is the CUDA that torch was built with. It is empty if torch has none.
 
 
-def why_unsupported(stack: Stack) -> UsageError | None:
+def why_unsupported(versions: Versions) -> UsageError | None:
     """Return the error with which dsprebuild refuses this stack, or None if it supports it."""
-    if foreign := _foreign_part(stack):
+    if foreign := _foreign_part(versions):
         return UsageError(
             f"dsprebuild supports CUDA and CPU ops on Linux for x86-64 and aarch64, not {foreign}.",
             fix="The JIT compiles the ops there, as it does without dsprebuild.",
         )
-    if () < stack.python < OLDEST_PYTHON:
+    if () < versions.python < OLDEST_PYTHON:
         return UsageError(
-            f"Python {dotted(stack.python)} is too old.", fix=f"Upgrade to Python {dotted(OLDEST_PYTHON)} or newer."
+            f"Python {dotted(versions.python)} is too old.", fix=f"Upgrade to Python {dotted(OLDEST_PYTHON)} or newer."
         )
-    torch = stack.torch or _LAST_TORCH.get(stack.cuda or (), "")
+    torch = versions.torch or _LAST_TORCH.get(versions.cuda or (), "")
     if () < parse_version(torch) < OLDEST_TORCH:
-        version = stack.torch or f"{torch} or older, which alone has builds for this CUDA,"
+        version = versions.torch or f"{torch} or older, which alone has builds for this CUDA,"
         return UsageError(f"torch {version} is too old.", fix=f"Upgrade to torch {dotted(OLDEST_TORCH)} or newer.")
-    if stack.accelerator == "cuda" and stack.cuda == ():
+    if versions.accelerator == "cuda" and versions.cuda == ():
         return UsageError(
-            f"torch {stack.torch or 'here'} is CPU-only, so it has no use for GPU code.",
+            f"torch {versions.torch or 'here'} is CPU-only, so it has no use for GPU code.",
             fix="Leave out --arch and --accelerator, or give --python an environment with a CUDA torch.",
         )
-    if stack.accelerator != "cpu" and () < (stack.cuda or ()) < OLDEST_CUDA:
+    if versions.accelerator != "cpu" and () < (versions.cuda or ()) < OLDEST_CUDA:
         return UsageError(
-            f"This torch uses CUDA {dotted(stack.cuda or ())}, and only CUDA 11 and newer get prebuilt GPU ops.",
+            f"This torch uses CUDA {dotted(versions.cuda or ())}, and only CUDA 11 and newer get prebuilt GPU ops.",
             fix="Install torch's build for CUDA 11, such as 1.12.1+cu116 or 1.13.1. For jobs without GPUs, give "
             "`fix` or `build` --accelerator cpu.",
         )
     return None
 
 
-def _foreign_part(stack: Stack) -> str:
-    if stack.system not in ("", "Linux"):
-        return stack.system
-    if stack.accelerator not in ("", *ACCELERATORS):
-        return "ROCm" if stack.accelerator == "rocm" else f"the {stack.accelerator} accelerator"
-    return "" if stack.machine in MACHINES else stack.machine
+def _foreign_part(versions: Versions) -> str:
+    if versions.system not in ("", "Linux"):
+        return versions.system
+    if versions.accelerator not in ("", *ACCELERATORS):
+        return "ROCm" if versions.accelerator == "rocm" else f"the {versions.accelerator} accelerator"
+    return "" if versions.machine in MACHINES else versions.machine

@@ -9,7 +9,7 @@ from .manifest import Manifest
 def why_wrong(manifest: Manifest) -> str | None:
     """Return why no node may load this build, or None."""
     identity = manifest.identity
-    if identity.environment.provider == "extension" and not identity.inputs:
+    if identity.stack.provider == "extension" and not identity.inputs:
         return "dsprebuild 0.2.0 recorded it, and may have compiled it otherwise than torch does"
     if spoiling := [defect.name for defect in lacking_mends(manifest) if defect.is_ordinary]:
         return f"an earlier dsprebuild built it with a defect of DeepSpeed's that gives wrong steps ({spoiling[0]})"

@@ -10,7 +10,7 @@ from ..lazy import cached_property
 from ..machines import HOST
 from ..model import trust
 from ..model.gpu import Arch
-from ..model.manifest import Artifact, Environment, describe_hardware
+from ..model.manifest import Artifact, Stack, describe_hardware
 from ..model.wheel import PORTABLE_SYMBOLS
 from ..model.words import Version
 from .cpu import level_to_assume
@@ -44,8 +44,8 @@ class Node:
         self._digests: dict[str, str | None] = {}
 
     @property
-    def environment(self) -> Environment:
-        return self.installation.environment
+    def stack(self) -> Stack:
+        return self.installation.stack
 
     @property
     def package(self) -> str:
@@ -53,7 +53,7 @@ class Node:
 
     @cached_property
     def cpu_level(self) -> int:
-        return self._described.cpu_level or level_to_assume(self.environment.machine)
+        return self._described.cpu_level or level_to_assume(self.stack.machine)
 
     @property
     def gpus(self) -> tuple[Arch, ...]:
@@ -65,7 +65,7 @@ class Node:
 
     @cached_property
     def _devices(self) -> tuple[list[Device], Version | None]:
-        return ask_driver() if self.environment.machine == HOST else ([], None)
+        return ask_driver() if self.stack.machine == HOST else ([], None)
 
     @property
     def _gpus(self) -> Gpus:
@@ -100,7 +100,7 @@ class Node:
     @property
     def likely_accelerator(self) -> str:
         """A job here uses this one by default. What to build for is `Installation.default_accelerator`."""
-        return "cuda" if self.environment.cuda and self.gpus else "cpu"
+        return "cuda" if self.stack.cuda and self.gpus else "cpu"
 
     def hardware(self, accelerator: str) -> str:
         return describe_hardware(self.gpus if accelerator == "cuda" else (), self.cpu_level)

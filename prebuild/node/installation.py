@@ -15,8 +15,8 @@ from ..backports import removeprefix
 from ..errors import DsprebuildError, UsageError
 from ..machines import HOST
 from ..model.document import fingerprint, typed
-from ..model.manifest import DEEPSPEED, Environment
-from ..model.support import OLDEST_CUDA, Stack, why_unsupported
+from ..model.manifest import DEEPSPEED, Stack
+from ..model.support import OLDEST_CUDA, Versions, why_unsupported
 from ..model.wheel import HOOK_FILE, HOOK_PROJECT
 from ..model.words import dotted, parse_version
 from . import elf
@@ -50,7 +50,7 @@ class Installation(NamedTuple):
     path: tuple[Path, ...]  # its `sys.path`
     torch: Path
     provider: Provider
-    environment: Environment
+    stack: Stack
     is_rocm: bool
     has_hook: bool = False  # Python started it. Where the environment is only read, its start-up file is in place.
     others: tuple[Provider, ...] = ()  # the environment's further providers
@@ -124,11 +124,11 @@ class Installation(NamedTuple):
         torch = Path(packages["torch"])
         try:
             versions = assignments_in(torch / "version.py")
-            environment = _environment(torch, versions, f"cp{abi[1]}", abi[2])
+            stack = _stack(torch, versions, f"cp{abi[1]}", abi[2])
         except (OSError, ValueError, KeyError, struct.error) as error:
             raise UsageError(f"The torch in {torch} is incomplete ({error}).", fix="Install it again.") from None
         present = [kind for kind in kinds if packages[kind.imported_as]]
-        provider, *others = (kind(Path(packages[kind.imported_as]), environment.machine) for kind in present)
+        provider, *others = (kind(Path(packages[kind.imported_as]), stack.machine) for kind in present)
         return cls(
             python=python,
             prefix=Path(found["prefix"]),
@@ -136,7 +136,7 @@ class Installation(NamedTuple):
             path=tuple(Path(entry) for entry in found["path"] if entry),
             torch=torch,
             provider=provider,
-            environment=environment._replace(provider=provider.package),
+            stack=stack._replace(provider=provider.package),
             is_rocm="hip" in versions,
             has_hook=_HOOK_MODULE in found["finders"],
             others=tuple(others),
@@ -144,9 +144,7 @@ class Installation(NamedTuple):
 
     def of(self, provider: Provider) -> Installation:
         """Return the environment as this provider alone sees it."""
-        return self._replace(
-            provider=provider, environment=self.environment._replace(provider=provider.package), others=()
-        )
+        return self._replace(provider=provider, stack=self.stack._replace(provider=provider.package), others=())
 
     def for_op(self, op: str) -> Installation:
         """Return the environment as the op's provider sees it."""
@@ -168,8 +166,8 @@ class Installation(NamedTuple):
     def default_accelerator(self) -> str:
         """This is what to build for. A CUDA torch means cuda even with no GPU in sight, as on a login node."""
         if not self.provider.is_primary:  # One build serves jobs with and without GPUs, unless CUDA is too old.
-            return "cuda" if parse_version(self.environment.cuda) >= OLDEST_CUDA else "cpu"
-        return self.provider.chosen_accelerator or ("cuda" if self.environment.cuda else "cpu")
+            return "cuda" if parse_version(self.stack.cuda) >= OLDEST_CUDA else "cpu"
+        return self.provider.chosen_accelerator or ("cuda" if self.stack.cuda else "cpu")
 
     @property
     def hook_problem(self) -> DsprebuildError | None:
@@ -197,16 +195,16 @@ class Installation(NamedTuple):
         return dotted(theirs) if theirs < parse_version(version(HOOK_PROJECT)) else ""
 
     def require_support(self, accelerator: str) -> None:
-        environment = self.environment
-        stack = Stack(
+        stack = self.stack
+        versions = Versions(
             system="Linux",
-            machine=environment.machine,
+            machine=stack.machine,
             accelerator="rocm" if self.is_rocm else accelerator,
-            python=parse_version(f"3.{environment.python[len('cp3') :]}"),
-            torch=environment.torch,
-            cuda=parse_version(environment.cuda),
+            python=parse_version(f"3.{stack.python[len('cp3') :]}"),
+            torch=stack.torch,
+            cuda=parse_version(stack.cuda),
         )
-        if error := why_unsupported(stack):
+        if error := why_unsupported(versions):
             raise error
         self.provider.require_support()
 
@@ -216,7 +214,7 @@ class Installation(NamedTuple):
         return [folder for site in sites for pattern in patterns for folder in sorted(site.glob(pattern))]
 
     def __str__(self) -> str:
-        return f"{self.provider.title} {self.provider.version}".rstrip() + f", {self.environment}"
+        return f"{self.provider.title} {self.provider.version}".rstrip() + f", {self.stack}"
 
 
 def _packages_of(kinds: Sequence[type[Provider]]) -> list[str]:
@@ -235,11 +233,11 @@ def assignments_in(module: Path) -> dict[str, str]:
     return dict(re.findall(r"""(?m)^(\w+)[^=\n]*=\s*['"]([^'"\n]*)['"]""", module.read_text("utf-8")))
 
 
-def _environment(torch: Path, versions: dict[str, str], python: str, machine: str) -> Environment:
+def _stack(torch: Path, versions: dict[str, str], python: str, machine: str) -> Stack:
     cuda = versions.get("cuda", "")
     libraries = [torch / "lib" / name for name in _TORCH_LIBRARIES + (_TORCH_CUDA_LIBRARIES if cuda else ())]
     with elf.mapped(libraries[0]) as c10:
         # c10::Error's constructor takes a std::string, and its mangled name says which kind.
         cxx11_abi = c10.find(b"14SourceLocationENSt7__cxx11") >= 0
     build = fingerprint([elf.build_id(library) for library in libraries], 16)
-    return Environment(python, machine, versions["__version__"], cuda, cxx11_abi, build)
+    return Stack(python, machine, versions["__version__"], cuda, cxx11_abi, build)

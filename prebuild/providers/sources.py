@@ -62,4 +62,4 @@ def roots_of(installation: Installation) -> dict[str, Path]:
 
 def python_headers(installation: Installation) -> Path:
     """Return the folder where the environment's Python has its headers, if they are installed."""
-    return installation.base_prefix / f"include/python3.{installation.environment.python[len('cp3') :]}"
+    return installation.base_prefix / f"include/python3.{installation.stack.python[len('cp3') :]}"

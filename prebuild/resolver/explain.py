@@ -12,7 +12,7 @@ from ..cache.index import OpIndex
 from ..cache.reader import Cache
 from ..errors import CorruptError
 from ..model.gpu import Arch, buildable_for, why_cuda_cannot_build
-from ..model.manifest import Artifact, Environment
+from ..model.manifest import Artifact, Stack
 from ..model.miss import Miss
 from ..model.ops import OpChoice
 from ..model.request import BuildRequest
@@ -24,7 +24,7 @@ from ..node.facts import Node
 from .local import LocalOps
 from .setup import has_op_wheels
 
-_ENVIRONMENTS_TO_TRY = 5
+_STACKS_TO_TRY = 5
 _TRUST_IT = "Add its signer's key to DSPREBUILD_TRUSTED_KEYS, or build it again with a trusted DSPREBUILD_SIGNING_KEY"
 
 
@@ -40,7 +40,7 @@ def explain_miss(
     """`local` holds the op's builds on the node, and `seen_revoked` what any cache has revoked."""
     revoked = seen_revoked | index.barred
     usable = [artifact for artifact in index.artifacts + local if not is_revoked(artifact, revoked)]
-    rejections = select(request, node, usable or _in_other_environments(request, node, cache)).rejections
+    rejections = select(request, node, usable or _in_other_stacks(request, node, cache)).rejections
     outdated = select(request, node, [each for each in index.artifacts if is_revoked(each, revoked)]).choice
     nearest = rejections[0] if rejections and not outdated else None
     obstacle = nearest.obstacle if nearest else None
@@ -84,7 +84,7 @@ def _why_it_does_not_fit(rejection: Rejection, node: Node) -> str:
 def _fix_that_is_no_build(request: OpRequest, node: Node, obstacle: Obstacle | None) -> str:
     if obstacle is Obstacle.LIBRARY:
         return "Install that library on this node, or add its folder to LD_LIBRARY_PATH."
-    cuda = parse_version(node.environment.cuda)
+    cuda = parse_version(node.stack.cuda)
     for gpu in node.gpus if request.accelerator == "cuda" else ():
         if not buildable_for(cuda, gpu):
             return f"This torch's {why_cuda_cannot_build(cuda, gpu)}. Use a torch that was built with such a CUDA."
@@ -102,11 +102,11 @@ def _build_for(request: OpRequest, node: Node, cache: Cache, obstacle: Obstacle 
     archs: list[Arch] = []
     if request.accelerator == "cuda":
         # With no GPU in sight any arch will load, and every CUDA builds 8.0.
-        cuda = parse_version(node.environment.cuda)
+        cuda = parse_version(node.stack.cuda)
         archs = sorted({buildable_for(cuda, gpu) or gpu for gpu in node.gpus}) or [Arch(8, 0)]
     # A job that finds nothing at all would miss its other ops next, so it asks for the default set.
     default_ops = node.installation.provider.default_ops(request.accelerator)
-    is_first = request.op in default_ops and not cache.ops(node.environment.key)
+    is_first = request.op in default_ops and not cache.ops(node.stack.key)
     return BuildRequest(
         ops=OpChoice() if is_first else OpChoice.of(request.op),
         targets=(Target(node.cpu_level, tuple(archs)),),
@@ -121,7 +121,7 @@ def for_whole_job(miss: Miss, node: Node, cache: Cache) -> Miss:
     installation, accelerator = node.installation, miss.request.accelerator
     installed = LocalOps(installation, stores=[]).names()
     default_ops = installation.provider.default_ops(accelerator)
-    ops = {miss.op, *default_ops, *cache.ops(node.environment.key)} & {
+    ops = {miss.op, *default_ops, *cache.ops(node.stack.key)} & {
         miss.op,
         *installation.provider.available_ops(accelerator),
     }
@@ -132,17 +132,17 @@ def for_whole_job(miss: Miss, node: Node, cache: Cache) -> Miss:
     return miss._replace(request=request, way_out=way_out)
 
 
-def alike_environments(environment: Environment, cache: Cache) -> list[str]:
+def alike_stacks(stack: Stack, cache: Cache) -> list[str]:
     """Return the cache's keys, the nearest first. A key starts with its Python and torch, so alike keys are near."""
 
     def likeness(key: str) -> tuple[bool, float]:
-        return key == environment.key, difflib.SequenceMatcher(None, environment.key[:-12], key[:-12]).ratio()
+        return key == stack.key, difflib.SequenceMatcher(None, stack.key[:-12], key[:-12]).ratio()
 
-    return sorted(cache.environments(), key=likeness, reverse=True)
+    return sorted(cache.stacks(), key=likeness, reverse=True)
 
 
-def _in_other_environments(request: OpRequest, node: Node, cache: Cache) -> list[Artifact]:
-    for key in alike_environments(node.environment, cache)[:_ENVIRONMENTS_TO_TRY]:
+def _in_other_stacks(request: OpRequest, node: Node, cache: Cache) -> list[Artifact]:
+    for key in alike_stacks(node.stack, cache)[:_STACKS_TO_TRY]:
         with suppress(CorruptError):
             if artifacts := cache.index(key, request.op).artifacts:
                 return artifacts

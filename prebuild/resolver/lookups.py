@@ -158,7 +158,7 @@ def records_for_any_hardware(
     def builds_of(op: str) -> list[Record]:
         owner, request = resolver.for_op(op, accelerator)
         node = owner.node
-        index = owner.cache.index(node.environment.key, op)
+        index = owner.cache.index(node.stack.key, op)
         revoked = owner.local_ops.revoked(op) | index.barred
         records = [
             record
@@ -177,7 +177,7 @@ def records_for_any_hardware(
 def require_fitting_ops(installation: Installation, settings: Settings, cache: Cache) -> None:
     """Raise a miss if the cache's ops for this torch are all for other sources, as after an upgrade."""
     resolver = open_resolver(installation, settings, other_node=Description())
-    resolver.cache, key = cache, installation.environment.key
+    resolver.cache, key = cache, installation.stack.key
     artifacts = [artifact for op in cache.ops(key) for artifact in cache.index(key, op).artifacts]
     requests = [OpRequest(each.op, each.manifest.identity.accelerator) for each in artifacts]
     pairs = zip_strict(requests, artifacts)

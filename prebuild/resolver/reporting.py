@@ -32,7 +32,7 @@ def report_of(miss: Miss, node: Node, index: OpIndex) -> MissReport:
     report = MissReport(
         op=miss.op,
         accelerator=accelerator,
-        environment=node.environment,
+        stack=node.stack,
         version=provider.version,
         cpu=level_name(node.cpu_level),
         gpus=tuple(map(str, node.gpus)) if accelerator == "cuda" else (),
@@ -55,7 +55,7 @@ def send_report(report: MissReport, cache: Cache, store: Store, settings: Settin
 
     The limit is for all of a process's reports together, and earlier ones have `spent` some of its seconds.
     """
-    limit, place = max(_LIMIT_SECONDS - spent, 0), (report.environment.key, report.op)
+    limit, place = max(_LIMIT_SECONDS - spent, 0), (report.stack.key, report.op)
     deadline = time.monotonic() + limit
     with best_effort_lock(store.folder(*place, ".reporting.lock"), wait=limit) as is_our_turn:
         now, topic = int(time.time()), [report.key, str(cache)]

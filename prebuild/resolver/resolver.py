@@ -59,7 +59,7 @@ class Resolver:
         self.settings = settings
         self.node = node
         self._stores = stores
-        self._environment = node.environment.key
+        self._stack = node.stack.key
         self._reporting_seconds = 0.0
         self.others: list[Resolver] = []  # those of the environment's further providers
         self.main: Resolver | None = None  # the one whose cache this one shares
@@ -168,9 +168,9 @@ class Resolver:
     def _known_ops(self, accelerator: str, release: str | None = None) -> list[str]:
         local, unreadable = self.local_ops, set()
         artifacts = [each.artifact for op in local.names() for each in local.artifacts(op)]
-        artifacts = [artifact for artifact in artifacts if artifact.environment == self.node.environment]
+        artifacts = [artifact for artifact in artifacts if artifact.stack == self.node.stack]
         try:
-            for op in self.cache.ops(self._environment):
+            for op in self.cache.ops(self._stack):
                 try:
                     artifacts += self._index(op).artifacts
                 except FAULTS_OF_ONE_OP:
@@ -186,7 +186,7 @@ class Resolver:
         from .turns import turn_to_fetch
 
         store = self._writable_store()
-        with turn_to_fetch(store, self._environment, request.op, str(self.cache)):
+        with turn_to_fetch(store, self._stack, request.op, str(self.cache)):
             if takes_local and (fetched_meanwhile := self.local(request)):
                 return fetched_meanwhile
             index = self._index(request.op)
@@ -199,7 +199,7 @@ class Resolver:
             raise error
         if has_cache:
             with suppress(DsprebuildError):
-                store.keep_note("listed", self._ops_listed, self._environment)
+                store.keep_note("listed", self._ops_listed, self._stack)
         return found
 
     def _unpack_best(self, store: Store, request: OpRequest, index: OpIndex) -> LocalArtifact | None:
@@ -254,7 +254,7 @@ class Resolver:
         return (miss if self._stores == [] else for_pip_route(miss, request, self)).error()
 
     def _index(self, op: str) -> OpIndex:
-        return self.cache.index(self._environment, op)
+        return self.cache.index(self._stack, op)
 
     def _unrevoked(self, op: str, index: OpIndex) -> list[Record]:
         revoked = self.local_ops.revoked(op) | index.barred
@@ -266,15 +266,15 @@ class Resolver:
 
         if not (index.records or index.revoked or why_incomplete(index) or self.cache.exists()):
             return False
-        remember_revoked(store, self._environment, op, index.barred)
+        remember_revoked(store, self._stack, op, index.barred)
         if not why_incomplete(index):
             with suppress(DiskError):
-                store.keep_note("checked", [str(int(time.time()))], self._environment, op)
+                store.keep_note("checked", [str(int(time.time()))], self._stack, op)
         return True
 
     @cached_property
     def _ops_listed(self) -> list[str]:
-        return self.cache.ops(self._environment)
+        return self.cache.ops(self._stack)
 
     @cached_property
     def _ops_last_listed(self) -> list[str]:
@@ -284,7 +284,7 @@ class Resolver:
         from ..cache.chain import open_chain
 
         with suppress(Exception), closing(open_chain(self.settings._replace(timeout=_PROBE_SECONDS))) as cache:
-            return cache.ops(self._environment)
+            return cache.ops(self._stack)
         return []
 
     def _writable_store(self) -> Store:

@@ -23,7 +23,7 @@ def is_set_up(settings: Settings, python_path: Iterable[str | Path], provider: s
 def keys_with_ops(settings: Settings) -> Iterator[str]:
     """Yield the keys that have ops in a store or in the default cache. Any environment may have put those there."""
     for store in readable_stores(settings):
-        yield from (key for key in store.environments() if _has_ops(store.folder(key)))
+        yield from (key for key in store.stacks() if _has_ops(store.folder(key)))
     from ..cache import layout  # A node that has ops never needs it.
 
     for top in layout.in_every_root(layout.MANIFESTS):

@@ -70,7 +70,7 @@ class _Wait:
                 histories.append(attempts_at(storage, report).history())
                 queued.append(last_queued(storage, report))
         # The attempts were read first, so whatever they say is finished is in the index by now.
-        index = self._cache.index(resolver.node.environment.key, self._request.op)
+        index = self._cache.index(resolver.node.stack.key, self._request.op)
         if index != self._index:  # Otherwise the miss is as it was.
             try:
                 resolver.published(self._request)

@@ -27,13 +27,13 @@ def stage(resolver: Resolver, store: Store, accelerator: str, ops: Sequence[str]
     """Fetch all that was built for the environment, and note that in the store."""
     lookups = fetch_ops(resolver, accelerator, ops)
     node = resolver.node
-    store.keep_note(_topic(node, accelerator), [lookup.op for lookup in lookups], node.environment.key)
+    store.keep_note(_topic(node, accelerator), [lookup.op for lookup in lookups], node.stack.key)
     return lookups
 
 
 def last_staged(node: Node, stores: Sequence[Store], accelerator: str) -> list[str]:
     """Return the ops that `stage` went through, whether they fitted or not."""
-    notes = [store.note(_topic(node, accelerator), node.environment.key) or () for store in stores]
+    notes = [store.note(_topic(node, accelerator), node.stack.key) or () for store in stores]
     return sorted({op for note in notes for op in note})
 
 

@@ -76,13 +76,13 @@ def _everything(store: Store) -> list[LocalArtifact]:
 
 
 def _artifact_folders(store: Store) -> list[Path]:
-    folders = _in_environments(store, f"[!.]*/{'[0-9a-f]' * 20}")
+    folders = _in_stacks(store, f"[!.]*/{'[0-9a-f]' * 20}")
     return sorted(folder for folder in folders if folder.is_dir() and not _is_linked(store, folder))
 
 
-def _in_environments(store: Store, pattern: str) -> list[Path]:
+def _in_stacks(store: Store, pattern: str) -> list[Path]:
     """The store's folder may also hold its user's files, so only the folders that a key names are searched."""
-    keys = [key for key in store.environments() if re.fullmatch(KEY_PATTERN, key)]
+    keys = [key for key in store.stacks() if re.fullmatch(KEY_PATTERN, key)]
     return sorted(path for key in keys for path in store.folder(key).glob(pattern))
 
 
@@ -110,7 +110,7 @@ def _size(folder: Path) -> int:
 
 def _old_drafts(store: Store, now: float) -> Iterator[Path]:
     for depth in ("", "*/"):
-        for draft in _in_environments(store, f"{depth}{DRAFT_PREFIX}{'[0-9a-f]' * 16}"):
+        for draft in _in_stacks(store, f"{depth}{DRAFT_PREFIX}{'[0-9a-f]' * 16}"):
             with suppress(FileNotFoundError):
                 if not _is_linked(store, draft) and draft.is_dir() and now - draft.stat().st_mtime >= GRACE_SECONDS:
                     yield draft

@@ -19,10 +19,10 @@ from .store import Store
 _TOPIC = "revoked"
 
 
-def revoked_ids(store: Store, environment: str, op: str) -> set[str]:
+def revoked_ids(store: Store, stack: str, op: str) -> set[str]:
     """Raise a CorruptError if the ids can't be read, since going on could load a revoked op."""
-    note, folder = store.note_file(_TOPIC, environment, op), store.folder(environment, op, f".{_TOPIC}")
-    noted = store.note(_TOPIC, environment, op)
+    note, folder = store.note_file(_TOPIC, stack, op), store.folder(stack, op, f".{_TOPIC}")
+    noted = store.note(_TOPIC, stack, op)
     if noted is None and os.path.lexists(note):
         raise _unreadable(note)
     try:
@@ -33,23 +33,23 @@ def revoked_ids(store: Store, environment: str, op: str) -> set[str]:
         raise _unreadable(folder) from None
 
 
-def remember_revoked(store: Store, environment: str, op: str, ids: Iterable[str]) -> None:
+def remember_revoked(store: Store, stack: str, op: str, ids: Iterable[str]) -> None:
     """Add what a cache has revoked, and remove those artifacts. This also replaces a damaged note."""
-    note, noted = store.note_file(_TOPIC, environment, op), store.note(_TOPIC, environment, op)
+    note, noted = store.note_file(_TOPIC, stack, op), store.note(_TOPIC, stack, op)
     if noted is None and os.path.lexists(note):
         say(f"Warning: replacing the damaged {note}. If other caches have revoked builds of {op}, fetch from them too.")
     # They become file names, so nothing else is taken.
     ids = {name for name in (*ids, *(noted or ())) if re.fullmatch(NAME_PATTERN, name)}
-    for local in store.artifacts(environment, op):  # This comes first, since it works on a full disk.
+    for local in store.artifacts(stack, op):  # This comes first, since it works on a full disk.
         if is_revoked(local.artifact, ids):
             store.remove(local)
     if ids or os.path.lexists(note):
-        folder = store.make_folder(environment, op, f".{_TOPIC}")
+        folder = store.make_folder(stack, op, f".{_TOPIC}")
         with store.explaining():
             for name in ids.difference(os.listdir(folder)):
                 with suppress(FileExistsError):
                     (folder / name).touch(0o644, exist_ok=False)
-            store.keep_note(_TOPIC, sorted(ids_among(os.listdir(folder))), environment, op)
+            store.keep_note(_TOPIC, sorted(ids_among(os.listdir(folder))), stack, op)
 
 
 def _unreadable(path: object) -> CorruptError:

@@ -73,22 +73,22 @@ class Store(NamedTuple):
         is_first_format = not names or format_of(names[0]) == v1.FORMAT
         return self.root.joinpath(v1.STORE_FOLDER if is_first_format else v2.STORE_FOLDER, *names)
 
-    def environments(self) -> list[str]:
+    def stacks(self) -> list[str]:
         folders = [self.root / v1.STORE_FOLDER, self.root / v2.STORE_FOLDER]
         return [key for folder in folders for key in names_in(folder) if self.folder(key).parent == folder]
 
-    def artifacts(self, environment: str, op: str) -> Iterator[LocalArtifact]:
-        return artifacts_in(self.folder(environment, op), self.source, format_of(environment))
+    def artifacts(self, stack: str, op: str) -> Iterator[LocalArtifact]:
+        return artifacts_in(self.folder(stack, op), self.source, format_of(stack))
 
     def everything(self) -> Iterator[LocalArtifact]:
-        for environment in self.environments():
-            for op in names_in(self.folder(environment)):
-                yield from self.artifacts(environment, op)
+        for stack in self.stacks():
+            for op in names_in(self.folder(stack)):
+                yield from self.artifacts(stack, op)
 
     def add(self, cache: Cache, record: Record) -> LocalArtifact:
         """Download, check and unpack an artifact. It replaces a damaged copy, but not a good one."""
         artifact = record.artifact
-        folder = self.make_folder(artifact.environment.key, artifact.op)
+        folder = self.make_folder(artifact.stack.key, artifact.op)
         local = LocalArtifact(artifact, folder / artifact.id, self.source)
         with self.explaining(), _draft_in(folder) as draft:
             cache.download(record.wheel, draft / "wheel")

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..cache.misses.report import stack_of
+from ..cache.misses.report import release_of
 from ..cache.storage.location import without_credentials
 from ..errors import DsprebuildError, UsageError
 from ..fleet.file import read_fleet
@@ -70,15 +70,15 @@ class Environments:
     def names(self) -> list[str]:
         return list(self._settings)
 
-    def by_stack(self, *, is_stale: bool = False) -> dict[str, Served]:
+    def by_release(self, *, is_stale: bool = False) -> dict[str, Served]:
         """Return them by the name that a report gives its stack. `is_stale` has them read again at once."""
         if is_stale or time.monotonic() - self._read > _FRESH_SECONDS:
             self._served, self._read = {}, time.monotonic()
             for python, settings in self._settings.items():
                 if installation := self._probe(python):
                     for each in (installation, *map(installation.of, installation.others)):
-                        stack = stack_of(each.environment, each.provider.version)
-                        self._served.setdefault(stack, Served(each, settings))
+                        release = release_of(each.stack, each.provider.version)
+                        self._served.setdefault(release, Served(each, settings))
         return self._served
 
     def _probe(self, python: str) -> Installation | None:

@@ -57,17 +57,17 @@ class Queue:
             self._inbox.sweep()
             self._swept = time.monotonic()
         reports = self._inbox.reports()
-        stacks = self._environments.by_stack(is_stale=is_stale or not self._seen.issuperset(reports))
+        releases = self._environments.by_release(is_stale=is_stale or not self._seen.issuperset(reports))
         self._seen, wanted = set(reports), {report.key: report for report in reports}
         for report in reports:
-            if report.is_first and report.stack in stacks and not self._only_missed:
-                for each in _missed_next(report, stacks[report.stack]):
+            if report.is_first and report.release in releases and not self._only_missed:
+                for each in _missed_next(report, releases[report.release]):
                     wanted.setdefault(each.key, each)
         self._skipped_until = {
             report: self._skipped_until[report] for report in wanted.values() if report in self._skipped_until
         }
         self.passed_over = {key: each for key, each in self.passed_over.items() if key in wanted}
-        tasks = [task for report in wanted.values() if (task := self._task(report, stacks.get(report.stack)))]
+        tasks = [task for report in wanted.values() if (task := self._task(report, releases.get(report.release)))]
         self._announce(tasks)
         return tasks
 
@@ -103,7 +103,7 @@ class Queue:
         return task
 
     def _require_room(self, report: MissReport) -> None:
-        builds = self._cache.index(report.environment.key, report.op).artifacts
+        builds = self._cache.index(report.stack.key, report.op).artifacts
         if sum(each.manifest.provenance.version == report.version for each in builds) >= MAX_BUILDS_OF_AN_OP:
             raise UsageError(f"The cache has {MAX_BUILDS_OF_AN_OP} builds of it, and workers add no more.")
 
@@ -114,8 +114,10 @@ class Queue:
             self.passed_over[report.key] = report, reason
 
     def _announce(self, tasks: Sequence[Task]) -> None:
-        for stack in {task.report.stack for task in tasks}:
-            announce_queue(self._cache.storage, stack, [task.report for task in tasks if task.report.stack == stack])
+        for release in {task.report.release for task in tasks}:
+            announce_queue(
+                self._cache.storage, release, [task.report for task in tasks if task.report.release == release]
+            )
 
 
 def _checked(report: MissReport, served: Served | None) -> Task:
@@ -126,7 +128,7 @@ def _checked(report: MissReport, served: Served | None) -> Task:
         raise UsageError("That is not one of this worker's environments.")
     if not report.is_curable:
         raise UsageError("Its node says that no build would help.")
-    request = report._replace(environment=served.installation.environment).build_request()
+    request = report._replace(stack=served.installation.stack).build_request()
     check_request(served.installation, request)
     if report.op not in served.installation.provider.available_ops(request.accelerator):
         raise UsageError(f"That environment has no such op on the {request.accelerator} accelerator.")

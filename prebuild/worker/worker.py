@@ -102,7 +102,7 @@ class Worker:
 
     def _may_join(self, batch: Sequence[Task], task: Task) -> bool:
         """On this machine a missed op is built alone, so that its jobs get it soonest. An array takes many ops."""
-        if any((each.report.stack, each.report.op) == (task.report.stack, task.report.op) for each in batch):
+        if any((each.report.release, each.report.op) == (task.report.release, task.report.op) for each in batch):
             return False
         if self._options.sbatch is not None:
             return len(batch) < _ARRAY_TASKS
@@ -112,7 +112,7 @@ class Worker:
     def _holding(self, task: Task, ended: Mapping[str, Result]) -> Iterator[bool]:
         """Yield whether the task is ours. At the end its claim says what `ended` does, or that it was abandoned."""
         storage, report = self.cache.storage, task.report
-        turns, attempts = Claims(storage, f"{report.op}-{report.stack}"), attempts_at(storage, report)
+        turns, attempts = Claims(storage, f"{report.op}-{report.release}"), attempts_at(storage, report)
         with ExitStack() as held:
             earlier = turns.history()
             is_taken = bool([claim for claim in earlier if not self._is_over(claim)])
@@ -173,7 +173,7 @@ class Worker:
 
 
 def _group_of(task: Task) -> tuple[str, BuildRequest]:
-    return task.report.stack, task.request._replace(ops=OpChoice())
+    return task.report.release, task.request._replace(ops=OpChoice())
 
 
 def _result_of(task: Task, outcome: Outcome | DsprebuildError) -> Result:

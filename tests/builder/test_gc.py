@@ -7,10 +7,10 @@ from click.testing import CliRunner
 from dsprebuild.builder.build_folder import BuildFolder
 from dsprebuild.builder.toolchain.conda import Conda
 from dsprebuild.cli import dsprebuild
-from support.artifacts import ENVIRONMENT, make_installation, settings
+from support.artifacts import STACK, make_installation, settings
 
-OURS = [ENVIRONMENT.key, "toolchains/g++-12-glibc-2.28", "toolchains/nvcc-12.4", "environments/0123456789ab"]
-OURS.append(ENVIRONMENT._replace(provider="triton").key)
+OURS = [STACK.key, "toolchains/g++-12-glibc-2.28", "toolchains/nvcc-12.4", "environments/0123456789ab"]
+OURS.append(STACK._replace(provider="triton").key)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from dsprebuild.model.recipe import Recipe, Source
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target
 from dsprebuild.providers import find_installation
-from support.artifacts import ENVIRONMENT, make_installation, settings
+from support.artifacts import STACK, make_installation, settings
 
 GIB = 2**30
 
@@ -47,7 +47,7 @@ def host(tmp_path, monkeypatch):
 @pytest.fixture
 def chooser(tmp_path):
     def make(mode, cuda="12.4", arch="8.0", **flags):
-        installation = make_installation(tmp_path, ENVIRONMENT._replace(cuda=cuda))
+        installation = make_installation(tmp_path, STACK._replace(cuda=cuda))
         request = BuildRequest(OpChoice(()), (Target(3, parse_archs(arch)),), "cuda", mode)
         return ToolchainChooser(installation, request, Conda(settings(**{"build_dir": lab.BUILD_DIR} | flags)))
 

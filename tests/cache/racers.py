@@ -13,7 +13,7 @@ from pathlib import Path
 import dsprebuild.cache.storage.http
 import dsprebuild.cache.storage.s3  # noqa: F401 (once, before the forks)
 from dsprebuild.cache.publisher import Publisher
-from support.artifacts import ENVIRONMENT, make_artifact, make_wheel, open_cache
+from support.artifacts import STACK, make_artifact, make_wheel, open_cache
 
 RACERS, ARTIFACTS_EACH = 16, 3
 
@@ -45,8 +45,8 @@ def race(number, cache, folder):
         die_after(cache.storage, 1 + number // 2)
     for turn in range(ARTIFACTS_EACH):
         binary = f"{number} {turn}".encode()
-        environment = ENVIRONMENT._replace(torch_build=str(number // 4 % 2))
-        artifact = make_artifact(("fused_adam", "cpu_adam")[number // 8], binary=binary, environment=environment)
+        environment = STACK._replace(torch_build=str(number // 4 % 2))
+        artifact = make_artifact(("fused_adam", "cpu_adam")[number // 8], binary=binary, stack=environment)
         Publisher(cache).publish(*make_wheel(folder, artifact, binary))
         os.write(1, f"{artifact.id}\n".encode())
 

@@ -45,8 +45,8 @@ def far_environment(prefix, version):
 
 
 def publish_for(prefix, cache, op, **traits):
-    environment = find_installation(str(prefix)).for_op(op).environment
-    return publish(open_cache(cache), cache.parent / "made", op, environment=environment, **traits)
+    environment = find_installation(str(prefix)).for_op(op).stack
+    return publish(open_cache(cache), cache.parent / "made", op, stack=environment, **traits)
 
 
 def ours_in(prefix):

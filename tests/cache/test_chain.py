@@ -14,7 +14,7 @@ from dsprebuild.settings import merge_settings
 from dsprebuild.slurm.staging import asking_cache
 from dsprebuild.store.choice import writable_store
 from support import artifacts
-from support.artifacts import ENVIRONMENT, open_cache
+from support.artifacts import STACK, open_cache
 from support.server import serving
 
 REQUEST = OpRequest("fused_adam", "cuda")
@@ -40,8 +40,8 @@ def test_a_node_with_an_empty_cache_takes_the_op_from_upstream(any_cache, cache,
 
 
 def test_ops_of_format_2_come_from_upstream_too(cache, site, publish, resolver_from):
-    environment = ENVIRONMENT._replace(provider="triton")
-    record = publish(site, "triton_helper", environment=environment)
+    environment = STACK._replace(provider="triton")
+    record = publish(site, "triton_helper", stack=environment)
     assert list(resolver_from(cache, upstream=site).cache.records()) == [record]
 
 

@@ -16,7 +16,7 @@ from dsprebuild.cache import layout
 from dsprebuild.cache.storage.base import ATTEMPTS
 from dsprebuild.errors import CorruptError, ForbiddenError, MissError, NewerFormatError, UnreachableError
 from dsprebuild.model.selection import OpRequest
-from support.artifacts import ENVIRONMENT, open_cache
+from support.artifacts import STACK, open_cache
 from support.faults import BUCKET, faulty_server
 from support.nginx import HIDE_ABSENCE, nginx
 from support.processes import DSPREBUILD, dsprebuild, free_port, run
@@ -213,7 +213,7 @@ def test_gc_makes_room_in_a_cache_with_none(cache, publish, tmp_path):
 
 
 def test_a_bucket_that_answers_403_for_missing_keys(cache, record, resolver_from, tmp_path):
-    denied = f"location /{layout.op_index(ENVIRONMENT.key, 'fused_adam')} {{ deny all; }}"
+    denied = f"location /{layout.op_index(STACK.key, 'fused_adam')} {{ deny all; }}"
     with nginx(cache.storage.root, tmp_path / "nginx", HIDE_ABSENCE + denied) as url:
         with pytest.raises(MissError, match="the cache has no build of it"):
             resolver_from(url).fetch(OpRequest("cpu_adam", "cuda"))
@@ -270,7 +270,7 @@ def test_a_site_may_have_its_own_authority(variable, cache, record, monkeypatch,
         with pytest.raises(UnreachableError, match=r"TLS with .* failed"):
             open_cache(location).exists()
         monkeypatch.setenv(variable, str(certificate))
-        index = open_cache(location).index(record.artifact.environment.key, record.artifact.op)
+        index = open_cache(location).index(record.artifact.stack.key, record.artifact.op)
         assert list(index.records) == [record]
 
 

@@ -13,10 +13,10 @@ from dsprebuild.model.manifest import EMULATED, Artifact
 from dsprebuild.model.wheel import Record
 from dsprebuild.store.store import Store
 from released.site import age
-from support.artifacts import ENVIRONMENT, make_artifact, make_wheel, open_cache
+from support.artifacts import STACK, make_artifact, make_wheel, open_cache
 
-TRITON = ENVIRONMENT._replace(provider="triton")
-ARM = ENVIRONMENT._replace(machine="aarch64")
+TRITON = STACK._replace(provider="triton")
+ARM = STACK._replace(machine="aarch64")
 
 
 def listed(command, location, *flags):
@@ -28,7 +28,7 @@ def ids(*records):
 
 
 def test_its_names_never_change(tmp_path):
-    record, _ = make_wheel(tmp_path, make_artifact("triton_helper", environment=TRITON, cpu=3, arch="8.0"))
+    record, _ = make_wheel(tmp_path, make_artifact("triton_helper", stack=TRITON, cpu=3, arch="8.0"))
     assert (
         layout.manifest(record.artifact)
         == "v2/manifests/v2-triton-cp311-torch2.5.1_cu124-f1b8497747d2/triton_helper/957960965813fb67db18.json"
@@ -42,7 +42,7 @@ def test_its_names_never_change(tmp_path):
 
 
 def test_a_record_states_its_format_its_provider_and_the_name_of_its_cpu_level(tmp_path):
-    record, _ = make_wheel(tmp_path, make_artifact(environment=TRITON, cpu=3))
+    record, _ = make_wheel(tmp_path, make_artifact(stack=TRITON, cpu=3))
     stored = json.loads(document.dump(**record.to_json()))
     manifest = stored["manifest"]
     assert (stored["format"], manifest["format"], manifest["identity"]["environment"]["provider"]) == (2, 2, "triton")
@@ -51,7 +51,7 @@ def test_a_record_states_its_format_its_provider_and_the_name_of_its_cpu_level(t
 
 
 def test_a_cpu_level_that_this_release_does_not_know_is_never_met():
-    stored = make_artifact(environment=ARM).to_json()
+    stored = make_artifact(stack=ARM).to_json()
     stored["manifest"]["requirements"]["cpu_level"] = "sve9000"
     artifact = Artifact.parse(stored)
     assert artifact.manifest.requirements.unknown == {"cpu_level": "sve9000"}
@@ -67,12 +67,12 @@ def test_a_cpu_level_that_this_release_does_not_know_is_never_met():
     ],
 )
 def test_what_was_proven_is_told_as_just_that(checks, proof):
-    assert make_artifact(environment=ARM, checks=checks).manifest.provenance.proof == proof
+    assert make_artifact(stack=ARM, checks=checks).manifest.provenance.proof == proof
 
 
 def test_the_provider_is_signed(make_key):
     key = make_key("site").private
-    stored = make_artifact(environment=TRITON, key=key).to_json()
+    stored = make_artifact(stack=TRITON, key=key).to_json()
     assert not trust.distrust(Artifact.parse(stored), [trust.public_key_of(key)])
     stored["manifest"]["identity"]["environment"]["provider"] = "extension"
     assert "changed" in trust.distrust(Artifact.parse(stored), [trust.public_key_of(key)])
@@ -80,9 +80,9 @@ def test_the_provider_is_signed(make_key):
 
 def test_it_is_published_listed_fetched_verified_copied_and_revoked(any_cache, publish, command, tmp_path):
     location = any_cache.storage.location
-    records = [publish(any_cache, environment=each) for each in (ENVIRONMENT, TRITON, ARM)]
-    assert sorted(any_cache.environments()) == sorted([ENVIRONMENT.key, TRITON.key, ARM.key])
-    assert json.loads(any_cache.storage.read("index/environments.json"))["names"] == [ENVIRONMENT.key]
+    records = [publish(any_cache, stack=each) for each in (STACK, TRITON, ARM)]
+    assert sorted(any_cache.stacks()) == sorted([STACK.key, TRITON.key, ARM.key])
+    assert json.loads(any_cache.storage.read("index/environments.json"))["names"] == [STACK.key]
     assert listed(command, location) == ids(*records)
     assert command("verify", "--cache", location, "--json").json["artifacts"] == 3
     page = any_cache.storage.read(layout.page(records[1].wheel.project)).decode()
@@ -102,14 +102,14 @@ def test_it_is_published_listed_fetched_verified_copied_and_revoked(any_cache, p
 
 def test_gc_removes_it_with_its_page_and_its_lists(listable_cache, publish, command):
     storage = listable_cache.storage
-    publish(listable_cache, environment=TRITON)
+    publish(listable_cache, stack=TRITON)
     command("gc", "--cache", storage.location, "--max-size", "1", "--delete")
     assert [*storage.paths("v2/"), *storage.paths("simple/")] == ["v2/index/environments.json"]
     command("verify", "--cache", storage.location)
 
 
 def test_gc_removes_its_stray_wheels_and_spares_the_others(cache, publish, command, tmp_path):
-    kept, lost = (publish(cache, op, environment=TRITON) for op in ("kept", "lost"))
+    kept, lost = (publish(cache, op, stack=TRITON) for op in ("kept", "lost"))
     cache.storage.delete(layout.manifest(lost.artifact))
     cache.storage.delete(layout.op_index(TRITON.key, "lost"))
     age(tmp_path / "cache")
@@ -119,13 +119,13 @@ def test_gc_removes_its_stray_wheels_and_spares_the_others(cache, publish, comma
 
 def test_gc_cleans_a_store_of_it(cache, publish, command, tmp_path):
     (tmp_path / "store").mkdir(0o700)
-    local = Store(tmp_path / "store").add(cache, publish(cache, environment=TRITON))
+    local = Store(tmp_path / "store").add(cache, publish(cache, stack=TRITON))
     command("gc", "--store", tmp_path / "store", "--max-size", "1", "--delete")
     assert not local.folder.exists()
 
 
 def test_repair_rebuilds_its_indexes(cache, publish, command, tmp_path):
-    records = [publish(cache, environment=each) for each in (ENVIRONMENT, TRITON)]
+    records = [publish(cache, stack=each) for each in (STACK, TRITON)]
     shutil.rmtree(tmp_path / "cache/v2/index")
     shutil.rmtree(tmp_path / "cache/simple")
     command("verify", status=1)
@@ -137,10 +137,10 @@ def test_repair_rebuilds_its_indexes(cache, publish, command, tmp_path):
 def test_the_next_publisher_finishes_what_a_killed_one_began(cache, publish, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Publisher, "reindex", lambda *_: 1 / 0)
-        publish(cache, environment=TRITON)
+        publish(cache, stack=TRITON)
     assert not list(cache.records())
     Publisher(cache).prepare()
-    assert [record.artifact.environment for record in cache.records()] == [TRITON]
+    assert [record.artifact.stack for record in cache.records()] == [TRITON]
 
 
 def test_a_cache_of_format_1_gets_no_folder_for_it(cache, publish, command, tmp_path):

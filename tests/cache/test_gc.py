@@ -17,7 +17,7 @@ from dsprebuild.errors import UnreachableError, UsageError
 from dsprebuild.model import document
 from dsprebuild.model.document import fingerprint
 from dsprebuild.model.selection import OpRequest
-from support.artifacts import ENVIRONMENT, make_artifact, make_wheel
+from support.artifacts import STACK, make_artifact, make_wheel
 
 DAY = 86400
 DRAFT, LEASE = f".drafts/{'a' * 24}", f"builds/cpu_adam-{fingerprint('a build')}/1.json"
@@ -69,15 +69,15 @@ def test_the_oldest_go_first_but_not_before_those_that_need_them(limits, spared,
 def test_a_dry_run_comes_first_and_the_cache_stays_whole(listable_cache, publish, command):
     cache = listable_cache
     publish(cache)
-    publish(cache, environment=ENVIRONMENT._replace(python="cp312"))
+    publish(cache, stack=STACK._replace(python="cp312"))
     before, words = paths_in(cache), ["gc", "--cache", cache, "--max-size", "0"]
     output = command(*words)
     assert "Would remove 2 items" in output.stdout and "--delete" in output.stderr
     assert paths_in(cache) == before
 
     assert "Removed 2 items" in command(*words, "--delete").stdout
-    assert paths_in(cache) == {layout.MARKER, layout.ENVIRONMENTS_INDEX}
-    assert cache.environments() == []
+    assert paths_in(cache) == {layout.MARKER, layout.STACKS_INDEX}
+    assert cache.stacks() == []
     command("verify", "--cache", cache)
 
 
@@ -108,7 +108,7 @@ def test_a_revoked_wheel_goes_and_its_revocation_stays(listable_cache, publish, 
     Publisher(cache).revoke(record := publish(cache))
     assert "revoked" in command("gc", "--cache", cache, "--delete").stdout
     assert cache.storage.read(layout.wheel(record.wheel)) is None
-    assert cache.index(ENVIRONMENT.key, "fused_adam").revoked == {record.artifact.id}
+    assert cache.index(STACK.key, "fused_adam").revoked == {record.artifact.id}
     assert "Would remove 0 items" in command("gc", "--cache", cache, "--max-size", "0").stdout
     command("verify", "--cache", cache)
 
@@ -302,7 +302,7 @@ def test_a_publisher_waits_for_a_killed_gc_only_while_its_mark_is_fresh(cache, p
     with pytest.raises(UnreachableError, match=r"gc\.json.*delete that file"):
         publish(cache, "cpu_adam")
     assert "Waiting for `dsprebuild gc`" in capsys.readouterr().err
-    publish(cache, environment=ENVIRONMENT._replace(python="cp312"))
+    publish(cache, stack=STACK._replace(python="cp312"))
 
     os.utime(cache.storage.root / mark, (time.time() - 2 * marks.LEASE_SECONDS,) * 2)
     assert publish(cache, "cpu_adam") in list(cache.records())

@@ -10,7 +10,7 @@ from dsprebuild.cache.maintenance import use
 from dsprebuild.providers import find_installation
 from released.site import age
 from released.stand_in import make_environment
-from support.artifacts import ENVIRONMENT, open_cache
+from support.artifacts import STACK, open_cache
 from support.server import serving
 
 FLEET = """
@@ -38,24 +38,24 @@ def fleet(tmp_path):
     (tmp_path / "nothing").mkdir()
     prefix = make_environment(tmp_path / "env", tmp_path / "nothing")
     (tmp_path / "fleet.toml").write_text(FLEET)
-    return tmp_path / "fleet.toml", find_installation(str(prefix)).environment
+    return tmp_path / "fleet.toml", find_installation(str(prefix)).stack
 
 
 def test_what_any_job_on_a_fleets_nodes_would_load_stays(listable_cache, publish, fleet, command):
     file, stack = fleet
 
-    def add(*op, environment=stack, **traits):
-        return publish(listable_cache, *op, environment=environment, **traits)
+    def add(*op, stack=stack, **traits):
+        return publish(listable_cache, *op, stack=environment, **traits)
 
     needed = [add(arch="7.0;8.0", mixed=True), add(arch="8.0"), add("pin_memory")]
     needed.append(add("async_io", loads_first=("pin_memory",), generation=1))
-    add("async_io"), add(arch="9.0"), add("cpu_adam"), add(arch="8.0", environment=ENVIRONMENT)
+    add("async_io"), add(arch="9.0"), add("cpu_adam"), add(arch="8.0", stack=STACK)
     command("gc", "--cache", listable_cache, "--keep-fleet", file, *EVERYTHING)
     assert left(listable_cache) == ids(*needed)
 
 
 def test_a_library_that_only_the_nodes_have_does_not_cost_them_their_op(cache, publish, fleet, command):
-    record = publish(cache, "async_io", environment=fleet[1], libraries=("libonly-on-nodes.so.1",))
+    record = publish(cache, "async_io", stack=fleet[1], libraries=("libonly-on-nodes.so.1",))
     command("gc", "--keep-fleet", fleet[0], *EVERYTHING)
     assert left(cache) == ids(record)
 
@@ -70,7 +70,7 @@ def test_an_environment_that_cannot_be_read_stops_the_removal(cache, publish, fl
 def test_a_directory_goes_by_when_its_wheels_were_read(cache, publish, command, tmp_path):
     read = publish(cache, "async_io", loads_first=("pin_memory",))
     prerequisite, _ = publish(cache, "pin_memory"), publish(cache)
-    other = publish(cache, environment=ENVIRONMENT._replace(provider="triton"))
+    other = publish(cache, stack=STACK._replace(provider="triton"))
     age(tmp_path / "cache", days=100)
     for record in (read, other):  # A real read would not do on a noatime mount.
         os.utime(tmp_path / "cache" / layout.wheel(record.wheel), (time.time() - 20 * 86400, 0))

@@ -27,14 +27,14 @@ from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import CorruptError
 from dsprebuild_server.access import Access
 from dsprebuild_server.app import Site, make_app
-from support.artifacts import ENVIRONMENT, make_artifact, make_wheel, open_cache
+from support.artifacts import STACK, make_artifact, make_wheel, open_cache
 from support.processes import free_port
 from support.scheduler import Actor, Scheduler
 from support.server import wait_for_port
 
 SEEDS = int(os.environ.get("DSPREBUILD_TEST_SEEDS", 0))
 TOKEN = "a-token-that-may-publish"
-OTHER = ENVIRONMENT._replace(python="cp312")
+OTHER = STACK._replace(python="cp312")
 
 
 class World:
@@ -108,7 +108,7 @@ class World:
                 assert {layout.wheel(wheel), layout.wheel_metadata(wheel)} <= self.files.keys(), moment
             is_wanted = artifact.id in self.accepted and layout.revocation(artifact) not in self.files
             if is_wanted or artifact.id in self.revoked:
-                assert artifact.environment.key in json.loads(environments)["names"], moment
+                assert artifact.stack.key in json.loads(environments)["names"], moment
                 assert artifact.op in json.loads(ops)["names"], moment
             if is_wanted:
                 assert _has(index, record) and _has(page, record), moment

@@ -14,9 +14,9 @@ from dsprebuild.cache.publisher import Publisher
 from dsprebuild.formats import v1
 from dsprebuild.model import document
 from dsprebuild.model.selection import OpRequest
-from support.artifacts import ENVIRONMENT, make_artifact, make_wheel, open_cache
+from support.artifacts import STACK, make_artifact, make_wheel, open_cache
 
-INDEX = layout.op_index(ENVIRONMENT.key, "fused_adam")
+INDEX = layout.op_index(STACK.key, "fused_adam")
 
 
 def add_later_record(cache, sibling, kind):

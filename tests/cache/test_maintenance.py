@@ -21,8 +21,8 @@ from dsprebuild.resolver.lookups import fetch_ops
 from dsprebuild.store.choice import writable_store
 from released.stand_in import make_environment
 from support.artifacts import (
-    ENVIRONMENT,
     SOURCE,
+    STACK,
     make_artifact,
     make_installation,
     make_wheel,
@@ -58,16 +58,16 @@ def test_list_says_what_was_proven_and_who_signed(cache, publish, make_key, comm
     output = command("list")
     signer = trust.key_id(trust.public_key_of(key.private))
     assert [" ".join(line.split()[:-2]) for line in output.stdout.splitlines()[1:]] == [
-        f"{cpu.artifact.id} {ENVIRONMENT.key} 0.15.4 cpu_adam x86-64-v3 ran fp32, bf16 {signer}",
-        f"{gpu.artifact.id} {ENVIRONMENT.key} 0.15.4 fused_adam GPU 8.0 loaded, not run unsigned (not trusted)",
+        f"{cpu.artifact.id} {STACK.key} 0.15.4 cpu_adam x86-64-v3 ran fp32, bf16 {signer}",
+        f"{gpu.artifact.id} {STACK.key} 0.15.4 fused_adam GPU 8.0 loaded, not run unsigned (not trusted)",
     ]
     assert output.stderr.startswith("2 artifacts")
 
 
 def test_list_filters(any_cache, publish, command):
     python = lab.environment("cpu")
-    ours = find_installation(str(python)).environment
-    first, second, third = publish(any_cache), publish(any_cache, environment=ours), publish(any_cache, "cpu_adam")
+    ours = find_installation(str(python)).stack
+    first, second, third = publish(any_cache), publish(any_cache, stack=ours), publish(any_cache, "cpu_adam")
 
     def listed(*flags):
         return sorted(each["id"] for each in command("list", "--cache", any_cache, "--json", *flags).json["artifacts"])
@@ -191,7 +191,7 @@ def test_copy_passes_through_every_home(cache, make_cache, publish, publish_hook
 @pytest.fixture
 def far_installation(tmp_path, monkeypatch):
     """Stands in for the environment that `--python` names."""
-    installation = make_installation(tmp_path / "env", ENVIRONMENT._replace(python="cp312"))
+    installation = make_installation(tmp_path / "env", STACK._replace(python="cp312"))
     monkeypatch.setattr(type(installation), "probe", lambda *_, **__: installation)
     return installation
 
@@ -199,7 +199,7 @@ def far_installation(tmp_path, monkeypatch):
 def test_copy_for_an_environment_that_no_op_fits_fails_with_the_build(
     cache, publish, command, far_installation, tmp_path
 ):
-    publish(cache, environment=far_installation.environment, version="0.15.3")
+    publish(cache, stack=far_installation.stack, version="0.15.3")
     (far_installation.provider.root / SOURCE).write_text("// the next release")
     errors = command("copy", cache, tmp_path / "usb", "--python", far_installation.python, status=1).stderr
     assert "built for DeepSpeed 0.15.3, and this is 0.15.4" in errors and " build --ops fused_adam " in errors
@@ -207,10 +207,10 @@ def test_copy_for_an_environment_that_no_op_fits_fails_with_the_build(
 
 
 def test_copy_of_a_part_brings_what_it_loads_first(cache, publish, command, far_installation, tmp_path):
-    python, ours = far_installation.python, far_installation.environment
-    wanted = [publish(cache, "async_io", loads_first=("pin_memory",), environment=ours)]
-    wanted.append(publish(cache, "pin_memory", environment=ours))
-    publish(cache, environment=ours)
+    python, ours = far_installation.python, far_installation.stack
+    wanted = [publish(cache, "async_io", loads_first=("pin_memory",), stack=ours)]
+    wanted.append(publish(cache, "pin_memory", stack=ours))
+    publish(cache, stack=ours)
     publish(cache, "async_io")
     command("copy", cache, tmp_path / "part", "--ops", "async_io", "--python", python)
     assert ids(*open_cache(tmp_path / "part").records()) == ids(*wanted)
@@ -314,7 +314,7 @@ def test_what_macos_leaves_beside_a_revocation_is_ignored(cache, publish, comman
 
 
 @pytest.mark.parametrize(
-    "path", [layout.op_index(ENVIRONMENT.key, "fused_adam"), layout.ops_index(ENVIRONMENT.key)], ids=["op", "ops"]
+    "path", [layout.op_index(STACK.key, "fused_adam"), layout.ops_index(STACK.key)], ids=["op", "ops"]
 )
 def test_over_http_a_listed_index_that_is_missing_is_no_empty_one(cache, publish, command, tmp_path, path):
     publish(cache)
@@ -360,7 +360,7 @@ def test_a_site_store_is_for_all_users_whatever_the_umask(tmp_path):
 
 
 def test_repair_unlists_nothing_behind_a_link(cache, publish, command, tmp_path):
-    record, folder = publish(cache), cache.storage.root / layout.manifests(ENVIRONMENT.key)
+    record, folder = publish(cache), cache.storage.root / layout.manifests(STACK.key)
     folder.symlink_to(folder.rename(tmp_path / "another disk"))
     report = command("verify", "--repair", "--json", status=1).json
     assert report["repaired"] == [] and "symbolic link" in report["problems"][0]
@@ -368,7 +368,7 @@ def test_repair_unlists_nothing_behind_a_link(cache, publish, command, tmp_path)
 
 
 def test_repair_drops_what_has_neither_manifest_nor_wheel(cache, publish, command):
-    kept, lost = publish(cache), publish(cache, environment=ENVIRONMENT._replace(python="cp312"))
+    kept, lost = publish(cache), publish(cache, stack=STACK._replace(python="cp312"))
     for path in (layout.manifest(lost.artifact), layout.wheel(lost.wheel)):
         cache.storage.delete(path)
     cache.storage.write(layout.page("dsprebuild-gone"), b"")
@@ -395,7 +395,7 @@ def test_copy_replaces_what_an_interrupted_transfer_left(kind, cache, make_cache
 
 
 def test_a_record_is_refused_when_its_index_is_full(cache, publish, command, monkeypatch):
-    records, path = [publish(cache, generation=each) for each in range(2)], layout.op_index(ENVIRONMENT.key, REQUEST.op)
+    records, path = [publish(cache, generation=each) for each in range(2)], layout.op_index(STACK.key, REQUEST.op)
     monkeypatch.setattr(document, "MAX_BYTES", len(cache.storage.read(path)) + 100)
     with pytest.raises(CorruptError, match=r"cannot be listed.*Make room"):
         publish(cache, generation=2)
@@ -406,7 +406,7 @@ def test_a_record_is_refused_when_its_index_is_full(cache, publish, command, mon
 @pytest.mark.parametrize("cure", [["verify", "--repair"], ["gc", "--max-size", "0", "--delete"]], ids=["repair", "gc"])
 def test_an_index_that_is_too_large_to_read_is_replaced(cure, cache, publish, command):
     publish(cache)
-    os.truncate(cache.storage.root / layout.op_index(ENVIRONMENT.key, REQUEST.op), document.MAX_BYTES + 1)
+    os.truncate(cache.storage.root / layout.op_index(STACK.key, REQUEST.op), document.MAX_BYTES + 1)
     assert "--repair" in command("verify", status=1).stdout
     command(*cure)
     command("verify")
@@ -414,7 +414,7 @@ def test_an_index_that_is_too_large_to_read_is_replaced(cure, cache, publish, co
 
 def test_over_http_a_lost_list_of_environments_is_noted(cache, publish, command):
     publish(cache)
-    cache.storage.delete(layout.ENVIRONMENTS_INDEX)
+    cache.storage.delete(layout.STACKS_INDEX)
     with faulty_server(cache.storage.root) as server:
         [note] = command("verify", "--cache", server.url, "--json").json["notes"]
     assert "no artifact was checked" in note and "--repair" in note
@@ -444,7 +444,7 @@ def test_list_and_revoke_read_only_the_manifests_that_they_need(cache, publish, 
 def test_status_calls_a_wheel_that_was_cut_short_no_hit(any_cache, publish, command, tmp_path):
     (nothing := tmp_path / "nothing").mkdir()
     prefix = make_environment(tmp_path / "env", nothing)
-    record = publish(any_cache, environment=find_installation(str(prefix)).environment)
+    record = publish(any_cache, stack=find_installation(str(prefix)).stack)
     status = ["status", "--python", prefix, "--cache", any_cache, "--json"]
     assert command(*status).json["ops"][0]["hit"]
     (open_cache(tmp_path / "home") if any_cache.storage.is_managed else any_cache).storage.write(
@@ -454,10 +454,10 @@ def test_status_calls_a_wheel_that_was_cut_short_no_hit(any_cache, publish, comm
 
 
 def test_verify_for_one_python_checks_the_wheels_of_all_its_providers(cache, publish):
-    damaged = publish(cache, "triton_helper", environment=ENVIRONMENT._replace(provider="triton"))
+    damaged = publish(cache, "triton_helper", stack=STACK._replace(provider="triton"))
     publish(cache)
-    publish(cache, environment=ENVIRONMENT._replace(python="cp312"))
+    publish(cache, stack=STACK._replace(python="cp312"))
     cache.storage.write(layout.wheel(damaged.wheel), b"")
-    report = Verifier(cache).run(ENVIRONMENT.key)
+    report = Verifier(cache).run(STACK.key)
     assert report.artifacts == 2
     assert [damaged.wheel.filename in problem for problem in report.problems] == [True]

@@ -19,7 +19,7 @@ from dsprebuild.errors import CorruptError, DiskError, MissError, UnreachableErr
 from dsprebuild.model.selection import OpRequest
 from dsprebuild_server import upstream as copying
 from dsprebuild_server.mirror import Mirror
-from support.artifacts import ENVIRONMENT, open_cache
+from support.artifacts import STACK, open_cache
 from support.misses import fail, make_report
 from support.nginx import HIDE_ABSENCE, nginx
 from support.processes import DSPREBUILD, start
@@ -27,7 +27,7 @@ from support.server import running_server, serving, stop, wait_for_port
 from support.slurm import until
 
 REQUEST = OpRequest("fused_adam", "cuda")
-INDEX = layout.op_index(ENVIRONMENT.key, "fused_adam")
+INDEX = layout.op_index(STACK.key, "fused_adam")
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +49,7 @@ def mirror(tmp_path, cache, site, monkeypatch):
 
 def test_a_mirror_serves_both_formats_and_passes_misses_on(any_cache, tmp_path, publish, resolver_from):
     record = publish(any_cache, arch="8.0")
-    helper = publish(any_cache, "triton_helper", environment=ENVIRONMENT._replace(provider="triton"))
+    helper = publish(any_cache, "triton_helper", stack=STACK._replace(provider="triton"))
     with serving(tmp_path / "mirror", "--upstream", any_cache) as url:
         assert resolver_from(url).obtain(REQUEST).artifact == record.artifact
         assert {each.wheel for each in open_cache(url).records()} == {record.wheel, helper.wheel}
@@ -63,7 +63,7 @@ def test_a_mirror_serves_both_formats_and_passes_misses_on(any_cache, tmp_path, 
 
 def test_each_file_is_fetched_once_and_served_on_when_upstream_is_down(tmp_path, site, publish, resolver_from):
     record, never_asked = publish(site, arch="8.0"), publish(site, "cpu_adam")
-    paths = [INDEX, layout.wheel(record.wheel), layout.ops_index(ENVIRONMENT.key)]
+    paths = [INDEX, layout.wheel(record.wheel), layout.ops_index(STACK.key)]
     with (
         nginx(tmp_path / "site", tmp_path / "nginx", HIDE_ABSENCE) as origin,
         serving(tmp_path / "mirror", "--upstream", origin, "--refresh", 3600) as url,
@@ -72,11 +72,11 @@ def test_each_file_is_fetched_once_and_served_on_when_upstream_is_down(tmp_path,
             assert set(nodes.map(lambda path: requests.get(f"{url}/{path}").status_code, paths * 40)) == {200}
         asked = Counter(line.split()[6] for line in (tmp_path / "nginx/access.log").read_text().splitlines())
         assert list(asked.values()) == [1, 1, 1]
-        assert open_cache(url).index(ENVIRONMENT.key, "quantizer").records == ()
+        assert open_cache(url).index(STACK.key, "quantizer").records == ()
 
     with serving(tmp_path / "mirror", "--upstream", origin) as url:
         assert resolver_from(url).obtain(REQUEST).artifact == record.artifact
-        for path in (layout.op_index(ENVIRONMENT.key, "cpu_adam"), layout.wheel(never_asked.wheel)):
+        for path in (layout.op_index(STACK.key, "cpu_adam"), layout.wheel(never_asked.wheel)):
             assert requests.get(f"{url}/{path}").status_code == 503
         with pytest.raises(UnreachableError, match="The mirror cannot reach"):
             resolver_from(url).published(OpRequest("fused_adam", "cpu"))
@@ -90,10 +90,10 @@ def test_both_caches_are_merged_and_a_revocation_in_either_wins(mirror, cache, s
         publish(where, arch=arch) for where, arch in [(cache, "7.0"), (cache, "8.0"), (site, "8.0"), (site, "9.0")]
     )
     publish(site, "cpu_adam")
-    assert mirror.ops(ENVIRONMENT.key) == ["cpu_adam", "fused_adam"]
-    assert len(mirror.index(ENVIRONMENT.key, "fused_adam").records) == 3
+    assert mirror.ops(STACK.key) == ["cpu_adam", "fused_adam"]
+    assert len(mirror.index(STACK.key, "fused_adam").records) == 3
     Publisher(request.getfixturevalue(revoker)).revoke(shared)
-    index = mirror.index(ENVIRONMENT.key, "fused_adam")
+    index = mirror.index(STACK.key, "fused_adam")
     assert (set(index.wheels), index.revoked) == ({own.wheel, theirs.wheel}, {shared.artifact.id})
 
 
@@ -107,9 +107,9 @@ def test_a_damaged_wheel_is_not_kept_and_a_revoked_one_is_dropped(tmp_path, mirr
     with pytest.raises(CorruptError):
         pull()
     site.storage.write(layout.wheel(record.wheel), good)
-    assert pull() == good and mirror.index(ENVIRONMENT.key, "fused_adam").records
+    assert pull() == good and mirror.index(STACK.key, "fused_adam").records
     Publisher(site).revoke(record)
-    assert mirror.index(ENVIRONMENT.key, "fused_adam").revoked
+    assert mirror.index(STACK.key, "fused_adam").revoked
     assert not list((tmp_path / "cache").rglob("*.whl"))
 
 
@@ -144,7 +144,7 @@ def test_a_disk_that_is_not_mounted_upstream_never_counts_as_empty(tmp_path, mir
     with pytest.raises(UnreachableError):
         mirror.storage.find_wheel(cache.storage.read, layout.wheel(record.wheel))
     with pytest.raises(UnreachableError):
-        mirror.index(ENVIRONMENT.key, "fused_adam")
+        mirror.index(STACK.key, "fused_adam")
 
 
 def test_a_full_disk_keeps_no_index_that_lists_what_is_revoked(tmp_path, mirror, cache, site, publish, monkeypatch):
@@ -152,15 +152,15 @@ def test_a_full_disk_keeps_no_index_that_lists_what_is_revoked(tmp_path, mirror,
         raise DiskError("No space left on device.")
 
     record = publish(site, arch="8.0")
-    assert mirror.index(ENVIRONMENT.key, "fused_adam").records
+    assert mirror.index(STACK.key, "fused_adam").records
     monkeypatch.setattr(cache.storage, "write", refuse)
     Publisher(site).revoke(record)
-    assert mirror.index(ENVIRONMENT.key, "fused_adam").revoked
+    assert mirror.index(STACK.key, "fused_adam").revoked
     shutil.rmtree(tmp_path / "site")
     restarted = Cache(Mirror(cache.storage, [copying.Upstream(site.storage, cache.storage, tmp_path / "scratch", 0)]))
     for each in (mirror, restarted):
         with pytest.raises(UnreachableError):
-            each.index(ENVIRONMENT.key, "fused_adam")
+            each.index(STACK.key, "fused_adam")
 
 
 def test_a_wheel_that_no_disk_has_room_for_passes_through(tmp_path, site, publish, resolver_from):

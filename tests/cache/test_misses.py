@@ -25,7 +25,7 @@ from dsprebuild.model.selection import OpRequest
 from dsprebuild.resolver import reporting
 from dsprebuild.resolver.lookups import look_up
 from dsprebuild.store.store import Store
-from support.artifacts import ENVIRONMENT, SOURCE, open_cache
+from support.artifacts import SOURCE, STACK, open_cache
 from support.misses import fail, make_report
 
 REQUEST = OpRequest("fused_adam", "cuda")
@@ -55,7 +55,7 @@ def test_a_miss_is_seen_until_it_is_built(any_cache, resolver_from, publish, com
         miss(resolver_from(any_cache))  # It has no token.
     [row] = command("misses", "--cache", any_cache, "--json").json["misses"]
     assert (row["op"], row["archs"], row["version"], row["count"]) == ("fused_adam", ["8.0"], "0.15.4", 2)
-    assert (row["environment"], row["built"], row["state"]) == (ENVIRONMENT.to_json(), False, "missing")
+    assert (row["environment"], row["built"], row["state"]) == (STACK.to_json(), False, "missing")
     assert "does not run on arch 8.0" in row["reason"]
     cure = f"dsprebuild build --ops fused_adam --arch '8.0' --cpu {row['cpu_level']} --accelerator cuda"
     assert row["command"] == f"{cure} --cache {any_cache}"
@@ -256,7 +256,7 @@ def test_a_link_in_place_of_the_folder_is_not_followed(tmp_path, cache, resolver
 
 def test_a_failed_build_is_shown_with_its_log_and_an_extension_with_its_advice(cache, command):
     Publisher(cache).prepare()
-    extension = make_report("extension_0123", environment=ENVIRONMENT._replace(provider="extension"))
+    extension = make_report("extension_0123", stack=STACK._replace(provider="extension"))
     for report in (make_report(), extension):
         open_inbox(cache.storage).add(report)
     fail(cache, make_report(), "op.cpp:1: error: no", log="/logs/1.log")

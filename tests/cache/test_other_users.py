@@ -16,7 +16,7 @@ from dsprebuild.errors import ForbiddenError, MissError
 from dsprebuild.hook.building import build_once
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.resolver import reporting
-from support.artifacts import ENVIRONMENT, open_cache, settings
+from support.artifacts import STACK, open_cache, settings
 from support.misses import make_report
 from support.processes import DSPREBUILD, dsprebuild, run
 
@@ -121,7 +121,7 @@ def test_failed_extensions_push_out_no_miss_that_a_worker_can_build(scratch):
     Publisher(cache := open_cache(scratch)).prepare()
     (inbox := open_inbox(cache.storage)).add(make_report())
     for number in range(3 * SLOTS):
-        inbox.add(make_report(f"extension_{number:04x}", environment=ENVIRONMENT._replace(provider="extension")))
+        inbox.add(make_report(f"extension_{number:04x}", stack=STACK._replace(provider="extension")))
     assert [report.op for report in inbox.reports() if not report.is_extension] == ["fused_adam"]
 
 

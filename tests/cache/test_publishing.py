@@ -14,7 +14,7 @@ from dsprebuild.cache.publisher import Publisher
 from dsprebuild.cache.storage.base import Storage
 from dsprebuild.cache.storage.directory import DirectoryStorage
 from dsprebuild.model import document
-from support.artifacts import ENVIRONMENT, make_artifact, make_wheel, open_cache
+from support.artifacts import STACK, make_artifact, make_wheel, open_cache
 from support.processes import run
 from support.server import serving
 
@@ -96,7 +96,7 @@ def test_a_stale_write_is_made_good(contested, cache, publish, tmp_path):
         if path.endswith(contested) and not rivals:
             rivals.append(publish(cache, binary=b"rival"))
             rivals.append(publish(cache, "cpu_adam"))
-            rivals.append(publish(cache, environment=ENVIRONMENT._replace(python="cp312")))
+            rivals.append(publish(cache, stack=STACK._replace(python="cp312")))
 
     record, file = make_wheel(tmp_path, make_artifact())
     Publisher(type(cache)(Mortal(cache.storage.root, before))).publish(record, file)

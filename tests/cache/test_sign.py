@@ -13,7 +13,7 @@ from dsprebuild.model import trust
 from dsprebuild.model.manifest import Artifact
 from dsprebuild.model.selection import OpRequest
 from released.site import contents
-from support.artifacts import ENVIRONMENT, make_artifact, make_wheel
+from support.artifacts import STACK, make_artifact, make_wheel
 
 REQUEST = OpRequest("fused_adam", "cuda")
 
@@ -52,8 +52,8 @@ def live(cache):
 
 
 def test_a_site_starts_using_keys_with_no_compile(any_cache, publish, new, sign, resolver_from, command, monkeypatch):
-    environments = [ENVIRONMENT, ENVIRONMENT._replace(provider="triton"), ENVIRONMENT._replace(machine="aarch64")]
-    records = [publish(any_cache, arch="8.0", environment=each) for each in environments]
+    environments = [STACK, STACK._replace(provider="triton"), STACK._replace(machine="aarch64")]
+    records = [publish(any_cache, arch="8.0", stack=each) for each in environments]
     resolver_from(any_cache).obtain(REQUEST)  # The node's store holds the unsigned build.
     wary = resolver_from(any_cache, trusted_keys=new.public_file)
     with pytest.raises(UntrustedError):

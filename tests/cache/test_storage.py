@@ -10,7 +10,7 @@ import pytest
 from dsprebuild.cache import layout
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import CorruptError, ForbiddenError, UnreachableError, UsageError
-from support.artifacts import ENVIRONMENT, make_artifact, make_wheel, open_cache
+from support.artifacts import STACK, make_artifact, make_wheel, open_cache
 
 PATH = "builds/key/1.json"  # a server takes only the paths of a cache
 
@@ -115,7 +115,7 @@ def test_a_directory_needs_no_hard_links(cache, publish, monkeypatch):
 def test_the_folders_of_a_file_server_are_not_environments(cache, publish):
     (cache.storage.root / "manifests/.snapshot").mkdir(parents=True)
     publish(cache)
-    assert cache.environments() == [ENVIRONMENT.key]
+    assert cache.stacks() == [STACK.key]
 
 
 def test_a_missing_bucket_and_wrong_credentials_differ(s3, monkeypatch):

@@ -42,7 +42,7 @@ def recipes():
 
 def publish_for(prefix, cache, folder):
     installation = find_installation(str(prefix))
-    manifest = make_artifact("cpu_adam", environment=installation.environment).manifest
+    manifest = make_artifact("cpu_adam", stack=installation.stack).manifest
     inputs = {SOURCE: content_of(installation.provider.root / SOURCE).sha256}
     artifact = Artifact.of(manifest._replace(identity=manifest.identity._replace(inputs=inputs)))
     (folder / "cpu_adam.so").write_bytes(b"binary")

@@ -93,8 +93,8 @@ def test_the_server_starts_with_no_cache_yet_takes_a_build_and_stops(root):
 def test_gc_keeps_the_fleets_op_and_removes_an_old_one(root):
     prefix = make_environment(root / "env", root / "scratch")
     (root / "etc/dsprebuild/fleet.toml").write_text(fleet_text(prefix, "cpu_adam"))
-    cache, stack = open_cache(root / "var/lib/dsprebuild/cache"), find_installation(str(prefix)).environment
-    needed = publish(cache, root / "made", "cpu_adam", accelerator="cpu", environment=stack)
+    cache, stack = open_cache(root / "var/lib/dsprebuild/cache"), find_installation(str(prefix)).stack
+    needed = publish(cache, root / "made", "cpu_adam", accelerator="cpu", stack=stack)
     publish(cache, root / "made")
     age(root / "var", days=200)
     for command in commands_of(root, "gc"):

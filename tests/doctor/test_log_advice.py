@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from dsprebuild.builder.support import check_request
 from dsprebuild.doctor.log import diagnose, render, to_json
-from dsprebuild.model.support import OLDEST_PYTHON, OLDEST_TORCH, Stack
+from dsprebuild.model.support import OLDEST_PYTHON, OLDEST_TORCH, Versions
 from dsprebuild.model.words import dotted
 from dsprebuild.providers.deepspeed.provider import DeepSpeed
-from support.artifacts import ENVIRONMENT, make_installation
+from support.artifacts import STACK, make_installation
 
 LOGS = Path(__file__).parent / "logs"
 NO_NINJA = "RuntimeError: Unable to JIT load the cpu_lion op due to ninja not being installed."
@@ -83,7 +83,7 @@ def test_fixes_on_windows_name_no_tool_of_linux(log):
 @pytest.mark.parametrize("line", ["/opt/conda/bin/aarch64-conda-linux-gnu-c++ -c a.cpp", "GPU 0: NVIDIA GH200 480GB"])
 def test_an_arm_log_gets_a_command_to_run_there(line):
     diagnosis = of(line, NO_NINJA)
-    assert diagnosis.stack.machine == "aarch64" and len(commands(diagnosis)) == 1
+    assert diagnosis.versions.machine == "aarch64" and len(commands(diagnosis)) == 1
     assert "on an aarch64 node" in render(diagnosis)
 
 
@@ -95,7 +95,7 @@ def test_the_stack_is_read_from_ds_report():
         f"{SITE}/torch/lib/libshm.cpython-312-x86_64-linux-gnu.so",
         NO_NINJA,
     )
-    assert diagnosis.stack == Stack("", "x86_64", "cuda", (3, 12), "2.3.1", (12, 1))
+    assert diagnosis.versions == Versions("", "x86_64", "cuda", (3, 12), "2.3.1", (12, 1))
     assert diagnosis.request.accelerator == "cuda"
 
 
@@ -217,8 +217,8 @@ def request_for(python, torch, build, release, machine, accelerator, archs):
         ((12, "2.10.0", "cpu", "0.20.3", "x86_64", "cpu", []), []),
     ],
 )
-def test_a_supported_stack_gets_a_command(stack, archs):
-    request = request_for(*stack)
+def test_a_supported_stack_gets_a_command(versions, archs):
+    request = request_for(*versions)
     assert "cpu_lion" in request.ops.names and list(map(str, request.archs)) == archs
 
 
@@ -238,10 +238,10 @@ def test_build_accepts_every_command_that_is_printed(
     request = request_for(python, torch, build, release, machine, accelerator, archs)
     assume(request)
     cuda = f"{build[2:4]}.{build[4:]}" if build.startswith("cu") else ""
-    environment = ENVIRONMENT._replace(python=f"cp3{python}", machine=machine, torch=f"{torch}+{build}", cuda=cuda)
+    stack = STACK._replace(python=f"cp3{python}", machine=machine, torch=f"{torch}+{build}", cuda=cuda)
     provider = DeepSpeed(installation.provider.root)
     provider.version = release
-    there = installation._replace(environment=environment, provider=provider, is_rocm="rocm" in build)
+    there = installation._replace(stack=stack, provider=provider, is_rocm="rocm" in build)
     # `build` chooses the accelerator so when the command names none.
     chosen = request.accelerator or accelerator or ("cuda" if request.archs else there.default_accelerator)
     there.require_support(chosen)

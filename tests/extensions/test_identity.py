@@ -172,7 +172,7 @@ def test_other_gpu_code_than_torchs_fits_only_where_it_cannot_differ(project, li
     extension = extension_in(project, KERNEL, variables={"TORCH_CUDA_ARCH_LIST": listed})
     identity = SimpleNamespace(inputs=inputs_after(extension, kernel))
     manifest = SimpleNamespace(identity=identity, requirements=SimpleNamespace(gpu_code=parse_archs(built)))
-    node = SimpleNamespace(gpus=parse_archs(gpu), environment=SimpleNamespace(cuda="12.9"))
+    node = SimpleNamespace(gpus=parse_archs(gpu), stack=SimpleNamespace(cuda="12.9"))
     assert [obstacle for obstacle, _ in extension.misfits(manifest, node)] == ([] if fits else [Obstacle.GPU])
 
 

@@ -97,7 +97,7 @@ def test_the_advice_for_a_read_only_venv_gives_an_environment_with_its_packages(
     (site := bare_venv(base := tmp_path / "it's theirs")).joinpath("their_package.py").touch()
     installation = make_installation(base)._replace(base_prefix=tmp_path / "usr", path=(site,))
     abi = f"cp3{sys.version_info.minor}"
-    installation = installation._replace(environment=installation.environment._replace(python=abi))
+    installation = installation._replace(stack=installation.stack._replace(python=abi))
     with monkeypatch.context() as patch, pytest.raises(ForbiddenError) as caught:
         patch.setattr(os, "access", lambda *_: False)
         plan_for(installation, tmp_path)
@@ -108,7 +108,7 @@ def test_the_advice_for_a_read_only_venv_gives_an_environment_with_its_packages(
 def test_a_python_that_the_system_manages_is_refused_before_the_build(tmp_path, monkeypatch):
     installation = make_installation(tmp_path / "usr")
     (installation.path[0] / "pip").mkdir()
-    (stdlib := tmp_path / f"usr/lib/python3.{installation.environment.python[3:]}").mkdir(parents=True)
+    (stdlib := tmp_path / f"usr/lib/python3.{installation.stack.python[3:]}").mkdir(parents=True)
     (stdlib / "EXTERNALLY-MANAGED").touch()
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
     monkeypatch.delenv("PIP_BREAK_SYSTEM_PACKAGES", raising=False)

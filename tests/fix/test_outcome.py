@@ -17,7 +17,7 @@ from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target
 from dsprebuild.providers.triton.provider import Triton
 from dsprebuild.settings.keys import generate_keys
-from support.artifacts import ENVIRONMENT, make_artifact, make_installation, make_wheel, open_cache, publish, settings
+from support.artifacts import STACK, make_artifact, make_installation, make_wheel, open_cache, publish, settings
 
 OPS = ("async_io", "fused_adam", "triton_helper")
 
@@ -59,7 +59,7 @@ def test_an_op_that_the_log_names_cannot(carry_out):
 
 
 def test_nor_can_one_that_was_installed_before(carry_out, installation, tmp_path):
-    _, file = make_wheel(tmp_path, make_artifact("async_io", environment=ENVIRONMENT._replace(torch="2.4.0+cu124")))
+    _, file = make_wheel(tmp_path, make_artifact("async_io", stack=STACK._replace(torch="2.4.0+cu124")))
     with zipfile.ZipFile(file) as wheel:
         wheel.extractall(installation.path[0])
     with pytest.raises(BuildError) as caught:

@@ -21,10 +21,10 @@ from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import combine
 from dsprebuild.node.installation import Installation
 from dsprebuild.providers.triton.provider import Triton
-from support.artifacts import ENVIRONMENT, make_installation, open_cache, publish, settings
+from support.artifacts import STACK, make_installation, open_cache, publish, settings
 
 TRAINING = ["async_io", "cpu_adam", "fused_adam", "pin_memory"]
-OLD_TORCH = ENVIRONMENT._replace(torch="2.4.0+cu124")
+OLD_TORCH = STACK._replace(torch="2.4.0+cu124")
 
 
 def request(ops="", archs="", levels=(0,), accelerator=""):
@@ -141,7 +141,7 @@ def test_an_op_that_was_never_installed_brings_the_whole_default_set(plan, insta
 
 
 def test_after_an_upgrade_it_rebuilds_the_earlier_ops_and_hardware_and_removes_the_old_wheels(plan, install):
-    old = [install(arch="7.5;9.0", environment=OLD_TORCH), install("cpu_adam", cpu=2, environment=OLD_TORCH)]
+    old = [install(arch="7.5;9.0", stack=OLD_TORCH), install("cpu_adam", cpu=2, stack=OLD_TORCH)]
     made = plan(has_hook=True)
     assert made.to_build == ["cpu_adam", "fused_adam"]
     assert (made.request.archs, made.request.cpu_levels) == (list(parse_archs("7.5;9.0")), [2])
@@ -150,32 +150,32 @@ def test_after_an_upgrade_it_rebuilds_the_earlier_ops_and_hardware_and_removes_t
 
 def test_an_earlier_arch_that_the_new_cuda_dropped_is_left_out_aloud(plan, install, capsys):
     install(arch="7.0;8.0")
-    assert plan(environment=ENVIRONMENT._replace(cuda="13.0")).request.archs == list(parse_archs("8.0"))
+    assert plan(stack=STACK._replace(cuda="13.0")).request.archs == list(parse_archs("8.0"))
     assert "also served arch 7.0" in capsys.readouterr().err
 
 
 def test_an_environment_that_used_the_cache_gets_the_hardware_of_its_last_release(plan, cache, tmp_path):
-    publish(cache, tmp_path, "quantizer", arch="9.0", environment=OLD_TORCH)
+    publish(cache, tmp_path, "quantizer", arch="9.0", stack=OLD_TORCH)
     made = plan(has_hook=True)
     assert (made.to_build, made.request.archs) == ([*TRAINING, "quantizer"], list(parse_archs("9.0")))
 
 
 def test_earlier_hardware_does_not_hide_this_hosts(plan, cache, tmp_path, monkeypatch):
-    publish(cache, tmp_path, arch="7.0", environment=OLD_TORCH)
-    publish(cache, tmp_path, "cpu_adam", cpu=4, environment=OLD_TORCH)
+    publish(cache, tmp_path, arch="7.0", stack=OLD_TORCH)
+    publish(cache, tmp_path, "cpu_adam", cpu=4, stack=OLD_TORCH)
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
     made = plan(has_hook=True).request
     assert made.archs == list(parse_archs("7.0;9.0")) and {3, 4} <= set(made.cpu_levels)
 
 
 def test_after_a_move_from_a_cpu_torch_it_builds_for_gpus(plan, install):
-    install("cpu_adam", cpu=3, accelerator="cpu", environment=ENVIRONMENT._replace(torch="2.5.1+cpu", cuda=""))
+    install("cpu_adam", cpu=3, accelerator="cpu", stack=STACK._replace(torch="2.5.1+cpu", cuda=""))
     with pytest.raises(UsageError, match="--arch"):
         plan(has_hook=True)
 
 
 def test_a_gpu_jobs_log_for_a_cpu_torch_brings_a_warning(installation, capsys):
-    cpu_only = installation._replace(environment=ENVIRONMENT._replace(cuda=""))
+    cpu_only = installation._replace(stack=STACK._replace(cuda=""))
     assert choose_accelerator(cpu_only, request("fused_adam", "8.6"), Earlier()) == "cpu"
     assert "this torch has no CUDA" in capsys.readouterr().err
 
@@ -233,7 +233,7 @@ def test_a_revoked_wheel_is_built_again_and_removed(plan, install):
 
 
 def test_after_an_upgrade_the_old_wheel_of_another_provider_is_removed_too(plan, install, installation):
-    old = install("triton_helper", environment=OLD_TORCH._replace(provider="triton"))
+    old = install("triton_helper", stack=OLD_TORCH._replace(provider="triton"))
     made = plan(request("cpu_adam", "8.0"), others=(Triton(installation.path[0] / "triton"),))
     assert made.to_remove == [old.wheel.project]
 

@@ -31,10 +31,10 @@ from dsprebuild.node.facts import Description, Node
 from dsprebuild.providers import find_installation
 from dsprebuild.providers.deepspeed import flags, recipes
 from dsprebuild.providers.foreign import why_for_other_machine
-from support.artifacts import ENVIRONMENT, make_artifact, make_installation, open_cache, publish, settings
+from support.artifacts import STACK, make_artifact, make_installation, open_cache, publish, settings
 from support.processes import run
 
-ARM = ENVIRONMENT._replace(machine="aarch64")
+ARM = STACK._replace(machine="aarch64")
 NEON, SVE, SVE128, SVE256 = parse_levels("neon,sve,sve128,sve256")
 LEVELS = st.sampled_from([level.number for machine in MACHINES.values() for level in machine.levels])
 
@@ -77,7 +77,7 @@ def test_code_runs_on_its_own_level_and_on_those_that_include_it(needed, level):
     ],
 )
 def test_a_node_takes_the_fastest_that_fits(arm, built, node, chosen):
-    artifacts = [Artifact.parse(make_artifact(cpu=level, environment=ARM).to_json()) for level in built]
+    artifacts = [Artifact.parse(make_artifact(cpu=level, stack=ARM).to_json()) for level in built]
     choice = select(OpRequest("fused_adam", "cuda"), Node(arm, described=Description((), node)), artifacts).choice
     assert (choice and choice.manifest.requirements.cpu_level) == chosen
 
@@ -130,7 +130,7 @@ def test_a_torch_that_is_only_read_gives_the_recipes_of_one_that_runs(name, acce
         Target(3, (archs and parse_archs(archs)) or ()),
     )
     request = BuildRequest(OpChoice.of("cpu_adam", "fused_adam", "async_io"), (target,), accelerator)
-    cuda = parse_version(installation.environment.cuda)
+    cuda = parse_version(installation.stack.cuda)
     running = recipes.capture(installation, request, cuda).recipes
     assert isinstance(running["fused_adam"][target], Recipe)
     monkeypatch.setattr(recipes, "HOST", "another")
@@ -159,7 +159,7 @@ def test_verify_does_not_pass_ops_that_it_cannot_load_here(arm):
 @pytest.mark.parametrize("machine", MACHINES)
 def test_one_cache_holds_both_machines_and_pip_takes_only_its_own(tmp_path, machine):
     cache = open_cache(tmp_path / "cache")
-    wheels = {each.machine: publish(cache, tmp_path, environment=each).wheel for each in (ENVIRONMENT, ARM)}
+    wheels = {each.machine: publish(cache, tmp_path, stack=each).wheel for each in (STACK, ARM)}
     target = [
         "--platform",
         f"manylinux_2_17_{machine}",
@@ -197,7 +197,7 @@ def test_a_fleet_pairs_each_environment_with_the_nodes_of_its_machine(arm, tmp_p
     cells, gaps = matrix.lay_out(read_fleet(tmp_path / "fleet.toml"), None, may_install=False)
     assert ([(cell.environment, cell.node.name) for cell in cells], gaps) == ([("x86", "a100"), ("arm", "gh200")], [])
 
-    publish(open_cache(tmp_path / "cache"), tmp_path, "cpu_adam", cpu=NEON, environment=ARM)
+    publish(open_cache(tmp_path / "cache"), tmp_path, "cpu_adam", cpu=NEON, stack=ARM)
     assert [[each.op for each in matrix.coverage_of(cell) if each.artifact] for cell in cells] == [[], ["cpu_adam"]]
 
 

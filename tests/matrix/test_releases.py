@@ -44,7 +44,7 @@ def test_recipes(release):
     _, version, prefix = release
     installation = find_installation(str(prefix))
     assert installation.provider.version == version
-    cuda = parse_version(installation.environment.cuda)
+    cuda = parse_version(installation.stack.cuda)
     recipes = capture(
         installation, BuildRequest(OpChoice((), is_everything=True), (TURING, AMPERE), "cuda"), cuda
     ).recipes

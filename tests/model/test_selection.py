@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from dsprebuild.cache.contents import content_of
 from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.selection import Obstacle, OpRequest, select
-from support.artifacts import ENVIRONMENT, SOURCE_TEXT, make_artifact
+from support.artifacts import SOURCE_TEXT, STACK, make_artifact
 
 REQUEST = OpRequest("fused_adam", "cuda")
 
@@ -20,7 +20,7 @@ class Facts:
     driver: tuple | None = (12, 4)
     source: bytes = SOURCE_TEXT
     untrusted: list = field(default_factory=list)
-    environment = ENVIRONMENT
+    environment = STACK
 
     @property
     def gpus(self):
@@ -80,10 +80,10 @@ def test_a_gpu_prefers_its_own_recipe_to_a_mixed_nodes():
 @pytest.mark.parametrize(
     ("traits", "node", "reason"),
     [
-        ({"environment": ENVIRONMENT._replace(torch="2.6.0")}, Facts(), "torch differs: it is for '2.6.0'"),
-        ({"environment": ENVIRONMENT._replace(cxx11_abi=True)}, Facts(), "C++11 ABI differs"),
-        ({"environment": ENVIRONMENT._replace(torch_build="vendor")}, Facts(), "build ID differs"),
-        ({"environment": ENVIRONMENT._replace(python="cp312")}, Facts(), "Python differs"),
+        ({"environment": STACK._replace(torch="2.6.0")}, Facts(), "torch differs: it is for '2.6.0'"),
+        ({"environment": STACK._replace(cxx11_abi=True)}, Facts(), "C++11 ABI differs"),
+        ({"environment": STACK._replace(torch_build="vendor")}, Facts(), "build ID differs"),
+        ({"environment": STACK._replace(python="cp312")}, Facts(), "Python differs"),
         ({"accelerator": "cpu"}, Facts(), "for the cpu accelerator"),
         ({"op": "cpu_adam"}, Facts(), "another op"),
         ({}, Facts(source=b"edited"), "deepspeed/ops/csrc/op.cpp differs"),
@@ -107,7 +107,7 @@ def test_another_builder_of_the_same_name_is_rejected():
 
 
 def test_the_nearest_rejection_comes_first():
-    far, near = make_artifact(environment=ENVIRONMENT._replace(torch="2.6.0")), make_artifact(arch="7.0")
+    far, near = make_artifact(stack=STACK._replace(torch="2.6.0")), make_artifact(arch="7.0")
     assert [each.artifact for each in select(REQUEST, Facts("8.0"), [far, near]).rejections] == [near, far]
 
 

@@ -9,7 +9,7 @@ from dsprebuild.builder import targets
 from dsprebuild.model.gpu import format_archs, parse_archs
 from dsprebuild.node.gpus import Gpus
 from support import driver
-from support.artifacts import ENVIRONMENT, make_installation
+from support.artifacts import STACK, make_installation
 from support.driver import CUDA, NVML
 from support.processes import run
 
@@ -64,6 +64,6 @@ def test_the_default_archs_are_the_lists_and_the_visible_gpus(tmp_path, monkeypa
 
 @pytest.mark.parametrize(("cuda", "built"), [("12.8", "10.0;12.0+PTX"), ("13.0", "10.0;10.3;12.0;12.1+PTX")])
 def test_a_generation_is_built_as_far_as_torchs_cuda_knows_it(tmp_path, cuda, built):
-    installation = make_installation(tmp_path, ENVIRONMENT._replace(cuda=cuda))
+    installation = make_installation(tmp_path, STACK._replace(cuda=cuda))
     chosen = targets.choose_targets(installation, "cuda", (3,), parse_archs("Blackwell"), mixed=False)
     assert format_archs(arch for target in chosen for arch in target.gpus) == built

@@ -56,10 +56,10 @@ def test_gpus_come_from_the_management_library(tmp_path):
 def test_files_tell_what_torch_itself_would(name):
     prefix = lab.environment(name)
     installation = find_installation(str(prefix))
-    found = installation.environment
+    found = installation.stack
     program = "import torch; print(torch.__version__, torch.version.cuda or '', torch._C._GLIBCXX_USE_CXX11_ABI)"
     assert run(prefix / "bin/python", "-c", program).stdout == f"{found.torch} {found.cuda} {found.cxx11_abi}\n"
-    assert installation_at(prefix).environment == found
+    assert installation_at(prefix).stack == found
     c10 = installation.torch / "lib/libc10.so"
     assert f"Build ID: {elf.build_id(c10)}" in run("readelf", "-n", c10, status=None).stdout
 

@@ -22,7 +22,7 @@ from dsprebuild.node.facts import Description, Node
 from dsprebuild.resolver.lookups import fetch_ops, look_up, usual_ops
 from dsprebuild.resolver.resolver import Resolver
 from dsprebuild.store import choice as store
-from support.artifacts import ENVIRONMENT, make_artifact, make_installation, make_wheel, open_cache, publish, settings
+from support.artifacts import STACK, make_artifact, make_installation, make_wheel, open_cache, publish, settings
 from support.processes import dsprebuild, run
 from support.pure import needs
 
@@ -36,8 +36,8 @@ def cache(tmp_path):
 
 @pytest.fixture
 def resolver(tmp_path):
-    def make(gpus="8.0", level=4, environment=ENVIRONMENT, **flags):
-        node = Node(make_installation(tmp_path / "env", environment), (), Description(parse_archs(gpus), level))
+    def make(gpus="8.0", level=4, stack=STACK, **flags):
+        node = Node(make_installation(tmp_path / "env", stack), (), Description(parse_archs(gpus), level))
         places = {name: tmp_path / name for name in ("cache", "store", "site_store")}
         return Resolver(settings(**places | flags), node)
 
@@ -85,12 +85,12 @@ def test_fetch_takes_a_better_build_that_came_later(tmp_path, cache, resolver):
 
 
 def test_after_a_torch_upgrade_the_miss_names_it_and_both_builds_coexist(tmp_path, cache, resolver):
-    upgraded = ENVIRONMENT._replace(torch="2.6.0+cu124")
+    upgraded = STACK._replace(torch="2.6.0+cu124")
     old = publish(cache, tmp_path).artifact
     with pytest.raises(MissError, match=r"torch differs: it is for '2.5.1\+cu124', and here it is '2.6.0"):
-        resolver(environment=upgraded).obtain(REQUEST)
-    new = publish(cache, tmp_path, environment=upgraded).artifact
-    assert (resolver().obtain(REQUEST).artifact, resolver(environment=upgraded).obtain(REQUEST).artifact) == (old, new)
+        resolver(stack=upgraded).obtain(REQUEST)
+    new = publish(cache, tmp_path, stack=upgraded).artifact
+    assert (resolver().obtain(REQUEST).artifact, resolver(stack=upgraded).obtain(REQUEST).artifact) == (old, new)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_an_answer_covers_what_the_op_loads_first(tmp_path, cache, resolver):
 @pytest.mark.parametrize(("damaged", "words"), [("wheel", "is truncated"), ("index", "async_io.json")])
 def test_a_damaged_op_is_its_own_answer(tmp_path, cache, resolver, damaged, words):
     bad, good = publish(cache, tmp_path, "async_io"), publish(cache, tmp_path)
-    path = layout.wheel(bad.wheel) if damaged == "wheel" else layout.op_index(ENVIRONMENT.key, "async_io")
+    path = layout.wheel(bad.wheel) if damaged == "wheel" else layout.op_index(STACK.key, "async_io")
     cache.storage.write(path, b"{")
     first, second = fetch_ops(resolver(), "cuda", usual_ops(resolver(), "cuda"))
     assert (first.op, first.artifact, first.miss) == ("async_io", None, None) and words in first.fault
@@ -167,7 +167,7 @@ def revoked(tmp_path, cache, resolver):
 
 
 def note_of_revocations(tmp_path):
-    return tmp_path / f"store/v1/{ENVIRONMENT.key}/fused_adam/.revoked.json"
+    return tmp_path / f"store/v1/{STACK.key}/fused_adam/.revoked.json"
 
 
 def test_a_second_cache_adds_to_the_revocations(tmp_path, revoked, resolver):
@@ -243,7 +243,7 @@ def test_a_child_that_is_forked_while_a_thread_asks_the_cache_can_ask_too(tmp_pa
 
 def test_a_revoked_id_from_a_cache_is_never_a_path(tmp_path, cache, resolver):
     publish(cache, tmp_path)
-    index = tmp_path / "cache" / layout.op_index(ENVIRONMENT.key, "fused_adam")
+    index = tmp_path / "cache" / layout.op_index(STACK.key, "fused_adam")
     index.write_text(json.dumps(json.loads(index.read_text()) | {"revoked": [f"{tmp_path}/planted"]}))
     assert resolver().fetch(REQUEST) and not (tmp_path / "planted").exists()
 
@@ -261,7 +261,7 @@ def test_an_unknown_requirement_is_never_met_and_spoils_no_other_build(tmp_path,
 
 def test_a_miss_says_that_the_index_has_entries_that_cannot_be_read(tmp_path, cache, resolver):
     publish(cache, tmp_path)
-    index = tmp_path / "cache" / layout.op_index(ENVIRONMENT.key, "fused_adam")
+    index = tmp_path / "cache" / layout.op_index(STACK.key, "fused_adam")
     index.write_text(index.read_text().replace('"inputs"', '"sources"'))
     with pytest.raises(MissError, match="cannot read 1 build of it: upgrade"):
         resolver().obtain(REQUEST)

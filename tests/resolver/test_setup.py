@@ -55,7 +55,7 @@ def test_only_an_op_in_the_environment_itself_counts(tmp_path, untouched, instal
     if place == "environment":
         install(tmp_path, record, installation)
     assert is_set_up(untouched, installation.path) == (place == "environment")
-    assert (installation.environment.key in keys_with_ops(untouched)) == (place != "environment")
+    assert (installation.stack.key in keys_with_ops(untouched)) == (place != "environment")
 
 
 def test_a_jobs_miss_names_one_command_for_the_whole_job_and_the_way_out(tmp_path, untouched, installation):

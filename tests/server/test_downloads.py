@@ -60,7 +60,7 @@ def test_clients_that_hang_up_leave_no_file_open(site, record):
 
 
 def test_an_index_is_never_stale(site, record, tmp_path):
-    path = layout.op_index(record.artifact.environment.key, record.artifact.op)
+    path = layout.op_index(record.artifact.stack.key, record.artifact.op)
     etag = site.get(path).headers["ETag"]
     assert site.get(path, if_none_match=etag).status_code == 304
     added = publish(open_cache(site.root), tmp_path, arch="9.0")
@@ -126,6 +126,6 @@ def test_metrics_count_hits_and_misses_but_not_other_packages(site, record):
     names = ('dsprebuild_hits_total{kind="index"}', 'dsprebuild_misses_total{kind="index"}', "dsprebuild_misses_total")
     before = [site.metric(name) for name in names]
     for op in ("fused_adam", "fused_adam", "absent"):
-        site.cache.index(record.artifact.environment.key, op)
+        site.cache.index(record.artifact.stack.key, op)
     site.get("simple/torch/")
     assert [site.metric(name) - was for name, was in zip(names, before, strict=True)] == [2, 1, 1]

@@ -17,7 +17,7 @@ from dsprebuild.model.manifest import Artifact
 from dsprebuild.model.trust import public_key_of, signatures_on
 from dsprebuild_server.home import PAGE_SIZE, Query, read_coverage
 from dsprebuild_server.requirements import Release, wheels_of
-from support.artifacts import ENVIRONMENT, make_artifact, make_wheel, open_cache, publish
+from support.artifacts import STACK, make_artifact, make_wheel, open_cache, publish
 from support.misses import fail, make_report
 from support.processes import run
 from support.pure import needs
@@ -54,11 +54,11 @@ def projects_at(url):
 
 
 def test_coverage_filter_and_install_line(site, page, tmp_path, hook_wheel):
-    cache, cpu_only = site.cache, ENVIRONMENT._replace(torch="2.13.0+cpu", cuda="")
+    cache, cpu_only = site.cache, STACK._replace(torch="2.13.0+cpu", cuda="")
     kept = [publish(cache, tmp_path, arch=arch) for arch in ("10.0", "8.0")]
     kept.append(publish(cache, tmp_path, "cpu_adam", cpu=3, checks=("loaded", "ran fp32")))
     Publisher(cache).revoke(publish(cache, tmp_path, arch="7.0"))
-    publish(cache, tmp_path, "async_io", environment=cpu_only, accelerator="cpu")
+    publish(cache, tmp_path, "async_io", stack=cpu_only, accelerator="cpu")
     Publisher(cache).publish_hook(hook_wheel)
 
     page.goto(site.url)
@@ -69,7 +69,7 @@ def test_coverage_filter_and_install_line(site, page, tmp_path, hook_wheel):
     section.get_by_role("button").click()
     page.get_by_text("Copied").wait_for()
     copied = shlex.split(page.evaluate("navigator.clipboard.readText()"))
-    assert copied == ["pip", "install", "-r", f"{site.url}/pins/{ENVIRONMENT.key}/cuda-0.15.4.txt"]
+    assert copied == ["pip", "install", "-r", f"{site.url}/pins/{STACK.key}/cuda-0.15.4.txt"]
     assert projects_at(copied[-1]) == {"dsprebuild", *(record.wheel.project for record in kept)}
 
     page.get_by_label("Filter").fill("CU124 gpu")
@@ -83,8 +83,8 @@ def test_coverage_filter_and_install_line(site, page, tmp_path, hook_wheel):
 
 
 def test_markup_in_a_manifest_shows_as_text(site, page, tmp_path):
-    environment = ENVIRONMENT._replace(torch=MARKUP, cuda=MARKUP, torch_build="<b>x</b>")
-    publish(site.cache, tmp_path, "marked", environment=environment, version=MARKUP, checks=(f"ran {MARKUP}",))
+    environment = STACK._replace(torch=MARKUP, cuda=MARKUP, torch_build="<b>x</b>")
+    publish(site.cache, tmp_path, "marked", stack=environment, version=MARKUP, checks=(f"ran {MARKUP}",))
     page.goto(site.url)
     section = page.locator(".environment", has_text="marked")
     assert section.inner_text().count(MARKUP) == 4
@@ -94,7 +94,7 @@ def test_markup_in_a_manifest_shows_as_text(site, page, tmp_path):
 def test_a_large_cache_is_paged_and_a_search_reaches_every_page(page, tmp_path):
     cache, total = open_cache(tmp_path / "cache"), 2 * PAGE_SIZE + 1
     for minor in range(total):
-        publish(cache, tmp_path, "cpu_adam" if minor else "rare", environment=ENVIRONMENT._replace(torch=f"2.{minor}"))
+        publish(cache, tmp_path, "cpu_adam" if minor else "rare", stack=STACK._replace(torch=f"2.{minor}"))
     with serving(tmp_path / "cache") as url:
         page.goto(url)
         expect(page.locator(".environment")).to_have_count(PAGE_SIZE)
@@ -117,24 +117,24 @@ def test_behind_a_proxy_with_a_damaged_index(tmp_path, hook_wheel):
     cache = open_cache(tmp_path / "cache")
     for op in ("cpu_adam", "fused_adam"):
         publish(cache, tmp_path, op)
-    cache.storage.write(layout.op_index(ENVIRONMENT.key, "cpu_adam"), b"{")
+    cache.storage.write(layout.op_index(STACK.key, "cpu_adam"), b"{")
     with serving(tmp_path / "cache", "--public-url", "https://ops.example.org/team/") as url:
         assert "No install line yet" in requests.get(url).text
         Publisher(cache).publish_hook(hook_wheel)
         text = requests.get(url).text
-    assert f"pip install -r https://ops.example.org/team/pins/{ENVIRONMENT.key}/cuda-0.15.4.txt" in text
+    assert f"pip install -r https://ops.example.org/team/pins/{STACK.key}/cuda-0.15.4.txt" in text
     assert "cannot be read: cpu_adam in" in text
     assert ">fused_adam<" in text
 
 
 def test_only_trusted_builds_are_offered_and_a_damaged_environment_is_named(tmp_path, hook_wheel):
-    cache, other = open_cache(tmp_path / "cache"), ENVIRONMENT._replace(torch="2.6.0")
+    cache, other = open_cache(tmp_path / "cache"), STACK._replace(torch="2.6.0")
     keys = [bytes([number]) * 32 for number in range(2)]
     wheel = describe_wheel(hook_wheel)
     signatures = {name: each for key in keys for name, each in signatures_on(hook_message(wheel), key).items()}
     Publisher(cache).add_hook(wheel, {"signatures": signatures}, hook_wheel)
     records = [publish(cache, tmp_path, key=key) for key in keys]
-    publish(cache, tmp_path, environment=other)
+    publish(cache, tmp_path, stack=other)
     cache.storage.write(layout.ops_index(other.key), b"{")
     for key, record in zip(keys, records, strict=True):
         [section], unreadable, *_ = read_coverage(cache, [public_key_of(key)], Query())
@@ -145,10 +145,10 @@ def test_only_trusted_builds_are_offered_and_a_damaged_environment_is_named(tmp_
 def test_each_release_has_a_line_that_pip_installs(page, tmp_path, hook_wheel):
     cache = open_cache(tmp_path / "cache")
     Publisher(cache).publish_hook(hook_wheel)
-    environment = ENVIRONMENT._replace(python=f"cp3{sys.version_info.minor}")
+    environment = STACK._replace(python=f"cp3{sys.version_info.minor}")
 
     def publish_for(release, op, **inputs):
-        manifest = make_artifact(op, environment=environment, version=release).manifest
+        manifest = make_artifact(op, stack=environment, version=release).manifest
         artifact = Artifact.of(manifest._replace(identity=manifest.identity._replace(inputs=inputs)))
         record, file = make_wheel(tmp_path, artifact)
         Publisher(cache).publish(record, file)
@@ -158,9 +158,7 @@ def test_each_release_has_a_line_that_pip_installs(page, tmp_path, hook_wheel):
     unchanged, new = publish_for("0.20.2", "async_io", builder="new"), publish_for("0.20.3", "cpu_adam", builder="new")
     with serving(tmp_path / "cache") as url:
         page.goto(url)
-        helper = publish(
-            cache, tmp_path, "triton_helper", environment=environment._replace(provider="triton")
-        ).wheel.project
+        helper = publish(cache, tmp_path, "triton_helper", stack=environment._replace(provider="triton")).wheel.project
         titles = [f"DeepSpeed {release} with torch" for release in ("0.20.3", "0.20.2", "0.19.9")]
         expect(page.locator(".environment h2")).to_contain_text(titles)
         newest, _, oldest = (line.split()[-1] for line in page.get_by_label("Install line").all_inner_texts())
@@ -181,7 +179,7 @@ def test_misses_show_with_their_state_and_their_markup_as_text(page, tmp_path, w
         make_report("cpu_adam", times=30),
         make_report("quantizer", times=20),
     ]
-    reports.append(make_report("marked", environment=ENVIRONMENT._replace(torch=MARKUP), gpus=("<b>x</b>",), **marked))
+    reports.append(make_report("marked", stack=STACK._replace(torch=MARKUP), gpus=("<b>x</b>",), **marked))
     for report in reports:
         open_inbox(cache.storage).add(report)
     fail(cache, reports[2], f"op.cpp:1: error: {MARKUP}", log=f"/logs/{MARKUP}")

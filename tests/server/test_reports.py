@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from dsprebuild.cache.misses.inbox import open_inbox
 from dsprebuild_server.reports import MISSES_OF_A_CLIENT
-from support.artifacts import ENVIRONMENT, open_cache, publish
+from support.artifacts import STACK, open_cache, publish
 from support.misses import make_report
 from support.server import serving
 
@@ -28,7 +28,7 @@ def samples(site, name):
 
 
 def test_many_nodes_make_one_row_which_the_metrics_and_the_log_show(site, tmp_path):
-    report = make_report(environment=ENVIRONMENT._replace(torch='2.5"\\{x}'), last=1)
+    report = make_report(stack=STACK._replace(torch='2.5"\\{x}'), last=1)
     with ThreadPoolExecutor(20) as nodes:
         assert set(nodes.map(lambda _: post(site.url, report.dump()), range(100))) == {200}
     assert len(list((site.root / "misses").iterdir())) == 1
@@ -43,7 +43,7 @@ def test_many_nodes_make_one_row_which_the_metrics_and_the_log_show(site, tmp_pa
     assert "127.0.0.1 missed fused_adam (GPU 8.0, x86-64-v3) for DeepSpeed 0.15.4" in site.server.log.read_text()
 
     assert [each.value for each in samples(site, "miss_built")] == [0]
-    publish(site.cache, tmp_path, environment=report.environment, arch="8.0")
+    publish(site.cache, tmp_path, stack=report.stack, arch="8.0")
     assert [each.value for each in samples(site, "miss_built")] == [1]
 
 

@@ -13,7 +13,7 @@ from dsprebuild.errors import CorruptError, ForbiddenError, UnreachableError, Us
 from dsprebuild.settings.keys import generate_keys, read_signing_key
 from dsprebuild_server.access import Access, read_tokens
 from dsprebuild_server.listener import plan_listener
-from support.artifacts import ENVIRONMENT, open_cache, publish
+from support.artifacts import STACK, open_cache, publish
 from support.processes import dsprebuild, run, start
 from support.server import running_server, serving, wait_for_port
 
@@ -46,8 +46,8 @@ def private(tmp_path_factory):
     (folder / "tokens").write_text("# rotating\r\nold-reader\r\n\r\n  new-reader\r\n")
     variables = {"DSPREBUILD_TOKEN": "the-publisher", "DSPREBUILD_READ_TOKENS": "third-reader, fourth-reader"}
     with running_server(folder / "cache", "--read-tokens-file", folder / "tokens", variables=variables) as server:
-        here = ENVIRONMENT._replace(python=f"cp3{sys.version_info.minor}", machine=os.uname().machine)
-        yield server.url, publish(open_cache(server.url, token="the-publisher"), folder, environment=here)
+        here = STACK._replace(python=f"cp3{sys.version_info.minor}", machine=os.uname().machine)
+        yield server.url, publish(open_cache(server.url, token="the-publisher"), folder, stack=here)
         assert "-reader" not in server.log.read_text()
 
 

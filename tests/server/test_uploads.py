@@ -14,7 +14,7 @@ from dsprebuild.cache.contents import content_of, wheel_metadata
 from dsprebuild.cache.publisher import Publisher, describe_wheel
 from dsprebuild.errors import CorruptError, ForbiddenError
 from dsprebuild.model import document
-from support.artifacts import ENVIRONMENT, make_artifact, make_wheel, open_cache, publish
+from support.artifacts import STACK, make_artifact, make_wheel, open_cache, publish
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def refused(site, status, path, data, **headers):
 
 
 def listed(site, op="fused_adam"):
-    return site.cache.index(ENVIRONMENT.key, op).records
+    return site.cache.index(STACK.key, op).records
 
 
 def test_publishing_gives_the_same_files_as_a_directory(site, tmp_path, hook_wheel):

@@ -9,7 +9,7 @@ from dsprebuild.errors import UsageError
 from dsprebuild.slurm.prolog import log_line
 from dsprebuild.store.gc import clean_store
 from dsprebuild.store.store import Store
-from support.artifacts import ENVIRONMENT
+from support.artifacts import STACK
 
 
 def write(file, data=b"mine"):
@@ -19,7 +19,7 @@ def write(file, data=b"mine"):
 
 
 def test_cleaning_a_store_leaves_a_folder_that_only_looks_like_an_ops(tmp_path):
-    theirs, ours = (write(tmp_path / "v1" / top / "run" / ("a" * 20) / "file") for top in ("llama", ENVIRONMENT.key))
+    theirs, ours = (write(tmp_path / "v1" / top / "run" / ("a" * 20) / "file") for top in ("llama", STACK.key))
     clean_store(Store(tmp_path), Limits(), delete=True)
     assert theirs.exists() and not ours.exists()
 

@@ -68,7 +68,7 @@ def test_it_reads_what_people_type(fleet, tmp_path):
 
 @pytest.mark.parametrize("arch", ['"NVIDIA H100 80GB HBM3, RTX 6000 Ada"', '["H100 NVL", "RTX 6000 Ada Generation"]'])
 def test_gpus_may_be_named_as_nvidia_smi_prints_them(fleet, arch):
-    [environment] = fleet(f"{TRAIN}{NODE}arch = {arch}").environments
+    [environment] = fleet(f"{TRAIN}{NODE}arch = {arch}").stacks
     assert environment.nodes[0].gpus == (Arch(8, 9), Arch(9, 0))
 
 

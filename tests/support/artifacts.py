@@ -9,12 +9,12 @@ from dsprebuild.cache.reader import Cache
 from dsprebuild.formats import v1
 from dsprebuild.model import trust, wheel
 from dsprebuild.model.gpu import parse_archs
-from dsprebuild.model.manifest import Artifact, Environment, Identity, Manifest, Provenance, Requirements
+from dsprebuild.model.manifest import Artifact, Identity, Manifest, Provenance, Requirements, Stack
 from dsprebuild.node.installation import Installation
 from dsprebuild.providers.deepspeed.provider import DeepSpeed
 from dsprebuild.settings import merge_settings
 
-ENVIRONMENT = Environment("cp311", "x86_64", "2.5.1+cu124", "12.4", False, "0123456789abcdef")
+STACK = Stack("cp311", "x86_64", "2.5.1+cu124", "12.4", False, "0123456789abcdef")
 SOURCE, SOURCE_TEXT = "ops/csrc/op.cpp", b"// the op\n"
 
 
@@ -33,7 +33,7 @@ def make_artifact(
     binary=b"binary",
     arch="",
     cpu=None,
-    environment=ENVIRONMENT,
+    stack=STACK,
     accelerator="cuda",
     symbols=None,
     libraries=(),
@@ -44,7 +44,7 @@ def make_artifact(
     archs = parse_archs(arch) if arch else ()
     ptx = tuple(each.cubin for each in archs if each.ptx)
     manifest = Manifest(
-        Identity(op, accelerator, f"{op}.Builder", environment, {SOURCE: content_of(SOURCE_TEXT).sha256}),
+        Identity(op, accelerator, f"{op}.Builder", stack, {SOURCE: content_of(SOURCE_TEXT).sha256}),
         Requirements(cpu, tuple(each.cubin for each in archs), ptx, (12, 4) if ptx else (), libraries, symbols or {}),
         Provenance("0.15.4", "recipe", "g++ 12.4.0 (managed)", "", {}, ("audited", "loaded"))._replace(**provenance),
         {f"{op}.so": content_of(binary)},
@@ -81,7 +81,7 @@ def publish(cache, folder, op="fused_adam", *, binary=b"binary", **traits):
     return record
 
 
-def make_installation(prefix, environment=ENVIRONMENT):
+def make_installation(prefix, stack=STACK):
     """An environment that the artifacts above fit, with just enough of DeepSpeed's files."""
     site = Path(prefix, "site-packages")
     builders = "".join(
@@ -98,5 +98,5 @@ def make_installation(prefix, environment=ENVIRONMENT):
         (site / "deepspeed" / name).write_text(text)
     python = f"{prefix}/bin/python"
     return Installation(
-        python, Path(prefix), Path(prefix), (site,), site / "torch", DeepSpeed(site / "deepspeed"), environment, False
+        python, Path(prefix), Path(prefix), (site,), site / "torch", DeepSpeed(site / "deepspeed"), stack, False
     )

@@ -5,12 +5,12 @@ import time
 from dsprebuild.cache.lease import FAILED, Claimant
 from dsprebuild.cache.misses.progress import attempts_at
 from dsprebuild.cache.misses.report import MissReport
-from support.artifacts import ENVIRONMENT
+from support.artifacts import STACK
 
 
 def make_report(op="fused_adam", **fields):
     usual = {"gpus": ("8.0",), "reason": "the cache has no build of it", "host": "gpu01", "last": time.time()}
-    return MissReport(op, "cuda", ENVIRONMENT, "0.15.4", "x86-64-v3", **usual)._replace(**fields)
+    return MissReport(op, "cuda", STACK, "0.15.4", "x86-64-v3", **usual)._replace(**fields)
 
 
 def fail(cache, report, error, log=""):

@@ -126,10 +126,10 @@ def test_a_fleets_worker_builds_on_the_cluster_and_shows_a_failure_with_its_log(
     fleet = tmp_path / "dsprebuild.toml"
     fleet.write_text(f'[environments.train]\npython = "{toy_env}"\n[nodes.any]\ncpu = "x86-64-v3"\n')
     installation, cache = installation_at(toy_env), open_cache(tmp_path / "cache")
-    stack = {"environment": installation.environment, "version": installation.provider.version}
+    release = {"environment": installation.stack, "version": installation.provider.version}
     Publisher(cache).prepare()
     for cpu, times in (("x86-64-v4", 2), ("x86-64-v3", 1)):
-        open_inbox(cache.storage).add(make_report(toy.OP, accelerator="cpu", gpus=(), cpu=cpu, times=times, **stack))
+        open_inbox(cache.storage).add(make_report(toy.OP, accelerator="cpu", gpus=(), cpu=cpu, times=times, **release))
     toy.header(toy_env).write_text("#ifndef __AVX512F__\n#error not ported yet\n#endif\n#define ANSWER 42\n")
     with cluster(monkeypatch):
         ended = dsprebuild("worker", "--once", "--fleet", fleet, "--executor", "slurm", status=1)

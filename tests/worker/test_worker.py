@@ -22,10 +22,10 @@ from dsprebuild.model.selection import OpRequest
 from dsprebuild.node.facts import Description, Node
 from dsprebuild.resolver import reporting
 from dsprebuild.resolver.resolver import Resolver
-from dsprebuild.worker import environments, queue, worker
-from dsprebuild.worker.environments import Environments
+from dsprebuild.worker import queue, stacks, worker
+from dsprebuild.worker.stacks import Environments
 from dsprebuild.worker.worker import BuildOptions, Worker
-from support.artifacts import ENVIRONMENT, make_installation, open_cache, publish, settings
+from support.artifacts import STACK, make_installation, open_cache, publish, settings
 from support.misses import make_report
 from support.processes import dsprebuild
 
@@ -58,10 +58,10 @@ class Site:
     def run_jobs(self, jobs, sbatch, dry_run):
         self.builds += [job.request for job in jobs]
         self.gate.wait()
-        return [self._outcome(job.request, job.installation.environment) for job in jobs]
+        return [self._outcome(job.request, job.installation.stack) for job in jobs]
 
-    def _outcome(self, request, environment):
-        traits = {"arch": format_archs(request.archs), "environment": environment, "generation": len(self.builds)}
+    def _outcome(self, request, stack):
+        traits = {"arch": format_archs(request.archs), "environment": stack, "generation": len(self.builds)}
         good = [publish(self.cache, self.folder, op, **traits) for op in request.ops.names if op not in self.broken]
         bad = [Failure(op, "any hardware", "op.cpp:1: error: no") for op in request.ops.names if op in self.broken]
         return Outcome(Plan([], [], []), good, bad, self.folder / "build.log")
@@ -84,7 +84,7 @@ class Site:
 def site(tmp_path, monkeypatch):
     site = Site(tmp_path)
     monkeypatch.setattr(worker, "run_jobs", site.run_jobs)
-    monkeypatch.setattr(environments, "find_installation", lambda *_: site.installation)
+    monkeypatch.setattr(stacks, "find_installation", lambda *_: site.installation)
     monkeypatch.setattr(reporting, "_LIMIT_SECONDS", 120)
     return site
 
@@ -140,9 +140,9 @@ def test_a_node_reports_as_first_only_a_miss_that_hides_others(site):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"environment": ENVIRONMENT._replace(torch="2.6.0")},
-        {"environment": ENVIRONMENT._replace(machine="aarch64")},
-        {"environment": ENVIRONMENT._replace(provider="extension")},
+        {"environment": STACK._replace(torch="2.6.0")},
+        {"environment": STACK._replace(machine="aarch64")},
+        {"environment": STACK._replace(provider="extension")},
         {"version": "0.16.0"},
         {"op": "all"},
         {"op": "no_such_op"},
@@ -166,9 +166,9 @@ def test_a_report_that_names_anything_unknown_builds_and_writes_nothing(site, fi
 
 
 def test_a_miss_on_another_machine_type_is_built_in_its_environment(site):
-    arm = ENVIRONMENT._replace(machine="aarch64")
-    site.installation = site.installation._replace(environment=arm)
-    report = site.report(environment=arm, cpu=level_name(*parse_levels("sve")))
+    arm = STACK._replace(machine="aarch64")
+    site.installation = site.installation._replace(stack=arm)
+    report = site.report(stack=arm, cpu=level_name(*parse_levels("sve")))
     assert [result.error for result in site.drain()] == [""]
     assert site.builds[0].cpu_levels == list(parse_levels("sve")) and progress_of(site.cache, report).artifacts
 
@@ -182,10 +182,10 @@ def test_valid_reports_cannot_fill_the_cache_with_builds(site, monkeypatch):
 
 
 def test_an_environment_that_is_upgraded_under_a_running_worker_is_served(site):
-    running, upgraded = site.worker(), ENVIRONMENT._replace(torch="2.6.0+cu124")
+    running, upgraded = site.worker(), STACK._replace(torch="2.6.0+cu124")
     assert list(running.drain()) == []
-    site.installation = site.installation._replace(environment=upgraded)
-    report = site.report(environment=upgraded)
+    site.installation = site.installation._replace(stack=upgraded)
+    report = site.report(stack=upgraded)
     assert len(list(running.drain())) == 1 and progress_of(site.cache, report).artifacts
 
 
@@ -210,7 +210,7 @@ def test_several_workers_build_one_binary_once(site):
 
 def test_a_killed_worker_blocks_nothing(site):
     report, killed = site.report(), Claimant("a killed worker", "", 0)
-    Claims(site.cache.storage, f"{report.op}-{report.stack}").take(1, killed, 0.1)
+    Claims(site.cache.storage, f"{report.op}-{report.release}").take(1, killed, 0.1)
     attempts_at(site.cache.storage, report).take(1, killed, 0.1)
     assert [result.error for result in site.drain()] == [""]
 
@@ -318,8 +318,8 @@ def test_a_busy_worker_tells_the_ranks_whose_turn_has_not_come(site):
 def test_environments_must_be_named_and_share_a_cache(site, monkeypatch):
     assert "Name one with --python or --fleet" in dsprebuild("worker", "--once", status=2).stderr
     caches = iter(["/one", "/other"])
-    monkeypatch.setattr(environments, "load_settings", lambda *_, **__: settings(cache=next(caches)))
-    monkeypatch.setattr(environments, "find_installation", lambda python, _: site.installation._replace(python=python))
+    monkeypatch.setattr(stacks, "load_settings", lambda *_, **__: settings(cache=next(caches)))
+    monkeypatch.setattr(stacks, "find_installation", lambda python, _: site.installation._replace(python=python))
     with pytest.raises(UsageError, match="different caches: /one, /other"):
         Environments.given(["a", "b"], [], None)
 

@@ -41,9 +41,9 @@ class ToolchainChooser:
     def __init__(self, installation: Installation, request: BuildRequest, conda: Conda) -> None:
         self._request = request
         self._conda = conda
-        self._machine = installation.environment.machine
-        self._torch = parse_version(installation.environment.torch)
-        self._cuda = parse_version(installation.environment.cuda)[:2]
+        self._machine = installation.stack.machine
+        self._torch = parse_version(installation.stack.torch)
+        self._cuda = parse_version(installation.stack.cuda)[:2]
         self._may_install = request.toolchain != "system"
         self._archives = nvidia.NvidiaArchives(conda.settings, installation) if self._cuda < FIRST_CONDA_NVCC else None
 

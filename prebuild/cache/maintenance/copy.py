@@ -69,7 +69,7 @@ class _Copier:
         index_at = cache(self._destination.index)
         for record in inventory.revoked:
             with self._noting():
-                if record.artifact.id not in index_at(record.artifact.environment.key, record.artifact.op).revoked:
+                if record.artifact.id not in index_at(record.artifact.stack.key, record.artifact.op).revoked:
                     for each in with_twins(self._destination, [record]):
                         if self._publisher.revoke(each):
                             self.outcome.revoked.append(each.artifact.id)
@@ -82,7 +82,7 @@ class _Copier:
             if record.artifact.message in vouched and trust.distrust(record.artifact, self._trusted_keys):
                 continue  # Its signed twin goes in its place.
             with self._noting():
-                self._copy_artifact(record, index_at(record.artifact.environment.key, record.artifact.op))
+                self._copy_artifact(record, index_at(record.artifact.stack.key, record.artifact.op))
 
     def _copy_hook(self, wheel: Wheel) -> None:
         listed = next((each for each in self._destination.hook_wheels() if each.version == wheel.version), None)

@@ -12,7 +12,7 @@ from ...errors import NewerFormatError
 from ...model.wheel import HOOK_PROJECT, Wheel
 from .. import layout
 from ..index import OpIndex, dump_names, project_page
-from ..indexer import derive_environments, derive_hook_files, derive_names, read_derived, stored_index
+from ..indexer import derive_hook_files, derive_names, derive_stacks, read_derived, stored_index
 from ..parallel import for_each
 from ..storage.base import Storage
 from .inventory import Inventory, records_named
@@ -26,27 +26,27 @@ class Stale(NamedTuple):
     expected: bytes | None  # None if nothing is left for it to list
 
 
-def indexed_ops(storage: Storage, environment: str) -> set[str]:
+def indexed_ops(storage: Storage, stack: str) -> set[str]:
     """Return the ops that have an index, whether or not they have manifests."""
-    paths = storage.paths(removesuffix(layout.ops_index(environment), ".json") + "/")
+    paths = storage.paths(removesuffix(layout.ops_index(stack), ".json") + "/")
     return {place[1] for path in paths if (place := layout.place_of_index(path))}
 
 
-def compare_environment(storage: Storage, environment: str, inventory: Inventory) -> list[Stale]:
+def compare_stack(storage: Storage, stack: str, inventory: Inventory) -> list[Stale]:
     """`inventory` must be that of the whole environment. An index that a later release wrote is noted in it."""
     if inventory.has_links:
         return []
-    ops = derive_names(storage, environment)
+    ops = derive_names(storage, stack)
 
     def compare(op: str) -> list[Stale]:
         with suppress(NewerFormatError):
-            return _compare_op(storage, environment, op, inventory, op in ops)
+            return _compare_op(storage, stack, op, inventory, op in ops)
         inventory.has_later_index = True
         return []
 
-    found = for_each(storage, compare, sorted(indexed_ops(storage, environment).union(ops)))
+    found = for_each(storage, compare, sorted(indexed_ops(storage, stack).union(ops)))
     if ops or not inventory.has_later_index:
-        found.append(_difference(storage, layout.ops_index(environment), dump_names(ops) if ops else None))
+        found.append(_difference(storage, layout.ops_index(stack), dump_names(ops) if ops else None))
     return [each for stale in found for each in stale]
 
 
@@ -54,8 +54,8 @@ def compare_top(storage: Storage) -> list[Stale]:
     """Compare the list of environments and the files of dsprebuild's own wheels. An empty list need not exist."""
     stale, listed = [], read_derived(storage, layout.HOOK_INDEX)
     for root in layout.ROOTS:
-        names = derive_environments(storage, root)
-        stale += _difference(storage, root + layout.ENVIRONMENTS_INDEX, dump_names(names), is_needed=bool(names))
+        names = derive_stacks(storage, root)
+        stale += _difference(storage, root + layout.STACKS_INDEX, dump_names(names), is_needed=bool(names))
     with suppress(NewerFormatError):
         index, page = derive_hook_files(storage, listed)
         has_hooks = page != project_page(())
@@ -91,13 +91,13 @@ class Pages:
         return [page[0] for page in pages if page and page[1] not in self._projects]
 
 
-def _compare_op(storage: Storage, environment: str, op: str, inventory: Inventory, has_folder: bool) -> list[Stale]:
+def _compare_op(storage: Storage, stack: str, op: str, inventory: Inventory, has_folder: bool) -> list[Stale]:
     records = [record for record in inventory.records if record.artifact.op == op]
     revoked = [record for record in inventory.revoked if record.artifact.op == op]
-    path = layout.op_index(environment, op)
+    path = layout.op_index(stack, op)
     index = OpIndex(tuple(records), frozenset(record.artifact.id for record in revoked))
     if stale := _difference(storage, path, index.dump()):
-        index = _with_what_is_kept(index, stored_index(storage, environment, op), inventory.paths)
+        index = _with_what_is_kept(index, stored_index(storage, stack, op), inventory.paths)
     is_vacant = not has_folder and index == OpIndex()
     if stale or is_vacant:
         stale = _difference(storage, path, None if is_vacant else index.dump())

@@ -22,7 +22,7 @@ from ..storage.base import Storage
 from ..storage.directory import DRAFT_PATTERN, DRAFTS
 from . import use
 from .derived import indexed_ops
-from .inventory import Inventory, environments_in, require_cache, take_hooks, take_inventory, wheel_files
+from .inventory import Inventory, require_cache, stacks_in, take_hooks, take_inventory, wheel_files
 from .removal import begun_removals, remove_artifacts, remove_orphans
 from .retention import GRACE_SECONDS, Brief, Candidate, GcReport, Limits, Removal, choose
 
@@ -56,7 +56,7 @@ class _Plan:
         self._has_unknown = False
         self._require_readable(hooks := take_hooks(cache, with_all_links=True))
         self._revoked: set[str] = set()
-        self._held = dict(each for key in environments_in(cache) for each in self._candidates_in(key))
+        self._held = dict(each for key in stacks_in(cache) for each in self._candidates_in(key))
         self._spared = {*in_use, *self._in_flight}
         self._reasons: dict[str, str] = {}
         reasons = choose(self._candidates(), limits, self._now)
@@ -77,10 +77,10 @@ class _Plan:
 
     def carry_out(self) -> None:
         """Remove what was planned. Whatever turns out to be in use is taken off the plan."""
-        by_environment = defaultdict(list)
+        by_stack = defaultdict(list)
         for wheel in sorted({*self._reasons, *self._begun}):
-            by_environment[layout.place_of(self._manifest_of(wheel))[0]].append(wheel)
-        is_finished = [self._remove_from(*each) for each in sorted(by_environment.items())]
+            by_stack[layout.place_of(self._manifest_of(wheel))[0]].append(wheel)
+        is_finished = [self._remove_from(*each) for each in sorted(by_stack.items())]
         if orphans := self._strays.keys() - self._begun.keys():
             with suppress(BusyError):
                 orphans -= remove_orphans(self._storage, orphans)
@@ -95,11 +95,11 @@ class _Plan:
                 Publisher(self._cache).finish(marks[each.what])
             self._storage.delete(each.what)
 
-    def _remove_from(self, environment: str, wheels: list[str]) -> bool:
+    def _remove_from(self, stack: str, wheels: list[str]) -> bool:
         chosen = {self._manifest_of(each): self._held[each].time for each in wheels if each in self._reasons}
         removes = {wheel: self._manifest_of(wheel) for wheel in wheels if not self._storage.is_linked(wheel)}
         try:
-            removed = remove_artifacts(self._storage, environment, removes, chosen)
+            removed = remove_artifacts(self._storage, stack, removes, chosen)
         except (BusyError, NewerFormatError):
             self._keep(wheels)
             return False
@@ -115,17 +115,17 @@ class _Plan:
     def _manifest_of(self, wheel: str) -> str:
         if not (held := self._held.get(wheel)):
             return self._begun[wheel]
-        return f"{layout.manifests(held.artifact.environment, held.artifact.op)}{held.artifact.id}.json"
+        return f"{layout.manifests(held.artifact.stack, held.artifact.op)}{held.artifact.id}.json"
 
     def _candidates(self) -> list[Candidate]:
         """Return the artifacts that are neither revoked nor chosen."""
         rest = (each for wheel, each in self._held.items() if wheel not in self._revoked and wheel not in self._reasons)
         return [each._replace(is_spared=True) if each.artifact.id in self._spared else each for each in rest]
 
-    def _candidates_in(self, environment: str) -> Iterator[tuple[str, Candidate]]:
+    def _candidates_in(self, stack: str) -> Iterator[tuple[str, Candidate]]:
         """An artifact whose manifest was not there at first is new or half removed, and is marked as spared."""
-        times = {entry.path: entry.modified for entry in self._storage.files(layout.manifests(environment))}
-        self._require_readable(inventory := take_inventory(self._cache, environment))
+        times = {entry.path: entry.modified for entry in self._storage.files(layout.manifests(stack))}
+        self._require_readable(inventory := take_inventory(self._cache, stack))
         self._revoked.update(layout.wheel(record.wheel) for record in inventory.revoked)
         for artifact, wheel, _ in inventory.records + inventory.revoked:
             size, path = wheel.content.size + wheel.metadata.size, layout.manifest(artifact)
@@ -174,7 +174,7 @@ class _Plan:
         """Nothing can be taken out of an index that has a later format."""
         by_place = defaultdict(list)
         for wheel in self._reasons:
-            by_place[self._held[wheel].artifact.environment, self._held[wheel].artifact.op].append(wheel)
+            by_place[self._held[wheel].artifact.stack, self._held[wheel].artifact.op].append(wheel)
         for place, wheels in by_place.items():
             path = layout.op_index(*place)
             try:
@@ -187,10 +187,10 @@ class _Plan:
         """A wheel with no manifest may be a later release's, or the manifest may be lost. The indexes tell."""
         if not (orphans := self._strays.keys() - self._begun.keys()):
             return
-        for environment in derive_names(self._storage, top=layout.INDEXES):
-            for op in sorted(indexed_ops(self._storage, environment)):
+        for stack in derive_names(self._storage, top=layout.INDEXES):
+            for op in sorted(indexed_ops(self._storage, stack)):
                 try:
-                    index = stored_index(self._storage, environment, op)
+                    index = stored_index(self._storage, stack, op)
                 except NewerFormatError:
                     self._has_unknown = True
                     continue
@@ -208,7 +208,7 @@ class _Plan:
         if (
             storage.read(layout.manifest(artifact)) is None
             and layout.wheel(record.wheel) not in begun_removals(storage, read_marks(storage))
-            and record in stored_index(storage, artifact.environment.key, artifact.op).records
+            and record in stored_index(storage, artifact.stack.key, artifact.op).records
             and storage.read(layout.manifest(artifact)) is None
         ):
             raise CorruptError(

@@ -21,7 +21,7 @@ from ...model.revocation import binary_name, is_revoked
 from ...model.wheel import Record, Wheel
 from .. import layout
 from ..index import OpIndex, id_of_entry
-from ..indexer import derive_environments, derive_names, read_hook_wheel, read_record, stored_names
+from ..indexer import derive_names, derive_stacks, read_hook_wheel, read_record, stored_names
 from ..parallel import for_each
 from ..reader import Cache
 from ..storage.base import Entry, Storage
@@ -74,15 +74,15 @@ def require_cache(cache: Cache) -> None:
         raise MissError(f"There is no cache at {cache}.", fix="Check the location; `dsprebuild build` makes one.")
 
 
-def environments_in(cache: Cache, only: str | None = None) -> list[str]:
+def stacks_in(cache: Cache, only: str | None = None) -> list[str]:
     """Return the keys of all environments, or of those on the same stack as `only`.
 
     Both the folders and the list are read: a new environment is not listed yet, and a link counts as no folder.
     """
     if cache.storage.is_managed:
-        names = set(cache.environments())
+        names = set(cache.stacks())
     elif only:
-        names = {only, stack_of(only), *derive_environments(cache.storage, CACHE_FOLDER)}
+        names = {only, stack_of(only), *derive_stacks(cache.storage, CACHE_FOLDER)}
     else:
         names = set(derive_names(cache.storage))
         with suppress(NewerFormatError):
@@ -90,11 +90,11 @@ def environments_in(cache: Cache, only: str | None = None) -> list[str]:
     return sorted(key for key in names if not only or stack_of(key) == stack_of(only))
 
 
-def chosen_ops(cache: Cache, environments: Iterable[str], names: str | None) -> list[str] | None:
+def chosen_ops(cache: Cache, stacks: Iterable[str], names: str | None) -> list[str] | None:
     """Return the ops that `--ops` names, or None for all. The search ends as soon as every name is known."""
     available: set[str] = set()
     refusal, storage = None, cache.storage
-    for key in environments if names is not None else ():
+    for key in stacks if names is not None else ():
         found = []
         with suppress(CorruptError, ForbiddenError, NewerFormatError):  # The inventory reports these.
             found = cache.ops(key) if storage.is_managed else derive_names(storage, key)
@@ -111,7 +111,7 @@ def chosen_ops(cache: Cache, environments: Iterable[str], names: str | None) -> 
 
 
 def inventories(
-    cache: Cache, environment: str | None = None, names: str | None = None, *, with_prerequisites: bool = False
+    cache: Cache, stack: str | None = None, names: str | None = None, *, with_prerequisites: bool = False
 ) -> Iterator[Inventory]:
     """Yield an inventory of each environment, for the ops that `--ops` names and perhaps their prerequisites."""
 
@@ -122,9 +122,9 @@ def inventories(
 
         return take_inventory(cache, key, in_load_order(ops, prerequisites) if ops and with_prerequisites else ops)
 
-    environments = environments_in(cache, environment)
-    ops = chosen_ops(cache, environments, names)
-    return map(take, environments)
+    stacks = stacks_in(cache, stack)
+    ops = chosen_ops(cache, stacks, names)
+    return map(take, stacks)
 
 
 def records_in(parts: Iterable[Inventory], rest: Inventory) -> Iterator[list[Record]]:
@@ -145,9 +145,9 @@ def prerequisites_first(records: list[Record]) -> list[Record]:
     return sorted(records, key=lambda record: order.index(record.artifact.op))
 
 
-def take_inventory(cache: Cache, environment: str, ops: Collection[str] | None = None) -> Inventory:
+def take_inventory(cache: Cache, stack: str, ops: Collection[str] | None = None) -> Inventory:
     read = _read_indexes if cache.storage.is_managed else _read_manifests
-    return cache.storage.batched(layout.manifests(environment), partial(read, cache, environment, ops))
+    return cache.storage.batched(layout.manifests(stack), partial(read, cache, stack, ops))
 
 
 def take_hooks(cache: Cache, *, with_all_links: bool = False) -> Inventory:
@@ -186,7 +186,7 @@ def with_twins(cache: Cache, records: list[Record]) -> list[Record]:
     """Return these records, and those that have the same binary under another id."""
     found = {record.artifact.id: record for record in records}
     for artifact, *_ in records:
-        for other in take_inventory(cache, artifact.environment.key, [artifact.op]).records:
+        for other in take_inventory(cache, artifact.stack.key, [artifact.op]).records:
             if is_revoked(other.artifact, [binary_name(artifact)]):
                 found.setdefault(other.artifact.id, other)
     return list(found.values())
@@ -229,9 +229,9 @@ def _only(inventory: Inventory, start: str) -> Record:
     return found[0]
 
 
-def _read_manifests(cache: Cache, environment: str, ops: Collection[str] | None) -> Inventory:
+def _read_manifests(cache: Cache, stack: str, ops: Collection[str] | None) -> Inventory:
     inventory, storage = Inventory(), cache.storage
-    folders = [layout.manifests(environment)] if ops is None else [layout.manifests(environment, op) for op in ops]
+    folders = [layout.manifests(stack)] if ops is None else [layout.manifests(stack, op) for op in ops]
     note_links(storage, folders, inventory)
     return _read_records(storage, (path for folder in folders for path in storage.paths(folder)), inventory)
 
@@ -246,7 +246,7 @@ def _read_records(storage: Storage, listed: Iterable[str], inventory: Inventory)
     return inventory
 
 
-def _read_indexes(cache: Cache, environment: str, ops: Collection[str] | None) -> Inventory:
+def _read_indexes(cache: Cache, stack: str, ops: Collection[str] | None) -> Inventory:
     inventory, storage = Inventory(), cache.storage
 
     def require(path: str) -> None:
@@ -263,16 +263,16 @@ def _read_indexes(cache: Cache, environment: str, ops: Collection[str] | None) -
         return [op for op in names if ops is None or op in ops]
 
     def index_of(op: str) -> tuple[str, OpIndex]:
-        if (index := cache.index(environment, op)) == OpIndex():
-            require(layout.op_index(environment, op))
-        return layout.manifests(environment, op), index
+        if (index := cache.index(stack, op)) == OpIndex():
+            require(layout.op_index(stack, op))
+        return layout.manifests(stack, op), index
 
     def revocation(path: str) -> Record:
         if not (record := read_record(storage, path)):
             raise CorruptError(f"{storage.describe(path)} is missing, although the index lists it.", fix=RUN_VERIFY)
         return record
 
-    names = [op for names in inventory.read_all(storage, ops_in, [environment]) for op in names]
+    names = [op for names in inventory.read_all(storage, ops_in, [stack]) for op in names]
     revocations = []
     for folder, index in inventory.read_all(storage, index_of, names):
         inventory.records += index.records

@@ -12,7 +12,7 @@ from contextlib import suppress
 from ...backports import removeprefix, removesuffix
 from ...errors import DiskError, NewerFormatError
 from .. import layout
-from ..indexer import OpIndexer, stored_index, unlist_environment
+from ..indexer import OpIndexer, stored_index, unlist_stack
 from ..marks import Mark, Removing, read_marks
 from ..storage.base import Storage
 from .inventory import records_named
@@ -25,16 +25,14 @@ def begun_removals(storage: Storage, marks: Iterable[Mark]) -> dict[str, str]:
     for mark in marks:
         begun.update(mark.removes or {})
         if mark.is_removers and mark.removes is None:  # Release 0.1.0 names only the indexes.
-            for environment, op in filter(None, map(layout.place_of_index, mark.updates)):
+            for stack, op in filter(None, map(layout.place_of_index, mark.updates)):
                 with suppress(NewerFormatError):
-                    records = stored_index(storage, environment, op).records
+                    records = stored_index(storage, stack, op).records
                     begun.update({layout.wheel(each.wheel): layout.manifest(each.artifact) for each in records})
     return {wheel: manifest for wheel, manifest in begun.items() if manifest}
 
 
-def remove_artifacts(
-    storage: Storage, environment: str, removes: Mapping[str, str], chosen: Mapping[str, float]
-) -> set[str]:
+def remove_artifacts(storage: Storage, stack: str, removes: Mapping[str, str], chosen: Mapping[str, float]) -> set[str]:
     """Remove artifacts of one environment, and return the wheels that went. Raises `BusyError`.
 
     `removes` gives the manifest of each wheel. One that exists is deleted only if it is `chosen` and still has the
@@ -43,13 +41,13 @@ def remove_artifacts(
     projects = defaultdict(set)
     for wheel, manifest in removes.items():
         projects[layout.place_of(manifest)[1]].add(layout.project_of(wheel))
-    updates = [layout.ops_index(environment), layout.environments_index(environment)]
+    updates = [layout.ops_index(stack), layout.stacks_index(stack)]
     for op, names in sorted(projects.items()):
-        updates += [layout.op_index(environment, op), *map(layout.page, sorted(names))]
+        updates += [layout.op_index(stack, op), *map(layout.page, sorted(names))]
 
     with Removing(storage, updates, removes) as turn:
         in_flight = turn.in_flight(GRACE_SECONDS)
-        present = {entry.path: entry.modified for entry in storage.files(layout.manifests(environment))}
+        present = {entry.path: entry.modified for entry in storage.files(layout.manifests(stack))}
         for path in sorted(present.keys() & chosen.keys()):
             if present[path] == chosen[path] and layout.id_of(path) not in in_flight:
                 turn.keep()
@@ -61,9 +59,9 @@ def remove_artifacts(
         def unlist() -> None:
             for op, names in sorted(projects.items()):
                 turn.keep()
-                OpIndexer(storage, environment, op).unlist(set(gone.values()), sorted(names))
+                OpIndexer(storage, stack, op).unlist(set(gone.values()), sorted(names))
             turn.keep()
-            unlist_environment(storage, environment)
+            unlist_stack(storage, stack)
 
         try:
             unlist()

@@ -13,17 +13,17 @@ from ..indexer import (
     OpIndexer,
     derive_names,
     read_record,
-    refresh_environments,
     refresh_hook,
     refresh_names,
+    refresh_stacks,
     stored_index,
     stored_names,
-    unlist_environment,
+    unlist_stack,
 )
 from ..marks import Adding, BusyError, Removing, read_marks
 from ..reader import Cache
 from ..storage.base import Storage
-from .derived import Pages, compare_environment, compare_top, indexed_ops
+from .derived import Pages, compare_stack, compare_top, indexed_ops
 from .inventory import inventories, take_inventory
 from .removal import begun_removals
 
@@ -39,45 +39,45 @@ def restore_marker(cache: Cache) -> set[str]:
     return {layout.MARKER}
 
 
-def repair_environment(cache: Cache, environment: str) -> set[str]:
+def repair_stack(cache: Cache, stack: str) -> set[str]:
     """Return the paths that were wrong. Removing needs a turn of its own, and is left out if others are adding."""
-    storage, contested = cache.storage, [layout.ops_index(environment), layout.environments_index(environment)]
+    storage, contested = cache.storage, [layout.ops_index(stack), layout.stacks_index(stack)]
     turn = Adding(storage, "repair", contested)
     begun = set(begun_removals(storage, read_marks(storage)).values())
     restored: set[str] = set()
-    for op in sorted(indexed_ops(storage, environment).union(derive_names(storage, environment))):
+    for op in sorted(indexed_ops(storage, stack).union(derive_names(storage, stack))):
         turn.keep()
         with suppress(NewerFormatError, ForbiddenError):
-            restored.update(_restore(storage, environment, op, begun))
-    inventory = take_inventory(cache, environment)
-    stale = {each.path for each in compare_environment(storage, environment, inventory)}
+            restored.update(_restore(storage, stack, op, begun))
+    inventory = take_inventory(cache, stack)
+    stale = {each.path for each in compare_stack(storage, stack, inventory)}
     projects: dict[str, set[str]] = defaultdict(set)
     for record in inventory.records + inventory.revoked:
         projects[record.artifact.op].update([record.wheel.project] * (layout.page(record.wheel.project) in stale))
-    for op in derive_names(storage, environment):
-        if projects[op] or not stale.isdisjoint([layout.op_index(environment, op), layout.ops_index(environment)]):
+    for op in derive_names(storage, stack):
+        if projects[op] or not stale.isdisjoint([layout.op_index(stack, op), layout.ops_index(stack)]):
             turn.keep()
             with suppress(NewerFormatError, ForbiddenError):
-                OpIndexer(storage, environment, op, afresh=True).refresh(*sorted(projects[op]))
-    if projects and layout.ops_index(environment) in stale:
-        refresh_names(storage, environment)
+                OpIndexer(storage, stack, op, afresh=True).refresh(*sorted(projects[op]))
+    if projects and layout.ops_index(stack) in stale:
+        refresh_names(storage, stack)
     turn.end()
-    if compare_environment(storage, environment, take_inventory(cache, environment)):
+    if compare_stack(storage, stack, take_inventory(cache, stack)):
         with suppress(BusyError):
-            _drop_what_has_no_manifest(storage, environment, contested)
+            _drop_what_has_no_manifest(storage, stack, contested)
     return restored | stale
 
 
 def repair_top(storage: Storage, pages: Pages) -> set[str]:
     """Mend what belongs to no one environment. Return the paths that were wrong."""
     stale = {each.path for each in compare_top(storage)}
-    for root in (root for root in layout.ROOTS if root + layout.ENVIRONMENTS_INDEX in stale):
-        listed = refresh_environments(storage, root)
-        for environment in sorted(listed.difference(derive_names(storage))):
-            if not storage.is_linked(layout.manifests(environment)):
-                with suppress(BusyError), Removing(storage, [layout.ops_index(environment)], {}):
-                    unlist_environment(storage, environment)
-    if stale.difference(layout.in_every_root(layout.ENVIRONMENTS_INDEX)):
+    for root in (root for root in layout.ROOTS if root + layout.STACKS_INDEX in stale):
+        listed = refresh_stacks(storage, root)
+        for stack in sorted(listed.difference(derive_names(storage))):
+            if not storage.is_linked(layout.manifests(stack)):
+                with suppress(BusyError), Removing(storage, [layout.ops_index(stack)], {}):
+                    unlist_stack(storage, stack)
+    if stale.difference(layout.in_every_root(layout.STACKS_INDEX)):
         refresh_hook(storage)
     if leftovers := pages.leftovers():
         with suppress(BusyError), Removing(storage, leftovers, {}) as turn:
@@ -88,12 +88,12 @@ def repair_top(storage: Storage, pages: Pages) -> set[str]:
     return stale
 
 
-def _restore(storage: Storage, environment: str, op: str, begun: Collection[str]) -> Iterator[str]:
+def _restore(storage: Storage, stack: str, op: str, begun: Collection[str]) -> Iterator[str]:
     """Write lost manifests from the index, and lost revocations from their manifests. Yield their paths.
 
     An id is a digest of its manifest, so a copy is always exact. What `gc` has begun to remove is not lost.
     """
-    index, folder = stored_index(storage, environment, op), layout.manifests(environment, op)
+    index, folder = stored_index(storage, stack, op), layout.manifests(stack, op)
     paths, copies = set(storage.paths(folder)), {}
     for record in index.records:
         path, wheel = layout.manifest(record.artifact), record.wheel
@@ -116,17 +116,17 @@ def _restore(storage: Storage, environment: str, op: str, begun: Collection[str]
             continue
 
 
-def _drop_what_has_no_manifest(storage: Storage, environment: str, contested: list[str]) -> None:
+def _drop_what_has_no_manifest(storage: Storage, stack: str, contested: list[str]) -> None:
     """Unlist what could not be restored, and what a killed `gc` left half removed."""
     with Removing(storage, contested, {}) as turn:
-        for op in sorted(indexed_ops(storage, environment)):
+        for op in sorted(indexed_ops(storage, stack)):
             turn.keep()
             with suppress(NewerFormatError, ForbiddenError):
-                index = stored_index(storage, environment, op)
-                if not storage.is_linked(layout.op_index(environment, op)):
+                index = stored_index(storage, stack, op)
+                if not storage.is_linked(layout.op_index(stack, op)):
                     ids = [record.artifact.id for record in index.records]
                     projects = sorted({wheel.project for wheel in index.wheels})
-                    OpIndexer(storage, environment, op).unlist(ids, projects)
+                    OpIndexer(storage, stack, op).unlist(ids, projects)
         turn.keep()
-        listed = stored_names(storage, environment)
-        unlist_environment(storage, environment, listed - indexed_ops(storage, environment))
+        listed = stored_names(storage, stack)
+        unlist_stack(storage, stack, listed - indexed_ops(storage, stack))

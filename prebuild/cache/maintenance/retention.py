@@ -28,7 +28,7 @@ class Brief(NamedTuple):
     """A brief holds all that the choice needs of an artifact, in far less memory."""
 
     id: str
-    environment: str
+    stack: str
     op: str
     loads_first: tuple[str, ...]
     hardware: str
@@ -39,7 +39,7 @@ class Brief(NamedTuple):
     @classmethod
     def of(cls, artifact: Artifact) -> Brief:
         op, hardware = sys.intern(artifact.op), sys.intern(artifact.manifest.requirements.hardware)
-        return cls(artifact.id, artifact.environment.key, op, artifact.manifest.loads_first, hardware)
+        return cls(artifact.id, artifact.stack.key, op, artifact.manifest.loads_first, hardware)
 
 
 class Candidate(NamedTuple):
@@ -99,7 +99,7 @@ def _with_effective_times(candidates: Sequence[Candidate]) -> Iterator[tuple[flo
     """Yield each op before its prerequisites, which count as at least as young. A spared one is forever young."""
     builds = defaultdict(list)
     for candidate in candidates:
-        builds[candidate.artifact.environment, candidate.artifact.op].append(candidate)
+        builds[candidate.artifact.stack, candidate.artifact.op].append(candidate)
 
     def prerequisites(place: tuple[str, str]) -> list[tuple[str, str]]:
         return [(place[0], op) for candidate in builds[place] for op in candidate.artifact.loads_first]

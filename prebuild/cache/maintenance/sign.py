@@ -107,6 +107,6 @@ class Signer:
             unpack(file, source.artifact, files)
             wheel = self._pack(twin, files, Path(scratch))
             Publisher(self._cache).publish(record := Record(twin, describe_wheel(wheel)), wheel)
-        if is_withdrawn := source.artifact.id in self._cache.index(twin.environment.key, twin.op).revoked:
+        if is_withdrawn := source.artifact.id in self._cache.index(twin.stack.key, twin.op).revoked:
             Publisher(self._cache).revoke(record)
         return not is_withdrawn

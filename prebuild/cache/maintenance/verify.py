@@ -30,9 +30,9 @@ from ..misses.inbox import open_inbox
 from ..parallel import for_each
 from ..reader import Cache
 from ..vouching import downloaded, is_vouched_hook
-from .derived import Pages, Stale, compare_environment, compare_top
-from .inventory import Inventory, chosen_ops, environments_in, require_cache, take_hooks, take_inventory
-from .repair import repair_environment, repair_top, restore_marker
+from .derived import Pages, Stale, compare_stack, compare_top
+from .inventory import Inventory, chosen_ops, require_cache, stacks_in, take_hooks, take_inventory
+from .repair import repair_stack, repair_top, restore_marker
 
 _RUN_REPAIR = "`dsprebuild verify --repair` rebuilds it."
 _RESTORE_MANIFEST = (
@@ -91,18 +91,18 @@ class Verifier:
         self._repaired: set[str] = set()
         self._pages = Pages(cache.storage)
 
-    def run(self, environment: str | None = None, names: str | None = None) -> Report:
+    def run(self, stack: str | None = None, names: str | None = None) -> Report:
         """The stack of `environment` and the `names` of ops choose the artifacts whose wheels are checked."""
         if self._repairs:
             self._repaired |= restore_marker(self._cache)
         require_cache(self._cache)
-        chosen = environments_in(self._cache, environment)
+        chosen = stacks_in(self._cache, stack)
         ops, checked = chosen_ops(self._cache, chosen, names), 0
         indexed = [] if self._storage.is_managed else derive_names(self._storage, top=layout.INDEXES)
-        for key in sorted({*environments_in(self._cache), *indexed}):
-            inventory = self._check_environment(key)
+        for key in sorted({*stacks_in(self._cache), *indexed}):
+            inventory = self._check_stack(key)
             records = [each for each in inventory.records if ops is None or each.artifact.op in ops]
-            if not environment or key in chosen:
+            if not stack or key in chosen:
                 vouched = vouched_for(records, self._trusted_keys)
                 for_each(self._storage, partial(self._check_artifact, vouched), records)
                 checked += len(records)
@@ -119,15 +119,15 @@ class Verifier:
             if is_revoked(artifact, revoked)
         ]
 
-    def _check_environment(self, key: str) -> Inventory:
+    def _check_stack(self, key: str) -> Inventory:
         def look(inventory: Inventory | None = None) -> list[Stale]:
-            return compare_environment(self._storage, key, inventory or take_inventory(self._cache, key))
+            return compare_stack(self._storage, key, inventory or take_inventory(self._cache, key))
 
         inventory = take_inventory(self._cache, key)
         if not self._storage.is_managed:
             stale = look(inventory)
             if self._repairs and (stale or inventory.unreadable) and not inventory.has_links:
-                self._repaired |= repair_environment(self._cache, key)
+                self._repaired |= repair_stack(self._cache, key)
                 stale = look(inventory := take_inventory(self._cache, key))
             self._report(stale, look)
             self._pages.see(inventory)
@@ -161,12 +161,12 @@ class Verifier:
     def _note_missing_list(self) -> None:
         """Over HTTP, a cache that has lost its list of environments looks like a new one, so this is no problem."""
         with suppress(ForbiddenError):  # A bucket that may not be listed answers so for a missing file.
-            if self._storage.read(layout.ENVIRONMENTS_INDEX) is not None:
+            if self._storage.read(layout.STACKS_INDEX) is not None:
                 return
-        if self._cache.environments():  # All of its artifacts have a later format.
+        if self._cache.stacks():  # All of its artifacts have a later format.
             return
         self._notes.append(
-            f"{self._storage.describe(layout.ENVIRONMENTS_INDEX)} is missing, so no artifact was checked. If any "
+            f"{self._storage.describe(layout.STACKS_INDEX)} is missing, so no artifact was checked. If any "
             "was ever published, run `dsprebuild verify --repair` on the folder or bucket behind it."
         )
 

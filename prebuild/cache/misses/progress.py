@@ -99,7 +99,7 @@ def progress_of(cache: Cache, report: MissReport, trusted_keys: Collection[bytes
     attempts, artifacts = attempts_at(cache.storage, report).history(), []
     is_confirmed = bool(attempts) and attempts[-1].state == DONE
     with suppress(CorruptError, NewerFormatError):
-        index = cache.index(report.environment.key, report.op)
+        index = cache.index(report.stack.key, report.op)
         artifacts = [
             each
             for each in report.fitting(index.artifacts)
@@ -118,16 +118,16 @@ def progress_of_all(
     return sorted(found, key=lambda each: each.state == BUILT)
 
 
-def announce_queue(storage: Storage, stack: str, reports: Sequence[MissReport]) -> None:
+def announce_queue(storage: Storage, release: str, reports: Sequence[MissReport]) -> None:
     """Tell waiting jobs that a worker lives, and which misses it will get to."""
     storage.write(
-        _queue_path(stack), document.dump(keys=[each.key for each in reports[:_QUEUE_LENGTH]], time=time.time())
+        _queue_path(release), document.dump(keys=[each.key for each in reports[:_QUEUE_LENGTH]], time=time.time())
     )
 
 
 def last_queued(storage: Storage, report: MissReport) -> float | None:
     """Return when a worker last said that it will get to this miss, by that worker's clock."""
-    path = _queue_path(report.stack)
+    path = _queue_path(report.release)
     with suppress(CorruptError, NewerFormatError, ForbiddenError):
         data = storage.read(path, _QUEUE_BYTES) or b""
         with document.reading(data, path) as fields:
@@ -135,6 +135,6 @@ def last_queued(storage: Storage, report: MissReport) -> float | None:
     return None
 
 
-def _queue_path(stack: str) -> str:
+def _queue_path(release: str) -> str:
     """It is named like a claim, so that servers and `gc` treat it as one."""
-    return f"{layout.BUILDS}queue-{stack}/0.json"
+    return f"{layout.BUILDS}queue-{release}/0.json"

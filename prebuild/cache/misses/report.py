@@ -12,7 +12,7 @@ from ...model import document
 from ...model.cpu import level_name, parse_levels, require_levels_of
 from ...model.document import matching, typed
 from ...model.gpu import Arch, buildable_for, parse_archs, why_cuda_cannot_build
-from ...model.manifest import Artifact, Environment
+from ...model.manifest import Artifact, Stack
 from ...model.ops import OpChoice
 from ...model.request import BuildRequest
 from ...model.selection import OpRequest, select
@@ -33,7 +33,7 @@ _ANY_ARCH = Arch(8, 0)  # With no GPU in sight any arch loads, and every CUDA bu
 class MissReport(NamedTuple):
     op: str
     accelerator: str
-    environment: Environment
+    stack: Stack
     version: str  # of the package that the op comes from
     cpu: str  # the level's name
     gpus: tuple[str, ...] = ()
@@ -51,15 +51,15 @@ class MissReport(NamedTuple):
     def key(self) -> str:
         """Reports with the same key are one miss."""
         hardware = [self.accelerator, self.cpu, list(self.gpus), self.needs_portable, self.is_curable]
-        return document.fingerprint([self.op, self.stack, hardware])
+        return document.fingerprint([self.op, self.release, hardware])
 
     @property
-    def stack(self) -> str:
-        return stack_of(self.environment, self.version)
+    def release(self) -> str:
+        return release_of(self.stack, self.version)
 
     @property
     def software(self) -> str:
-        return f"{known_provider(self.environment.provider).describe(self.version)}, {self.environment}"
+        return f"{known_provider(self.stack.provider).describe(self.version)}, {self.stack}"
 
     @property
     def hardware(self) -> str:
@@ -68,7 +68,7 @@ class MissReport(NamedTuple):
     @property
     def is_extension(self) -> bool:
         """Its sources are known only to the job that loads it, so no worker can build it."""
-        return known_provider(self.environment.provider).is_recorded(self.op)
+        return known_provider(self.stack.provider).is_recorded(self.op)
 
     def plus(self, earlier: MissReport | None) -> MissReport:
         """Return this report, with the count of an earlier one of the same miss added."""
@@ -81,7 +81,7 @@ class MissReport(NamedTuple):
     def build_request(self) -> BuildRequest:
         """Return the build that cures the miss. Hardware that we do not know is a UsageError."""
         level, gpus = self._known_hardware()
-        cuda, archs = parse_version(self.environment.cuda), set()
+        cuda, archs = parse_version(self.stack.cuda), set()
         for gpu in (gpus or [_ANY_ARCH]) if self.accelerator == "cuda" else ():
             if not (arch := buildable_for(cuda, gpu)):
                 raise UsageError(f"{why_cuda_cannot_build(cuda, gpu)}." if cuda else "This torch has no CUDA.")
@@ -102,16 +102,14 @@ class MissReport(NamedTuple):
             for each in artifacts
             if each.id[:ID_LENGTH] not in self.rejected
             and (is_portable(each.manifest.requirements.symbols) or not self.needs_portable)
-            and select(
-                request, _ReportedNode(self.environment, level, gpus, each.manifest.identity.inputs), [each]
-            ).choice
+            and select(request, _ReportedNode(self.stack, level, gpus, each.manifest.identity.inputs), [each]).choice
         ]
 
     def _known_hardware(self) -> tuple[int, tuple[Arch, ...]]:
         if self.accelerator not in ACCELERATORS:
             raise UsageError(f"{self.accelerator!r} is not an accelerator that dsprebuild builds for.")
         [level, *_] = parse_levels(self.cpu)
-        require_levels_of(self.environment.machine, [level])
+        require_levels_of(self.stack.machine, [level])
         gpus = parse_archs(" ".join(self.gpus)) if self.gpus else ()
         if (level_name(level), tuple(str(gpu.gpu) for gpu in gpus)) != (self.cpu, self.gpus):
             raise UsageError(f"No node calls its hardware {self.hardware!r}.")
@@ -119,8 +117,8 @@ class MissReport(NamedTuple):
 
     def dump(self) -> bytes:
         names = "op accelerator version cpu gpus needs_portable is_curable is_first rejected reason host last hops"
-        environment = {**self.environment.to_json(), "provider": self.environment.provider}
-        return document.dump(**v1.fields_of(self, tuple(names.split())), environment=environment, count=self.times)
+        stack = {**self.stack.to_json(), "provider": self.stack.provider}
+        return document.dump(**v1.fields_of(self, tuple(names.split())), environment=stack, count=self.times)
 
     @classmethod
     def load(cls, data: bytes, origin: object) -> MissReport:
@@ -129,7 +127,7 @@ class MissReport(NamedTuple):
             return cls(
                 op=matching(fields["op"], v1.OP_PATTERN),
                 accelerator=matching(fields["accelerator"], r"[a-z]{1,20}"),
-                environment=Environment(
+                stack=Stack(
                     python=matching(stack["python"], r"[a-z0-9]{1,20}"),
                     machine=matching(stack["machine"], r"[a-z0-9_]{1,20}"),
                     torch=_text(stack["torch"]),
@@ -159,15 +157,15 @@ class MissReport(NamedTuple):
         return self._replace(reason=_tidy(self.reason, _REASON_LENGTH), host=_tidy(self.host, _NAME_LENGTH))
 
 
-def stack_of(environment: Environment, version: str) -> str:
+def release_of(stack: Stack, version: str) -> str:
     """Return one name for all that a worker's environment must have in common with a node's."""
-    return document.fingerprint([environment.key, version])
+    return document.fingerprint([stack.key, version])
 
 
 class _ReportedNode(NamedTuple):
     """These are the `Facts` of a node that has reported. Whatever its report leaves out is taken to fit."""
 
-    environment: Environment
+    stack: Stack
     cpu_level: int
     gpus: tuple[Arch, ...]
     inputs: Mapping[str, str]

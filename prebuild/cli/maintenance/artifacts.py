@@ -48,7 +48,7 @@ def list_artifacts(python: str | None, ops: tuple[str, ...], cache: str | None, 
     settings = chosen.settings(cache)
     keys, opened = read_trusted_keys(settings.trusted_keys), Cache.open(settings)
     exists, rest = opened.exists(), Inventory()
-    parts = records_in(inventories(opened, chosen.environment, chosen.ops), rest)
+    parts = records_in(inventories(opened, chosen.stack, chosen.ops), rest)
     if as_json:
         _print_listing_json((each for part in parts for each in sorted(part, key=_row_without_id)), rest, keys)
     else:
@@ -121,7 +121,7 @@ def _row(record: Record, keys: Collection[bytes]) -> tuple[str, ...]:
     signer = ",".join(artifact.signatures) or "unsigned"
     return (
         artifact.id,
-        artifact.environment.key,
+        artifact.stack.key,
         manifest.provenance.version,
         artifact.op,
         manifest.requirements.hardware,

@@ -85,9 +85,9 @@ def _copy(source: str, destination: str, chosen: Filter) -> tuple[Outcome, str]:
     require_cache(origin)
     if chosen.installation:
         require_fitting_ops(chosen.installation, chosen.settings(source), origin)
-    parts = inventories(origin, chosen.environment, chosen.ops, with_prerequisites=True)
+    parts = inventories(origin, chosen.stack, chosen.ops, with_prerequisites=True)
     first = next((each for each in parts if each.records or each.revoked or each.unread), None)
-    if (chosen.environment or chosen.ops) and not first:
+    if (chosen.stack or chosen.ops) and not first:
         raise MissError(f"The cache at {origin} has no such builds.", fix="`dsprebuild list` shows what it has.")
     return copy_cache(origin, target, chain([take_hooks(origin)], filter(None, [first]), parts), keys), str(target)
 
@@ -106,7 +106,7 @@ def _make_bundle(source: str, destination: str, given: dict[str, Any]) -> tuple[
     making.require_room(folder)
     ops = making.ops_to_bundle(resolvers, scope.accelerator, scope.ops, any_hardware=not (scope.archs or scope.levels))
     prefix = Path(sys.prefix) if given["requirements"] else installation.prefix
-    chosen = Filter(prefix, installation.environment.key, " ".join(ops))
+    chosen = Filter(prefix, installation.stack.key, " ".join(ops))
     outcome, target = _copy(source, destination, chosen)
     if outcome.problems:
         return outcome, target, None

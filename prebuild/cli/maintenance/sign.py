@@ -64,7 +64,7 @@ def sign(
         cache, key, () if untrusted else read_trusted_keys(settings.trusted_keys), pack_artifact, dry_run=dry_run
     )
     named = find_records(cache, ids) if ids else []
-    parts = inventories(cache, chosen.environment, chosen.ops, with_prerequisites=True)
+    parts = inventories(cache, chosen.stack, chosen.ops, with_prerequisites=True)
     outcome = signer.run(parts, {record.artifact.id for record in named})
     if (ids or python or ops) and not any(outcome):
         raise MissError(f"The cache at {cache} has no such builds.", fix="`dsprebuild list` shows what it has.")

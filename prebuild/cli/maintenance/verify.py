@@ -69,7 +69,7 @@ def _verify_cache(chosen: Filter, location: str | None, *, repair: bool, as_json
 
     settings = chosen.settings(location)
     cache, keys = Cache.open(settings), read_trusted_keys(settings.trusted_keys)
-    report = Verifier(cache, keys, repair=repair).run(chosen.environment, chosen.ops)
+    report = Verifier(cache, keys, repair=repair).run(chosen.stack, chosen.ops)
     if not cache.storage.is_remote:
         if opening := why_open(Path(cache.storage.location)):
             (report.notes if keys else report.problems).append(opening)  # With keys, nodes load only what is signed.

@@ -36,7 +36,7 @@ class Trial(NamedTuple):
 
 def run_ops(scope: Scope, *, as_json: bool) -> bool:
     """Print the results, and return False if an op is missing or failed."""
-    if (machine := scope.installation.environment.machine) != HOST:
+    if (machine := scope.installation.stack.machine) != HOST:
         raise UsageError(f"The ops of {scope.installation} do not run here.", fix=f"Run this on an {machine} node.")
     [resolver] = scope.resolvers()
     named = scope.ops and not scope.ops.is_everything and scope.ops.names

@@ -73,4 +73,4 @@ def _check_upstream(settings: Settings, location: str) -> Finding:
 
 
 def _answers(topic: str, cache: Cache) -> Finding:
-    return Finding(topic, Level.OK, f"{cache} answers, with {count(len(cache.environments()), 'environment')}")
+    return Finding(topic, Level.OK, f"{cache} answers, with {count(len(cache.stacks()), 'environment')}")

@@ -88,7 +88,7 @@ def check_extensions(installation: Installation, settings: Settings, accelerator
 
 
 def check_libstdcxx(installation: Installation) -> Iterator[Finding]:
-    if installation.environment.machine != HOST:
+    if installation.stack.machine != HOST:
         return  # This host's libraries say nothing about the nodes of another type of machine.
     libraries = Node(installation).libraries
     if library := libraries.find("libstdc++.so.6"):

@@ -9,16 +9,16 @@ from ...model.cpu import parse_levels
 from ...model.gpu import Arch, buildable_for, parse_archs, why_cuda_cannot_build
 from ...model.ops import OpChoice
 from ...model.request import BuildRequest
-from ...model.support import Stack, why_unsupported
+from ...model.support import Versions, why_unsupported
 from ...model.target import combine
 from ...providers import why_release_unsupported
 from .recording import PLACEHOLDER, TRITON_HELPER, TRITON_RULES, needs_recording
 from .rule import Role
 from .scan import Hit, values
-from .stack import release_in
+from .versions import release_in
 
 
-def build_request(hits: Mapping[str, Hit], reported: Sequence[Hit], stack: Stack) -> BuildRequest | None:
+def build_request(hits: Mapping[str, Hit], reported: Sequence[Hit], versions: Versions) -> BuildRequest | None:
     """Return the build that cures the root cause, which is `reported[0]`, or None if no build cures its kind.
 
     Raise a UsageError that says why if a build would cure such a failure, but not this job's.
@@ -29,21 +29,21 @@ def build_request(hits: Mapping[str, Hit], reported: Sequence[Hit], stack: Stack
         return None
     foreign, is_triton = is_foreign(hits, reported), root.rule.name in TRITON_RULES
     if needs_recording(hits, root, is_foreign=foreign):
-        if error := why_unsupported(stack):
+        if error := why_unsupported(versions):
             raise error
-        archs = () if is_triton else _buildable(_archs(hits, root), stack)
+        archs = () if is_triton else _buildable(_archs(hits, root), versions)
         return BuildRequest(targets=combine((0,), archs), record=(PLACEHOLDER,))
     if foreign and not is_triton:
         raise UsageError("The code that failed is not DeepSpeed's, so building DeepSpeed's ops cures nothing.")
-    if error := why_unsupported(stack) or why_release_unsupported(release_in(hits)):
+    if error := why_unsupported(versions) or why_release_unsupported(release_in(hits)):
         raise error
     if is_miss:
-        return _suggested(hits, root, stack)
+        return _suggested(hits, root, versions)
     if is_triton:
-        return BuildRequest(OpChoice.of(TRITON_HELPER), combine((0,), _buildable(_archs(hits, root), stack)), "cuda")
+        return BuildRequest(OpChoice.of(TRITON_HELPER), combine((0,), _buildable(_archs(hits, root), versions)), "cuda")
     ops = _failed_ops(hits, reported) or set(values(hits, "op", "op-loaded"))
-    archs = _buildable(_archs(hits, root), stack)
-    return BuildRequest(OpChoice.of(*sorted(ops)), combine((0,), archs), stack.accelerator)
+    archs = _buildable(_archs(hits, root), versions)
+    return BuildRequest(OpChoice.of(*sorted(ops)), combine((0,), archs), versions.accelerator)
 
 
 def is_foreign(hits: Mapping[str, Hit], reported: Sequence[Hit]) -> bool:
@@ -68,14 +68,14 @@ def unfinished_loads(hits: Mapping[str, Hit]) -> set[str]:
     return set(values(hits, "op", "op-building", "op-loading")).difference(values(hits, "op", "op-loaded"))
 
 
-def _suggested(hits: Mapping[str, Hit], miss: Hit, stack: Stack) -> BuildRequest:
+def _suggested(hits: Mapping[str, Hit], miss: Hit, versions: Versions) -> BuildRequest:
     """Return the build that a miss asked for. The hook knew its node better than the rest of the log can show."""
     levels = ",".join(values(hits, "cpu", "suggested-cpu"))
-    archs = _buildable(values(hits, "arch", "suggested-arch"), stack)
+    archs = _buildable(values(hits, "arch", "suggested-arch"), versions)
     return BuildRequest(
         OpChoice.of(*sorted(miss.values("op"))),
         combine(parse_levels(levels) if levels else (0,), archs, mixed="suggested-mixed" in hits),
-        accelerator=stack.accelerator,
+        accelerator=versions.accelerator,
         toolchain="managed" if "suggested-managed" in hits else "auto",
     )
 
@@ -87,16 +87,16 @@ def _archs(hits: Mapping[str, Hit], root: Hit) -> list[str]:
     return root.values("arch") or values(hits, "arch", "compiled-arch") or gpus
 
 
-def _buildable(texts: Iterable[str], stack: Stack) -> tuple[Arch, ...]:
+def _buildable(texts: Iterable[str], versions: Versions) -> tuple[Arch, ...]:
     """Return the archs to build. One that torch's CUDA lacks is replaced by one whose code runs on that GPU."""
     joined = ";".join(texts)
-    if not joined or stack.accelerator == "cpu" or stack.cuda == ():
+    if not joined or versions.accelerator == "cpu" or versions.cuda == ():
         return ()
     archs = set()
     for arch in parse_archs(joined):
-        if not stack.cuda or not (reason := why_cuda_cannot_build(stack.cuda, arch)):
+        if not versions.cuda or not (reason := why_cuda_cannot_build(versions.cuda, arch)):
             archs.add(arch)
-        elif other := buildable_for(stack.cuda, arch):
+        elif other := buildable_for(versions.cuda, arch):
             archs.add(other)
         else:
             raise UsageError(f"This torch's {reason}.", fix="Use a torch that was built with such a CUDA.")

@@ -13,14 +13,14 @@ from typing import BinaryIO
 
 from ...errors import UsageError
 from ...model.request import BuildRequest
-from ...model.support import Stack
+from ...model.support import Versions
 from ...providers import install_command
 from .command import build_request, is_foreign, unfinished_loads
 from .reader import windows
 from .rule import UNFINISHED_LOAD, Role
 from .rules import RULES
 from .scan import Hit, scan
-from .stack import environment_in, release_in, stack_in
+from .versions import environment_in, release_in, versions_in
 
 _FACT = re.compile(r"(node|cache|why|Nearest):|Error: \w+ \([^()]*\) was not built:")
 _WINDOWS_FIX = "Install Visual Studio's C++ build tools and start the job from their prompt, or run it in WSL 2."
@@ -44,7 +44,7 @@ class Diagnosis:
     request: BuildRequest | None = None  # It is None if no build of ours cures the failure.
     # This is False when the log shows only that something failed, and `causes` then holds the earliest effect.
     conclusive: bool = False
-    stack: Stack = field(default_factory=Stack)
+    versions: Versions = field(default_factory=Versions)
     environment: Path | None = None  # This is the folder of the job's Python environment. It may not exist here.
     obstacle: UsageError | None = None  # This says why there is no request, if a build cures such failures elsewhere.
     install: str = ""  # If installing DeepSpeed is what failed, this command installs it with no toolkit.
@@ -67,18 +67,18 @@ def diagnose(*streams: BinaryIO, python: str | None = None, accelerator: str | N
     if not causes:
         return Diagnosis()
     symptoms = [hit for hit in _having(counting, Role.SYMPTOM, Role.ECHO) if hit not in causes]
-    stack, foreign = stack_in(hits), is_foreign(hits, causes + symptoms)
-    stack = stack._replace(accelerator=accelerator or stack.accelerator)
+    versions, foreign = versions_in(hits), is_foreign(hits, causes + symptoms)
+    versions = versions._replace(accelerator=accelerator or versions.accelerator)
     try:
-        request, obstacle = build_request(hits, causes + symptoms, stack), None
+        request, obstacle = build_request(hits, causes + symptoms, versions), None
     except UsageError as error:
         request, obstacle = None, error
     return Diagnosis(
-        causes=tuple(_finding(hit, stack, foreign) for hit in causes),
-        symptoms=tuple(_finding(hit, stack, foreign) for hit in symptoms),
+        causes=tuple(_finding(hit, versions, foreign) for hit in causes),
+        symptoms=tuple(_finding(hit, versions, foreign) for hit in symptoms),
         request=request,
         conclusive=causes[0].rule.role is not Role.SYMPTOM,
-        stack=stack,
+        versions=versions,
         environment=environment_in(hits),
         obstacle=obstacle,
         install=_install_line(hits, python) if request and "installing-deepspeed" in hits else "",
@@ -113,13 +113,13 @@ def _having(hits: list[Hit], *roles: Role) -> list[Hit]:
     return [hit for hit in hits if hit.rule.role in roles]
 
 
-def _finding(hit: Hit, stack: Stack, is_foreign: bool) -> Finding:
+def _finding(hit: Hit, versions: Versions, is_foreign: bool) -> Finding:
     """Any line after one of our errors may be the job's, with its secrets. So only our own facts are quoted."""
     rule = hit.rule
     summary, fix = (text.format_map(hit.variants[0]) for text in (rule.summary, rule.fix))
     if is_foreign and rule.foreign_fix:
         fix = rule.foreign_fix
-    elif stack.system == "Windows" and rule.is_fix_for_linux:
+    elif versions.system == "Windows" and rule.is_fix_for_linux:
         fix = _WINDOWS_FIX
     line, text, rest = hit.quote
     return Finding(rule.name, summary, hit.file, line, text, tuple(takewhile(_FACT.match, rest)), fix)

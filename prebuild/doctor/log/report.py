@@ -45,7 +45,7 @@ def _listing(title: str, findings: list[Finding]) -> list[str]:
 
 def _cure(diagnosis: Diagnosis) -> list[str]:
     """Return the one command that cures the job, or why there is none."""
-    request, stack, root = diagnosis.request, diagnosis.stack, diagnosis.causes[0]
+    request, versions, root = diagnosis.request, diagnosis.versions, diagnosis.causes[0]
     if obstacle := diagnosis.obstacle:
         return [f"No build cures this. {obstacle}"]
     if not request:
@@ -56,11 +56,11 @@ def _cure(diagnosis: Diagnosis) -> list[str]:
         logs = [word for log in diagnosis.logs or ["FILE"] for word in ("--log", log)]
         logs += ["--python", diagnosis.python] if diagnosis.python else []
         lines = ["This builds the job's ops once, so that no node compiles:", f"  dsprebuild fix {shlex.join(logs)}"]
-        if stack.machine not in ("", HOST):
-            lines.append(f"  Run it on an {stack.machine} node, as the job was.")
+        if versions.machine not in ("", HOST):
+            lines.append(f"  Run it on an {versions.machine} node, as the job was.")
         if not diagnosis.logs:
             lines.append("  FILE stands for a file that holds this log.")
-        if not request.archs and request.accelerator != "cpu" and stack.cuda != ():
+        if not request.archs and request.accelerator != "cpu" and versions.cuda != ():
             lines.append("  The log names no GPU. Away from the job's GPUs, add their archs, as in --arch '8.0;9.0'.")
         if root.rule in TRITON_RULES:
             lines += recording_advice(request, root.rule, diagnosis.python)

@@ -41,7 +41,7 @@ def capture(installation: Installation, request: BuildRequest, cuda: Version) ->
     accelerator, ops, targets = request.accelerator, request.ops, request.targets
     release = installation.provider.version
     borrows = releases.borrows_cuda_builders(release, accelerator)
-    machine = MACHINES[installation.environment.machine]
+    machine = MACHINES[installation.stack.machine]
     question = {
         "deepspeed": str(installation.provider.root),
         "accelerator": "cuda" if borrows else accelerator,

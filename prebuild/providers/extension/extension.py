@@ -58,7 +58,7 @@ class Extension:
             yield Obstacle.INPUTS, difference
         built = manifest.requirements.gpu_code
         for gpu in node.gpus if built else ():
-            found, wanted = best_code(built, gpu), self.archs.code_for(gpu, parse_version(node.environment.cuda))
+            found, wanted = best_code(built, gpu), self.archs.code_for(gpu, parse_version(node.stack.cuda))
             is_exact = ARCH in inputs.get(ASKS, "") or wanted.suffix
             if found and (found.suffix != wanted.suffix or (is_exact and found.gpu != wanted.gpu)):
                 yield Obstacle.GPU, f"its code for arch {gpu} is that of {found.cubin}, and torch's is {wanted.cubin}"

@@ -4,10 +4,10 @@ from .compiling import HEADERS_AND_LIBRARIES, TOOLCHAIN
 from .loading import LOADING, RUNNING
 from .own import OWN_ERRORS
 from .signs import SIGNS
-from .stack import STACK
 from .surroundings import SURROUNDINGS
 from .suspects import SUSPECTS
 from .symptoms import SYMPTOMS
+from .versions import VERSIONS
 
 # Findings are reported in this order, which is that of cause and effect. The log's own order proves
 # nothing: ranks interleave, and standard output is flushed after standard error.
@@ -21,5 +21,5 @@ RULES = (
     *SUSPECTS,
     *SYMPTOMS,
     *SIGNS,
-    *STACK,
+    *VERSIONS,
 )

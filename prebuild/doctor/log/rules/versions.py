@@ -2,7 +2,7 @@
 
 from ..rule import sign
 
-STACK = (
+VERSIONS = (
     sign(
         "versions",
         (

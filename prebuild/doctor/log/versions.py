@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ...backports import removeprefix
-from ...model.support import Stack
+from ...model.support import Versions
 from ...model.target import ACCELERATORS
 from ...model.words import Version, parse_version
 from .scan import Hit, values
@@ -23,14 +23,14 @@ _PREFIX = re.compile(
 _NO_ENVIRONMENT = re.compile(r"/\.local$|/pip-build-env-|/builds-v\d+/")
 
 
-def stack_in(hits: Mapping[str, Hit]) -> Stack:
+def versions_in(hits: Mapping[str, Hit]) -> Versions:
     """Tags and dotted versions are compared by their digits, so `py311` agrees with `python3.11`."""
     python = _agreed([text.replace(".", "") for text in values(hits, "python", "versions", "package-path")])
     cuda_digits = _agreed([removeprefix(text, "cu").replace(".", "") for text in values(hits, "cuda", "versions")])
     cuda: Version | None = None
     if cuda_digits:
         cuda = () if cuda_digits == "cpu" else (int(cuda_digits[:2]), int(cuda_digits[2:]))
-    return Stack(
+    return Versions(
         system="Windows" if "windows" in hits else "macOS" if "macos" in hits else "",
         machine=_agreed(values(hits, "machine", "machine") + ["aarch64"] * ("nvidia-arm" in hits)),
         accelerator=_accelerator(hits, cuda),
