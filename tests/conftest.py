@@ -19,7 +19,7 @@ from dsprebuild.messages import send_to
 from dsprebuild.model.cpu import level_name
 from dsprebuild.model.words import parse_version
 from dsprebuild.node.cpu import cpu_level
-from dsprebuild.providers import installation_at
+from dsprebuild.providers import environment_at
 from released import stand_in
 from support import artifacts, toy
 from support.processes import dsprebuild
@@ -151,7 +151,7 @@ def cpu_cache(once_a_run, cpu_base):
 @pytest.fixture(scope="session")
 def toolchains(cpu_base):
     """The lab's, with the compiler installed, for build folders to link to."""
-    torch = parse_version(installation_at(cpu_base).stack.torch)
+    torch = parse_version(environment_at(cpu_base).stack.torch)
     conda = Conda(artifacts.settings(build_dir=lab.BUILD_DIR))
     managed_compiler(conda, rules.managed_gcc(()), rules.managed_glibc(torch))
     return lab.BUILD_DIR / "toolchains"

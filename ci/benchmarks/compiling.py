@@ -8,7 +8,7 @@ from benchmarks.row import Row
 from benchmarks.timing import cost, stock
 from dsprebuild.model.cpu import level_name
 from dsprebuild.node.cpu import cpu_level
-from dsprebuild.providers import find_installation
+from dsprebuild.providers import find_environment
 from support.processes import DSPREBUILD, run
 
 ARCHS = "7.0;7.5;8.0"
@@ -95,7 +95,7 @@ def _cuda(scratch):
 def _cpu(scratch):
     base, peer = lab.environment("cpu"), "JIT of the same ops"
     ours = _ours(base, scratch, "--accelerator", "cpu")
-    ops = find_installation(str(base)).provider.default_ops("cpu")
+    ops = find_environment(str(base)).provider.default_ops("cpu")
     theirs = cost(base / "bin/python", "-c", _JIT, *ops, variables=stock(base, scratch / "jit"))
     yield _share("cpu: the training set", peer, "CPU", 0.25, ours.cpu, theirs.cpu)
     yield _memory(peer, ours, theirs)

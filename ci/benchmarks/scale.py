@@ -50,11 +50,11 @@ def measure(scratch: Path) -> Iterator[Row]:
 
 def everyday_work(scratch, roots):
     """Each runs in this process, since the start of a command would hide any growth."""
-    installation = artifacts.make_installation(scratch / "env", environment(0))
-    write(installation.provider.root, dict.fromkeys(INPUTS, b""))
+    environment = artifacts.stand_in_environment(scratch / "env", environment(0))
+    write(environment.provider.root, dict.fromkeys(INPUTS, b""))
 
     def empty_node(root):
-        node = Node(installation, described=Description(parse_archs("8.0")))
+        node = Node(environment, described=Description(parse_archs("8.0")))
         return Resolver(artifacts.settings(cache=root), node, [Store(Path(tempfile.mkdtemp(dir=scratch)))])
 
     def status(root, turn):

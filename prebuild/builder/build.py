@@ -22,8 +22,8 @@ from ..model.recipe import Capture
 from ..model.request import BuildRequest
 from ..model.wheel import Record
 from ..model.words import count
+from ..node.environment import Environment
 from ..node.facts import Node
-from ..node.installation import Installation
 from ..providers.loading import Unservable
 from ..resolver.resolver import open_resolver
 from ..settings import Settings
@@ -74,7 +74,7 @@ def publish_own_wheel(cache: Cache, signing_key: bytes | None) -> None:
 class Builder:
     def __init__(
         self,
-        installation: Installation,
+        environment: Environment,
         request: BuildRequest,
         settings: Settings,
         *,
@@ -83,20 +83,20 @@ class Builder:
         dry_run: bool = False,
     ) -> None:
         """Refuse a bad request before any work. Builders with different names use different build folders."""
-        check_request(installation, request)
-        self._installation = installation
+        check_request(environment, request)
+        self._environment = environment
         self._request = request
         self._cache = Cache.open(settings)
         self._parts = [
             _ProviderBuilder(each, its_request, settings, jobs or default_jobs(), name, dry_run)
-            for each, its_request in _by_provider(installation, request)
+            for each, its_request in _by_provider(environment, request)
         ]
 
     def run(self) -> Outcome:
         request = self._request
         levels = ",".join(map(level_name, request.cpu_levels))
         gpus = f"GPU {format_archs(request.archs)}, " if request.archs else ""
-        say(f"Environment: {self._installation} ({self._installation.python})")
+        say(f"Environment: {self._environment} ({self._environment.python})")
         say(f"Targets:     {request.accelerator} accelerator, {gpus}CPU {levels}\nCache:       {self._cache}")
         try:
             return reduce(Outcome.merged, (part.run() for part in self._parts))
@@ -105,12 +105,12 @@ class Builder:
             raise
 
 
-def _by_provider(installation: Installation, request: BuildRequest) -> Iterator[tuple[Installation, BuildRequest]]:
+def _by_provider(environment: Environment, request: BuildRequest) -> Iterator[tuple[Environment, BuildRequest]]:
     """Yield each provider's part of a request. The main provider has one even if the request names no op at all."""
     ops = request.ops
-    for each in (installation, *map(installation.of, installation.others)):
-        names = tuple(op for op in ops.names if installation.for_op(op).provider is each.provider)
-        if names or (each is installation and not ops.names):
+    for each in (environment, *map(environment.of, environment.others)):
+        names = tuple(op for op in ops.names if environment.for_op(op).provider is each.provider)
+        if names or (each is environment and not ops.names):
             yield each, request._replace(ops=ops._replace(names=names, named=ops.named.intersection(names)))
 
 
@@ -118,21 +118,21 @@ class _ProviderBuilder:
     """This builds the ops of one provider."""
 
     def __init__(
-        self, installation: Installation, request: BuildRequest, settings: Settings, jobs: int, name: str, dry_run: bool
+        self, environment: Environment, request: BuildRequest, settings: Settings, jobs: int, name: str, dry_run: bool
     ) -> None:
-        self._installation = installation
+        self._environment = environment
         self._request = request
         self._dry_run = dry_run
         self._jobs = jobs
         self._signing_key = read_signing_key(settings.signing_key) if settings.signing_key else None
-        self._host = Node(self._installation, self._keys_that_count(read_trusted_keys(settings.trusted_keys)))
+        self._host = Node(self._environment, self._keys_that_count(read_trusted_keys(settings.trusted_keys)))
         self._conda = Conda(settings)
         self._downloading = None if request.toolchain == "system" else self._conda
-        self._chooser = ToolchainChooser(installation, request, self._conda)
-        self._build_folder = BuildFolder(settings.build_dir, self._installation, name)
+        self._chooser = ToolchainChooser(environment, request, self._conda)
+        self._build_folder = BuildFolder(settings.build_dir, self._environment, name)
         self._capture: Capture | None = None
         self._cache = Cache.open(settings)
-        revoked = open_resolver(self._installation, settings).revoked
+        revoked = open_resolver(self._environment, settings).revoked
         self._finisher = Finisher(
             self._host, self._cache, self._build_folder, self._signing_key, self._jobs, revoked, self._downloading
         )
@@ -183,7 +183,7 @@ class _ProviderBuilder:
             if plan := planner.without_recipes():
                 return plan
             asked = request._replace(targets=tuple(planner.targets_to_capture()))
-            self._capture = self._installation.provider.capture(self._installation, asked, self._chooser.cuda_version)
+            self._capture = self._environment.provider.capture(self._environment, asked, self._chooser.cuda_version)
         return planner.with_recipes(self._capture)
 
     def _carry_out(self) -> Outcome:
@@ -203,12 +203,12 @@ class _ProviderBuilder:
         """Compile and audit the builds. An op that lacks a dependency is added to `refusals` instead."""
         if not builds or not self._capture:
             return []
-        if job := self._installation.provider.job:
+        if job := self._environment.provider.job:
             return [self._compile_for(job, build, self._capture.python_headers) for build in builds]
         toolchain, toolkit_problem = self._toolchain(builds)
-        finder = DependencyFinder(self._installation, toolchain, self._capture.python_headers, self._downloading)
+        finder = DependencyFinder(self._environment, toolchain, self._capture.python_headers, self._downloading)
         inputs = {file: digest for build in builds for file, digest in build.source_digests.items()}
-        tree = Tree(self._build_folder, self._installation, toolchain, finder.python_headers, inputs)
+        tree = Tree(self._build_folder, self._environment, toolchain, finder.python_headers, inputs)
         graph = Graph(self._build_folder, tree, toolchain)
         queued = []
         for build in builds:
@@ -217,7 +217,7 @@ class _ProviderBuilder:
                     raise toolkit_problem
                 dependencies = finder.find(build.recipe)
             except BuildError as error:
-                is_error = build.op in required_ops(self._installation, self._request) or error is toolkit_problem
+                is_error = build.op in required_ops(self._environment, self._request) or error is toolkit_problem
                 if (refusal := Refusal(build.op, "", str(error).rstrip("."), is_error)) not in refusals:
                     refusals.append(refusal)
                     say(str(refusal))
@@ -226,7 +226,7 @@ class _ProviderBuilder:
         if not queued:
             return []
         say(f"Compiling with {toolchain}, {count(self._jobs, 'job')}. Log: {self._build_folder.log}")
-        variables = variables_for(toolchain.compiler, CudaHeaders(self._installation))
+        variables = variables_for(toolchain.compiler, CudaHeaders(self._environment))
         errors = compile_all(graph, self._build_folder.log, self._jobs, variables)
         results: list[BuiltOp | Failure] = []
         for build, dependencies, binary in queued:
@@ -238,7 +238,7 @@ class _ProviderBuilder:
 
     def _compile_for(self, job: Job, build: Build, python_headers: Path) -> BuiltOp | Failure:
         compiler = ObservedCompiler(
-            job, self._installation, self._chooser, python_headers, self._downloading, self._build_folder, self._jobs
+            job, self._environment, self._chooser, python_headers, self._downloading, self._build_folder, self._jobs
         )
         try:
             return self._audit(*compiler.compile(build))
@@ -266,7 +266,7 @@ class _ProviderBuilder:
                 companions.append(Path(shutil.copy(library, folder / soname)))
                 add_licence(library, folder)
         toolkit = toolchain.toolkit if build.recipe.nvcc_flags else None
-        nvcc, is_jobs = toolkit.version if toolkit else (), bool(self._installation.provider.job)
+        nvcc, is_jobs = toolkit.version if toolkit else (), bool(self._environment.provider.job)
         # A job's own libraries may need more of a system than our compiler does. The requirements then say so.
         options = {"must_be_portable": toolchain.compiler.is_managed and not is_jobs, "may_search": is_jobs}
         try:

@@ -52,14 +52,14 @@ def check(node: Node, all_built: Sequence[BuiltOp], conda: Conda | None = None) 
     if not all_built:
         return []
     variables = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
-    python, emulator = node.installation.python, None
+    python, emulator = node.environment.python, None
     if node.stack.machine != HOST:
         from .emulator import find_emulator  # It needs the `build` extra, which a node that checks its own ops lacks.
 
-        if not (emulator := conda and find_emulator(node.installation, conda)):
+        if not (emulator := conda and find_emulator(node.environment, conda)):
             return [Verdict((), "")] * len(all_built)
         python, variables = emulator.python, emulator.variables
-        node = Node(node.installation, described=Description((), emulator.cpu_level))
+        node = Node(node.environment, described=Description((), emulator.cpu_level))
     request = [_describe(node, built) for built in all_built]
     answers = run_script(python, _SCRIPT, request, {**variables, "PATH": ""}, emulator.command if emulator else ())
     verdicts = []
@@ -81,7 +81,7 @@ def _describe(node: Node, built: BuiltOp) -> dict[str, object]:
     identity, needs = manifest.identity, manifest.requirements
     rejections = select(OpRequest(identity.op, identity.accelerator), node, [Artifact.of(manifest)]).rejections
     is_foreign = any(rejection.obstacle in (Obstacle.GPU, Obstacle.CPU) for rejection in rejections)
-    reference, libraries = node.installation.for_op(identity.op).provider.reference_check(identity), []
+    reference, libraries = node.environment.for_op(identity.op).provider.reference_check(identity), []
     for soname in needs.libraries:
         spares = (file for file in built.spare_libraries if file.name.partition(".")[0] == soname.partition(".")[0])
         if library := node.libraries.find(soname) or next(spares, None):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..backports import cache
 from ..model.words import parse_version
-from ..node.installation import Installation
+from ..node.environment import Environment
 from ..node.libraries import Libraries
 
 # Each library states its major version in this header, in this form. Its soname ends in the same number.
@@ -20,8 +20,8 @@ _VERSIONS = {
 class CudaHeaders:
     """Headers are judged by their text, because NVIDIA's wheels for CUDA 11 and 12 install into the same folders."""
 
-    def __init__(self, installation: Installation) -> None:
-        self._libraries = Libraries(installation)
+    def __init__(self, environment: Environment) -> None:
+        self._libraries = Libraries(environment)
         self.are_foreign = cache(self._are_foreign)
 
     def _are_foreign(self, folder: Path) -> bool:

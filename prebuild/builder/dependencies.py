@@ -17,7 +17,7 @@ from ..model.document import fingerprint
 from ..model.recipe import Recipe
 from ..model.words import parse_version
 from ..node import elf
-from ..node.installation import Installation
+from ..node.environment import Environment
 from ..node.libraries import PACKAGED_LIBRARIES, Libraries, package_folders
 from .cuda_headers import CudaHeaders
 from .toolchain import Toolchain
@@ -87,16 +87,16 @@ class Dependencies(NamedTuple):
 
 class DependencyFinder:
     def __init__(
-        self, installation: Installation, toolchain: Toolchain, python_headers: Path, conda: Conda | None
+        self, environment: Environment, toolchain: Toolchain, python_headers: Path, conda: Conda | None
     ) -> None:
         """Without `conda`, nothing is downloaded."""
-        self._installation = installation
+        self._environment = environment
         self._toolchain = toolchain
         self._conda = conda
-        self._machine = MACHINES[installation.stack.machine]
-        self._cuda = parse_version(installation.stack.cuda)[:2]
-        self._libraries = Libraries(installation)
-        self._cuda_headers = CudaHeaders(installation)
+        self._machine = MACHINES[environment.stack.machine]
+        self._cuda = parse_version(environment.stack.cuda)[:2]
+        self._libraries = Libraries(environment)
+        self._cuda_headers = CudaHeaders(environment)
         self._stamp = cache(_stamp)
         # The compilers search these folders without being told to.
         self._searched = [
@@ -117,7 +117,7 @@ class DependencyFinder:
         # Without a toolkit in the recipe, its CUDA headers are in a branch that is not compiled.
         known = _PACKAGES if recipe.uses_cuda else _OTHER_PACKAGES
         found = {package: self._header_folder(package) for package in known if package.header in included}
-        packaged = package_folders(self._installation, "nvidia/*/include") if recipe.uses_cuda else []
+        packaged = package_folders(self._environment, "nvidia/*/include") if recipe.uses_cuda else []
         packaged = [folder for folder in packaged if not self._cuda_headers.are_foreign(folder)]
         if toolkit and recipe.nvcc_flags and self._machine.name != HOST and (toolkit.headers / "cccl").is_dir():
             # nvcc looks for these headers in the target's folder, which it lacks.
@@ -133,8 +133,8 @@ class DependencyFinder:
 
     def _travels(self, name: str) -> bool:
         """torch 1.x has cuRAND compiled in, so the library that an op links is on no node without a toolkit."""
-        if name == "curand" and parse_version(self._installation.stack.torch) < (2, 0):
-            return not package_folders(self._installation, "nvidia/curand/lib")
+        if name == "curand" and parse_version(self._environment.stack.torch) < (2, 0):
+            return not package_folders(self._environment, "nvidia/curand/lib")
         return any(item.travels for item in _PACKAGES if item.library == name)
 
     def _header_folder(self, package: Package) -> Path:
@@ -153,7 +153,7 @@ class DependencyFinder:
         wanted, on_host = self._libraries.torchs_soname(plain), []
         if self._may_come_from_host(package):
             # torch's own copy comes first, because that is the one that nodes will have.
-            folders = [*package_folders(self._installation, *PACKAGED_LIBRARIES, "torch/lib")]
+            folders = [*package_folders(self._environment, *PACKAGED_LIBRARIES, "torch/lib")]
             folders += [Path(flag[2:]) for flag in recipe.link_flags if flag.startswith("-L/")]
             folders += self._toolchain.toolkit.library_folders if self._toolchain.toolkit else ()
             loaded = self._libraries.find(wanted) if wanted != plain else None
@@ -170,12 +170,12 @@ class DependencyFinder:
             # A variable is the user's own choice, so it comes before what pip happens to have installed.
             root = os.environ.get(_ROOT_VARIABLES.get(package.header, ""))
             yield from [Path(root, kind).absolute()] if root else []
-            yield from package_folders(self._installation, f"nvidia/*/{kind}", f"cutlass_library/source/{kind}")
+            yield from package_folders(self._environment, f"nvidia/*/{kind}", f"cutlass_library/source/{kind}")
             yield from _named_by_variables(kind)
-            prefix = self._installation.prefix
+            prefix = self._environment.prefix
             yield from (prefix / "targets" / self._machine.cuda_target / kind, prefix / kind)
         if self._conda and package.archive and self._cuda < FIRST_CONDA_NVCC:
-            prefix = NvidiaArchives(self._conda.settings, self._installation).install(package.archive)
+            prefix = NvidiaArchives(self._conda.settings, self._environment).install(package.archive)
             yield from (prefix / kind, prefix / kind / "stubs")
         elif self._conda and package.conda:
             prefix = self._install(self._conda.for_machine(self._machine.name), package, kind)
@@ -199,8 +199,8 @@ class DependencyFinder:
         return conda.install(f"{name}-cuda-{cuda[0]}.{cuda[1]}", *for_cuda(name, cuda), alone=True)
 
     def _python(self) -> Path:
-        abi = self._installation.stack.python
-        cause, fix = f"Python.h is missing for {self._installation.python}:", "install python3-dev or python3-devel."
+        abi = self._environment.stack.python
+        cause, fix = f"Python.h is missing for {self._environment.python}:", "install python3-dev or python3-devel."
         if not self._conda or not abi[2:].isdigit():
             raise BuildError(cause, fix=fix)
         version = f"3.{abi[3:]}"

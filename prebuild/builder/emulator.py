@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..machines import MACHINES
 from ..messages import say
-from ..node.installation import Installation
+from ..node.environment import Environment
 from .toolchain.conda import Conda
 from .toolchain.folders import Unavailable
 from .toolchain.managed import managed_python
@@ -23,9 +23,9 @@ class Emulator(NamedTuple):
     cpu_level: int
 
 
-def find_emulator(installation: Installation, conda: Conda) -> Emulator | None:
+def find_emulator(environment: Environment, conda: Conda) -> Emulator | None:
     """The Python and the C library that QEMU runs are installed once."""
-    machine, abi = MACHINES[installation.stack.machine], installation.stack.python
+    machine, abi = MACHINES[environment.stack.machine], environment.stack.python
     program = f"qemu-{machine.name}"
     if not (qemu := shutil.which(program) or shutil.which(f"{program}-static")):
         say(f"There is no {program} here, so the ops are audited but not loaded.")
@@ -44,6 +44,6 @@ def find_emulator(installation: Installation, conda: Conda) -> Emulator | None:
         say(f"Warning: the ops are audited but not loaded. {error.cause}")
         return None
     command = (qemu, "-L", str(next(system.glob("*/sysroot"))))
-    variables = {"PYTHONPATH": ":".join(map(str, installation.path)), "QEMU_CPU": machine.emulated_cpu}
+    variables = {"PYTHONPATH": ":".join(map(str, environment.path)), "QEMU_CPU": machine.emulated_cpu}
     variables["G_SLICE"] = "always-malloc"  # With the allocator of older GLibs, a child that QEMU forks can hang.
     return Emulator(command, str(prefix / "bin/python"), variables, machine.emulated_level)

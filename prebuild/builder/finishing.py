@@ -107,7 +107,7 @@ class Finisher:
 
     def describe(self, build: Build, folder: Path, requirements: Requirements, compiler: str, nvcc: str) -> BuiltOp:
         """Write the manifest for `folder`, which must hold an audited binary, what goes with it, and nothing else."""
-        recipe, provider = build.recipe, self._host.installation.provider
+        recipe, provider = build.recipe, self._host.environment.provider
         provenance = Provenance(
             version=provider.version,
             recipe=build.recipe_digest,

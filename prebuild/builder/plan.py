@@ -83,7 +83,7 @@ class Planner:
         self._targets = with_newer_gpus(request.targets)
         self._host = host
         self._index = cache(read_index)
-        self._job = host.installation.provider.job
+        self._job = host.environment.provider.job
 
     def without_recipes(self) -> Plan | None:
         """Return the plan if the cache covers the whole request. Finding that out needs no import of torch."""
@@ -175,7 +175,7 @@ class Planner:
     def _refusals(self, op: str, refused: dict[Target, str], recipes: dict[Target, Recipe | str]) -> Iterator[Refusal]:
         # What works for one target and fails for another is a matter of the hardware.
         is_broken = all(isinstance(each, Curable) for each in recipes.values())
-        required = required_ops(self._host.installation, self._request)
+        required = required_ops(self._host.environment, self._request)
         is_total = len(refused) == len(self._targets)
         for reason in dict.fromkeys(refused.values()):
             targets = [target for target in refused if refused[target] == reason]

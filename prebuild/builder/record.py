@@ -21,8 +21,8 @@ from ..model.request import BuildRequest
 from ..model.target import Target, targets_to_build
 from ..model.toolchain import SEARCH_VARIABLES
 from ..model.words import parse_version
-from ..node.installation import Installation
-from ..providers import find_installation
+from ..node.environment import Environment
+from ..providers import find_environment
 from ..providers.loading import RECORDER
 from ..providers.recording import Question
 from ..settings import Settings, variable_name
@@ -101,33 +101,33 @@ class Recorder:
         return BuildError("\n".join([*map(str, problems), *([f"The log is {outcome.log}."] if outcome.log else [])]))
 
     def _build(self, question: Question) -> Outcome:
-        installation = find_installation(question.python, question.provider)
+        environment = find_environment(question.python, question.provider)
         with tempfile.TemporaryDirectory(prefix="dsprebuild-") as folder:
-            provider = installation.provider
+            provider = environment.provider
             recorded = Recorded(question.op, has_gpu_code=provider.has_gpu_code)
             if question.call is not None:
                 provider, recorded = provider.record(question.call, Path(folder))
             if recorded.op != question.op:
                 raise BuildError("Its files changed while the command was loading it.", fix="Run the command again.")
-            targets = self._targets(installation, question, recorded)
+            targets = self._targets(environment, question, recorded)
             request = BuildRequest(OpChoice.of(question.op), targets, question.accelerator, self._toolchain)
             # A recorded op obeys the job's values of these or none, and never ours.
             with _hiding(SEARCH_VARIABLES if question.call is not None else ()):
-                return Builder(installation.of(provider), request, self._settings, jobs=self._jobs).run()
+                return Builder(environment.of(provider), request, self._settings, jobs=self._jobs).run()
 
-    def _targets(self, installation: Installation, question: Question, recorded: Recorded) -> tuple[Target, ...]:
+    def _targets(self, environment: Environment, question: Question, recorded: Recorded) -> tuple[Target, ...]:
         levels, archs, mixed = self._hardware
         if question.cpu_level:
             say(f"Nothing that was built fits this host, so {question.op} is built for it too.")
             levels, mixed = (question.cpu_level,), True
             archs = parse_archs(";".join(question.archs)) if question.archs else archs
-        levels = (recorded.cpu_level,) if recorded.cpu_level else levels or default_levels(installation)
+        levels = (recorded.cpu_level,) if recorded.cpu_level else levels or default_levels(environment)
         if not recorded.has_gpu_code or question.accelerator != "cuda":
             return targets_to_build(levels, (), mixed=False)
-        targets = choose_targets(installation, question.accelerator, levels, archs or recorded.archs.named, mixed=mixed)
+        targets = choose_targets(environment, question.accelerator, levels, archs or recorded.archs.named, mixed=mixed)
         if question.call is None:
             return targets
-        cuda = parse_version(installation.stack.cuda)
+        cuda = parse_version(environment.stack.cuda)
 
         def as_asked(gpus: Sequence[Arch]) -> tuple[Arch, ...]:
             """A GPU gets the code that the job asks for it, such as 9.0a on an H100, or 8.0 on an A10."""

@@ -7,12 +7,12 @@ from ..model.cpu import require_levels_of
 from ..model.gpu import buildable_for, why_cuda_cannot_build
 from ..model.request import BuildRequest
 from ..model.words import parse_version
-from ..node.installation import Installation
+from ..node.environment import Environment
 
 
-def check_request(installation: Installation, request: BuildRequest) -> None:
-    installation.require_support(request.accelerator)
-    stack = installation.stack
+def check_request(environment: Environment, request: BuildRequest) -> None:
+    environment.require_support(request.accelerator)
+    stack = environment.stack
     require_levels_of(stack.machine, request.cpu_levels)
     cuda = parse_version(stack.cuda)
     for arch in request.archs:
@@ -25,6 +25,6 @@ def check_request(installation: Installation, request: BuildRequest) -> None:
             )
 
 
-def required_ops(installation: Installation, request: BuildRequest) -> set[str]:
+def required_ops(environment: Environment, request: BuildRequest) -> set[str]:
     """Return the ops whose loss for a curable reason fails the build, because jobs would miss them later."""
-    return {*request.ops.named, *installation.provider.default_ops(request.accelerator)}
+    return {*request.ops.named, *environment.provider.default_ops(request.accelerator)}

@@ -17,7 +17,7 @@ from ..errors import BuildError
 from ..machines import HOST, MACHINES
 from ..model.defects import mended
 from ..model.document import fingerprint
-from ..node.installation import Installation
+from ..node.environment import Environment
 from ..providers.sources import roots_of
 from .build_folder import BuildFolder, mark_used
 from .toolchain import Toolchain
@@ -33,26 +33,26 @@ class Tree:
     def __init__(
         self,
         build_folder: BuildFolder,
-        installation: Installation,
+        environment: Environment,
         toolchain: Toolchain,
         python_headers: Path,
         inputs: Mapping[str, str],
     ) -> None:
         """Compilers read a copy that has the digests in `inputs`, so an upgrade meanwhile can't mislabel a binary."""
-        self.package = installation.provider.package
-        root = installation.provider.root
-        sources = {file: (root / file).read_bytes() for file in installation.provider.files_to_compile(list(inputs))}
+        self.package = environment.provider.package
+        root = environment.provider.root
+        sources = {file: (root / file).read_bytes() for file in environment.provider.files_to_compile(list(inputs))}
         digests = {file: content_of(data).sha256 for file, data in sources.items()}
         for file, digest in inputs.items():
             if digests.get(file) != digest:
                 raise BuildError(
                     f"{self.package}/{file} changed after the build was planned.", fix="Run the command again."
                 )
-        changed = mended(sources, installation.stack.machine)
+        changed = mended(sources, environment.stack.machine)
         self.mended_digests = {file: content_of(data).sha256 for file, data in changed.items()}
         sources.update(changed)
         digests.update(self.mended_digests)
-        roots = {**roots_of(installation), "python": python_headers}
+        roots = {**roots_of(environment), "python": python_headers}
         if toolchain.toolkit and toolchain.toolkit.headers != _USR_INCLUDE:
             roots["cuda/include"] = toolchain.toolkit.headers
         places = {name: str(path) for name, path in roots.items()}

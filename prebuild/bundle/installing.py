@@ -16,7 +16,7 @@ from ..installer.wheels import download_checked, unwanted_projects
 from ..model.miss import Miss
 from ..model.ops import OpChoice
 from ..model.wheel import HOOK_PROJECT, Record
-from ..node.installation import Installation
+from ..node.environment import Environment
 from ..resolver.lookups import records_for_any_hardware
 from ..resolver.resolver import Resolver
 from .fit import misses_in_cache, reasons
@@ -32,12 +32,12 @@ class Installed(NamedTuple):
     undo: str  # a shell command
 
 
-def ops_to_install(label: Label, installation: Installation, accelerator: str, choice: OpChoice | None) -> list[str]:
+def ops_to_install(label: Label, environment: Environment, accelerator: str, choice: OpChoice | None) -> list[str]:
     """Return the chosen ops, or else the bundle's, less those that another release of DeepSpeed has no use for."""
-    available = installation.available_ops(accelerator)
-    offered = [op for op in label.ops if op in available or not installation.for_op(op).provider.is_primary]
+    available = environment.available_ops(accelerator)
+    offered = [op for op in label.ops if op in available or not environment.for_op(op).provider.is_primary]
     wanted = choice.names if choice and not choice.is_everything else offered or label.ops
-    return sorted({*wanted, *installation.provider.unasked_ops(accelerator)})
+    return sorted({*wanted, *environment.provider.unasked_ops(accelerator)})
 
 
 def install_bundle(
@@ -45,7 +45,7 @@ def install_bundle(
 ) -> Installed:
     """The resolvers' cache is the bundle. Every hardware variant is installed, since nodes share an environment."""
     resolver = resolvers[0]
-    installation = resolver.node.installation
+    environment = resolver.node.environment
     if misses := misses_in_cache(resolvers, accelerator, ops):
         raise MissError(
             f"Nothing was installed, because the bundle lacks ops for {misses[0].node}:{reasons(misses)}"
@@ -56,7 +56,7 @@ def install_bundle(
     removed = [project for project in unwanted_projects(resolver) if project not in projects]
     # A mirror in pip's settings would be tried in vain, even with --no-index.
     offline = {"PIP_CONFIG_FILE": os.devnull, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": (bundle / FOLDER).as_uri()}
-    installer = Installer(pip_in(bundle / FOLDER, installation.python), variables=offline)
+    installer = Installer(pip_in(bundle / FOLDER, environment.python), variables=offline)
     with tempfile.TemporaryDirectory(prefix="dsprebuild-") as scratch:
         wheels = [download_checked(resolver.cache, record, Path(scratch)) for record in records]
         hook = next(name.split("-")[1] for name in label.wheels if name.startswith(f"{HOOK_PROJECT}-"))
@@ -68,16 +68,16 @@ def install_bundle(
 
 def _what_to_run_outside(label: Label, resolver: Resolver, ops: Sequence[str], misses: Sequence[Miss]) -> str:
     """Return the commands that make a bundle which fits. They are short, since they may have to be copied by hand."""
-    installation = resolver.node.installation
-    described = ["--requirements", "far.txt", "--python-version", python_version(installation)]
-    described += ["--machine", installation.stack.machine]
+    environment = resolver.node.environment
+    described = ["--requirements", "far.txt", "--python-version", python_version(environment)]
+    described += ["--machine", environment.stack.machine]
     targets = tuple(dict.fromkeys(target for miss in misses for target in miss.request.targets))
     toolchain = "managed" if any(miss.request.toolchain == "managed" for miss in misses) else "auto"
     request = misses[0].request._replace(ops=OpChoice.of(*ops), targets=targets, toolchain=toolchain, python="")
     choice = ["--ops", ",".join(ops), "--accelerator", request.accelerator]
     lines = [
         "Outside, run these commands, and carry the bundle in again:",
-        f"  printf '%s\\n' {shlex.join(_requirements(installation))} > far.txt",
+        f"  printf '%s\\n' {shlex.join(_requirements(environment))} > far.txt",
         f"  {request.command(label.source)} {shlex.join(described)}",
         f"  {shlex.join(['dsprebuild', 'copy', label.source, label.destination, '--bundle', *choice, *described])}",
     ]
@@ -86,8 +86,8 @@ def _what_to_run_outside(label: Label, resolver: Resolver, ops: Sequence[str], m
     return "\n".join(lines)
 
 
-def _requirements(installation: Installation) -> Iterator[str]:
-    providers = [each.imported_as for each in (installation.provider, *installation.others)]
+def _requirements(environment: Environment) -> Iterator[str]:
+    providers = [each.imported_as for each in (environment.provider, *environment.others)]
     for package in dict.fromkeys(["torch", *providers, *_ALSO_DESCRIBED]):
-        for folder in installation.package_folders(f"{package}-*.dist-info")[:1]:
+        for folder in environment.package_folders(f"{package}-*.dist-info")[:1]:
             yield folder.stem.replace("-", "==")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..model import document, trust
-from ..node.installation import Installation
+from ..node.environment import Environment
 
 SCRIPT = "install.py"
 FOLDER = "bundle"  # It holds the label and the wheels that no cache has.
@@ -40,8 +40,8 @@ class Label(NamedTuple):
             return cls(**{name: fields[name] for name in cls._fields if name in fields})
 
 
-def python_version(installation: Installation) -> str:
-    return "3." + installation.stack.python[len("cp3") :].rstrip("dt")
+def python_version(environment: Environment) -> str:
+    return "3." + environment.stack.python[len("cp3") :].rstrip("dt")
 
 
 def pip_in(folder: Path, python: str) -> tuple[str, ...]:

@@ -37,7 +37,7 @@ def ops_to_bundle(
 ) -> list[str]:
     """Return the chosen ops, or else all that were built for the environment. Raise if the cache lacks one."""
     resolver = resolvers[0]
-    installation, provider = resolver.node.installation, resolver.node.installation.provider
+    environment, provider = resolver.node.environment, resolver.node.environment.provider
     if choice and not choice.is_everything:
         wanted = set(choice.names)
     else:
@@ -46,7 +46,7 @@ def ops_to_bundle(
         wanted = {record.artifact.op for record in built} or set(usual)
     ops = sorted(wanted.union(provider.unasked_ops(accelerator)))
     if misses := misses_in_cache(resolvers, accelerator, ops, any_hardware=any_hardware):
-        cause = f"No bundle was made, because {resolver.cache} lacks ops for {installation}:{reasons(misses)}"
+        cause = f"No bundle was made, because {resolver.cache} lacks ops for {environment}:{reasons(misses)}"
         raise MissError(cause + "\n".join(merged_fixes(misses)))
     if not choice and (unbuilt := [op for op in provider.default_ops(accelerator) if op not in ops]):
         say(f"Warning: not built, so a job inside that needs one would fail: {', '.join(unbuilt)}")
@@ -67,10 +67,10 @@ def require_room(bundle: Path) -> None:
 
 def add_installer(bundle: Path, resolver: Resolver, accelerator: str, ops: list[str]) -> Path:
     """Write the script and its wheels, in place of those of an earlier bundle in that folder. Return the script."""
-    installation, source = resolver.node.installation, str(resolver.cache)
-    version, machine = python_version(installation), installation.stack.machine
+    environment, source = resolver.node.environment, str(resolver.cache)
+    version, machine = python_version(environment), environment.stack.machine
     # This host can't run another machine's Python. One of the same version needs the same packages.
-    python = installation.python
+    python = environment.python
     if machine != HOST:
         python = str(managed_python(Conda(resolver.settings), version) / "bin/python")
     key = read_signing_key(resolver.settings.signing_key) if resolver.settings.signing_key else None

@@ -69,13 +69,13 @@ def build(
 
         raise SystemExit(not build_fleet(fleet, given, toolchain, jobs, array, dry_run=dry_run, as_json=as_json))
     scope = scope_of(**given)
-    installation, accelerator = scope.installation, scope.accelerator
-    ops = scope.ops or choose_ops(installation, accelerator, None)
-    needs_archs = any(installation.for_op(op).provider.has_gpu_code for op in ops.names)
+    environment, accelerator = scope.environment, scope.accelerator
+    ops = scope.ops or choose_ops(environment, accelerator, None)
+    needs_archs = any(environment.for_op(op).provider.has_gpu_code for op in ops.names)
     targets = choose_targets(
-        installation, accelerator if needs_archs else "cpu", scope.levels, scope.archs, mixed=scope.mixed
+        environment, accelerator if needs_archs else "cpu", scope.levels, scope.archs, mixed=scope.mixed
     )
-    job = Job(accelerator, installation, BuildRequest(ops, targets, accelerator, toolchain), scope.settings, jobs)
+    job = Job(accelerator, environment, BuildRequest(ops, targets, accelerator, toolchain), scope.settings, jobs)
     [outcome] = run_jobs([job], array, dry_run=dry_run)
     if isinstance(outcome, DsprebuildError):
         raise outcome

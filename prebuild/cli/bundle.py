@@ -16,7 +16,7 @@ from ..cache.reader import Cache
 from ..errors import DsprebuildError, only_our_errors
 from ..messages import say
 from ..model.words import count
-from ..providers import ANY, find_installation
+from ..providers import ANY, find_environment
 from ..settings.keys import read_trusted_keys
 from . import options
 from .output import warn_of_missing_hook
@@ -38,7 +38,7 @@ def install(place: tuple[Path, str], /, accelerator: str | None, **given: Any) -
     scope = scope_of(python=python, cache=str(bundle), accelerator=accelerator or label.accelerator, **given)
     scope = scope._replace(settings=scope.settings._replace(upstream=()))
     require_sealed(bundle, read_trusted_keys(scope.settings.trusted_keys))
-    ops = ops_to_install(label, scope.installation, scope.accelerator, scope.ops)
+    ops = ops_to_install(label, scope.environment, scope.accelerator, scope.ops)
     resolvers = scope.resolvers()
     for resolver in resolvers:  # A removable disk may show every file as writable by all.
         resolver.cache = Cache.open(scope.settings)
@@ -49,7 +49,7 @@ def install(place: tuple[Path, str], /, accelerator: str | None, **given: Any) -
         click.echo(f"Removed {count(len(installed.removed), 'op wheel')}, outdated or revoked.")
     click.echo(f"To run the ops once on a node:\n  {shlex.join([python, '-m', 'dsprebuild', 'verify', '--run'])}")
     click.echo(f"To undo this:\n  {installed.undo}")
-    warn_of_missing_hook(find_installation(python, ANY))
+    warn_of_missing_hook(find_environment(python, ANY))
 
 
 def main() -> None:

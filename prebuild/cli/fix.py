@@ -60,12 +60,12 @@ def fix(log: tuple[BinaryIO, ...], yes: bool, dry_run: bool, as_json: bool, **gi
     elif result:
         number = len(result.loaded)
         ops = f"{count(number, 'op')} {'loads' if number == 1 else 'load'} with no compiler"
-        warnings = [f"But {cause}. {cure}" for cause, cure in plan.installation.provider.warnings()]
+        warnings = [f"But {cause}. {cure}" for cause, cure in plan.environment.provider.warnings()]
         next_step = " ".join(warnings) or "Start your job as before."
         click.echo(f"Done: {ops if number else 'the ops are installed'}. {next_step}")
         if result.undo:
             click.echo(f"To undo this:\n  {result.undo}")
-            if plan.installation.has_hook:
+            if plan.environment.has_hook:
                 click.echo(
                     "Jobs then take their ops from the cache. They compile again once dsprebuild is uninstalled."
                 )
@@ -107,19 +107,19 @@ def _plan(
     mixed: bool,
     toolchain: str,
 ) -> FixPlan:
-    from ..fix.environment import find_environment
+    from ..fix.environment import environment_to_fix
     from ..fix.plan import find_earlier, make_plan
     from ..fix.wanted import choose_accelerator, wanted_build
 
     archs, levels = hardware_of(arch, cpu, accelerator)
-    installation, in_log = find_environment(python, diagnosis.environment), diagnosis.request or BuildRequest()
-    settings = load_settings(installation.prefix, installation.path, cache=cache)
-    earlier = find_earlier(installation, settings)
-    accelerator = accelerator or ("cuda" if archs else choose_accelerator(installation, in_log, earlier))
-    installation.require_support(accelerator)
-    choice = ops_of(installation, accelerator, ops, from_config) or OpChoice()
+    environment, in_log = environment_to_fix(python, diagnosis.environment), diagnosis.request or BuildRequest()
+    settings = load_settings(environment.prefix, environment.path, cache=cache)
+    earlier = find_earlier(environment, settings)
+    accelerator = accelerator or ("cuda" if archs else choose_accelerator(environment, in_log, earlier))
+    environment.require_support(accelerator)
+    choice = ops_of(environment, accelerator, ops, from_config) or OpChoice()
     given = BuildRequest(choice, combine(levels or (0,), archs, mixed=mixed), accelerator, toolchain)
-    return make_plan(installation, settings, wanted_build(installation, given, in_log, earlier))
+    return make_plan(environment, settings, wanted_build(environment, given, in_log, earlier))
 
 
 def _ask() -> None:

@@ -66,7 +66,7 @@ def fleet_status(file: Path, given: Mapping[str, Any], *, as_json: bool) -> bool
         for cell, lookups in covered:
             for reason in dict.fromkeys(miss.reason for miss in lookups if not miss.artifact):
                 ops = ", ".join(miss.op for miss in lookups if not miss.artifact and miss.reason == reason)
-                say(f"{cell.environment} on {cell.node.name}: {ops}: {reason}")
+                say(f"{cell.name} on {cell.node.name}: {ops}: {reason}")
         if misses:
             # Without that flag, a binary that is too new for a node's glibc counts as built.
             toolchains = {each.miss.request.toolchain for each in misses if each.miss}
@@ -97,7 +97,7 @@ def _result_json(job: Job, result: Outcome | DsprebuildError, dry_run: bool) -> 
 def _row(cell: Cell, lookups: Sequence[Lookup]) -> tuple[str, ...]:
     missing = [lookup.op for lookup in lookups if not lookup.artifact]
     hits = f"{len(lookups) - len(missing)}/{len(lookups)}"
-    return cell.environment, cell.node.name, cell.request.accelerator, hits, ", ".join(missing) or "-"
+    return cell.name, cell.node.name, cell.request.accelerator, hits, ", ".join(missing) or "-"
 
 
 def _say_gaps(gaps: Sequence[Gap]) -> None:

@@ -15,7 +15,7 @@ from ..errors import MissError, UnreachableError, UsageError
 from ..messages import say
 from ..model.request import BuildRequest
 from ..model.wheel import Record, Wheel
-from ..providers import ANY, find_installation
+from ..providers import ANY, find_environment
 from ..settings import Settings, config_files, environment_file, merge_settings, read_config_file, variable_name
 from . import options
 from .json_output import print_json
@@ -67,11 +67,11 @@ def pin(hashes: bool, urls: bool, as_json: bool, **given: Any) -> None:
     keys = read_trusted_keys(scope.settings.trusted_keys)
     if not records:
         for op in ops:
-            for record in cache.index(scope.installation.for_op(op).stack.key, op).understood:
+            for record in cache.index(scope.environment.for_op(op).stack.key, op).understood:
                 require_trust(record, keys)
-        build = BuildRequest(accelerator=scope.accelerator, python=scope.installation.python).command(str(cache))
+        build = BuildRequest(accelerator=scope.accelerator, python=scope.environment.python).command(str(cache))
         arch = ", with --arch for your GPUs" if scope.accelerator == "cuda" else ""
-        raise MissError(f"The cache at {cache} has no ops for {scope.installation}.", fix=f"Run `{build}` first{arch}.")
+        raise MissError(f"The cache at {cache} has no ops for {scope.environment}.", fix=f"Run `{build}` first{arch}.")
     sources = _sources(cache, records, keys)
     urls = urls or bool(keys)  # For a bare name, the cache's page could offer another wheel.
     pins = [
@@ -129,8 +129,8 @@ def init(python: str | None, file: Path | None, **flags: str | None) -> None:
     from ..settings.editing import write_settings
 
     python = python or default_python()
-    installation = find_installation(python, ANY) if python else None
-    prefix = installation.prefix if installation else Path(sys.prefix)
+    environment = find_environment(python, ANY) if python else None
+    prefix = environment.prefix if environment else Path(sys.prefix)
     file = file or environment_file(prefix)
     given = {name: value for name, value in flags.items() if value is not None}
     settings = _checked(given, file, prefix)
@@ -138,8 +138,8 @@ def init(python: str | None, file: Path | None, **flags: str | None) -> None:
     if (cache := given.get("cache")) and cache != without_credentials(cache):
         say(f"Warning: whoever can read {file} can now read the credentials in the cache's URL.")
     click.echo(file)
-    if installation:
-        warn_of_missing_hook(installation)
+    if environment:
+        warn_of_missing_hook(environment)
     elif file == environment_file(prefix) and not find_spec("deepspeed"):
         say(f"Note: {sys.executable} has no DeepSpeed. To set up a training environment, name it with --python.")
 

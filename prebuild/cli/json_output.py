@@ -96,7 +96,7 @@ def lookup_json(lookup: Lookup) -> Json:
 def outcome_json(job: Job, outcome: Outcome, install: str | None) -> Json:
     plan = outcome.plan
     return {
-        "python": job.installation.python,
+        "python": job.environment.python,
         "cached": [artifact_json(record.artifact) for record in plan.cached],
         "planned": [
             {
@@ -115,8 +115,8 @@ def outcome_json(job: Job, outcome: Outcome, install: str | None) -> Json:
 
 
 def cell_json(cell: Cell, lookups: Sequence[Lookup]) -> Json:
-    names = {"environment": cell.environment, "node": cell.node.name, "accelerator": cell.request.accelerator}
-    return {**names, "python": cell.installation.python, "ops": list(map(lookup_json, lookups))}
+    names = {"environment": cell.name, "node": cell.node.name, "accelerator": cell.request.accelerator}
+    return {**names, "python": cell.environment.python, "ops": list(map(lookup_json, lookups))}
 
 
 def gap_json(gap: Gap) -> Json:
@@ -135,7 +135,7 @@ def fix_json(plan: FixPlan, result: FixResult | None) -> Json:
     """After a dry run there is no result."""
     request = plan.request
     return {
-        "python": plan.installation.python,
+        "python": plan.environment.python,
         "accelerator": request.accelerator,
         "ops": request.ops.names,
         "archs": list(map(str, request.archs)),

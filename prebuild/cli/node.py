@@ -51,10 +51,10 @@ def status(fleet: Path | None, as_json: bool, **given: Any) -> None:
         _if_whole(each, resolver) for resolver in resolvers for each in look_up(resolver, scope.accelerator, ops)
     ]
     if not (scope.archs or scope.levels or given["requirements"]):
-        lookups = [for_job_from_here(each, scope.installation) for each in lookups]
+        lookups = [for_job_from_here(each, scope.environment) for each in lookups]
     if not as_json:
-        say(f"{scope.installation}, {scope.accelerator} accelerator, cache {resolvers[0].cache}")
-        unbuilt = [op for op in scope.installation.provider.default_ops(scope.accelerator) if op not in ops]
+        say(f"{scope.environment}, {scope.accelerator} accelerator, cache {resolvers[0].cache}")
+        unbuilt = [op for op in scope.environment.provider.default_ops(scope.accelerator) if op not in ops]
         if unbuilt and not scope.ops:
             say(f"Not built, so a job that needs one would fail: {', '.join(unbuilt)}")
         if scope.accelerator == "cuda" and not resolvers[0].node.gpus:
@@ -63,8 +63,8 @@ def status(fleet: Path | None, as_json: bool, **given: Any) -> None:
                 "A job on this very node would use the ops of --accelerator cpu."
             )
         if not given["requirements"]:
-            warn_of_missing_hook(scope.installation)
-            for cause, fix in scope.installation.provider.warnings():
+            warn_of_missing_hook(scope.environment)
+            for cause, fix in scope.environment.provider.warnings():
                 say(f"Warning: {cause}. {fix}")
     _report(lookups, as_json)
 

@@ -11,7 +11,7 @@ from ..errors import CorruptError, UntrustedError
 from ..messages import say
 from ..model.trust import distrust
 from ..model.words import count, table
-from ..node.installation import Installation
+from ..node.environment import Environment
 from ..resolver.lookups import records_for_any_hardware
 from ..resolver.resolver import open_resolver
 from ..settings.keys import read_trusted_keys
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from ..fleet.matrix import Job
 
 
-def warn_of_missing_hook(installation: Installation) -> None:
-    if problem := installation.hook_problem:
+def warn_of_missing_hook(environment: Environment) -> None:
+    if problem := environment.hook_problem:
         say(f"Warning: {problem}")
 
 
@@ -34,7 +34,7 @@ def install_line(job: Job, outcome: Outcome, *, dry_run: bool, by_url: bool = Fa
         return None
     # A new environment needs the ops of earlier builds too, as `pin` gives them.
     settings = job.settings._replace(upstream=())  # pip gets one index.
-    resolver, accelerator = open_resolver(job.installation, settings), job.request.accelerator
+    resolver, accelerator = open_resolver(job.environment, settings), job.request.accelerator
     records += records_for_any_hardware(resolver, accelerator, resolver.known_ops(accelerator), must_exist=False)
     cache = resolver.cache
     keys = read_trusted_keys(settings.trusted_keys)

@@ -18,8 +18,8 @@ from ..messages import say
 from ..model.cpu import require_levels_of
 from ..model.request import BuildRequest
 from ..model.words import count
-from ..node.installation import Installation
-from ..providers import ANY, find_installation
+from ..node.environment import Environment
+from ..providers import ANY, find_environment
 from ..settings import Settings, load_settings
 from . import options
 from .json_output import outcome_json, print_json
@@ -46,28 +46,28 @@ def build_recorded(
         from ..builder.record import Hardware, Recorder
 
     archs, levels = hardware_of(given["arch"], given["cpu"], None)
-    installation = _environment_of(command, given["python"])
-    if (machine := installation.stack.machine) != HOST:
+    environment = _environment_of(command, given["python"])
+    if (machine := environment.stack.machine) != HOST:
         raise UsageError(
             f"--record runs the job, and this host cannot run one for {machine}.", fix=f"Record on an {machine} host."
         )
     require_levels_of(machine, levels)
     # A DeepSpeed that is not supported is no obstacle to the extensions beside it.
-    for_extensions = installation.of((installation.provider, *installation.others)[-1])
+    for_extensions = environment.of((environment.provider, *environment.others)[-1])
     for_extensions.require_support("cuda" if archs else "cpu")
-    settings = load_settings(installation.prefix, installation.path, cache=given["cache"])
-    _require_hook(installation, settings)
+    settings = load_settings(environment.prefix, environment.path, cache=given["cache"])
+    _require_hook(environment, settings)
     recorder = Recorder(settings, Hardware(levels, archs, given["mixed"]), toolchain, jobs)
     status = recorder.run(command, sys.__stderr__ if as_json else None)
 
-    outcome, accelerator = recorder.outcome, installation.default_accelerator
-    job = Job(accelerator, installation, BuildRequest(accelerator=accelerator), settings, jobs)
+    outcome, accelerator = recorder.outcome, environment.default_accelerator
+    job = Job(accelerator, environment, BuildRequest(accelerator=accelerator), settings, jobs)
     install = install_line(job, outcome, dry_run=False, by_url=not as_json)
     if as_json:
         print_json(**outcome_json(job, outcome, install), status=status)
     elif recorder.was_asked:
         print_outcome(outcome, install, dry_run=False)
-        job = job._replace(installation=for_extensions)  # The command has shown which of DeepSpeed's ops it needs.
+        job = job._replace(environment=for_extensions)  # The command has shown which of DeepSpeed's ops it needs.
         for warning in advice_after(job, has_install_line=bool(install), is_described=False):
             say(warning)
     kept = len({record.artifact.id for record in (*outcome.published, *outcome.plan.cached)})
@@ -104,7 +104,7 @@ def _check_usage(is_asked: bool, command: Sequence[str], given: dict[str, Any]) 
         )
 
 
-def _require_hook(installation: Installation, settings: Settings) -> None:
+def _require_hook(environment: Environment, settings: Settings) -> None:
     """The hook is what asks for each extension. Our own wheel is published, so that one command installs it."""
     from ..builder.build import publish_own_wheel
     from ..cache.pins import hook_wheel, url_pin
@@ -112,22 +112,22 @@ def _require_hook(installation: Installation, settings: Settings) -> None:
     from ..cache.reader import Cache
     from ..settings.keys import read_signing_key, read_trusted_keys
 
-    if installation.has_hook:
+    if environment.has_hook:
         return
     Publisher(cache := Cache.open(settings)).prepare()
     publish_own_wheel(cache, read_signing_key(settings.signing_key) if settings.signing_key else None)
     wheel = hook_wheel(cache, read_trusted_keys(settings.trusted_keys))
-    install = [installation.python, "-m", "pip", "install", url_pin(cache.storage.url, wheel)]
+    install = [environment.python, "-m", "pip", "install", url_pin(cache.storage.url, wheel)]
     raise UsageError(
-        f"dsprebuild is not installed for {installation.python}, so its jobs can be neither recorded nor served.",
+        f"dsprebuild is not installed for {environment.python}, so its jobs can be neither recorded nor served.",
         fix=f"Install it there, and run this command again:\n  {shlex.join(install)}",
     )
 
 
-def _environment_of(command: Sequence[str], python: str | None) -> Installation:
+def _environment_of(command: Sequence[str], python: str | None) -> Environment:
     """A program such as `torchrun` lies beside its environment's Python."""
     if not python and (program := shutil.which(command[0])):
         with suppress(UsageError):
             is_python = Path(program).name.startswith("python")
-            return find_installation(program if is_python else str(Path(program).with_name("python")), ANY)
-    return find_installation(python or default_python(), ANY)
+            return find_environment(program if is_python else str(Path(program).with_name("python")), ANY)
+    return find_environment(python or default_python(), ANY)

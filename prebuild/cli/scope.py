@@ -13,8 +13,8 @@ from ..messages import say
 from ..model.cpu import parse_levels, parse_machine, require_levels_of
 from ..model.gpu import Arch, parse_archs
 from ..model.ops import OpChoice
-from ..node.installation import Installation
-from ..providers import ANY, active_environment, choose_ops, find_installation
+from ..node.environment import Environment
+from ..providers import ANY, active_environment, choose_ops, find_environment
 from ..resolver.lookups import resolvers_for
 from ..resolver.resolver import Resolver
 from ..settings import Settings, load_settings
@@ -23,7 +23,7 @@ from ..settings import Settings, load_settings
 class Scope(NamedTuple):
     """The environment, ops and hardware that a command is about. What was not given is None or empty."""
 
-    installation: Installation
+    environment: Environment
     settings: Settings
     accelerator: str
     ops: OpChoice | None
@@ -32,7 +32,7 @@ class Scope(NamedTuple):
     mixed: bool
 
     def resolvers(self) -> list[Resolver]:
-        return resolvers_for(self.installation, self.settings, self.levels, self.archs, mixed=self.mixed)
+        return resolvers_for(self.environment, self.settings, self.levels, self.archs, mixed=self.mixed)
 
 
 def scope_of(
@@ -51,15 +51,15 @@ def scope_of(
     archs, levels = hardware_of(arch, cpu, accelerator)
     if described.get("requirements"):  # This is refused before the environment is installed.
         require_levels_of(parse_machine(described.get("machine") or HOST), levels)
-    installation = find_installation(python_of(python, **described) or default_python(), ANY)
-    accelerator = accelerator or ("cuda" if archs else installation.default_accelerator)
-    installation.require_support(accelerator)
-    require_levels_of(installation.stack.machine, levels)
-    choice = ops_of(installation, accelerator, ops, from_config)
+    environment = find_environment(python_of(python, **described) or default_python(), ANY)
+    accelerator = accelerator or ("cuda" if archs else environment.default_accelerator)
+    environment.require_support(accelerator)
+    require_levels_of(environment.stack.machine, levels)
+    choice = ops_of(environment, accelerator, ops, from_config)
     # An environment that was installed from requirements has no settings of its own.
-    prefix = Path(sys.prefix) if described.get("requirements") else installation.prefix
-    settings = load_settings(prefix, installation.path, cache=cache, store=store)
-    return Scope(installation, settings, accelerator, choice, archs, levels, mixed)
+    prefix = Path(sys.prefix) if described.get("requirements") else environment.prefix
+    settings = load_settings(prefix, environment.path, cache=cache, store=store)
+    return Scope(environment, settings, accelerator, choice, archs, levels, mixed)
 
 
 def python_of(
@@ -69,7 +69,7 @@ def python_of(
     if not requirements:
         if python_version:
             raise UsageError("--python-version describes the environment of --requirements.", fix="Give that too.")
-        if machine and parse_machine(machine) != find_installation(python or default_python()).stack.machine:
+        if machine and parse_machine(machine) != find_environment(python or default_python()).stack.machine:
             raise UsageError(
                 f"This environment is not for {parse_machine(machine)}.",
                 fix="Describe the one that is with --requirements FILE, or name its folder with --python.",
@@ -99,19 +99,19 @@ def hardware_of(
 
 
 def ops_of(
-    installation: Installation, accelerator: str, ops: tuple[str, ...], configs: tuple[str, ...] | None
+    environment: Environment, accelerator: str, ops: tuple[str, ...], configs: tuple[str, ...] | None
 ) -> OpChoice | None:
     if not ops and not configs:
         return None
-    implied = _implied_ops(configs, installation, accelerator) if configs else None
-    return choose_ops(installation, accelerator, " ".join(ops) if ops else None, implied)
+    implied = _implied_ops(configs, environment, accelerator) if configs else None
+    return choose_ops(environment, accelerator, " ".join(ops) if ops else None, implied)
 
 
-def _implied_ops(configs: tuple[str, ...], installation: Installation, accelerator: str) -> set[str]:
-    implied = {op for config in configs for op in installation.provider.ops_in_config(config)}
+def _implied_ops(configs: tuple[str, ...], environment: Environment, accelerator: str) -> set[str]:
+    implied = {op for config in configs for op in environment.provider.ops_in_config(config)}
     needs = ", ".join(sorted(implied)) or "no op"
     say(f"The configuration needs {needs}. If your script creates an optimizer of DeepSpeed's, add its op with --ops.")
-    if lacking := implied.difference(installation.provider.available_ops(accelerator)):
+    if lacking := implied.difference(environment.provider.available_ops(accelerator)):
         say(f"Warning: this DeepSpeed has no {', '.join(sorted(lacking))} on the {accelerator} accelerator.")
     return implied
 
@@ -125,15 +125,15 @@ class Filter(NamedTuple):
     prefix: Path  # whose configuration file counts
     stack: str | None
     ops: str | None
-    installation: Installation | None = None
+    environment: Environment | None = None
 
     @classmethod
     def of(cls, python: str | None, ops: tuple[str, ...]) -> Filter:
         names = " ".join(ops) if ops else None
         if python is None:
             return cls(Path(sys.prefix), None, names)
-        installation = find_installation(python, ANY)
-        return cls(installation.prefix, installation.stack.key, names, installation)
+        environment = find_environment(python, ANY)
+        return cls(environment.prefix, environment.stack.key, names, environment)
 
     def settings(self, cache: object = None, **flags: object) -> Settings:
-        return load_settings(self.prefix, self.installation.path if self.installation else (), cache=cache, **flags)
+        return load_settings(self.prefix, self.environment.path if self.environment else (), cache=cache, **flags)

@@ -13,8 +13,8 @@ from ..errors import DsprebuildError, UsageError
 from ..messages import say
 from ..model import document
 from ..model.words import count, table
-from ..node.installation import Installation
-from ..providers import choose_ops, find_installation, installation_at
+from ..node.environment import Environment
+from ..providers import choose_ops, environment_at, find_environment
 from ..settings import SITE_FILE
 from ..slurm import scripts
 from ..slurm.commands import parse_options
@@ -117,16 +117,16 @@ def setup(
 
 def _check_environments(prefixes: tuple[Path, ...], ops: str | None) -> None:
     """The scripts run unattended, so a wrong environment or op is best found here."""
-    for installation in map(installation_at, prefixes) if prefixes else _own_environment():
+    for environment in map(environment_at, prefixes) if prefixes else _own_environment():
         if ops is not None:
-            choose_ops(installation, installation.default_accelerator, ops)
-        warn_of_missing_hook(installation)
+            choose_ops(environment, environment.default_accelerator, ops)
+        warn_of_missing_hook(environment)
 
 
-def _own_environment() -> list[Installation]:
+def _own_environment() -> list[Environment]:
     """Return the environment that we run in, if it has torch and DeepSpeed."""
     with suppress(UsageError):
-        return [find_installation()]
+        return [find_environment()]
     return []
 
 
@@ -199,7 +199,7 @@ def probe(
 
     if os.path.lexists(output):
         raise UsageError(f"{output} exists, and may hold your edits.", fix="Move it, or choose another with --output.")
-    installations = [find_installation(python) for python in pythons] or _own_environment()
+    environments = [find_environment(python) for python in pythons] or _own_environment()
     say(f"Asking the nodes, and waiting at most {wait:g} s for busy ones.")
     probed = probe_nodes(partition, nodes, parse_options(srun), wait)
     for host, reason in probed.silent.items():
@@ -207,14 +207,14 @@ def probe(
     if not (types := node_types(probed)):
         raise DsprebuildError("No node answered.", fix="Try a longer --wait, or give what Slurm asks for with --srun.")
     with output.open("x", encoding="utf-8") as file:
-        file.write(draft(installations, types, probed))
+        file.write(draft(environments, types, probed))
     if as_json:
         print_json(file=output, nodes=types, left_out=probed.silent)
         return
     columns = ("arch", "driver", "cpu", "glibc", "hosts")
     rows = [(name, *(facts.get(column, "-") for column in columns)) for name, facts in types.items()]
     click.echo(table([("TYPE", *map(str.upper, columns)), *rows]))
-    step = "Next" if installations else "Add your environments to it, then"
+    step = "Next" if environments else "Add your environments to it, then"
     command = shlex.join(["dsprebuild", "build", "--fleet", str(output)])
     say(f"Wrote {count(len(types), 'node type')} to {output}. {step}: {command}")
 

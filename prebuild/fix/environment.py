@@ -9,25 +9,25 @@ from pathlib import Path
 
 from ..errors import UsageError
 from ..messages import say
-from ..node.installation import Installation
-from ..providers import active_environment, find_installation, installation_at
+from ..node.environment import Environment
+from ..providers import active_environment, environment_at, find_environment
 
 
-def find_environment(python: str | None, in_log: Path | None) -> Installation:
+def environment_to_fix(python: str | None, in_log: Path | None) -> Environment:
     """Take `python`, or else the active environment, or else the one that the log names, or else our own.
 
     The log's environment is only read. None of its code runs until the user has seen it in the plan.
     """
-    if installation := find_installation(python) if python else _active_installation():
-        if in_log and os.path.realpath(in_log) != os.path.realpath(installation.prefix):
+    if environment := find_environment(python) if python else _active_environment():
+        if in_log and os.path.realpath(in_log) != os.path.realpath(environment.prefix):
             say(f"Note: the log is from {in_log}. To fix that environment instead, name it with --python.")
-        return installation
+        return environment
     if in_log:
         with suppress(UsageError, OSError):
-            if _is_out_of_others_reach(installation := installation_at(in_log.resolve())):
-                return installation
+            if _is_out_of_others_reach(environment := environment_at(in_log.resolve())):
+                return environment
     try:
-        return find_installation()
+        return find_environment()
     except UsageError:
         where = f"the log's, {in_log}, is not one of yours on this machine" if in_log else "no log names one"
         raise UsageError(
@@ -36,17 +36,17 @@ def find_environment(python: str | None, in_log: Path | None) -> Installation:
         ) from None
 
 
-def _active_installation() -> Installation | None:
+def _active_environment() -> Environment | None:
     """An active environment with no DeepSpeed, such as conda's base, is not the job's."""
     with suppress(UsageError):
         if folder := active_environment():
-            return find_installation(folder)
+            return find_environment(folder)
     return None
 
 
-def _is_out_of_others_reach(installation: Installation) -> bool:
+def _is_out_of_others_reach(environment: Environment) -> bool:
     """Whoever wrote the log must not choose code that we run. A folder such as /tmp is root's, but anyone's to fill."""
-    python = Path(installation.python)
-    places = [installation.prefix, python.parent, python, *map(Path, installation.path)]
+    python = Path(environment.python)
+    places = [environment.prefix, python.parent, python, *map(Path, environment.path)]
     found = [place.stat() for place in places if place.exists()]
     return all(each.st_uid in (os.geteuid(), 0) and not each.st_mode & stat.S_IWOTH for each in found)

@@ -21,8 +21,8 @@ from ..model.gpu import format_archs
 from ..model.request import BuildRequest
 from ..model.wheel import Record
 from ..model.words import count, size
+from ..node.environment import Environment
 from ..node.facts import Description
-from ..node.installation import Installation
 from ..resolver.explain import alike_stacks
 from ..resolver.lookups import Lookup, look_up_mended
 from ..resolver.resolver import open_resolver
@@ -35,7 +35,7 @@ _SECONDS_PER_OP, _SECONDS_PER_FURTHER_TARGET = 25, 12
 
 
 class FixPlan(NamedTuple):
-    installation: Installation
+    environment: Environment
     settings: Settings
     request: BuildRequest  # all that the job needs
     to_build: list[str]  # the ops that some target lacks, both in the environment and in the cache
@@ -45,38 +45,38 @@ class FixPlan(NamedTuple):
     @property
     def installs_hook(self) -> bool:
         """An older hook is replaced, since it may not serve all that is installed now."""
-        return not self.installation.has_hook or bool(self.installation.older_hook)
+        return not self.environment.has_hook or bool(self.environment.older_hook)
 
     @property
     def is_empty(self) -> bool:
         return not (self.installs_hook or self.to_build or self.to_install or self.to_remove)
 
 
-def find_earlier(installation: Installation, settings: Settings) -> Earlier:
+def find_earlier(environment: Environment, settings: Settings) -> Earlier:
     """Return the installed ops.
 
     An environment with the hook and no op wheels took its ops from the cache. It gets those of the nearest stack there.
     """
-    if installed := installed_artifacts(installation):
+    if installed := installed_artifacts(environment):
         return Earlier(installed, is_installed=True)
-    cache, stack = Cache.open(settings), installation.stack
-    for key in alike_stacks(stack, cache)[:1] if installation.has_hook else ():
+    cache, stack = Cache.open(settings), environment.stack
+    for key in alike_stacks(stack, cache)[:1] if environment.has_hook else ():
         artifacts = [artifact for op in cache.ops(key) for artifact in cache.index(key, op).artifacts]
         kind = (stack.python, stack.machine)
         return Earlier([each for each in artifacts if (each.stack.python, each.stack.machine) == kind])
     return Earlier()
 
 
-def make_plan(installation: Installation, settings: Settings, request: BuildRequest) -> FixPlan:
+def make_plan(environment: Environment, settings: Settings, request: BuildRequest) -> FixPlan:
     """Whatever would make the work pointless is raised now, before the user is asked."""
-    check_request(installation, request)
-    if (machine := installation.stack.machine) != HOST:
-        build = request._replace(python=installation.python).command(without_credentials(settings.cache))
+    check_request(environment, request)
+    if (machine := environment.stack.machine) != HOST:
+        build = request._replace(python=environment.python).command(without_credentials(settings.cache))
         raise UsageError(
-            f"{installation.python} is for {machine}, so this machine cannot install into its environment.",
+            f"{environment.python} is for {machine}, so this machine cannot install into its environment.",
             fix=f"Run this command on an {machine} node. To spare that node the compiling, first run here:\n  {build}",
         )
-    lookups = look_up_everywhere(installation, settings, request)
+    lookups = look_up_everywhere(environment, settings, request)
     for lookup in lookups:
         if lookup.fault:
             raise CorruptError(lookup.fault)
@@ -85,19 +85,19 @@ def make_plan(installation: Installation, settings: Settings, request: BuildRequ
     to_build = sorted(
         {lookup.op for lookup in lookups if not lookup.artifact or lacking_mends(lookup.artifact.manifest)}
     )
-    to_remove = unwanted_projects(open_resolver(installation, settings))
-    installation = installation._replace(has_hook=installation.has_hook and not has_half_hook(installation))
-    plan = FixPlan(installation, settings, request, to_build, records_in(lookups), to_remove)
+    to_remove = unwanted_projects(open_resolver(environment, settings))
+    environment = environment._replace(has_hook=environment.has_hook and not has_half_hook(environment))
+    plan = FixPlan(environment, settings, request, to_build, records_in(lookups), to_remove)
     if not plan.is_empty:
-        require_room(installation)
+        require_room(environment)
     return plan
 
 
-def look_up_everywhere(installation: Installation, settings: Settings, request: BuildRequest) -> list[Lookup]:
+def look_up_everywhere(environment: Environment, settings: Settings, request: BuildRequest) -> list[Lookup]:
     """Say what a node of each target would find. This node's stores don't count, since other nodes lack them."""
     portable = request.toolchain == "managed"  # A node whose system is older than this one's asks for that.
     nodes = [Description(target.gpus, target.cpu_level, needs_portable=portable) for target in request.targets]
-    resolvers = [open_resolver(installation, settings, other_node=node) for node in nodes]
+    resolvers = [open_resolver(environment, settings, other_node=node) for node in nodes]
     return [lookup for each in resolvers for lookup in look_up_mended(each, request.accelerator, request.ops.names)]
 
 
@@ -107,33 +107,33 @@ def records_in(lookups: Sequence[Lookup]) -> list[Record]:
 
 def describe(plan: FixPlan) -> Iterator[tuple[str, str]]:
     """Yield the plan's lines, each with its label."""
-    installation, request = plan.installation, plan.request
+    environment, request = plan.environment, plan.request
     gpus = f"GPU {format_archs(request.archs)}" if request.archs else "no GPU"
-    yield "Environment", f"{installation.python} ({installation})"
+    yield "Environment", f"{environment.python} ({environment})"
     yield "Hardware", f"{gpus}, CPU {', '.join(map(level_name, request.cpu_levels))}"
     yield "Ops", ", ".join(request.ops.names)
     yield "Cache", without_credentials(plan.settings.cache)
     if plan.to_build:
-        chooser = ToolchainChooser(installation, request, Conda(plan.settings))
+        chooser = ToolchainChooser(environment, request, Conda(plan.settings))
         with_toolkit = request.accelerator == "cuda"
         yield "Compile", f"{', '.join(plan.to_build)}, with {chooser.forecast(with_toolkit=with_toolkit)}"
         if downloads := chooser.downloads(with_toolkit=with_toolkit):
             tools = " and ".join(f"{name} (about {taken / 1e6:.0f} MB)" for name, taken in downloads.items())
             yield "Download", f"{tools} into {plan.settings.build_dir}, once"
-        is_whole_set = set(plan.to_build).issuperset(installation.provider.default_ops(request.accelerator))
+        is_whole_set = set(plan.to_build).issuperset(environment.provider.default_ops(request.accelerator))
         hint = "; --from-config FILE builds only what it needs" if is_whole_set else ""
         yield "Time", f"about {count(_minutes(plan), 'minute')}{hint}"
     if plan.to_install:
         total = size(sum(record.wheel.content.size for record in plan.to_install))
         yield "Take", f"{count(len(plan.to_install), 'build')} from the cache ({total})"
-    if plan.to_build or plan.to_install or not installation.has_hook:
-        hook = "" if installation.has_hook else " and dsprebuild's hook, with the few packages that it requires,"
-        yield "Install", f"the ops{hook} into the environment; torch and {installation.provider.title} stay as they are"
-    if installation.has_hook and installation.older_hook:
-        yield "Upgrade", f"the environment's dsprebuild {installation.older_hook} to this release"
+    if plan.to_build or plan.to_install or not environment.has_hook:
+        hook = "" if environment.has_hook else " and dsprebuild's hook, with the few packages that it requires,"
+        yield "Install", f"the ops{hook} into the environment; torch and {environment.provider.title} stay as they are"
+    if environment.has_hook and environment.older_hook:
+        yield "Upgrade", f"the environment's dsprebuild {environment.older_hook} to this release"
     if plan.to_remove:
         yield "Remove", f"{count(len(plan.to_remove), 'op wheel')}, outdated or revoked"
-    for cause, fix in installation.provider.warnings():
+    for cause, fix in environment.provider.warnings():
         yield "Warning", f"{cause}. {fix}"
 
 

@@ -12,30 +12,30 @@ from pathlib import Path
 from ..errors import ForbiddenError
 from ..hook import is_whole
 from ..installer.programs import find_installer, run_program
-from ..node.installation import Installation
+from ..node.environment import Environment
 from ..settings.values import YES
 
 
-def require_room(installation: Installation) -> None:
+def require_room(environment: Environment) -> None:
     """Raise if the installer would refuse, so that nothing is compiled in vain."""
-    prefix = installation.prefix
+    prefix = environment.prefix
     # Where the prefix is the system's, the user's own packages are in a folder of theirs, which pip also picks.
-    if not any(os.access(place, os.W_OK) for place in (prefix, installation.provider.root.parent)):
+    if not any(os.access(place, os.W_OK) for place in (prefix, environment.provider.root.parent)):
         raise ForbiddenError(
-            f"You may not install into {prefix}.", fix=f"Ask its owner to run this command. {_layering(installation)}"
+            f"You may not install into {prefix}.", fix=f"Ask its owner to run this command. {_layering(environment)}"
         )
-    if any(prefix.glob(f"lib*/{_python_folder(installation)}/EXTERNALLY-MANAGED")):
-        is_pip = "-m" in find_installer(installation).program
+    if any(prefix.glob(f"lib*/{_python_folder(environment)}/EXTERNALLY-MANAGED")):
+        is_pip = "-m" in find_installer(environment).program
         variable = "PIP_BREAK_SYSTEM_PACKAGES" if is_pip else "UV_BREAK_SYSTEM_PACKAGES"
         if os.environ.get(variable, "").lower() not in YES and not (is_pip and _pip_may_break()):
             raise ForbiddenError(
-                f"{installation.python} belongs to the system, which tells installers to leave it alone.",
-                fix=f"To install all the same, set {variable}=1. {_layering(installation)}",
+                f"{environment.python} belongs to the system, which tells installers to leave it alone.",
+                fix=f"To install all the same, set {variable}=1. {_layering(environment)}",
             )
 
 
-def _python_folder(installation: Installation) -> str:
-    return "python3." + installation.stack.python[len("cp3") :].replace("d", "")
+def _python_folder(environment: Environment) -> str:
+    return "python3." + environment.stack.python[len("cp3") :].replace("d", "")
 
 
 def _pip_may_break() -> bool:
@@ -44,27 +44,27 @@ def _pip_may_break() -> bool:
     return any(value.lower() in YES for value in values)
 
 
-def _layering(installation: Installation) -> str:
+def _layering(environment: Environment) -> str:
     """A venv that is made from a venv sees only the packages of the interpreter below both, unless it is told."""
-    command = f"{shlex.quote(installation.python)} -m venv --without-pip"
-    if installation.prefix == installation.base_prefix:
+    command = f"{shlex.quote(environment.python)} -m venv --without-pip"
+    if environment.prefix == environment.base_prefix:
         command += " --system-site-packages DIR"
     else:
-        sites = [str(site) for site in installation.path if site.name.endswith("-packages")]
+        sites = [str(site) for site in environment.path if site.name.endswith("-packages")]
         line = "; ".join(["import site", *(f"site.addsitedir({site!a})" for site in sites)])
-        file = f"DIR/lib/{_python_folder(installation)}/site-packages/base.pth"
+        file = f"DIR/lib/{_python_folder(environment)}/site-packages/base.pth"
         command += f" DIR && printf '%s\\n' {shlex.quote(line)} > {file}"
     return f"Or make an environment on top of it, then fix that and start jobs with DIR/bin/python:\n  {command}"
 
 
-def records_of(installation: Installation, project: str) -> list[Path]:
+def records_of(environment: Environment, project: str) -> list[Path]:
     """Return the `.dist-info` folders of one of our wheels."""
-    return list(installation.package_folders(f"{project.replace('-', '_')}-*.dist-info"))
+    return list(environment.package_folders(f"{project.replace('-', '_')}-*.dist-info"))
 
 
-def installed_ops(installation: Installation) -> set[str]:
+def installed_ops(environment: Environment) -> set[str]:
     """Return the projects of the environment's op wheels."""
-    records = installation.package_folders("dsprebuild*_*-1+h*.dist-info")
+    records = environment.package_folders("dsprebuild*_*-1+h*.dist-info")
     return {record.name.partition("-")[0].replace("_", "-") for record in records}
 
 
@@ -73,12 +73,12 @@ def is_finished(record: Path) -> bool:
     return (record / "INSTALLER").exists()
 
 
-def has_half_hook(installation: Installation) -> bool:
-    return not all(is_whole(str(site)) for site in installation.path)
+def has_half_hook(environment: Environment) -> bool:
+    return not all(is_whole(str(site)) for site in environment.path)
 
 
-def forget_unfinished(installation: Installation, project: str) -> None:
+def forget_unfinished(environment: Environment, project: str) -> None:
     """An installer would take half a record for an install, and then either skip the wheel or fail to replace it."""
-    for record in records_of(installation, project):
+    for record in records_of(environment, project):
         if not is_finished(record):
             shutil.rmtree(record, ignore_errors=True)

@@ -27,9 +27,9 @@ from ..model.request import BuildRequest
 from ..model.wheel import HOOK_PROJECT, Record
 from ..model.words import count
 from ..node.cpu import cpu_level
+from ..node.environment import Environment
 from ..node.gpus import find_gpus
-from ..node.installation import Installation
-from ..providers import find_installation
+from ..providers import find_environment
 from ..resolver.lookups import Lookup
 from ..settings import Settings, builder_file, default_cache, environment_file, variable_name
 from ..settings.editing import write_settings
@@ -48,49 +48,49 @@ class FixResult(NamedTuple):
 
 
 def carry_out(plan: FixPlan) -> FixResult:
-    installation = find_installation(plan.installation.python)  # The plan may only have read its files.
-    installer = None if plan.is_empty else find_installer(installation)
+    environment = find_environment(plan.environment.python)  # The plan may only have read its files.
+    installer = None if plan.is_empty else find_installer(environment)
     sources = [(plan.settings, record) for record in plan.to_install]
     built: list[Record] = []
     left_out: set[str] = set()
     if plan.to_build:
         request = plan.request._replace(ops=OpChoice(tuple(plan.to_build), plan.request.ops.named))
-        settings, outcome = _build(installation, request, plan.settings)
+        settings, outcome = _build(environment, request, plan.settings)
         _stop_for_failures(outcome, plan)
-        lookups, built = look_up_everywhere(installation, settings, request), outcome.published
+        lookups, built = look_up_everywhere(environment, settings, request), outcome.published
         sources += [(settings, record) for record in records_in(lookups)]
         left_out = _left_out(lookups, outcome, request.ops.named)
-    undo = _change_environment(installation, installer, sources, plan) if installer else ""
+    undo = _change_environment(environment, installer, sources, plan) if installer else ""
     ops = [op for op in plan.request.ops.names if op not in left_out]
     # Only the primary provider's ops are tried. Triton's helper, for one, loads only where there is a GPU driver.
-    ops = [op for op in ops if installation.for_op(op).provider.is_primary]
-    loaded = _load(installation, plan.request, ops, undo)
+    ops = [op for op in ops if environment.for_op(op).provider.is_primary]
+    loaded = _load(environment, plan.request, ops, undo)
     return FixResult(built, [record for _, record in sources], loaded, undo)
 
 
-def _build(installation: Installation, request: BuildRequest, settings: Settings) -> tuple[Settings, Outcome]:
+def _build(environment: Environment, request: BuildRequest, settings: Settings) -> tuple[Settings, Outcome]:
     """Return the settings that name the cache which took the builds, and the outcome."""
     try:
-        builder = Builder(installation, request, settings)
+        builder = Builder(environment, request, settings)
     except ForbiddenError as error:
         settings = settings._replace(cache=default_cache())
         say(f"{error.cause} Building into your own cache, {settings.cache}.")
-        builder = Builder(installation, request, settings)
+        builder = Builder(environment, request, settings)
     return settings, builder.run()
 
 
 def _stop_for_failures(outcome: Outcome, plan: FixPlan) -> None:
     """Raise if an op was not built. Another provider's op that nobody asked for is only warned of."""
-    installation, ops = plan.installation, plan.request.ops
-    extras = {op for op in ops.names if not installation.for_op(op).provider.is_primary} - ops.named
+    environment, ops = plan.environment, plan.request.ops
+    extras = {op for op in ops.names if not environment.for_op(op).provider.is_primary} - ops.named
     problems: list[Failure | Refusal] = [*outcome.failures, *(each for each in outcome.plan.refusals if each.is_error)]
     if not (lost := {problem.op for problem in problems} - extras):
         for problem in problems:
             say(f"Warning: {problem}")
         return
     # A shorter --ops is no way out for an op that `fix` adds to every list.
-    earlier = (artifact.op for artifact in find_earlier(installation, plan.settings).artifacts)
-    always = {*ops.named, *earlier, *installation.provider.unasked_ops(plan.request.accelerator)}
+    earlier = (artifact.op for artifact in find_earlier(environment, plan.settings).artifacts)
+    always = {*ops.named, *earlier, *environment.provider.unasked_ops(plan.request.accelerator)}
     others = ",".join(op for op in ops.names if op not in lost | extras) if lost.isdisjoint(always) else ""
     log = f" The compilers' output is in {outcome.log}." if outcome.failures and outcome.log else ""
     raise BuildError(
@@ -113,13 +113,13 @@ def _left_out(lookups: Sequence[Lookup], outcome: Outcome, named: Collection[str
 
 
 def _change_environment(
-    installation: Installation, installer: Installer, sources: Sequence[tuple[Settings, Record]], plan: FixPlan
+    environment: Environment, installer: Installer, sources: Sequence[tuple[Settings, Record]], plan: FixPlan
 ) -> str:
     """Return the command that takes out what it added. A job works after each step, so any of them can be the last.
 
     The settings come first, so that a job finds in the cache what is not installed yet. A new hook comes last.
     """
-    has_hook = installation.has_hook and not has_half_hook(installation)
+    has_hook = environment.has_hook and not has_half_hook(environment)
     with tempfile.TemporaryDirectory(prefix="dsprebuild-") as scratch:
         ops = {
             record.wheel.project: download_checked(open_chain(settings), record, Path(scratch))
@@ -128,27 +128,27 @@ def _change_environment(
         # The cache's copy of our wheel is not signed.
         hook = {HOOK_PROJECT: pack_own_wheel(Path(scratch))} if plan.installs_hook or not has_hook else {}
         # A wheel that takes an earlier one's place stays, since no command could bring the earlier one back.
-        added = [project for project in ops if not any(map(is_finished, records_of(installation, project)))]
-        new_files = _save_settings(installation, plan.settings)
+        added = [project for project in ops if not any(map(is_finished, records_of(environment, project)))]
+        new_files = _save_settings(environment, plan.settings)
         if ops or hook:
-            say(f"Installing {count(len(ops) + len(hook), 'wheel')} into {installation.prefix}.")
+            say(f"Installing {count(len(ops) + len(hook), 'wheel')} into {environment.prefix}.")
         for wheels in filter(None, (ops, hook)):
             for project in wheels if wheels is ops or not has_hook else ():  # A whole hook keeps its record.
-                forget_unfinished(installation, project)
+                forget_unfinished(environment, project)
             installer.install(list(wheels.values()))
     if outdated := [project for project in plan.to_remove if project not in ops]:
         installer.remove(outdated)
     if not has_hook:  # The hook comes last, so the op wheels that were here are those of an interrupted run.
-        added = list({HOOK_PROJECT, *ops, *installed_ops(installation)})
+        added = list({HOOK_PROJECT, *ops, *installed_ops(environment)})
     undo = [installer.removal(sorted(added))] if added else []
     if new_files:
         undo.append(["rm", *map(str, new_files)])
     return " && ".join(map(shlex.join, undo))
 
 
-def _save_settings(installation: Installation, settings: Settings) -> list[Path]:
+def _save_settings(environment: Environment, settings: Settings) -> list[Path]:
     """Let a later miss name the right cache, and a dsprebuild that can build. Return the files that are new."""
-    prefix, changes = installation.prefix, {}
+    prefix, changes = environment.prefix, {}
     is_for_this_run = settings.origins.get("cache") in ("--cache", variable_name("cache"))
     has_credentials = settings.cache != without_credentials(settings.cache)
     if is_for_this_run and not has_credentials and not environment_file(prefix).exists():
@@ -163,7 +163,7 @@ def _save_settings(installation: Installation, settings: Settings) -> list[Path]
     return new
 
 
-def _load(installation: Installation, request: BuildRequest, ops: Sequence[str], undo: str) -> dict[str, str]:
+def _load(environment: Environment, request: BuildRequest, ops: Sequence[str], undo: str) -> dict[str, str]:
     if not any(runs_on(with_any_vectors(level), cpu_level()) for level in request.cpu_levels):
         say("The ops are not tried here, because they were built for newer CPUs than this machine's.")
         return {}
@@ -172,10 +172,10 @@ def _load(installation: Installation, request: BuildRequest, ops: Sequence[str],
     variables["PATH"] = ""
     if not {arch.gpu for arch in request.archs}.issuperset(find_gpus().archs):
         variables["CUDA_VISIBLE_DEVICES"] = ""  # This host's GPUs are not the job's.
-    loaded, errors = installation.provider.load_as_job(installation, request.accelerator, ops, variables)
+    loaded, errors = environment.provider.load_as_job(environment, request.accelerator, ops, variables)
     if errors:
         op, error = next(iter(errors.items()))
-        doctor = shlex.join(["dsprebuild", "doctor", "--python", installation.python])
+        doctor = shlex.join(["dsprebuild", "doctor", "--python", environment.python])
         raise DsprebuildError(
             f"The ops are installed, but {', '.join(errors)} did not load. For {op}: {error}\n",
             fix=f"`{doctor}` looks for the cause." + (undo and f" To undo the change:\n  {undo}"),

@@ -14,7 +14,7 @@ from ..model.ops import OpChoice
 from ..model.request import BuildRequest
 from ..model.words import parse_version
 from ..node.cpu import cpu_level
-from ..node.installation import Installation
+from ..node.environment import Environment
 
 
 class Earlier(NamedTuple):
@@ -24,61 +24,59 @@ class Earlier(NamedTuple):
     is_installed: bool = False  # They are in the environment, and were not merely found in the cache.
 
 
-def choose_accelerator(installation: Installation, in_log: BuildRequest, earlier: Earlier) -> str:
+def choose_accelerator(environment: Environment, in_log: BuildRequest, earlier: Earlier) -> str:
     """Take the log's accelerator if it shows one, since a job with a CUDA torch may still run without a GPU."""
-    if not installation.stack.cuda:
+    if not environment.stack.cuda:
         if in_log.accelerator == "cuda" or in_log.archs:
             say("Warning: the log is from a job on GPUs, but this torch has no CUDA. Is this the job's environment?")
-        return installation.default_accelerator
+        return environment.default_accelerator
     if in_log.accelerator or in_log.archs:
         return in_log.accelerator or "cuda"
     had = {each.manifest.identity.accelerator for each in earlier.artifacts if each.stack.cuda}
-    chose_cpu = earlier.is_installed and had == {"cpu"} and not archs_here(installation)
-    only_on_cpu = set(in_log.ops.names).difference(installation.provider.available_ops("cuda"))
-    if chose_cpu or only_on_cpu.intersection(installation.provider.available_ops("cpu")):
+    chose_cpu = earlier.is_installed and had == {"cpu"} and not archs_here(environment)
+    only_on_cpu = set(in_log.ops.names).difference(environment.provider.available_ops("cuda"))
+    if chose_cpu or only_on_cpu.intersection(environment.provider.available_ops("cpu")):
         return "cpu"
-    return installation.default_accelerator
+    return environment.default_accelerator
 
 
-def wanted_build(
-    installation: Installation, given: BuildRequest, in_log: BuildRequest, earlier: Earlier
-) -> BuildRequest:
+def wanted_build(environment: Environment, given: BuildRequest, in_log: BuildRequest, earlier: Earlier) -> BuildRequest:
     """Fill in what the user left open in `given`: from the log, from the earlier builds, and from this host."""
     builds = [each for each in earlier.artifacts if each.manifest.identity.accelerator == given.accelerator]
     earlier = earlier._replace(artifacts=builds)
-    ops = _ops(installation, given, in_log, earlier)
-    archs = (given.archs or _archs(installation, in_log, earlier)) if given.accelerator == "cuda" else []
-    levels = given.cpu_levels or _levels(installation, earlier)
+    ops = _ops(environment, given, in_log, earlier)
+    archs = (given.archs or _archs(environment, in_log, earlier)) if given.accelerator == "cuda" else []
+    levels = given.cpu_levels or _levels(environment, earlier)
     mixed = any(each.manifest.provenance.mixed for each in builds) or given.is_mixed or in_log.is_mixed
-    targets = choose_targets(installation, given.accelerator, tuple(levels), tuple(archs), mixed=mixed)
+    targets = choose_targets(environment, given.accelerator, tuple(levels), tuple(archs), mixed=mixed)
     more_levels = [] if given.cpu_levels else in_log.cpu_levels
     more = [target._replace(cpu_level=level) for level in more_levels for target in targets]
     toolchain = in_log.toolchain if given.toolchain == "auto" else given.toolchain
     return given._replace(ops=ops, targets=tuple(dict.fromkeys([*targets, *more])), toolchain=toolchain)
 
 
-def _ops(installation: Installation, given: BuildRequest, in_log: BuildRequest, earlier: Earlier) -> OpChoice:
+def _ops(environment: Environment, given: BuildRequest, in_log: BuildRequest, earlier: Earlier) -> OpChoice:
     """A log shows only the first op that failed, so the default set is taken unless something tells the others."""
-    provider, accelerator = installation.provider, given.accelerator
+    provider, accelerator = environment.provider, given.accelerator
     had = {artifact.op for artifact in earlier.artifacts}
     is_known = given.ops.names or (earlier.is_installed and had and had.issuperset(in_log.ops.names))
     usual = provider.unasked_ops(accelerator) if is_known else provider.default_ops(accelerator)
-    usual += [op for other in installation.others for op in other.default_ops(accelerator)]
-    available = installation.available_ops(accelerator)
+    usual += [op for other in environment.others for op in other.default_ops(accelerator)]
+    available = environment.available_ops(accelerator)
     names = {*given.ops.names, *in_log.ops.names, *had, *usual}.intersection(available)
     return OpChoice(tuple(sorted(names)), given.ops.named.union(in_log.ops.names).intersection(available))
 
 
-def _levels(installation: Installation, earlier: Earlier) -> list[int]:
+def _levels(environment: Environment, earlier: Earlier) -> list[int]:
     """Keep the installed ops' levels if this CPU runs one of them. Otherwise add the earlier levels to the defaults."""
     had = {each.manifest.requirements.cpu_level or 0 for each in earlier.artifacts} - {0}
     is_enough = earlier.is_installed and any(runs_on(level, cpu_level()) for level in had)
-    return sorted(had if is_enough else had.union(default_levels(installation)))
+    return sorted(had if is_enough else had.union(default_levels(environment)))
 
 
-def _archs(installation: Installation, in_log: BuildRequest, earlier: Earlier) -> list[Arch]:
+def _archs(environment: Environment, in_log: BuildRequest, earlier: Earlier) -> list[Arch]:
     """An earlier arch that the new torch's CUDA has dropped is left out. One that the job needs is refused later."""
-    cuda = parse_version(installation.stack.cuda)
+    cuda = parse_version(environment.stack.cuda)
     archs = {(why_cuda_cannot_build(cuda, arch) and buildable_for(cuda, arch.gpu)) or arch for arch in in_log.archs}
     for arch in sorted({arch for each in earlier.artifacts for arch in each.manifest.requirements.gpu_code}):
         if reason := why_cuda_cannot_build(cuda, arch):
@@ -86,5 +84,5 @@ def _archs(installation: Installation, in_log: BuildRequest, earlier: Earlier) -
         else:
             archs.add(arch)
     if archs and not in_log.archs:  # With none at all, `choose_targets` looks at this host.
-        archs.update(arch for arch in archs_here(installation) if not why_cuda_cannot_build(cuda, arch))
+        archs.update(arch for arch in archs_here(environment) if not why_cuda_cannot_build(cuda, arch))
     return sorted(arch for arch in archs if arch.ptx or arch._replace(ptx=True) not in archs)

@@ -17,7 +17,7 @@ from ..cache.reader import Cache
 from ..messages import say
 from ..model.ops import OpChoice
 from ..model.request import BuildRequest
-from ..node.installation import Installation
+from ..node.environment import Environment
 from ..settings import load_settings
 from ..slurm.array import run_array
 from .matrix import Job
@@ -31,7 +31,7 @@ class ArrayTask(NamedTuple):
 
     job: int
     name: str
-    installation: Installation
+    environment: Environment
     request: BuildRequest
     builds: list[Build]
 
@@ -69,14 +69,14 @@ def _tasks_of(number: int, job: Job, plan: Plan) -> Iterator[ArrayTask]:
         builds = [build for build in plan.builds if build.op in group]
         names = tuple(sorted({build.op for build in builds}))
         request = job.request._replace(ops=OpChoice(names, job.request.ops.named & group))
-        yield ArrayTask(number, f"{job.name}-{names[0]}", job.installation, request, builds)
+        yield ArrayTask(number, f"{job.name}-{names[0]}", job.environment, request, builds)
 
 
 def _run_task(task: ArrayTask) -> Outcome:
     """This runs on the compute node."""
-    prefix, cache = task.installation.prefix, os.environ[_CACHE_VARIABLE.format(task.job)]
-    settings = load_settings(prefix, task.installation.path)
+    prefix, cache = task.environment.prefix, os.environ[_CACHE_VARIABLE.format(task.job)]
+    settings = load_settings(prefix, task.environment.path)
     if settings.cache != cache:  # A cache that the settings files name must keep the token from those files.
-        settings = load_settings(prefix, task.installation.path, cache=cache)
+        settings = load_settings(prefix, task.environment.path, cache=cache)
     jobs = min(default_jobs(), int(os.environ.get("SLURM_CPUS_PER_TASK", _CPUS)))
-    return Builder(task.installation, task.request, settings, jobs=jobs, name=task.name).run()
+    return Builder(task.environment, task.request, settings, jobs=jobs, name=task.name).run()

@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 import tomlkit
 
 from ..model.cpu import short_name
+from ..node.environment import Environment
 from ..node.facts import Description
-from ..node.installation import Installation
 from ..settings.textfile import VERSION
 from ..slurm.probe import ProbedNodes, facts_of, host_list
 
@@ -28,11 +28,11 @@ def node_types(probed: ProbedNodes) -> dict[str, dict[str, str]]:
     return types
 
 
-def draft(installations: Sequence[Installation], types: dict[str, dict[str, str]], probed: ProbedNodes) -> str:
+def draft(environments: Sequence[Environment], types: dict[str, dict[str, str]], probed: ProbedNodes) -> str:
     environments: dict[str, dict[str, str]] = {}
-    for installation in installations:
-        name = re.sub(r"[^A-Za-z0-9]+", "-", installation.prefix.name).strip("-")[:50] or "train"
-        environments[_unused(name, environments)] = {"python": installation.python}
+    for environment in environments:
+        name = re.sub(r"[^A-Za-z0-9]+", "-", environment.prefix.name).strip("-")[:50] or "train"
+        environments[_unused(name, environments)] = {"python": environment.python}
     lines = ["# `dsprebuild build --fleet` builds every environment for every type of node.", f"version = {VERSION}"]
     lines += ['# ops = ["fused_adam", "cpu_adam"]  # default: the training set']
     if not environments:

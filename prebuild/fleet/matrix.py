@@ -19,9 +19,9 @@ from ..model.ops import ALL, OpChoice
 from ..model.request import BuildRequest
 from ..model.target import ACCELERATORS, targets_to_build
 from ..model.words import suggestion
+from ..node.environment import Environment
 from ..node.facts import Description
-from ..node.installation import Installation
-from ..providers import choose_ops, find_installation
+from ..providers import choose_ops, find_environment
 from ..resolver.lookups import Lookup, look_up, usual_ops
 from ..resolver.resolver import open_resolver
 from ..settings import Settings, load_settings, variable_name
@@ -34,9 +34,9 @@ from .requirements import Requirements
 class Cell(NamedTuple):
     """A cell is one environment on one type of node."""
 
-    environment: str
+    name: str  # of the environment
     node: NodeType
-    installation: Installation
+    environment: Environment
     request: BuildRequest  # for this type of node alone
     settings: Settings
 
@@ -53,7 +53,7 @@ class Job(NamedTuple):
     """A job is one run of the builder."""
 
     name: str
-    installation: Installation
+    environment: Environment
     request: BuildRequest
     settings: Settings
     compilers: int | None = None  # how many run at once
@@ -62,35 +62,35 @@ class Job(NamedTuple):
 def lay_out(fleet: Fleet, cache: str | None, *, may_install: bool) -> tuple[list[Cell], list[Gap]]:
     """Return the cells and the gaps of the matrix. A broken environment spoils only its own row."""
     cache = cache or (None if os.environ.get(variable_name("cache")) else fleet.cache)
-    cells, installations = [], {}
+    cells, environments = [], {}
     gaps: list[Gap] = []
-    environments = [part for environment in fleet.environments for part in _by_machine(environment)]
-    for environment in environments:
+    entries = [part for entry in fleet.environments for part in _by_machine(entry)]
+    for entry in entries:
         try:
-            installation = installations[environment] = _installation(environment, may_install)
-            settings = load_settings(installation.prefix, installation.path, cache=cache)
+            environment = environments[entry] = _environment(entry, may_install)
+            settings = load_settings(environment.prefix, environment.path, cache=cache)
         except DsprebuildError as error:
-            gaps.extend(Gap(environment.name, node.name, str(error)) for node in environment.nodes)
+            gaps.extend(Gap(entry.name, node.name, str(error)) for node in entry.nodes)
             continue
         # An environment that exists is for one type of machine. It is a gap only if it has no node of that type.
-        own_nodes = [node for node in environment.nodes if node.machine == installation.stack.machine]
-        for node in own_nodes or environment.nodes:
+        own_nodes = [node for node in entry.nodes if node.machine == environment.stack.machine]
+        for node in own_nodes or entry.nodes:
             try:
-                request = _request(installation, environment.ops, node)
-                cells.append(Cell(environment.name, node, installation, request, settings))
+                request = _request(environment, entry.ops, node)
+                cells.append(Cell(entry.name, node, environment, request, settings))
             except UsageError as error:
-                gaps.append(Gap(environment.name, node.name, str(error)))
-    if len(installations) == len(environments) and cells:
-        _check_op_names(fleet, {cell.installation for cell in cells})
+                gaps.append(Gap(entry.name, node.name, str(error)))
+    if len(environments) == len(entries) and cells:
+        _check_op_names(fleet, {cell.environment for cell in cells})
     served = {*(cell.node.name for cell in cells), *(gap.node for gap in gaps)}
-    for node in dict.fromkeys(node for each in environments for node in each.nodes if node.name not in served):
+    for node in dict.fromkeys(node for each in entries for node in each.nodes if node.name not in served):
         say(f"Warning: {node.name} is {node.machine}, and no environment of this fleet is for that machine.")
     for warning in dict.fromkeys(warning for cell in cells for warning in _warnings(cell)):
         say(f"Warning: {warning}")
     # An environment with no op on any node would pass every check.
-    with_ops = {cell.environment for cell in cells if cell.request.ops.names}
-    gaps += [_gap_for_no_ops(cell) for cell in cells if cell.environment not in with_ops]
-    return [cell for cell in cells if cell.environment in with_ops], gaps
+    with_ops = {cell.name for cell in cells if cell.request.ops.names}
+    gaps += [_gap_for_no_ops(cell) for cell in cells if cell.name not in with_ops]
+    return [cell for cell in cells if cell.name in with_ops], gaps
 
 
 def jobs_of(cells: Sequence[Cell], toolchain: str, compilers: int | None) -> Iterator[Job]:
@@ -98,12 +98,12 @@ def jobs_of(cells: Sequence[Cell], toolchain: str, compilers: int | None) -> Ite
     groups: dict[str, list[Cell]] = {}
     for cell in cells:
         machine = f"-{cell.node.machine}" if cell.node.machine != HOST else ""
-        groups.setdefault(f"{cell.environment}-{cell.request.accelerator}{machine}", []).append(cell)
+        groups.setdefault(f"{cell.name}-{cell.request.accelerator}{machine}", []).append(cell)
     for name, group in groups.items():
         targets = tuple(dict.fromkeys(target for cell in group for target in cell.request.targets))
         if group[0].request.ops.names:
             request = group[0].request._replace(targets=targets, toolchain=toolchain)
-            yield Job(name, group[0].installation, request, group[0].settings, compilers)
+            yield Job(name, group[0].environment, request, group[0].settings, compilers)
 
 
 def coverage_of(cell: Cell) -> list[Lookup]:
@@ -118,76 +118,76 @@ def coverage_of(cell: Cell) -> list[Lookup]:
 
 def _look_up_for(cell: Cell, gpus: tuple[Arch, ...]) -> list[Lookup]:
     """Look up the ops for these GPUs. Except for glibc, the node's libraries are taken to be this machine's."""
-    installation, accelerator, choice = cell.installation, cell.request.accelerator, cell.request.ops
+    environment, accelerator, choice = cell.environment, cell.request.accelerator, cell.request.ops
     described = Description(gpus, cell.node.cpu_level, cell.node.driver, cell.node.glibc)
-    resolver, ops = open_resolver(installation, cell.settings, other_node=described), choice.names
+    resolver, ops = open_resolver(environment, cell.settings, other_node=described), choice.names
     if choice.is_everything:  # Some ops cannot be built for some nodes, and `build` calls that no error.
-        expected = {*usual_ops(resolver, accelerator), *installation.provider.default_ops(accelerator)}
+        expected = {*usual_ops(resolver, accelerator), *environment.provider.default_ops(accelerator)}
         ops = tuple(sorted(expected | choice.named))
     return look_up(resolver, accelerator, ops)
 
 
 def _warnings(cell: Cell) -> Iterator[str]:
     """Yield the reasons why jobs could fail even when the cache has every op that the cell lists."""
-    provider, accelerator, choice = cell.installation.provider, cell.request.accelerator, cell.request.ops
+    provider, accelerator, choice = cell.environment.provider, cell.request.accelerator, cell.request.ops
     if cell.node.gpus and accelerator == "cpu":
-        yield f"{cell.environment} has a CPU-only torch, so it gets no GPU ops for {cell.node.name}."
+        yield f"{cell.name} has a CPU-only torch, so it gets no GPU ops for {cell.node.name}."
     for op in provider.unasked_ops(accelerator):
         if op not in choice.names:
-            yield f"{provider.title} loads {op} in every {accelerator} job of {cell.environment}. Add it to 'ops'."
+            yield f"{provider.title} loads {op} in every {accelerator} job of {cell.name}. Add it to 'ops'."
 
 
 def _gap_for_no_ops(cell: Cell) -> Gap:
-    cause = f"Its {cell.installation.provider.title} has none of the listed ops for these nodes."
-    return Gap(cell.environment, cell.node.name, f"{cause} Check its torch, or give it 'ops' of its own.")
+    cause = f"Its {cell.environment.provider.title} has none of the listed ops for these nodes."
+    return Gap(cell.name, cell.node.name, f"{cause} Check its torch, or give it 'ops' of its own.")
 
 
-def _by_machine(environment: FleetEnvironment) -> list[FleetEnvironment]:
+def _by_machine(entry: FleetEnvironment) -> list[FleetEnvironment]:
     """An environment that is named by its versions is installed once for each type of machine among its nodes."""
-    machines = dict.fromkeys(node.machine for node in environment.nodes) if environment.requirements else ()
-    parts = [tuple(node for node in environment.nodes if node.machine == machine) for machine in machines]
-    return [environment._replace(nodes=nodes) for nodes in parts] or [environment]
+    machines = dict.fromkeys(node.machine for node in entry.nodes) if entry.requirements else ()
+    parts = [tuple(node for node in entry.nodes if node.machine == machine) for machine in machines]
+    return [entry._replace(nodes=nodes) for nodes in parts] or [entry]
 
 
-def _installation(environment: FleetEnvironment, may_install: bool) -> Installation:
-    if not environment.requirements:
-        return find_installation(environment.python)
-    settings, machine = load_settings(Path(sys.prefix)), environment.nodes[0].machine
+def _environment(entry: FleetEnvironment, may_install: bool) -> Environment:
+    if not entry.requirements:
+        return find_environment(entry.python)
+    settings, machine = load_settings(Path(sys.prefix)), entry.nodes[0].machine
     if machine == HOST:
-        prefix = prefix_of(environment, settings.build_dir)
+        prefix = prefix_of(entry, settings.build_dir)
     else:
-        index = (f"--extra-index-url {environment.index_url}",) if environment.index_url else ()
-        wanted = Requirements(environment.requirements, index_options=index)
-        prefix = install_described(wanted, version_of(environment.python), machine, settings, may_install=may_install)
+        index = (f"--extra-index-url {entry.index_url}",) if entry.index_url else ()
+        wanted = Requirements(entry.requirements, index_options=index)
+        prefix = install_described(wanted, version_of(entry.python), machine, settings, may_install=may_install)
     if not is_installed(prefix):
         if not may_install:
             raise DsprebuildError(
                 f"It is not installed in {prefix.parent} yet.", fix="`dsprebuild build --fleet` does that."
             )
-        install(environment, prefix)
+        install(entry, prefix)
     mark_used(prefix)
-    return find_installation(str(prefix))
+    return find_environment(str(prefix))
 
 
-def _request(installation: Installation, ops: Sequence[str], node: NodeType) -> BuildRequest:
-    accelerator = "cuda" if node.gpus and installation.stack.cuda else "cpu"
+def _request(environment: Environment, ops: Sequence[str], node: NodeType) -> BuildRequest:
+    accelerator = "cuda" if node.gpus and environment.stack.cuda else "cpu"
     targets = targets_to_build((node.cpu_level,), node.gpus if accelerator == "cuda" else (), mixed=True)
-    request = BuildRequest(_offered_ops(installation, accelerator, ops), targets, accelerator)
-    check_request(installation, request)
+    request = BuildRequest(_offered_ops(environment, accelerator, ops), targets, accelerator)
+    check_request(environment, request)
     return request
 
 
-def _offered_ops(installation: Installation, accelerator: str, ops: Sequence[str]) -> OpChoice:
+def _offered_ops(environment: Environment, accelerator: str, ops: Sequence[str]) -> OpChoice:
     """One list serves the whole fleet, so an op is left out for an environment that does not have it."""
     if not ops:
-        return choose_ops(installation, accelerator, None)
-    available = [ALL, *installation.available_ops(accelerator)]
+        return choose_ops(environment, accelerator, None)
+    available = [ALL, *environment.available_ops(accelerator)]
     offered = [op for op in ops if op in available]
-    return choose_ops(installation, accelerator, " ".join(offered)) if offered else OpChoice(())
+    return choose_ops(environment, accelerator, " ".join(offered)) if offered else OpChoice(())
 
 
-def _check_op_names(fleet: Fleet, installations: set[Installation]) -> None:
-    known = {op for each in installations for name in ACCELERATORS for op in each.available_ops(name)}
-    for op in (op for environment in fleet.environments for op in environment.ops):
+def _check_op_names(fleet: Fleet, environments: set[Environment]) -> None:
+    known = {op for each in environments for name in ACCELERATORS for op in each.available_ops(name)}
+    for op in (op for entry in fleet.environments for op in entry.ops):
         if op != ALL and op not in known:
             raise UsageError(f"{fleet.file}: no environment has an op {op[:64]!r}.", fix=suggestion(op, known))

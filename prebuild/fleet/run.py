@@ -38,7 +38,7 @@ def _attempt(job: Job, *, dry_run: bool) -> Outcome | DsprebuildError:
         with needing_extra("build", "`dsprebuild build`"):
             from ..builder.build import Builder
 
-        return Builder(job.installation, job.request, job.settings, jobs=job.compilers, dry_run=dry_run).run()
+        return Builder(job.environment, job.request, job.settings, jobs=job.compilers, dry_run=dry_run).run()
     except DsprebuildError as error:
         return error
 
@@ -48,15 +48,15 @@ def advice_after(job: Job, *, has_install_line: bool, is_described: bool) -> Ite
 
     No job runs in an environment that was installed from a description, so its own set-up does not matter.
     """
-    cache, installation, provider = Cache.open(job.settings), job.installation, job.installation.provider
+    cache, environment, provider = Cache.open(job.settings), job.environment, job.environment.provider
     if has_install_line and (caveat := install_caveat(cache)):
         yield caveat
-    if (problem := installation.hook_problem) and not is_described:
+    if (problem := environment.hook_problem) and not is_described:
         yield f"Warning: {problem}"
-    usual = without_credentials(load_settings(installation.prefix).cache)
+    usual = without_credentials(load_settings(environment.prefix).cache)
     if usual != without_credentials(job.settings.cache) and not is_described:
-        command = shlex.join(["dsprebuild", "init", "--python", installation.python, "--cache", str(cache)])
+        command = shlex.join(["dsprebuild", "init", "--python", environment.python, "--cache", str(cache)])
         yield f"This environment's jobs look in {usual}. To point them here: {command}"
     for op in provider.unasked_ops(job.request.accelerator):
-        if op not in job.request.ops.names and op not in cache.ops(installation.stack.key):
+        if op not in job.request.ops.names and op not in cache.ops(environment.stack.key):
             yield f"Warning: {provider.title} loads {op} in every job, and the cache lacks it. Add it to --ops."

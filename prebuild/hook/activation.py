@@ -13,8 +13,8 @@ from ..errors import DsprebuildError, UsageError, only_our_errors
 from ..machines import HOST, MACHINES
 from ..messages import say, send_to
 from ..model.manifest import provider_of
-from ..node.installation import Installation
-from ..providers import PRIMARY, find_installation
+from ..node.environment import Environment
+from ..providers import PRIMARY, find_environment
 from ..providers.loading import WAY_OUT
 from ..resolver.setup import is_set_up, keys_with_ops
 from ..settings import Settings, is_disabled_by_variable, load_settings, variable_name
@@ -69,10 +69,10 @@ def _decide(provider: str) -> _Decision:
         if is_set_up(settings, sys.path, provider):
             return _Decision(_new_loader(provider, settings))
     with suppress(Exception):  # Nothing may break a job that has not asked for us.
-        installation = find_installation(provider=provider)
-        if installation.stack.key in keys_with_ops(settings):
+        environment = find_environment(provider=provider)
+        if environment.stack.key in keys_with_ops(settings):
             return _Decision(_new_loader(provider, settings._replace(on_miss="jit")))
-        return _Decision(awaits_setup=_is_supported(installation, settings))
+        return _Decision(awaits_setup=_is_supported(environment, settings))
     return _Decision()
 
 
@@ -99,11 +99,11 @@ def _further_loader(provider: str) -> Loader | None:
 def _new_loader(provider: str, settings: Settings) -> Loader | None:
     from .loader import Loader  # A job that has not asked for us never imports the resolver.
 
-    if not _is_supported(installation := find_installation(provider=provider), settings):
+    if not _is_supported(environment := find_environment(provider=provider), settings):
         return None
-    _require_running_torch(installation)
+    _require_running_torch(environment)
     # After a failed load, a notebook's user may change a setting and try again.
-    return Loader(settings, installation, on_failure=_decisions.clear)
+    return Loader(settings, environment, on_failure=_decisions.clear)
 
 
 @cache
@@ -111,9 +111,9 @@ def _suggest_fix() -> None:
     say("not set up for this environment, so ops are compiled as usual. `dsprebuild fix` prebuilds them.")
 
 
-def _is_supported(installation: Installation, settings: Settings) -> bool:
+def _is_supported(environment: Environment, settings: Settings) -> bool:
     try:
-        installation.require_support("cpu")
+        environment.require_support("cpu")
     except UsageError as error:
         if settings.log == "info":
             say(f"not serving this job's ops. {error}")
@@ -121,11 +121,11 @@ def _is_supported(installation: Installation, settings: Settings) -> bool:
     return True
 
 
-def _require_running_torch(installation: Installation) -> None:
+def _require_running_torch(environment: Environment) -> None:
     """The identity is read from files, which an upgrade may have replaced since this process imported torch."""
-    running, on_disk = getattr(sys.modules.get("torch.version"), "__version__", None), installation.stack.torch
+    running, on_disk = getattr(sys.modules.get("torch.version"), "__version__", None), environment.stack.torch
     if running and running != on_disk:
         raise UsageError(
-            f"This process runs torch {running}, but {installation.torch} now holds torch {on_disk}.",
+            f"This process runs torch {running}, but {environment.torch} now holds torch {on_disk}.",
             fix="Start the process or the notebook's kernel again.",
         )

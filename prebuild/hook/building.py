@@ -48,9 +48,9 @@ def build_once(resolver: Resolver, request: OpRequest, miss: Miss, started: floa
         except MissError:
             return False
 
-    installation = resolver.node.installation
-    stack = [*installation.stack.to_json().values()]
-    same_build = [stack, installation.provider.version, build._replace(python="").arguments()]
+    environment = resolver.node.environment
+    stack = [*environment.stack.to_json().values()]
+    same_build = [stack, environment.provider.version, build._replace(python="").arguments()]
     key, patience = f"{request.op}-{fingerprint(same_build)}", TIMEOUTS_OF_SILENCE * settings.timeout
     lease = Lease(resolver.cache.storage, key, _claimant(started), patience=patience)
     try:

@@ -12,7 +12,7 @@ _COMMAND = "COMMAND"  # A job's own command line may hold a token, so it is neve
 
 
 def with_cure(resolver: Resolver, miss: Miss) -> Miss:
-    provider = resolver.node.installation.provider
+    provider = resolver.node.environment.provider
     if provider.is_primary:
         return for_whole_job(miss, resolver.node, resolver.cache)
     way_out = "Or set DSPREBUILD_ON_EXTENSION_MISS=jit, and the job compiles it." * (resolver.settings.on_miss != "jit")

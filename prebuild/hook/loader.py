@@ -24,7 +24,7 @@ from ..messages import say
 from ..model.document import Document
 from ..model.selection import OpRequest
 from ..model.wheel import INSTALLED_FOLDER
-from ..node.installation import Installation
+from ..node.environment import Environment
 from ..node.libraries import ProcessLibraries
 from ..providers.loading import RECORDER, WAY_OUT, T, import_binary
 from ..resolver.resolver import open_resolver
@@ -53,15 +53,15 @@ os.register_at_fork(after_in_child=_renew_lock)
 class Loader:
     """The `OpLoader` that providers' patches are handed. It calls `on_failure` before a load raises."""
 
-    def __init__(self, settings: Settings, installation: Installation, on_failure: Callable[[], None]) -> None:
+    def __init__(self, settings: Settings, environment: Environment, on_failure: Callable[[], None]) -> None:
         self._on_failure = on_failure
         self.settings = settings
         self.may_compile = settings.on_miss != "error"
-        self._libraries = ProcessLibraries(installation)
-        self.resolver = open_resolver(installation, settings, libraries=self._libraries)
+        self._libraries = ProcessLibraries(environment)
+        self.resolver = open_resolver(environment, settings, libraries=self._libraries)
         self.node = self.resolver.node
         self._journal = Journal(settings)
-        self._provider = installation.provider
+        self._provider = environment.provider
         self._is_patient = settings.on_miss != "jit" or self._provider.is_primary
         self._has_waited = False
 

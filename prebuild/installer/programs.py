@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import DsprebuildError
-from ..node.installation import Installation
+from ..node.environment import Environment
 
 INSTALL_SECONDS = 3600
 _QUIET_PIP = {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_INPUT": "1"}
@@ -55,10 +55,10 @@ def _readable_by_all() -> Iterator[bool]:
         os.umask(mask)
 
 
-def find_installer(installation: Installation) -> Installer:
+def find_installer(environment: Environment) -> Installer:
     """The environment's own pip comes first, since it knows the site's mirror. uv's environments have none."""
-    python = installation.python
-    if installation.package_folders("pip"):
+    python = environment.python
+    if environment.package_folders("pip"):
         return Installer((python, "-m", "pip"))
     if uv := os.environ.get("UV") or shutil.which("uv"):  # uvx sets the variable.
         return Installer((uv, "pip"), ("--python", python), no_questions=())

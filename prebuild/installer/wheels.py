@@ -12,7 +12,7 @@ from ..model.revocation import is_revoked
 from ..model.selection import OpRequest, cuda_misfits, identity_misfits
 from ..model.wheel import Record
 from ..model.wrong import why_wrong
-from ..node.installation import Installation
+from ..node.environment import Environment
 from ..resolver.local import LocalOps
 from ..resolver.resolver import FAULTS_OF_ONE_OP, Resolver
 
@@ -24,9 +24,9 @@ def download_checked(cache: Cache, record: Record, folder: Path) -> Path:
     return file
 
 
-def installed_artifacts(installation: Installation) -> list[Artifact]:
+def installed_artifacts(environment: Environment) -> list[Artifact]:
     """Return the artifacts of the installation's main provider that are installed as wheels."""
-    local = LocalOps(installation, stores=[])
+    local = LocalOps(environment, stores=[])
     return [each.artifact for op in sorted(local.names()) for each in local.artifacts(op)]
 
 
@@ -36,7 +36,7 @@ def unwanted_projects(resolver: Resolver) -> list[str]:
         {
             artifact.project
             for each in (resolver, *resolver.others)
-            for artifact in installed_artifacts(each.node.installation)
+            for artifact in installed_artifacts(each.node.environment)
             if _is_unwanted(artifact, each)
         }
     )

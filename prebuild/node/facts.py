@@ -14,8 +14,8 @@ from ..model.manifest import Artifact, Stack, describe_hardware
 from ..model.wheel import PORTABLE_SYMBOLS
 from ..model.words import Version
 from .cpu import level_to_assume
+from .environment import Environment
 from .gpus import Device, Gpus, ask_driver, usable_gpus
-from .installation import Installation
 from .libraries import Libraries
 
 
@@ -32,24 +32,24 @@ class Description(NamedTuple):
 class Node:
     def __init__(
         self,
-        installation: Installation,
+        environment: Environment,
         trusted_keys: Collection[bytes] = (),
         described: Description | None = None,
         libraries: Libraries | None = None,
     ) -> None:
-        self.installation = installation
-        self.libraries = libraries or Libraries(installation)
+        self.environment = environment
+        self.libraries = libraries or Libraries(environment)
         self._trusted_keys = trusted_keys
         self._described = described or Description()
         self._digests: dict[str, str | None] = {}
 
     @property
     def stack(self) -> Stack:
-        return self.installation.stack
+        return self.environment.stack
 
     @property
     def package(self) -> str:
-        return self.installation.provider.package
+        return self.environment.provider.package
 
     @cached_property
     def cpu_level(self) -> int:
@@ -76,7 +76,7 @@ class Node:
     def digest(self, path: str) -> str | None:
         if path not in self._digests:
             try:
-                with open(f"{self.installation.provider.root}/{path}", "rb") as file:
+                with open(f"{self.environment.provider.root}/{path}", "rb") as file:
                     self._digests[path] = hashlib.sha256(file.read()).hexdigest()
             except OSError:
                 self._digests[path] = None

@@ -14,7 +14,7 @@ from ..machines import HOST
 from ..model.wheel import PORTABLE_SYMBOLS
 from ..model.words import Version, parse_version
 from . import elf
-from .installation import Installation
+from .environment import Environment
 
 # pip packages keep the libraries that ops link in these folders.
 PACKAGED_LIBRARIES = ("nvidia/*/lib", "dskernels")
@@ -36,18 +36,18 @@ def plain_name(filename: str) -> str:
     return stem.partition("-")[0] + dot + rest
 
 
-def package_folders(installation: Installation, *patterns: str) -> Sequence[Path]:
+def package_folders(environment: Environment, *patterns: str) -> Sequence[Path]:
     """Find folders in packages, but skip another CUDA's, such as `nvidia/cu13`. pip keeps those when torch changes."""
-    own = "cu" + installation.stack.cuda.partition(".")[0]
-    folders = installation.package_folders(*patterns)
+    own = "cu" + environment.stack.cuda.partition(".")[0]
+    folders = environment.package_folders(*patterns)
     return [folder for folder in folders if folder.parent.name == own or not re.fullmatch(r"cu\d+", folder.parent.name)]
 
 
 class Libraries:
     """This predicts from files which libraries the dynamic loader would choose in another process."""
 
-    def __init__(self, installation: Installation) -> None:
-        self._installation = installation
+    def __init__(self, environment: Environment) -> None:
+        self._environment = environment
         self._versions: dict[str, dict[str, Version]] = {}
         self._linkage = cache(elf.linkage)
 
@@ -59,14 +59,14 @@ class Libraries:
         plain = plain_name(soname)
         stem = plain.partition(".")[0]
         for library in _LINKING_CUDA if soname.startswith(_CUDA_PREFIXES) else ():
-            for needed in map(plain_name, self._linkage(self._installation.torch / "lib" / library).needed):
+            for needed in map(plain_name, self._linkage(self._environment.torch / "lib" / library).needed):
                 if needed.partition(".")[0] == stem:
                     return soname if needed == plain else needed
         return soname
 
     def symbol_version(self, family: str) -> Version:
         """Return the newest version of GLIBC, GLIBCXX, CXXABI or GCC that is here, or an empty one if none is."""
-        if self._installation.stack.machine != HOST:  # We can't see its nodes, which have what torch needs.
+        if self._environment.stack.machine != HOST:  # We can't see its nodes, which have what torch needs.
             return PORTABLE_SYMBOLS.get(family, ())
         if family == "GLIBC":
             return glibc_version()
@@ -77,7 +77,7 @@ class Libraries:
         return self._versions[soname].get(family, ())
 
     def _candidates(self, soname: str) -> Iterator[Path]:
-        own = self._installation.torch / "lib"
+        own = self._environment.torch / "lib"
         yield own / soname
         yield from (file for file in self._preloaded if file.name.startswith(soname))
         yield from (folder / soname for folder in self._folders)
@@ -98,16 +98,16 @@ class Libraries:
     @cached_property
     def _folders(self) -> list[Path]:
         # conda's Python has its own lib folder as an RPATH, which beats LD_LIBRARY_PATH.
-        prefixes = [self._installation.prefix, self._installation.base_prefix]
+        prefixes = [self._environment.prefix, self._environment.base_prefix]
         conda = [prefix / "lib" for prefix in prefixes if os.path.isdir(prefix / "conda-meta")]
-        searched = os.environ.get("LD_LIBRARY_PATH", "") if self._installation.stack.machine == HOST else ""
+        searched = os.environ.get("LD_LIBRARY_PATH", "") if self._environment.stack.machine == HOST else ""
         listed = [Path(folder) for folder in searched.split(":") if folder]
-        return [*package_folders(self._installation, *PACKAGED_LIBRARIES), *conda, *listed]
+        return [*package_folders(self._environment, *PACKAGED_LIBRARIES), *conda, *listed]
 
     def _system(self, soname: str) -> list[Path]:
         strings = _read("/etc/ld.so.cache").split(b"\0")
         cached = [os.fsdecode(string) for string in strings if string.endswith(f"/{soname}".encode())]
-        machine = self._installation.stack.machine
+        machine = self._environment.stack.machine
         usual = [f"{folder}/{soname}" for folder in (f"/usr/lib/{machine}-linux-gnu", "/usr/lib64")]
         return [Path(file) for file in cached + usual if elf.machine_of(file) == machine]
 

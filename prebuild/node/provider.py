@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ..model.recipe import Capture, Recorded
     from ..model.request import BuildRequest
     from ..model.words import Version
-    from .installation import Installation
+    from .environment import Environment
 
 
 class ReferenceCheck(NamedTuple):
@@ -104,7 +104,7 @@ class Provider:
         """Return the files below `root` that compilers get to see, given those that the recipes name."""
         return inputs
 
-    def capture(self, installation: Installation, request: BuildRequest, cuda: Version) -> Capture:
+    def capture(self, environment: Environment, request: BuildRequest, cuda: Version) -> Capture:
         """Return the recipes of the requested ops and their prerequisites, for a toolkit of version `cuda`."""
         raise NotImplementedError
 
@@ -112,7 +112,7 @@ class Provider:
         raise NotImplementedError
 
     def load_as_job(
-        self, installation: Installation, accelerator: str, ops: Sequence[str], variables: Mapping[str, str]
+        self, environment: Environment, accelerator: str, ops: Sequence[str], variables: Mapping[str, str]
     ) -> tuple[dict[str, str], dict[str, str]]:
         """Load ops in a new process with these variables. Return each loaded op's file, and each other's error."""
         return {}, {}

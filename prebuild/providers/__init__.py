@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from ..errors import UsageError
     from ..model.ops import OpChoice
-    from ..node.installation import Installation
+    from ..node.environment import Environment
     from ..node.provider import Provider
 
 # Each provider's folder, and its class in that folder's `provider.py`. The first that an environment has is its main
@@ -26,23 +26,23 @@ PRIMARY = next(iter(_PROVIDERS))
 ANY = "any"
 
 
-def find_installation(python: str | None = None, provider: str | None = None) -> Installation:
+def find_environment(python: str | None = None, provider: str | None = None) -> Environment:
     """Return the environment of a Python or of its folder, or else the one that we run in.
 
     It must have DeepSpeed, unless `provider` is ANY. A provider's name asks for that one alone.
     """
-    from ..node.installation import Installation
+    from ..node.environment import Environment
 
     if python:
-        return _usable(Installation.probe(python, _kinds(provider), needs_first=provider != ANY))
-    return _usable(Installation.current(_kinds(provider), needs_first=provider != ANY))
+        return _usable(Environment.probe(python, _kinds(provider), needs_first=provider != ANY))
+    return _usable(Environment.current(_kinds(provider), needs_first=provider != ANY))
 
 
-def installation_at(prefix: Path, provider: str | None = None) -> Installation:
+def environment_at(prefix: Path, provider: str | None = None) -> Environment:
     """Return the environment in a folder without running any of its code, as root must."""
-    from ..node.installation import Installation
+    from ..node.environment import Environment
 
-    return _usable(Installation.at(prefix, _kinds(provider), needs_first=provider != ANY))
+    return _usable(Environment.at(prefix, _kinds(provider), needs_first=provider != ANY))
 
 
 def _kinds(provider: str | None) -> list[type[Provider]]:
@@ -50,12 +50,12 @@ def _kinds(provider: str | None) -> list[type[Provider]]:
     return [getattr(import_module(f".{name}.provider", __name__), _PROVIDERS[name]) for name in names]
 
 
-def _usable(installation: Installation) -> Installation:
+def _usable(environment: Environment) -> Environment:
     """Without the primary provider, one that has nothing to build here could only refuse, so the next is the main."""
-    main, others = installation.provider, installation.others
-    if not main.is_primary and others and not main.available_ops(installation.default_accelerator):
-        return installation.of(others[0])
-    return installation
+    main, others = environment.provider, environment.others
+    if not main.is_primary and others and not main.available_ops(environment.default_accelerator):
+        return environment.of(others[0])
+    return environment
 
 
 def why_release_unsupported(release: str) -> UsageError | None:
@@ -82,23 +82,23 @@ def active_environment() -> str | None:
     for provider in (None, ANY):
         for folder in folders:
             with suppress(UsageError):
-                find_installation(folder, provider)
+                find_environment(folder, provider)
                 return folder
     return None
 
 
 def choose_ops(
-    installation: Installation, accelerator: str, text: str | None, implied: Collection[str] | None = None
+    environment: Environment, accelerator: str, text: str | None, implied: Collection[str] | None = None
 ) -> OpChoice:
     """Return what `--ops` means here, with the ops that configurations imply. With neither, the default set."""
     from ..model.ops import ALL, OpChoice, parse_ops
 
-    provider = installation.provider
+    provider = environment.provider
     if text is None and implied is None:
-        return OpChoice(tuple(installation.default_ops(accelerator)))
-    available = installation.available_ops(accelerator)
+        return OpChoice(tuple(environment.default_ops(accelerator)))
+    available = environment.available_ops(accelerator)
     if not available:
-        installation.default_ops(accelerator)  # This refuses an environment without DeepSpeed.
+        environment.default_ops(accelerator)  # This refuses an environment without DeepSpeed.
     owner = f"{provider.title} {provider.version} on the {accelerator} accelerator"
     names = [] if text is None else parse_ops(text, available, owner)
     if implied is not None:

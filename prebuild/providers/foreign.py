@@ -9,20 +9,20 @@ from pathlib import Path
 from ..machines import MACHINES, Machine
 from ..model.recipe import Source
 from ..node import elf
-from ..node.installation import Installation
+from ..node.environment import Environment
 from .sources import text_of
 
 _PYBIND_TAG = re.compile(rb"__pybind11_internals_v\d+(_[a-z]+)(_[a-z]+)(_cxxabi\d+)")
 
 
-def facts_of_torch(installation: Installation) -> dict[str, object]:
+def facts_of_torch(environment: Environment) -> dict[str, object]:
     """Return what `torch.utils.cpp_extension` asks torch's binaries for, since they cannot be imported here."""
-    with elf.mapped(installation.torch / "lib/libtorch_python.so") as image:
+    with elf.mapped(environment.torch / "lib/libtorch_python.so") as image:
         tag = _PYBIND_TAG.search(image)
         words = [word.decode() for word in tag.groups()] if tag else [None] * 3
     names = ("_PYBIND11_COMPILER_TYPE", "_PYBIND11_STDLIB", "_PYBIND11_BUILD_ABI")
-    constants = {**dict(zip(names, words)), "_GLIBCXX_USE_CXX11_ABI": installation.stack.cxx11_abi}
-    return {"folder": str(installation.torch), "constants": constants, "path": list(map(str, installation.path))}
+    constants = {**dict(zip(names, words)), "_GLIBCXX_USE_CXX11_ABI": environment.stack.cxx11_abi}
+    return {"folder": str(environment.torch), "constants": constants, "path": list(map(str, environment.path))}
 
 
 def why_for_other_machine(root: Path, sources: Iterable[Source], machine: Machine) -> str | None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..backports import cache
 from ..model.recipe import Source
-from ..node.installation import Installation
+from ..node.environment import Environment
 
 TORCH_HEADER = "torch/extension.h"
 _DIRECTIVE = re.compile(r'(?m)^[ \t]*#[ \t]*(?:include[ \t]*[<"]([^>"\n]+)[>"]|define[ \t]+(\w+))')
@@ -53,13 +53,13 @@ def text_of(file: Path) -> str:
     return file.read_text("utf-8", errors="replace")
 
 
-def roots_of(installation: Installation) -> dict[str, Path]:
+def roots_of(environment: Environment) -> dict[str, Path]:
     """Return the environment's folders by their names in recipes. conda-forge's torch also has headers in conda's."""
-    prefix = installation.base_prefix
+    prefix = environment.base_prefix
     conda = {"conda/include": prefix / "include"} if (prefix / "conda-meta").is_dir() else {}
-    return {"torch": installation.torch, "site": installation.torch.parent, **conda}
+    return {"torch": environment.torch, "site": environment.torch.parent, **conda}
 
 
-def python_headers(installation: Installation) -> Path:
+def python_headers(environment: Environment) -> Path:
     """Return the folder where the environment's Python has its headers, if they are installed."""
-    return installation.base_prefix / f"include/python3.{installation.stack.python[len('cp3') :]}"
+    return environment.base_prefix / f"include/python3.{environment.stack.python[len('cp3') :]}"

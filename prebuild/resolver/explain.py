@@ -47,7 +47,7 @@ def explain_miss(
     plain_fix = _fix_that_is_no_build(request, node, obstacle)
     miss = Miss(
         op=request.op,
-        node=f"{node.installation}, {request.accelerator} accelerator, {node.hardware(request.accelerator)}",
+        node=f"{node.environment}, {request.accelerator} accelerator, {node.hardware(request.accelerator)}",
         cache=str(cache),
         reason="",
         advice=plain_fix or _advice(request, node, obstacle),
@@ -55,7 +55,7 @@ def explain_miss(
         is_curable=not plain_fix,
         revoke_first=outdated.id if outdated else "",
         program=_program(builder_python),
-        verb="fix" if has_op_wheels(node.installation.path) else "build",
+        verb="fix" if has_op_wheels(node.environment.path) else "build",
     )
     if nearest and obstacle is Obstacle.TRUST:
         reason = f"{nearest.artifact} fits this node, but {nearest.reason}"
@@ -75,7 +75,7 @@ def explain_miss(
 
 def _why_it_does_not_fit(rejection: Rejection, node: Node) -> str:
     """A changed file reads like tampering, although its usual cause is an upgrade."""
-    provider, built_for = node.installation.provider, rejection.artifact.manifest.provenance.version
+    provider, built_for = node.environment.provider, rejection.artifact.manifest.provenance.version
     if rejection.obstacle is Obstacle.INPUTS and built_for != provider.version:
         return f"it was built for {provider.title} {built_for}, and this is {provider.version}"
     return rejection.reason
@@ -105,30 +105,30 @@ def _build_for(request: OpRequest, node: Node, cache: Cache, obstacle: Obstacle 
         cuda = parse_version(node.stack.cuda)
         archs = sorted({buildable_for(cuda, gpu) or gpu for gpu in node.gpus}) or [Arch(8, 0)]
     # A job that finds nothing at all would miss its other ops next, so it asks for the default set.
-    default_ops = node.installation.provider.default_ops(request.accelerator)
+    default_ops = node.environment.provider.default_ops(request.accelerator)
     is_first = request.op in default_ops and not cache.ops(node.stack.key)
     return BuildRequest(
         ops=OpChoice() if is_first else OpChoice.of(request.op),
         targets=(Target(node.cpu_level, tuple(archs)),),
         accelerator=request.accelerator,
         toolchain="managed" if obstacle is Obstacle.SYMBOLS else "auto",
-        python=node.installation.python,
+        python=node.environment.python,
     )
 
 
 def for_whole_job(miss: Miss, node: Node, cache: Cache) -> Miss:
     """Widen a job's miss, so that its one command also cures the misses that the job would meet next."""
-    installation, accelerator = node.installation, miss.request.accelerator
-    installed = LocalOps(installation, stores=[]).names()
-    default_ops = installation.provider.default_ops(accelerator)
+    environment, accelerator = node.environment, miss.request.accelerator
+    installed = LocalOps(environment, stores=[]).names()
+    default_ops = environment.provider.default_ops(accelerator)
     ops = {miss.op, *default_ops, *cache.ops(node.stack.key)} & {
         miss.op,
-        *installation.provider.available_ops(accelerator),
+        *environment.provider.available_ops(accelerator),
     }
     # With no ops named, `build` takes the default set, and `fix` the ops that are installed.
     is_implied = miss.op in installed if installed else ops.issubset(default_ops)
     request = miss.request._replace(ops=OpChoice() if is_implied else OpChoice.of(*sorted(ops)))
-    way_out = f"Or set DSPREBUILD_ON_MISS=jit, and {installation.provider.title} compiles what is missing."
+    way_out = f"Or set DSPREBUILD_ON_MISS=jit, and {environment.provider.title} compiles what is missing."
     return miss._replace(request=request, way_out=way_out)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..errors import CorruptError
 from ..model.manifest import installed_folders
 from ..model.revocation import is_revoked
-from ..node.installation import Installation
+from ..node.environment import Environment
 from ..store.revocations import revoked_ids
 from ..store.store import LocalArtifact, Store, artifacts_in, holds_any, names_in
 
@@ -19,10 +19,10 @@ INSTALLED_WHEEL = "installed wheel"
 class LocalOps:
     """One environment's ops on this node."""
 
-    def __init__(self, installation: Installation, stores: list[Store], refused: Sequence[Store] = ()) -> None:
-        stack = installation.stack
+    def __init__(self, environment: Environment, stores: list[Store], refused: Sequence[Store] = ()) -> None:
+        stack = environment.stack
         folder = installed_folders(stack.provider)[0 if stack.format == 1 else -1]
-        self._installed: list[Path] = [site / folder for site in installation.path]
+        self._installed: list[Path] = [site / folder for site in environment.path]
         self._format = stack.format
         self._stores = stores
         self._refused = refused

@@ -18,8 +18,8 @@ from ..model.selection import OpRequest, cuda_misfits, identity_misfits
 from ..model.target import combine
 from ..model.wheel import Record
 from ..model.wrong import why_wrong
+from ..node.environment import Environment
 from ..node.facts import Description
-from ..node.installation import Installation
 from ..settings import Settings
 from ..store.store import LocalArtifact
 from .resolver import FAULTS_OF_ONE_OP, Resolver, open_resolver
@@ -52,13 +52,13 @@ class Lookup(NamedTuple):
 
 
 def resolvers_for(
-    installation: Installation, settings: Settings, levels: tuple[int, ...], archs: tuple[Arch, ...], *, mixed: bool
+    environment: Environment, settings: Settings, levels: tuple[int, ...], archs: tuple[Arch, ...], *, mixed: bool
 ) -> list[Resolver]:
     """Return a resolver for each kind of node that the hardware describes or, with none given, for this node."""
     if not archs and not levels:
-        return [open_resolver(installation, settings)]
+        return [open_resolver(environment, settings)]
     nodes = [Description(gpus or None, level or None) for level, gpus in combine(levels or (0,), archs, mixed=mixed)]
-    return [open_resolver(installation, settings, other_node=node) for node in nodes]
+    return [open_resolver(environment, settings, other_node=node) for node in nodes]
 
 
 def usual_ops(resolver: Resolver, accelerator: str) -> list[str]:
@@ -66,13 +66,13 @@ def usual_ops(resolver: Resolver, accelerator: str) -> list[str]:
 
     Other providers' ops follow if they fit the node. Jobs may compile those, so one that does not fit is no miss.
     """
-    installation, known = resolver.node.installation, resolver.known_ops(accelerator)
-    further = [op for op in known if not installation.for_op(op).provider.is_primary]
+    environment, known = resolver.node.environment, resolver.known_ops(accelerator)
+    further = [op for op in known if not environment.for_op(op).provider.is_primary]
     further = [lookup.op for lookup in look_up(resolver, accelerator, further) if lookup.found]
-    if not installation.provider.is_primary:
-        return further or known or installation.default_ops(accelerator)
-    available = installation.provider.available_ops(accelerator)
-    return ([op for op in known if op in available] or installation.provider.default_ops(accelerator)) + further
+    if not environment.provider.is_primary:
+        return further or known or environment.default_ops(accelerator)
+    available = environment.provider.available_ops(accelerator)
+    return ([op for op in known if op in available] or environment.provider.default_ops(accelerator)) + further
 
 
 def look_up(resolver: Resolver, accelerator: str, ops: Iterable[str]) -> list[Lookup]:
@@ -98,12 +98,12 @@ def _local_or_published(resolver: Resolver, request: OpRequest) -> LocalArtifact
     return resolver.local(request) or resolver.published(request)
 
 
-def for_job_from_here(lookup: Lookup, installation: Installation) -> Lookup:
+def for_job_from_here(lookup: Lookup, environment: Environment) -> Lookup:
     """A build is no hit if a job with this process's variables would pass it over."""
     if not lookup.artifact:
         return lookup
     has_gpu_code = bool(lookup.artifact.manifest.requirements.gpu_code)
-    reason = installation.for_op(lookup.op).provider.why_passed_over(has_gpu_code=has_gpu_code)
+    reason = environment.for_op(lookup.op).provider.why_passed_over(has_gpu_code=has_gpu_code)
     return lookup._replace(found=None, fault=reason) if reason else lookup
 
 
@@ -174,10 +174,10 @@ def records_for_any_hardware(
     return _with_prerequisites(ops, builds_of)
 
 
-def require_fitting_ops(installation: Installation, settings: Settings, cache: Cache) -> None:
+def require_fitting_ops(environment: Environment, settings: Settings, cache: Cache) -> None:
     """Raise a miss if the cache's ops for this torch are all for other sources, as after an upgrade."""
-    resolver = open_resolver(installation, settings, other_node=Description())
-    resolver.cache, key = cache, installation.stack.key
+    resolver = open_resolver(environment, settings, other_node=Description())
+    resolver.cache, key = cache, environment.stack.key
     artifacts = [artifact for op in cache.ops(key) for artifact in cache.index(key, op).artifacts]
     requests = [OpRequest(each.op, each.manifest.identity.accelerator) for each in artifacts]
     pairs = zip_strict(requests, artifacts)
@@ -187,7 +187,7 @@ def require_fitting_ops(installation: Installation, settings: Settings, cache: C
         misses = [lookup.miss for lookup in look_up(resolver, requests[0].accelerator, cache.ops(key)) if lookup.miss]
         if misses:
             raise MissError(
-                f"None of the ops in {cache} fits {installation}: {misses[0].reason}.",
+                f"None of the ops in {cache} fits {environment}: {misses[0].reason}.",
                 fix="\n".join(merged_fixes(misses)),
             )
 

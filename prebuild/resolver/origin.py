@@ -21,7 +21,7 @@ from ..errors import DsprebuildError, MissError, UntrustedError
 from ..model.miss import Miss
 from ..model.selection import OpRequest
 from ..model.wheel import HOOK_PROJECT
-from ..node.installation import Installation
+from ..node.environment import Environment
 from ..settings.keys import read_trusted_keys
 from .local import LocalOps
 from .lookups import records_for, records_for_any_hardware
@@ -33,9 +33,9 @@ _WHEEL_URL = re.compile(rf"((?:file|https?)://[!-~]{{1,500}}?)/(?:v\d+/)?wheels/
 _NOT_INSTALLED = "no wheel that fits is installed"
 
 
-def origin_of(installation: Installation) -> str | None:
+def origin_of(environment: Environment) -> str | None:
     """Return the cache from which one of our wheels was last installed by its URL."""
-    notes = installation.package_folders(f"{HOOK_PROJECT}*.dist-info/direct_url.json")
+    notes = environment.package_folders(f"{HOOK_PROJECT}*.dist-info/direct_url.json")
     with suppress(OSError, ValueError, LookupError, TypeError):
         for note in sorted(notes, key=lambda note: note.stat().st_mtime, reverse=True):
             if found := _WHEEL_URL.match(json.loads(note.read_bytes())["url"]):
@@ -45,13 +45,13 @@ def origin_of(installation: Installation) -> str | None:
 
 def for_pip_route(miss: Miss, request: OpRequest, resolver: Resolver) -> Miss:
     """Make the miss of an environment that has op wheels name a command that works there."""
-    installation, settings = resolver.node.installation, resolver.settings
-    if not installation.provider.is_primary:  # A job compiles such an op as a rule, and should not wait for advice.
+    environment, settings = resolver.node.environment, resolver.settings
+    if not environment.provider.is_primary:  # A job compiles such an op as a rule, and should not wait for advice.
         return miss
-    if settings.on_miss in ("build", "wait") or not miss.is_curable or not has_op_wheels(installation.path):
+    if settings.on_miss in ("build", "wait") or not miss.is_curable or not has_op_wheels(environment.path):
         return miss
     if not settings.origins.keys() & {"cache", "upstream"}:
-        if origin := origin_of(installation):
+        if origin := origin_of(environment):
             return _from_origin(miss, request, resolver, origin)
         if not resolver.local_ops.artifacts(request.op) and not resolver.cache.exists():
             reason = f"{_NOT_INSTALLED}, and no cache is set; if the wheels came from one, give that as --cache"
@@ -84,18 +84,18 @@ def _from_origin(miss: Miss, request: OpRequest, resolver: Resolver, origin: str
 
 def _install_line(there: Resolver, request: OpRequest) -> str:
     """Name each training op that is missing, so that the job does not stop again at its next one."""
-    installation, accelerator = there.node.installation, request.accelerator
+    environment, accelerator = there.node.environment, request.accelerator
     here = records_for(there, accelerator, [request.op])
-    ops = [request.op, *installation.provider.default_ops(accelerator)]
+    ops = [request.op, *environment.provider.default_ops(accelerator)]
     builds = records_for_any_hardware(there, accelerator, ops, must_exist=False)
-    local = LocalOps(installation, stores=[])
+    local = LocalOps(environment, stores=[])
     installed = {each.artifact.id for op in local.names() for each in local.artifacts(op)}
     # A twin that ranks higher may not run on this node, so this node's own choice takes its place.
     wheels = {record.wheel.project: record for record in (*best_of_each_project(builds), *here)}
     missing = [record for record in wheels.values() if record.artifact.id not in installed]
     require_vouched(there.cache, missing, read_trusted_keys(there.settings.trusted_keys))
     pins = sorted(url_pin(there.cache.storage.url, record.wheel) for record in missing)
-    return _installing(installation.python, bool(installation.package_folders("pip")), pins)
+    return _installing(environment.python, bool(environment.package_folders("pip")), pins)
 
 
 def _with_a_builder(miss: Miss, resolver: Resolver) -> Miss:

@@ -26,7 +26,7 @@ _QUIET_SECONDS = 10  # between two reports of one miss from one node
 
 
 def report_of(miss: Miss, node: Node, index: OpIndex) -> MissReport:
-    provider, accelerator = node.installation.provider, miss.request.accelerator
+    provider, accelerator = node.environment.provider, miss.request.accelerator
     releases = {each.manifest.provenance.version for each in index.artifacts}
     is_new_stack = not miss.request.ops.names or bool(releases and provider.version not in releases)
     report = MissReport(

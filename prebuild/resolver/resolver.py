@@ -13,8 +13,8 @@ from ..messages import say
 from ..model.revocation import is_revoked
 from ..model.selection import OpRequest, select
 from ..model.wheel import Record
+from ..node.environment import Environment
 from ..node.facts import Description, Node
-from ..node.installation import Installation
 from ..node.libraries import Libraries
 from ..settings import Settings
 from ..settings.keys import read_trusted_keys
@@ -34,7 +34,7 @@ Candidate = TypeVar("Candidate", bound=Union[LocalArtifact, Record])
 
 
 def open_resolver(
-    installation: Installation,
+    environment: Environment,
     settings: Settings,
     *,
     other_node: Description | None = None,
@@ -42,10 +42,10 @@ def open_resolver(
     libraries: Libraries | None = None,
 ) -> Resolver:
     """Return the resolver for this node or for another. `store` replaces the stores that the settings give."""
-    node = Node(installation, read_trusted_keys(settings.trusted_keys), other_node, libraries)
+    node = Node(environment, read_trusted_keys(settings.trusted_keys), other_node, libraries)
     resolver = Resolver(settings, node, [] if other_node else [store] if store else None)
-    for provider in installation.others:
-        other = open_resolver(installation.of(provider), settings, other_node=other_node, store=store)
+    for provider in environment.others:
+        other = open_resolver(environment.of(provider), settings, other_node=other_node, store=store)
         other.main = resolver
         resolver.others.append(other)
     return resolver
@@ -72,17 +72,17 @@ class Resolver:
 
     def for_op(self, op: str, accelerator: str) -> tuple[Resolver, OpRequest]:
         """Return the resolver of the op's provider, and what to ask it."""
-        provider = self.node.installation.for_op(op).provider
-        resolver = next((each for each in self.others if each.node.installation.provider is provider), self)
-        accelerator = accelerator if provider.is_primary else resolver.node.installation.default_accelerator
+        provider = self.node.environment.for_op(op).provider
+        resolver = next((each for each in self.others if each.node.environment.provider is provider), self)
+        accelerator = accelerator if provider.is_primary else resolver.node.environment.default_accelerator
         return resolver, OpRequest(op, accelerator)
 
     @property
     def local_ops(self) -> LocalOps:
         """The stores are looked for each time, since another rank may just have made one."""
         if self._stores is not None:
-            return LocalOps(self.node.installation, self._stores)
-        return LocalOps(self.node.installation, readable_stores(self.settings), refused_stores(self.settings))
+            return LocalOps(self.node.environment, self._stores)
+        return LocalOps(self.node.environment, readable_stores(self.settings), refused_stores(self.settings))
 
     def close(self) -> None:
         """Give up the connection to the cache, if there is one. The next question opens it again."""
@@ -124,7 +124,7 @@ class Resolver:
 
     def report(self, miss: Miss, index: OpIndex, *, is_waiting: bool = False) -> None:
         """Leave a report of this node's miss in the caches. Whatever goes wrong with that is no fault of the job."""
-        if self.settings.report_misses and self.node.installation.provider.reports_misses_of(miss.op):
+        if self.settings.report_misses and self.node.environment.provider.reports_misses_of(miss.op):
             from .reporting import report_of, send_report
 
             main, started = self.main or self, time.monotonic()
@@ -151,19 +151,19 @@ class Resolver:
 
     def known_ops(self, accelerator: str) -> list[str]:
         """Return the ops of which this node or the cache has some build for this environment, or may have."""
-        installation, further = self.node.installation, self.others
-        if not installation.provider.is_primary:
+        environment, further = self.node.environment, self.others
+        if not environment.provider.is_primary:
             return [op for each in (self, *further) for op in each._current_ops()]
         own = self._known_ops(accelerator)
-        if own or accelerator == installation.default_accelerator:
+        if own or accelerator == environment.default_accelerator:
             with suppress(UnreachableError):  # The node's own ops of DeepSpeed's are enough to go by.
                 return own + [op for each in further for op in each._current_ops()]
         return own
 
     def _current_ops(self) -> list[str]:
         """Another provider's builds for a release that is not installed are of no interest."""
-        installation = self.node.installation
-        return self._known_ops(installation.default_accelerator, installation.provider.version)
+        environment = self.node.environment
+        return self._known_ops(environment.default_accelerator, environment.provider.version)
 
     def _known_ops(self, accelerator: str, release: str | None = None) -> list[str]:
         local, unreadable = self.local_ops, set()

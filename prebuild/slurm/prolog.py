@@ -18,7 +18,7 @@ from ..errors import DsprebuildError, ForbiddenError, UnreachableError, UsageErr
 from ..messages import say
 from ..model.target import ACCELERATORS
 from ..model.words import count
-from ..providers import ANY, installation_at
+from ..providers import ANY, environment_at
 from ..resolver.lookups import usual_ops
 from ..resolver.resolver import Resolver, open_resolver
 from ..settings import Settings, merge_settings
@@ -77,7 +77,7 @@ def _stage_site(prefixes: Sequence[Path], config: Path) -> bool:
     store = _site_store(settings.site_store)
     for prefix in prefixes:
         try:
-            resolver = open_resolver(installation_at(prefix, ANY), settings, store=store)
+            resolver = open_resolver(environment_at(prefix, ANY), settings, store=store)
             with asking_cache(resolver, store):
                 _stage_environment(resolver, store)
         except UnreachableError:
@@ -106,14 +106,14 @@ def _site_store(root: Path) -> Store:
 
 def _stage_environment(resolver: Resolver, store: Store) -> None:
     """Stage every accelerator that was built for, because a job on a GPU node may have asked for no GPU."""
-    installation = resolver.node.installation
+    environment = resolver.node.environment
     built = [accelerator for accelerator in ACCELERATORS if resolver.known_ops(accelerator)]
     if (likely := resolver.node.likely_accelerator) not in built:
-        say(f"{installation.prefix}: {resolver.cache} has nothing for {installation} on the {likely} accelerator.")
+        say(f"{environment.prefix}: {resolver.cache} has nothing for {environment} on the {likely} accelerator.")
     for accelerator in sorted(built, key=likely.__ne__):
         lookups = stage(resolver, store, accelerator, usual_ops(resolver, accelerator))
         misses = [lookup for lookup in lookups if not lookup.artifact]
-        say(f"{installation.prefix}: {count(len(lookups) - len(misses), f'{accelerator} op')} ready.")
+        say(f"{environment.prefix}: {count(len(lookups) - len(misses), f'{accelerator} op')} ready.")
         for miss in misses:
             problem = miss.reason if miss.fault else f"no {miss.op} fits: {miss.reason}."
-            say(f"{installation.prefix}: {problem}")
+            say(f"{environment.prefix}: {problem}")

@@ -38,7 +38,7 @@ def last_staged(node: Node, stores: Sequence[Store], accelerator: str) -> list[s
 
 
 def _topic(node: Node, accelerator: str) -> str:
-    return f"staged-{accelerator}-{fingerprint(node.installation.provider.version, 8)}"
+    return f"staged-{accelerator}-{fingerprint(node.environment.provider.version, 8)}"
 
 
 @contextmanager

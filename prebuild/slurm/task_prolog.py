@@ -15,7 +15,7 @@ from ..cache.locks import best_effort_lock
 from ..errors import CorruptError, DsprebuildError, MissError, UsageError
 from ..messages import say
 from ..model.selection import OpRequest
-from ..providers import ANY, choose_ops, find_installation
+from ..providers import ANY, choose_ops, find_environment
 from ..resolver.lookups import Lookup, fetch_ops, fixes_for, usual_ops
 from ..resolver.resolver import Resolver, open_resolver
 from ..settings import is_disabled_by_variable, load_settings, variable_name
@@ -55,21 +55,21 @@ def run_task_prolog(task: Task, emit: Callable[[str], None]) -> bool:
 def _prepare(task: Task) -> bool:
     """Stage the job's ops, and return whether the job may go on."""
     try:
-        installation = find_installation(task.python or which("python") or which("python3") or sys.executable, ANY)
+        environment = find_environment(task.python or which("python") or which("python3") or sys.executable, ANY)
     except UsageError:
         return True  # The job's Python has nothing that loads ops.
     _forget_inherited(os.environ)
-    settings = load_settings(installation.prefix, installation.path)
+    settings = load_settings(environment.prefix, environment.path)
     if settings.disable:
         return True
     # A job that can compile gets over a miss.
     task = task._replace(must_hit=task.must_hit and settings.on_miss == "error")
-    if not installation.provider.is_primary:  # The site's list of ops is for jobs that have DeepSpeed.
+    if not environment.provider.is_primary:  # The site's list of ops is for jobs that have DeepSpeed.
         task = task._replace(ops=None, must_hit=False)
-    resolver = open_resolver(installation, settings if task.must_hit else with_short_timeout(settings))
-    accelerator = installation.provider.chosen_accelerator or resolver.node.likely_accelerator
+    resolver = open_resolver(environment, settings if task.must_hit else with_short_timeout(settings))
+    accelerator = environment.provider.chosen_accelerator or resolver.node.likely_accelerator
     try:
-        installation.require_support(accelerator)
+        environment.require_support(accelerator)
     except UsageError:
         return True  # The hook leaves such a job alone too.
     try:
@@ -81,7 +81,7 @@ def _prepare(task: Task) -> bool:
 
 
 def _stage_job(task: Task, resolver: Resolver, accelerator: str) -> None:
-    choice = choose_ops(resolver.node.installation, accelerator, task.ops) if task.ops else None
+    choice = choose_ops(resolver.node.environment, accelerator, task.ops) if task.ops else None
     named = choice.names if choice and not choice.is_everything else ()  # `all` means all that were built.
 
     def is_warm() -> bool:
@@ -128,7 +128,7 @@ def _holds(resolver: Resolver, request: OpRequest) -> bool:
 
 def _refresh(resolver: Resolver, store: Store, accelerator: str, named: tuple[str, ...]) -> None:
     """The job has its ops, so a cache that fails now must neither stop it nor hold it up for long."""
-    quick = open_resolver(resolver.node.installation, with_short_timeout(resolver.settings))
+    quick = open_resolver(resolver.node.environment, with_short_timeout(resolver.settings))
     try:
         _say_faults(_fetch(quick, store, accelerator, named, must_hit=False))
     except DsprebuildError as error:

@@ -14,8 +14,8 @@ from ..errors import DsprebuildError, UsageError
 from ..fleet.file import read_fleet
 from ..fleet.matrix import lay_out
 from ..messages import say
-from ..node.installation import Installation
-from ..providers import ANY, find_installation
+from ..node.environment import Environment
+from ..providers import ANY, find_environment
 from ..settings import Settings, load_settings
 
 _FRESH_SECONDS = 60
@@ -24,7 +24,7 @@ _FRESH_SECONDS = 60
 class Served(NamedTuple):
     """This is one of the environments that the worker builds for."""
 
-    installation: Installation  # as one provider sees it
+    environment: Environment  # as one provider sees it
     settings: Settings
 
 
@@ -42,14 +42,14 @@ class Environments:
         """Each environment has the settings that `build` would take for it. They must agree on the cache."""
         found = {}
         for python in pythons:
-            installation = find_installation(python, ANY)
-            installation.require_support("cpu")
-            found[os.path.abspath(installation.python)] = load_settings(
-                installation.prefix, installation.path, cache=cache
+            environment = find_environment(python, ANY)
+            environment.require_support("cpu")
+            found[os.path.abspath(environment.python)] = load_settings(
+                environment.prefix, environment.path, cache=cache
             )
         for file in fleets:
             cells, gaps = lay_out(read_fleet(file), cache, may_install=True)
-            found.update({cell.installation.python: cell.settings for cell in cells})
+            found.update({cell.environment.python: cell.settings for cell in cells})
             for name, reason in dict.fromkeys((gap.environment, gap.reason) for gap in gaps):
                 say(f"Warning: {name}: {reason}")
         if not found:
@@ -75,20 +75,20 @@ class Environments:
         if is_stale or time.monotonic() - self._read > _FRESH_SECONDS:
             self._served, self._read = {}, time.monotonic()
             for python, settings in self._settings.items():
-                if installation := self._probe(python):
-                    for each in (installation, *map(installation.of, installation.others)):
+                if environment := self._probe(python):
+                    for each in (environment, *map(environment.of, environment.others)):
                         release = release_of(each.stack, each.provider.version)
                         self._served.setdefault(release, Served(each, settings))
         return self._served
 
-    def _probe(self, python: str) -> Installation | None:
+    def _probe(self, python: str) -> Environment | None:
         """An environment is broken for a while during an upgrade, and that must not stop the others' builds."""
         try:
-            installation = find_installation(python, ANY)
+            environment = find_environment(python, ANY)
         except DsprebuildError as error:
             if self._problems.get(python) != str(error):
                 say(f"Warning: passing over {python} for now. {error}")
             self._problems[python] = str(error)
             return None
         self._problems.pop(python, None)
-        return installation
+        return environment

@@ -169,7 +169,7 @@ class Worker:
         (_, served, request), options = tasks[0], self._options
         toolchain = request.toolchain if options.toolchain == "auto" else options.toolchain
         request = request._replace(ops=OpChoice.of(*(task.report.op for task in tasks)), toolchain=toolchain)
-        return Job("worker", served.installation, request, served.settings, options.compilers)
+        return Job("worker", served.environment, request, served.settings, options.compilers)
 
 
 def _group_of(task: Task) -> tuple[str, BuildRequest]:

@@ -23,7 +23,7 @@ from dsprebuild.node.cpu import cpu_level
 from dsprebuild.node.facts import Node
 from support import toy
 from support.artifacts import settings
-from support.libraries import cuda_installation, library
+from support.libraries import cuda_environment, library
 from support.portability import assert_portable
 from support.processes import DSPREBUILD, dsprebuild, dsprebuild_json, run, second_tries, start
 from support.scripts import BUILDERS_ONLY
@@ -294,13 +294,13 @@ def test_the_audit_refuses_what_was_not_planned(tmp_path):
         lab.run("g++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "op.so", *flags, input=source, text=True)
         return tmp_path / "op.so"
 
-    host = Node(cuda_installation(tmp_path))
+    host = Node(cuda_environment(tmp_path))
     with pytest.raises(BuildError, match="search path /opt/conda/lib"):
         audit(binary("-Wl,-rpath,/opt/conda/lib"), [], [], None, (), host, must_be_portable=False)
     with pytest.raises(BuildError, match=r"not for '8\.0' as planned"):
         audit(binary(), [], parse_archs("8.0"), None, (), host, must_be_portable=False)
     with pytest.raises(BuildError, match=r"linked with libcudart\.so\.13, and this torch uses libcudart\.so\.12"):
-        stray = host.installation.torch.parent / "nvidia/cu13/lib/libcudart.so.13"
+        stray = host.environment.torch.parent / "nvidia/cu13/lib/libcudart.so.13"
         audit(library(tmp_path / "op.so", stray), [], [], None, (), host, must_be_portable=False)
     modern = binary(source="#include <vector>\nstd::vector<long> f(long n) { return std::vector<long>(n); }")
     with pytest.raises(BuildError, match=r"GLIBCXX_3\.4\.29"):

@@ -16,7 +16,7 @@ from dsprebuild.builder.tree import Tree
 from dsprebuild.errors import BuildError
 from dsprebuild.model.recipe import Recipe, Source
 from support.artifacts import SOURCE, make_artifact
-from support.libraries import cuda_installation, library
+from support.libraries import cuda_environment, library
 
 
 def write(file, text=""):
@@ -41,19 +41,19 @@ def compiler(host_compiler):
 
 
 @pytest.fixture
-def installation(tmp_path):
-    return cuda_installation(tmp_path / "env")
+def environment(tmp_path):
+    return cuda_environment(tmp_path / "env")
 
 
 @pytest.fixture
-def nvidia(installation):
-    return installation.torch.parent / "nvidia"
+def nvidia(environment):
+    return environment.torch.parent / "nvidia"
 
 
 @pytest.fixture
-def find(tmp_path, installation, compiler):
+def find(tmp_path, environment, compiler):
     def make(recipe, toolkit=None, compiler=compiler):
-        return DependencyFinder(installation, Toolchain(compiler, toolkit), write(tmp_path / "Python.h"), None).find(
+        return DependencyFinder(environment, Toolchain(compiler, toolkit), write(tmp_path / "Python.h"), None).find(
             recipe
         )
 
@@ -61,13 +61,13 @@ def find(tmp_path, installation, compiler):
 
 
 @pytest.fixture
-def reuses(tmp_path, installation, compiler, find):
+def reuses(tmp_path, environment, compiler, find):
     """Plans a run and keeps its object. Says whether an earlier run's was taken."""
 
     def run(recipe):
-        build_folder, toolchain = BuildFolder(tmp_path / "build", installation), Toolchain(compiler, None)
+        build_folder, toolchain = BuildFolder(tmp_path / "build", environment), Toolchain(compiler, None)
         with build_folder.occupied():
-            graph = Graph(build_folder, Tree(build_folder, installation, toolchain, tmp_path, {}), toolchain)
+            graph = Graph(build_folder, Tree(build_folder, environment, toolchain, tmp_path, {}), toolchain)
             build = Build(recipe, make_artifact().manifest.identity, (), False, 0)
             *objects, _ = graph.needed_by(graph.add(build, find(recipe)))
             for name in objects:
@@ -87,9 +87,9 @@ def test_an_op_links_the_versions_that_torch_needs(find, nvidia):
         find(recipe("cuda.h", "-lcufile"))
 
 
-def test_an_op_links_the_runtime_that_torch_bundles(find, installation, nvidia):
-    bundled = library(installation.torch / "lib/libcudart-d0da41ae.so.12")
-    library(installation.torch / "lib/libc10_cuda.so", bundled)
+def test_an_op_links_the_runtime_that_torch_bundles(find, environment, nvidia):
+    bundled = library(environment.torch / "lib/libcudart-d0da41ae.so.12")
+    library(environment.torch / "lib/libc10_cuda.so", bundled)
     (nvidia / "cuda_runtime/lib/libcudart.so.12").unlink()
     assert find(recipe("cuda.h", "-lcudart")).libraries == {"cudart": bundled}
 
@@ -104,10 +104,10 @@ def test_only_the_headers_of_torchs_cuda_are_included(find, nvidia):
         find(recipe("cublas_v2.h"))
 
 
-def test_a_compiler_does_not_see_another_cuda_on_cpath(tmp_path, installation, compiler, monkeypatch):
+def test_a_compiler_does_not_see_another_cuda_on_cpath(tmp_path, environment, compiler, monkeypatch):
     own, other = cublas(tmp_path / "12", 12), cublas(tmp_path / "13", 13)
     monkeypatch.setenv("CPATH", f"{other}:{own}")
-    assert variables_for(compiler, CudaHeaders(installation))["CPATH"] == str(own)
+    assert variables_for(compiler, CudaHeaders(environment))["CPATH"] == str(own)
 
 
 def test_the_managed_compiler_is_told_of_headers_on_cpath(tmp_path, find, compiler, monkeypatch):
@@ -142,16 +142,16 @@ def test_only_cuda_objects_are_compiled_again_for_other_cuda_headers(reuses, nvi
     assert [reuses(op) for op in ops] == [False, True]
 
 
-def test_runs_with_the_same_inputs_compile_in_the_same_folder_and_heal_it(tmp_path, installation, compiler):
+def test_runs_with_the_same_inputs_compile_in_the_same_folder_and_heal_it(tmp_path, environment, compiler):
     def folder():
-        build_folder = BuildFolder(tmp_path / "build", installation)
+        build_folder = BuildFolder(tmp_path / "build", environment)
         with build_folder.occupied():
-            return Tree(build_folder, installation, Toolchain(compiler, None), tmp_path, {}).root
+            return Tree(build_folder, environment, Toolchain(compiler, None), tmp_path, {}).root
 
     first = folder()
     (first / "deepspeed" / SOURCE).unlink()
     assert folder() == first
-    write(installation.provider.root / SOURCE, "// an upgrade")
+    write(environment.provider.root / SOURCE, "// an upgrade")
     os.utime(stale := write(first.parent.parent / "runs/0123456789abcdef/object.o"), (0, 0))
     assert folder() != first
     assert (first / "deepspeed" / SOURCE).read_text() == "// the op\n"

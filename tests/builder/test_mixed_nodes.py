@@ -14,7 +14,7 @@ from dsprebuild.model.selection import OpRequest, select
 from dsprebuild.model.target import targets_to_build
 from dsprebuild.model.wheel import Record
 from dsprebuild.node.facts import Node
-from support.artifacts import SOURCE, make_artifact, make_installation
+from support.artifacts import SOURCE, make_artifact, stand_in_environment
 
 OP = "fused_adam"
 
@@ -24,11 +24,11 @@ def recipe_for(target):
     return Recipe(OP, "Builder", (), (), (Source(SOURCE, (SOURCE,), frozenset(), True),), (), flags, (), None)
 
 
-def build(installation, nodes, cached):
+def build(environment, nodes, cached):
     """Return the artifacts that a build for these nodes would add to the cache."""
     targets = tuple(each for node in nodes for each in targets_to_build((3,), parse_archs(node), mixed=True))
     index = OpIndex(tuple(Record(artifact, None) for artifact in cached))
-    planner = Planner(BuildRequest(OpChoice((OP,)), targets, "cuda"), Node(installation), lambda op: index)
+    planner = Planner(BuildRequest(OpChoice((OP,)), targets, "cuda"), Node(environment), lambda op: index)
     capture = Capture({OP: {target: recipe_for(target) for target in planner.targets_to_capture()}}, None)
     builds = planner.with_recipes(capture).builds
     return [make_artifact(arch=format_archs(b.archs), mixed=b.mixed, recipe=b.recipe_digest) for b in builds]
@@ -44,18 +44,18 @@ def build(installation, nodes, cached):
     ],
 )
 def test_every_choice_of_a_nodes_gpus_has_a_binary(tmp_path, earlier, nodes):
-    installation, cached = make_installation(tmp_path), []
+    environment, cached = stand_in_environment(tmp_path), []
     for each in [*([node] for node in earlier), nodes]:
-        cached += build(installation, each, cached)
+        cached += build(environment, each, cached)
     for archs in map(parse_archs, nodes):
         for gpus in (choice for size in range(len(archs)) for choice in combinations(archs, size + 1)):
-            job = type("Job", (Node,), {"gpus": gpus, "driver": None})(installation)
+            job = type("Job", (Node,), {"gpus": gpus, "driver": None})(environment)
             assert select(OpRequest(OP, "cuda"), job, cached).choice, format_archs(gpus)
-    assert not build(installation, nodes, cached)
+    assert not build(environment, nodes, cached)
 
 
 def test_a_mixed_binary_is_not_republished_for_a_node_that_would_refuse_it(tmp_path):
-    installation = make_installation(tmp_path)
-    [whole] = [each for each in build(installation, ["7.0;7.5;8.0"], []) if len(each.manifest.requirements.cubins) == 3]
-    added = [each.manifest for each in build(installation, ["7.5;8.0"], [whole])]
+    environment = stand_in_environment(tmp_path)
+    [whole] = [each for each in build(environment, ["7.0;7.5;8.0"], []) if len(each.manifest.requirements.cubins) == 3]
+    added = [each.manifest for each in build(environment, ["7.5;8.0"], [whole])]
     assert [format_archs(each.requirements.cubins) for each in added if each.provenance.mixed] == ["7.5;8.0"]

@@ -16,7 +16,7 @@ from dsprebuild.builder.toolchain.folders import Unavailable
 from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target
-from support.artifacts import STACK, make_installation, settings
+from support.artifacts import STACK, settings, stand_in_environment
 
 NVCC = b"#!/bin/sh\necho 'release 11.8, V11.8.89'\n"
 
@@ -41,11 +41,11 @@ def mirror(tmp_path, monkeypatch):
 @pytest.fixture
 def chooser(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "none"))
-    installation = make_installation(tmp_path, STACK._replace(cuda="11.7"))
-    (installation.torch.parent / "nvidia/cublas/include").mkdir(parents=True)
+    environment = stand_in_environment(tmp_path, STACK._replace(cuda="11.7"))
+    (environment.torch.parent / "nvidia/cublas/include").mkdir(parents=True)
     request = BuildRequest(targets=(Target(3, parse_archs("8.0")),), accelerator="cuda")
     return lambda place: ToolchainChooser(
-        installation, request, Conda(settings(build_dir=tmp_path / "build", cuda_mirror=str(place)))
+        environment, request, Conda(settings(build_dir=tmp_path / "build", cuda_mirror=str(place)))
     )
 
 

@@ -9,8 +9,8 @@ from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import combine
 from dsprebuild.model.wheel import Record
 from dsprebuild.node.facts import Node
-from support.artifacts import SOURCE, make_artifact, make_installation
-from support.libraries import cuda_installation
+from support.artifacts import SOURCE, make_artifact, stand_in_environment
+from support.libraries import cuda_environment
 
 OP = "fused_adam"
 
@@ -25,13 +25,13 @@ def recipe_for(target):
 
 @pytest.fixture
 def plan(tmp_path):
-    installation = cuda_installation(tmp_path)
+    environment = cuda_environment(tmp_path)
 
     def make(archs, *cached, mixed=False, toolchain="auto", keys=(), named=(OP,), recipe_for=recipe_for):
         targets = combine((3, 4), parse_archs(archs), mixed=mixed)
         request = BuildRequest(OpChoice((OP,), frozenset(named)), targets, "cuda", toolchain)
         index = OpIndex(tuple(Record(artifact, None) for artifact in cached))
-        planner = Planner(request, Node(installation, keys), lambda op: index)
+        planner = Planner(request, Node(environment, keys), lambda op: index)
         recipes = {target: recipe_for(target) for target in planner.targets_to_capture()}
         return planner.without_recipes() or planner.with_recipes(Capture({OP: recipes}, tmp_path))
 
@@ -100,7 +100,7 @@ def test_a_build_for_another_cuda_is_replaced_by_one_that_wins(plan):
 
 
 def test_a_mixed_gpu_build_does_not_cover_the_cpu_accelerator(tmp_path):
-    installation = make_installation(tmp_path)
+    environment = stand_in_environment(tmp_path)
     index = OpIndex((Record(make_artifact(arch="7.5;8.0", mixed=True), None),))
     request = BuildRequest(OpChoice((OP,)), combine((3,), ()), "cpu")
-    assert Planner(request, Node(installation), lambda op: index).without_recipes() is None
+    assert Planner(request, Node(environment), lambda op: index).without_recipes() is None

@@ -14,8 +14,8 @@ from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.recipe import Recipe, Source
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target
-from dsprebuild.providers import find_installation
-from support.artifacts import STACK, make_installation, settings
+from dsprebuild.providers import find_environment
+from support.artifacts import STACK, settings, stand_in_environment
 
 GIB = 2**30
 
@@ -47,9 +47,9 @@ def host(tmp_path, monkeypatch):
 @pytest.fixture
 def chooser(tmp_path):
     def make(mode, cuda="12.4", arch="8.0", **flags):
-        installation = make_installation(tmp_path, STACK._replace(cuda=cuda))
+        environment = stand_in_environment(tmp_path, STACK._replace(cuda=cuda))
         request = BuildRequest(OpChoice(()), (Target(3, parse_archs(arch)),), "cuda", mode)
-        return ToolchainChooser(installation, request, Conda(settings(**{"build_dir": lab.BUILD_DIR} | flags)))
+        return ToolchainChooser(environment, request, Conda(settings(**{"build_dir": lab.BUILD_DIR} | flags)))
 
     return make
 
@@ -146,28 +146,28 @@ def recipe(header, *link_flags):
 
 @pytest.fixture
 def finder(tmp_path, host_compiler):
-    def make(installation, conda=None):
+    def make(environment, conda=None):
         (tmp_path / "Python.h").touch()
-        return DependencyFinder(installation, Toolchain(host_compiler, None), tmp_path, conda)
+        return DependencyFinder(environment, Toolchain(host_compiler, None), tmp_path, conda)
 
     return make
 
 
 def test_cuda_libraries_come_from_torchs_own_packages(finder):
-    dependencies = finder(find_installation(str(lab.environment("cu124")))).find(recipe("curand.h", "-lcurand"))
+    dependencies = finder(find_environment(str(lab.environment("cu124")))).find(recipe("curand.h", "-lcurand"))
     assert dependencies.libraries["curand"].name == "libcurand.so.10"
     assert any((folder / "cusolverDn.h").is_file() for folder in dependencies.include_folders)
 
 
 def test_what_is_missing_is_named_with_its_fix(tmp_path, finder):
     with pytest.raises(BuildError, match=r"the header cublas_v2\.h is missing: install .* or use --toolchain auto"):
-        finder(make_installation(tmp_path)).find(recipe("cuda.h"))
+        finder(stand_in_environment(tmp_path)).find(recipe("cuda.h"))
     with pytest.raises(BuildError, match=r"libcufile\.so is missing: install the CUDA toolkit's libcufile"):
-        finder(find_installation(str(lab.environment("cu124")))).find(recipe("cuda.h", "-lcufile"))
+        finder(find_environment(str(lab.environment("cu124")))).find(recipe("cuda.h", "-lcufile"))
 
 
 def test_missing_python_headers_are_named_or_supplied(tmp_path, host_compiler):
-    given = make_installation(tmp_path), Toolchain(host_compiler, None), tmp_path / "include"
+    given = stand_in_environment(tmp_path), Toolchain(host_compiler, None), tmp_path / "include"
     with pytest.raises(BuildError, match=r"Python\.h is missing .* python3-dev"):
         DependencyFinder(*given, None)
     headers = DependencyFinder(*given, Conda(settings(build_dir=lab.BUILD_DIR))).python_headers

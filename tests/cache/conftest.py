@@ -72,11 +72,11 @@ def publish(tmp_path):
 @pytest.fixture
 def resolver_from(tmp_path):
     """A node with one A100, whose store is `tmp_path/store`."""
-    installation = artifacts.make_installation(tmp_path / "env")
+    environment = artifacts.stand_in_environment(tmp_path / "env")
 
     def make(location, **flags):
         settings = artifacts.settings(cache=location, store=tmp_path / "store", site_store=tmp_path / "none", **flags)
-        node = Node(installation, read_trusted_keys(settings.trusted_keys), Description(artifacts.parse_archs("8.0")))
+        node = Node(environment, read_trusted_keys(settings.trusted_keys), Description(artifacts.parse_archs("8.0")))
         return Resolver(settings, node)
 
     return make

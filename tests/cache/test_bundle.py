@@ -16,7 +16,7 @@ from dsprebuild.bundle.label import Label
 from dsprebuild.cache.contents import content_of
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.model.trust import signatures_on
-from dsprebuild.providers import find_installation
+from dsprebuild.providers import find_environment
 from released.stand_in import make_environment
 from support.artifacts import SOURCE, SOURCE_TEXT, open_cache, publish
 from support.processes import dsprebuild, losses, run, torchrun, without_toolchain
@@ -45,7 +45,7 @@ def far_environment(prefix, version):
 
 
 def publish_for(prefix, cache, op, **traits):
-    environment = find_installation(str(prefix)).for_op(op).stack
+    environment = find_environment(str(prefix)).for_op(op).stack
     return publish(open_cache(cache), cache.parent / "made", op, stack=environment, **traits)
 
 

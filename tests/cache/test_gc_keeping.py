@@ -7,7 +7,7 @@ import pytest
 
 from dsprebuild.cache import layout
 from dsprebuild.cache.maintenance import use
-from dsprebuild.providers import find_installation
+from dsprebuild.providers import find_environment
 from released.site import age
 from released.stand_in import make_environment
 from support.artifacts import STACK, open_cache
@@ -38,7 +38,7 @@ def fleet(tmp_path):
     (tmp_path / "nothing").mkdir()
     prefix = make_environment(tmp_path / "env", tmp_path / "nothing")
     (tmp_path / "fleet.toml").write_text(FLEET)
-    return tmp_path / "fleet.toml", find_installation(str(prefix)).stack
+    return tmp_path / "fleet.toml", find_environment(str(prefix)).stack
 
 
 def test_what_any_job_on_a_fleets_nodes_would_load_stays(listable_cache, publish, fleet, command):

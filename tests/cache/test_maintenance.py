@@ -16,7 +16,7 @@ from dsprebuild.cache.storage.directory import DirectoryStorage
 from dsprebuild.errors import CorruptError, MissError
 from dsprebuild.model import document, trust
 from dsprebuild.model.selection import OpRequest
-from dsprebuild.providers import find_installation
+from dsprebuild.providers import find_environment
 from dsprebuild.resolver.lookups import fetch_ops
 from dsprebuild.store.choice import writable_store
 from released.stand_in import make_environment
@@ -24,10 +24,10 @@ from support.artifacts import (
     SOURCE,
     STACK,
     make_artifact,
-    make_installation,
     make_wheel,
     open_cache,
     settings,
+    stand_in_environment,
 )
 from support.faults import faulty_server
 from support.nginx import nginx
@@ -66,7 +66,7 @@ def test_list_says_what_was_proven_and_who_signed(cache, publish, make_key, comm
 
 def test_list_filters(any_cache, publish, command):
     python = lab.environment("cpu")
-    ours = find_installation(str(python)).stack
+    ours = find_environment(str(python)).stack
     first, second, third = publish(any_cache), publish(any_cache, stack=ours), publish(any_cache, "cpu_adam")
 
     def listed(*flags):
@@ -189,25 +189,25 @@ def test_copy_passes_through_every_home(cache, make_cache, publish, publish_hook
 
 
 @pytest.fixture
-def far_installation(tmp_path, monkeypatch):
+def far_environment(tmp_path, monkeypatch):
     """Stands in for the environment that `--python` names."""
-    installation = make_installation(tmp_path / "env", STACK._replace(python="cp312"))
-    monkeypatch.setattr(type(installation), "probe", lambda *_, **__: installation)
-    return installation
+    environment = stand_in_environment(tmp_path / "env", STACK._replace(python="cp312"))
+    monkeypatch.setattr(type(environment), "probe", lambda *_, **__: environment)
+    return environment
 
 
 def test_copy_for_an_environment_that_no_op_fits_fails_with_the_build(
-    cache, publish, command, far_installation, tmp_path
+    cache, publish, command, far_environment, tmp_path
 ):
-    publish(cache, stack=far_installation.stack, version="0.15.3")
-    (far_installation.provider.root / SOURCE).write_text("// the next release")
-    errors = command("copy", cache, tmp_path / "usb", "--python", far_installation.python, status=1).stderr
+    publish(cache, stack=far_environment.stack, version="0.15.3")
+    (far_environment.provider.root / SOURCE).write_text("// the next release")
+    errors = command("copy", cache, tmp_path / "usb", "--python", far_environment.python, status=1).stderr
     assert "built for DeepSpeed 0.15.3, and this is 0.15.4" in errors and " build --ops fused_adam " in errors
     assert not (tmp_path / "usb").exists()
 
 
-def test_copy_of_a_part_brings_what_it_loads_first(cache, publish, command, far_installation, tmp_path):
-    python, ours = far_installation.python, far_installation.stack
+def test_copy_of_a_part_brings_what_it_loads_first(cache, publish, command, far_environment, tmp_path):
+    python, ours = far_environment.python, far_environment.stack
     wanted = [publish(cache, "async_io", loads_first=("pin_memory",), stack=ours)]
     wanted.append(publish(cache, "pin_memory", stack=ours))
     publish(cache, stack=ours)
@@ -444,7 +444,7 @@ def test_list_and_revoke_read_only_the_manifests_that_they_need(cache, publish, 
 def test_status_calls_a_wheel_that_was_cut_short_no_hit(any_cache, publish, command, tmp_path):
     (nothing := tmp_path / "nothing").mkdir()
     prefix = make_environment(tmp_path / "env", nothing)
-    record = publish(any_cache, stack=find_installation(str(prefix)).stack)
+    record = publish(any_cache, stack=find_environment(str(prefix)).stack)
     status = ["status", "--python", prefix, "--cache", any_cache, "--json"]
     assert command(*status).json["ops"][0]["hit"]
     (open_cache(tmp_path / "home") if any_cache.storage.is_managed else any_cache).storage.write(

@@ -6,7 +6,7 @@ import pytest
 
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.cli import scope
-from support.artifacts import make_installation, open_cache, publish
+from support.artifacts import open_cache, publish, stand_in_environment
 
 
 @pytest.fixture
@@ -16,8 +16,8 @@ def mine(tmp_path):
 
 @pytest.fixture(autouse=True)
 def site(tmp_path, monkeypatch):
-    installation = make_installation(tmp_path / "env")
-    monkeypatch.setattr(scope, "find_installation", lambda *_: installation)
+    environment = stand_in_environment(tmp_path / "env")
+    monkeypatch.setattr(scope, "find_installation", lambda *_: environment)
     monkeypatch.setenv("DSPREBUILD_UPSTREAM", str(tmp_path / "site"))
     publish(site := open_cache(tmp_path / "site"), tmp_path, "cpu_adam")
     with zipfile.ZipFile(hook := tmp_path / "dsprebuild-0.2.0+h0123456789ab-py3-none-any.whl", "w") as wheel:

@@ -15,7 +15,7 @@ from dsprebuild.cache.own_wheel import own_wheel
 from dsprebuild.cache.publisher import Publisher, describe_wheel
 from dsprebuild.model.manifest import Artifact
 from dsprebuild.model.wheel import Record
-from dsprebuild.providers import find_installation
+from dsprebuild.providers import find_environment
 from released.site import contents
 from released.stand_in import make_environment
 from support.artifacts import SOURCE, make_artifact, open_cache
@@ -41,9 +41,9 @@ def recipes():
 
 
 def publish_for(prefix, cache, folder):
-    installation = find_installation(str(prefix))
-    manifest = make_artifact("cpu_adam", stack=installation.stack).manifest
-    inputs = {SOURCE: content_of(installation.provider.root / SOURCE).sha256}
+    environment = find_environment(str(prefix))
+    manifest = make_artifact("cpu_adam", stack=environment.stack).manifest
+    inputs = {SOURCE: content_of(environment.provider.root / SOURCE).sha256}
     artifact = Artifact.of(manifest._replace(identity=manifest.identity._replace(inputs=inputs)))
     (folder / "cpu_adam.so").write_bytes(b"binary")
     wheel = pack_artifact(artifact, folder, folder)

@@ -14,7 +14,7 @@ from dsprebuild.cli import dsprebuild, scope
 from dsprebuild.errors import UntrustedError
 from dsprebuild.model.trust import key_id, public_key_of
 from dsprebuild_server.requirements import Release
-from support.artifacts import make_artifact, make_installation, make_wheel
+from support.artifacts import make_artifact, make_wheel, stand_in_environment
 from support.server import serving
 
 START = {"start.pth": "import os"}
@@ -27,8 +27,8 @@ def packed(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def key(make_key, tmp_path, monkeypatch):
-    installation, key = make_installation(tmp_path / "env"), make_key("site")
-    monkeypatch.setattr(scope, "find_installation", lambda *_: installation)
+    environment, key = stand_in_environment(tmp_path / "env"), make_key("site")
+    monkeypatch.setattr(scope, "find_installation", lambda *_: environment)
     monkeypatch.setenv("DSPREBUILD_TRUSTED_KEYS", key.public_file)
     return key
 

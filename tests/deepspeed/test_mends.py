@@ -25,7 +25,7 @@ from dsprebuild.resolver.lookups import look_up
 from dsprebuild.resolver.resolver import Resolver
 from dsprebuild.store.choice import writable_store
 from support import toy
-from support.artifacts import make_artifact, make_installation, make_wheel, open_cache, settings
+from support.artifacts import make_artifact, make_wheel, open_cache, settings, stand_in_environment
 from support.processes import dsprebuild, dsprebuild_json, run
 from support.scripts import BUILDERS_ONLY
 
@@ -44,13 +44,13 @@ class Site:
 
     def __init__(self, folder):
         self.folder, self.cache = folder, open_cache(folder / "cache")
-        self.installation = make_installation(folder / "env")
-        self.node = Node(self.installation, (), Description((), 4))
+        self.environment = stand_in_environment(folder / "env")
+        self.node = Node(self.environment, (), Description((), 4))
         self.settings = settings(**{name: folder / name for name in ("cache", "store", "site_store")})
         Publisher(self.cache).prepare()
 
     def build(self, file, cpu=3, **provenance):
-        source = self.installation.provider.root / "ops/csrc" / file
+        source = self.environment.provider.root / "ops/csrc" / file
         source.parent.mkdir(parents=True, exist_ok=True)
         source.touch()
         manifest = make_artifact(REQUEST.op, cpu=cpu, **provenance).manifest
@@ -64,7 +64,7 @@ class Site:
 
     def install(self, file):
         record, wheel = self.build(file)
-        zipfile.ZipFile(wheel).extractall(self.installation.path[0])
+        zipfile.ZipFile(wheel).extractall(self.environment.path[0])
         return record
 
     def job(self):
@@ -136,9 +136,9 @@ def test_only_a_mended_build_counts_as_built(site, checks, counts):
 def test_fix_replaces_an_installed_build_that_lacks_a_mend(site):
     site.install(ADAM)
     request = BuildRequest(OpChoice((REQUEST.op,)), (Target(3, parse_archs("8.0")),), "cuda")
-    assert make_plan(site.installation, site.settings, request).to_build == [REQUEST.op]
+    assert make_plan(site.environment, site.settings, request).to_build == [REQUEST.op]
     mended = site.publish(ADAM, checks=MENDED)
-    plan = make_plan(site.installation, site.settings, request)
+    plan = make_plan(site.environment, site.settings, request)
     assert (plan.to_build, plan.to_install) == ([], [mended])
 
 

@@ -6,7 +6,7 @@ from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target
-from dsprebuild.providers import find_installation
+from dsprebuild.providers import find_environment
 from dsprebuild.providers.deepspeed import flags
 from dsprebuild.providers.deepspeed.recipes import capture
 from dsprebuild.providers.sources import scan
@@ -17,9 +17,9 @@ V100, A100, B200 = (Target(level, parse_archs(arch)) for level, arch in [(3, "7.
 @pytest.fixture(scope="module")
 def recipes():
     """DeepSpeed 0.15.4's, on a host with no GPU, where its own JIT gets all of these wrong."""
-    installation = find_installation(str(lab.environment("cu124")))
+    environment = find_environment(str(lab.environment("cu124")))
     request = OpChoice(("fused_adam", "cpu_adam", "transformer_inference", "inference_core_ops", "cutlass_ops"))
-    return capture(installation, BuildRequest(request, (V100, A100, B200), "cuda"), (12, 4)).recipes
+    return capture(environment, BuildRequest(request, (V100, A100, B200), "cuda"), (12, 4)).recipes
 
 
 def test_a_login_node_gets_the_gpu_nodes_recipe(recipes):
@@ -59,8 +59,8 @@ def test_deepspeeds_refusals_keep_their_reasons(recipes):
 
 
 def test_a_toolkit_of_a_minor_version_that_deepspeed_has_not_heard_of_loses_no_op(recipes):
-    installation = find_installation(str(lab.environment("cu124")))
-    found = capture(installation, BuildRequest(OpChoice(("cpu_adam", "async_io")), (A100,), "cuda"), (12, 8)).recipes
+    environment = find_environment(str(lab.environment("cu124")))
+    found = capture(environment, BuildRequest(OpChoice(("cpu_adam", "async_io")), (A100,), "cuda"), (12, 8)).recipes
     assert found["cpu_adam"][A100] == recipes["cpu_adam"][A100]
     assert "aio" in found["async_io"][A100].libraries
 
@@ -69,12 +69,12 @@ def test_conda_forges_torch_gets_the_toolkits_headers_and_no_local_path(tmp_path
     """Its `include_paths` names the environment's folders, and never CUDA_HOME."""
     prefix = lab.clone(lab.environment("cu124"), tmp_path / "env")
     (tmp_path / "conda/conda-meta").mkdir(parents=True)
-    installation = find_installation(str(prefix))._replace(base_prefix=tmp_path / "conda")
+    environment = find_environment(str(prefix))._replace(base_prefix=tmp_path / "conda")
     (lab.site_packages(prefix) / "conda.pth").write_text(
         "import torch.utils.cpp_extension as e; real = e.include_paths; "
         f"e.include_paths = lambda *_, real=real, **__: ['{tmp_path}/conda/include', *real()]"
     )
-    recipe = capture(installation, BuildRequest(OpChoice(("fused_adam",)), (A100,), "cuda"), (12, 4)).recipes[
+    recipe = capture(environment, BuildRequest(OpChoice(("fused_adam",)), (A100,), "cuda"), (12, 4)).recipes[
         "fused_adam"
     ][A100]
     assert {"conda/include", "cuda/include"} <= set(recipe.cxx_flags)

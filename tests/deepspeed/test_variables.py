@@ -6,9 +6,9 @@ import pytest
 from click.testing import CliRunner
 
 from dsprebuild.cli import dsprebuild, scope
-from dsprebuild.doctor.checkup.environment import check_ops
+from dsprebuild.doctor.checkup.jobs import check_ops
 from dsprebuild.providers.deepspeed.variables import why_other_code
-from support.artifacts import make_installation, open_cache, publish, settings
+from support.artifacts import open_cache, publish, settings, stand_in_environment
 
 
 @pytest.mark.parametrize(
@@ -35,12 +35,12 @@ def test_which_values_can_change_an_ops_code(monkeypatch, name, value, for_cuda,
 
 @pytest.mark.parametrize(("name", "hits"), [("CXX", []), ("NVCC_APPEND_FLAGS", ["cpu_adam"])])
 def test_status_and_doctor_miss_where_the_job_would_stop(tmp_path, monkeypatch, name, hits):
-    installation, cache = make_installation(tmp_path / "env"), open_cache(tmp_path / "cache")
-    monkeypatch.setattr(scope, "find_installation", lambda *_: installation)
+    environment, cache = stand_in_environment(tmp_path / "env"), open_cache(tmp_path / "cache")
+    monkeypatch.setattr(scope, "find_installation", lambda *_: environment)
     publish(cache, tmp_path, "cpu_adam", cpu=1)
     publish(cache, tmp_path, "fused_adam", arch="8.0+PTX")
     assert CliRunner().invoke(dsprebuild, ["status"]).exit_code == 0
     monkeypatch.setenv(name, "-ffast-math")
     result = CliRunner().invoke(dsprebuild, ["status"])
     assert (result.exit_code, re.findall(r"(?m)^(\w+) .* hit ", result.stdout)) == (1, hits)
-    assert any(name in each.text for each in check_ops(installation, settings(cache=tmp_path / "cache"), "cuda"))
+    assert any(name in each.text for each in check_ops(environment, settings(cache=tmp_path / "cache"), "cuda"))

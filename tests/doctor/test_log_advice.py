@@ -13,7 +13,7 @@ from dsprebuild.doctor.log import diagnose, render, to_json
 from dsprebuild.model.support import OLDEST_PYTHON, OLDEST_TORCH, Versions
 from dsprebuild.model.words import dotted
 from dsprebuild.providers.deepspeed.provider import DeepSpeed
-from support.artifacts import STACK, make_installation
+from support.artifacts import STACK, stand_in_environment
 
 LOGS = Path(__file__).parent / "logs"
 NO_NINJA = "RuntimeError: Unable to JIT load the cpu_lion op due to ninja not being installed."
@@ -194,8 +194,8 @@ def test_it_asks_for_the_arch_only_where_there_may_be_a_gpu():
 
 
 @pytest.fixture(scope="module")
-def installation(tmp_path_factory):
-    return make_installation(tmp_path_factory.mktemp("env"))
+def environment(tmp_path_factory):
+    return stand_in_environment(tmp_path_factory.mktemp("env"))
 
 
 def request_for(python, torch, build, release, machine, accelerator, archs):
@@ -233,15 +233,15 @@ def test_a_supported_stack_gets_a_command(versions, archs):
     archs=st.lists(st.sampled_from(["80", "89", "70", "37", "87", "90", "90a", "100", "120", "121"]), max_size=2),
 )
 def test_build_accepts_every_command_that_is_printed(
-    installation, python, torch, build, release, machine, accelerator, archs
+    environment, python, torch, build, release, machine, accelerator, archs
 ):
     request = request_for(python, torch, build, release, machine, accelerator, archs)
     assume(request)
     cuda = f"{build[2:4]}.{build[4:]}" if build.startswith("cu") else ""
     stack = STACK._replace(python=f"cp3{python}", machine=machine, torch=f"{torch}+{build}", cuda=cuda)
-    provider = DeepSpeed(installation.provider.root)
+    provider = DeepSpeed(environment.provider.root)
     provider.version = release
-    there = installation._replace(stack=stack, provider=provider, is_rocm="rocm" in build)
+    there = environment._replace(stack=stack, provider=provider, is_rocm="rocm" in build)
     # `build` chooses the accelerator so when the command names none.
     chosen = request.accelerator or accelerator or ("cuda" if request.archs else there.default_accelerator)
     there.require_support(chosen)

@@ -18,9 +18,9 @@ from dsprebuild.installer.programs import Installer
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target
-from dsprebuild.providers import find_installation
+from dsprebuild.providers import find_environment
 from dsprebuild.settings import builder_file
-from support.artifacts import make_installation, settings
+from support.artifacts import settings, stand_in_environment
 from support.processes import run
 
 WATCHED = "import triton.backends; print(triton.backends.IS_STOCK)"
@@ -45,12 +45,12 @@ def test_half_a_hook_leaves_jobs_alone(own_wheel, tmp_path, last, disable):
 
 
 def test_fix_and_the_hook_agree_on_an_install_with_no_installer_file(own_wheel, tmp_path):
-    installation = make_installation(tmp_path / "env")
+    environment = stand_in_environment(tmp_path / "env")
     with zipfile.ZipFile(own_wheel) as wheel:
-        wheel.extractall(site := installation.path[0])
-    assert (is_whole(str(site)), has_half_hook(installation)) == (True, False)
+        wheel.extractall(site := environment.path[0])
+    assert (is_whole(str(site)), has_half_hook(environment)) == (True, False)
     (site / "dsprebuild/hook/patching.py").unlink()
-    assert (is_whole(str(site)), has_half_hook(installation)) == (False, True)
+    assert (is_whole(str(site)), has_half_hook(environment)) == (False, True)
 
 
 def test_a_second_fix_finishes_the_install(cpu_env, tmp_path):
@@ -66,7 +66,7 @@ def test_a_second_fix_finishes_the_install(cpu_env, tmp_path):
 
     def plan():
         request = BuildRequest(OpChoice(), (Target(1),), "cpu")
-        return make_plan(find_installation(str(prefix)), settings(cache=tmp_path / "cache"), request)
+        return make_plan(find_environment(str(prefix)), settings(cache=tmp_path / "cache"), request)
 
     assert "uninstall --yes dsprebuild " in carry_out(plan()).undo
     assert plan().is_empty and builder_file(prefix).exists() and (site / "dsprebuild/hook/patching.py").exists()
@@ -88,32 +88,32 @@ def test_every_user_can_read_what_is_installed_whatever_the_umask(tmp_path):
     assert [stat.S_IMODE((site / name).stat().st_mode) for name in ("op", "op/op.so")] == [0o755, 0o644]
 
 
-def plan_for(installation, tmp_path):
+def plan_for(environment, tmp_path):
     request = BuildRequest(OpChoice.of("cpu_adam"), (Target(3),), "cpu")
-    return make_plan(installation, settings(cache=tmp_path / "cache"), request)
+    return make_plan(environment, settings(cache=tmp_path / "cache"), request)
 
 
 def test_the_advice_for_a_read_only_venv_gives_an_environment_with_its_packages(tmp_path, monkeypatch):
     (site := bare_venv(base := tmp_path / "it's theirs")).joinpath("their_package.py").touch()
-    installation = make_installation(base)._replace(base_prefix=tmp_path / "usr", path=(site,))
+    environment = stand_in_environment(base)._replace(base_prefix=tmp_path / "usr", path=(site,))
     abi = f"cp3{sys.version_info.minor}"
-    installation = installation._replace(stack=installation.stack._replace(python=abi))
+    environment = environment._replace(stack=environment.stack._replace(python=abi))
     with monkeypatch.context() as patch, pytest.raises(ForbiddenError) as caught:
         patch.setattr(os, "access", lambda *_: False)
-        plan_for(installation, tmp_path)
+        plan_for(environment, tmp_path)
     run("sh", "-c", caught.value.fix.splitlines()[-1], cwd=tmp_path)
     assert run(tmp_path / "DIR/bin/python", "-c", "import their_package; print(1)").stdout == "1\n"
 
 
 def test_a_python_that_the_system_manages_is_refused_before_the_build(tmp_path, monkeypatch):
-    installation = make_installation(tmp_path / "usr")
-    (installation.path[0] / "pip").mkdir()
-    (stdlib := tmp_path / f"usr/lib/python3.{installation.stack.python[3:]}").mkdir(parents=True)
+    environment = stand_in_environment(tmp_path / "usr")
+    (environment.path[0] / "pip").mkdir()
+    (stdlib := tmp_path / f"usr/lib/python3.{environment.stack.python[3:]}").mkdir(parents=True)
     (stdlib / "EXTERNALLY-MANAGED").touch()
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
     monkeypatch.delenv("PIP_BREAK_SYSTEM_PACKAGES", raising=False)
     with pytest.raises(ForbiddenError):
-        plan_for(installation, tmp_path)
+        plan_for(environment, tmp_path)
     (tmp_path / "pip.conf").write_text("[install]\nbreak-system-packages = true\n")
     monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
-    assert plan_for(installation, tmp_path).to_build == ["cpu_adam"]
+    assert plan_for(environment, tmp_path).to_build == ["cpu_adam"]

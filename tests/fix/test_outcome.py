@@ -17,20 +17,20 @@ from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target
 from dsprebuild.providers.triton.provider import Triton
 from dsprebuild.settings.keys import generate_keys
-from support.artifacts import STACK, make_artifact, make_installation, make_wheel, open_cache, publish, settings
+from support.artifacts import STACK, make_artifact, make_wheel, open_cache, publish, settings, stand_in_environment
 
 OPS = ("async_io", "fused_adam", "triton_helper")
 
 
 @pytest.fixture
-def installation(tmp_path):
-    return make_installation(tmp_path / "env")._replace(has_hook=True, others=(Triton(tmp_path / "triton"),))
+def environment(tmp_path):
+    return stand_in_environment(tmp_path / "env")._replace(has_hook=True, others=(Triton(tmp_path / "triton"),))
 
 
 @pytest.fixture
-def carry_out(tmp_path, installation, monkeypatch):
+def carry_out(tmp_path, environment, monkeypatch):
     """The build publishes DeepSpeed's ops, less those that fail."""
-    monkeypatch.setattr(run, "find_installation", lambda _: installation)
+    monkeypatch.setattr(run, "find_installation", lambda _: environment)
     monkeypatch.setattr(run, "find_installer", lambda _: Installer(("pip",)))
     monkeypatch.setattr(Installer, "install", lambda *_: None)
     monkeypatch.setattr(run, "_load", lambda _, __, ops, ___: dict.fromkeys(ops, "op.so"))
@@ -41,7 +41,7 @@ def carry_out(tmp_path, installation, monkeypatch):
         outcome = Outcome(Plan([], [], []), built, [Failure(op, "any hardware", "error") for op in failing])
         monkeypatch.setattr(run, "_build", lambda *_: (chosen, outcome))
         request = BuildRequest(OpChoice(OPS, frozenset(named)), (Target(3, parse_archs("8.0")),), "cuda")
-        return run.carry_out(FixPlan(installation, chosen, request, list(OPS), [], []))
+        return run.carry_out(FixPlan(environment, chosen, request, list(OPS), [], []))
 
     return carry_out
 
@@ -58,10 +58,10 @@ def test_an_op_that_the_log_names_cannot(carry_out):
     assert caught.value.fix == ""
 
 
-def test_nor_can_one_that_was_installed_before(carry_out, installation, tmp_path):
+def test_nor_can_one_that_was_installed_before(carry_out, environment, tmp_path):
     _, file = make_wheel(tmp_path, make_artifact("async_io", stack=STACK._replace(torch="2.4.0+cu124")))
     with zipfile.ZipFile(file) as wheel:
-        wheel.extractall(installation.path[0])
+        wheel.extractall(environment.path[0])
     with pytest.raises(BuildError) as caught:
         carry_out("async_io")
     assert caught.value.fix == ""

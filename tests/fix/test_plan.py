@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from dsprebuild.cache import layout
 from dsprebuild.cli import dsprebuild
 from dsprebuild.errors import DsprebuildError, MissError, UsageError
-from dsprebuild.fix.environment import find_environment
+from dsprebuild.fix.environment import environment_to_fix
 from dsprebuild.fix.plan import describe, find_earlier, make_plan
 from dsprebuild.fix.wanted import Earlier, choose_accelerator, wanted_build
 from dsprebuild.formats import v1
@@ -19,9 +19,9 @@ from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import combine
-from dsprebuild.node.installation import Installation
+from dsprebuild.node.environment import Environment
 from dsprebuild.providers.triton.provider import Triton
-from support.artifacts import STACK, make_installation, open_cache, publish, settings
+from support.artifacts import STACK, open_cache, publish, settings, stand_in_environment
 
 TRAINING = ["async_io", "cpu_adam", "fused_adam", "pin_memory"]
 OLD_TORCH = STACK._replace(torch="2.4.0+cu124")
@@ -32,10 +32,10 @@ def request(ops="", archs="", levels=(0,), accelerator=""):
 
 
 @pytest.fixture
-def installation(tmp_path, monkeypatch):
+def environment(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
-    return make_installation(tmp_path / "env")
+    return stand_in_environment(tmp_path / "env")
 
 
 @pytest.fixture
@@ -44,20 +44,20 @@ def cache(tmp_path):
 
 
 @pytest.fixture
-def install(tmp_path, cache, installation):
+def install(tmp_path, cache, environment):
     def install(*op, **traits):
         record = publish(cache, tmp_path, *op, **traits)
         with zipfile.ZipFile(tmp_path / record.wheel.filename) as wheel:
-            wheel.extractall(installation.path[0])
+            wheel.extractall(environment.path[0])
         return record
 
     return install
 
 
 @pytest.fixture
-def plan(tmp_path, installation):
+def plan(tmp_path, environment):
     def plan(given=BuildRequest(), in_log=BuildRequest(), **traits):  # noqa: B008
-        found, chosen = installation._replace(**traits), settings(cache=tmp_path / "cache", build_dir=tmp_path / "b")
+        found, chosen = environment._replace(**traits), settings(cache=tmp_path / "cache", build_dir=tmp_path / "b")
         earlier = find_earlier(found, chosen)
         given = given._replace(accelerator=choose_accelerator(found, in_log, earlier), toolchain="managed")
         return make_plan(found, chosen, wanted_build(found, given, in_log, earlier))
@@ -114,9 +114,9 @@ def test_for_an_older_node_it_replaces_a_build_that_fits_only_this_host(plan, in
 
 
 @pytest.mark.parametrize(("release", "is_older"), [("0.1.0+h0123", True), ("0.1.0", True), ("99.0", False)])
-def test_an_older_hook_is_upgraded(plan, install, installation, release, is_older):
+def test_an_older_hook_is_upgraded(plan, install, environment, release, is_older):
     install(arch="8.0")
-    (record := installation.path[0] / f"dsprebuild-{release}.dist-info").mkdir()
+    (record := environment.path[0] / f"dsprebuild-{release}.dist-info").mkdir()
     (record / "INSTALLER").write_text("pip")
     made = plan(has_hook=True)
     assert made.installs_hook == is_older != made.is_empty
@@ -174,28 +174,28 @@ def test_after_a_move_from_a_cpu_torch_it_builds_for_gpus(plan, install):
         plan(has_hook=True)
 
 
-def test_a_gpu_jobs_log_for_a_cpu_torch_brings_a_warning(installation, capsys):
-    cpu_only = installation._replace(stack=STACK._replace(cuda=""))
+def test_a_gpu_jobs_log_for_a_cpu_torch_brings_a_warning(environment, capsys):
+    cpu_only = environment._replace(stack=STACK._replace(cuda=""))
     assert choose_accelerator(cpu_only, request("fused_adam", "8.6"), Earlier()) == "cpu"
     assert "this torch has no CUDA" in capsys.readouterr().err
 
 
 @pytest.fixture
-def in_log(installation, monkeypatch):
+def in_log(environment, monkeypatch):
     """A log's environment, which may be read. Running its Python fails the test."""
     for name in ("VIRTUAL_ENV", "CONDA_PREFIX"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(Installation, "at", lambda *_, **__: installation)
-    monkeypatch.setattr(Installation, "probe", lambda *_, **__: pytest.fail("A Python from a log was run."))
-    return installation.prefix
+    monkeypatch.setattr(Environment, "at", lambda *_, **__: environment)
+    monkeypatch.setattr(Environment, "probe", lambda *_, **__: pytest.fail("A Python from a log was run."))
+    return environment.prefix
 
 
 def test_the_logs_environment_is_taken_only_if_it_is_ours(in_log, monkeypatch):
-    assert find_environment(None, in_log).prefix == in_log
+    assert environment_to_fix(None, in_log).prefix == in_log
     monkeypatch.setattr(os, "geteuid", lambda: 54321)
     monkeypatch.setattr(type(in_log), "stat", lambda path: os.stat_result((0,) * 4 + (12345,) + (0,) * 5))
     with pytest.raises(UsageError, match="is not one of yours"):
-        find_environment(None, in_log)
+        environment_to_fix(None, in_log)
 
 
 @pytest.mark.parametrize("folder", [".", "bin"])
@@ -203,7 +203,7 @@ def test_a_logs_environment_that_anyone_may_write_to_is_not_taken(in_log, folder
     (in_log / folder).mkdir(exist_ok=True)
     (in_log / folder).chmod(0o1777)
     with pytest.raises(UsageError, match="is not one of yours"):
-        find_environment(None, in_log)
+        environment_to_fix(None, in_log)
 
 
 @pytest.mark.parametrize(("flags", "answer", "words"), [([], "n\n", "Nothing was"), ([], "", "--yes")])
@@ -232,34 +232,34 @@ def test_a_revoked_wheel_is_built_again_and_removed(plan, install):
     assert (made.to_build, made.to_remove) == (["fused_adam"], [record.wheel.project])
 
 
-def test_after_an_upgrade_the_old_wheel_of_another_provider_is_removed_too(plan, install, installation):
+def test_after_an_upgrade_the_old_wheel_of_another_provider_is_removed_too(plan, install, environment):
     old = install("triton_helper", stack=OLD_TORCH._replace(provider="triton"))
-    made = plan(request("cpu_adam", "8.0"), others=(Triton(installation.path[0] / "triton"),))
+    made = plan(request("cpu_adam", "8.0"), others=(Triton(environment.path[0] / "triton"),))
     assert made.to_remove == [old.wheel.project]
 
 
-def test_a_miss_for_an_old_glibc_gets_the_toolchain_that_it_asked_for(installation):
+def test_a_miss_for_an_old_glibc_gets_the_toolchain_that_it_asked_for(environment):
     given, in_log = request(archs="8.0", accelerator="cuda"), request("fused_adam")._replace(toolchain="managed")
-    assert wanted_build(installation, given, in_log, Earlier()).toolchain == "managed"
-    assert wanted_build(installation, given._replace(toolchain="system"), in_log, Earlier()).toolchain == "system"
+    assert wanted_build(environment, given, in_log, Earlier()).toolchain == "managed"
+    assert wanted_build(environment, given._replace(toolchain="system"), in_log, Earlier()).toolchain == "system"
 
 
-def test_the_plan_warns_of_ops_that_deepspeed_would_load_instead_of_ours(plan, installation):
-    record = installation.provider.root / "git_version_info_installed.py"
+def test_the_plan_warns_of_ops_that_deepspeed_would_load_instead_of_ours(plan, environment):
+    record = environment.provider.root / "git_version_info_installed.py"
     record.write_text("version='0.15.4'\ninstalled_ops={'cpu_adam': False, 'fused_adam': True}\n")
     assert "installed with fused_adam compiled in" in dict(describe(plan(request("fused_adam", "8.0"))))["Warning"]
 
 
-def test_an_active_environment_without_deepspeed_gives_way_to_the_logs(in_log, installation, monkeypatch):
+def test_an_active_environment_without_deepspeed_gives_way_to_the_logs(in_log, environment, monkeypatch):
     def probe(python, _, *, needs_first):
         assert python == "/opt/conda"
         if needs_first:
             raise UsageError("/opt/conda/bin/python has no deepspeed.")
-        return installation._replace(prefix=Path(python))
+        return environment._replace(prefix=Path(python))
 
     monkeypatch.setenv("CONDA_PREFIX", "/opt/conda")
-    monkeypatch.setattr(Installation, "probe", probe)
-    assert find_environment(None, in_log).prefix == in_log
+    monkeypatch.setattr(Environment, "probe", probe)
+    assert environment_to_fix(None, in_log).prefix == in_log
 
 
 def test_several_logs_are_read_as_one_jobs(in_log, tmp_path):

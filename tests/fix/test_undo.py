@@ -10,39 +10,39 @@ from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target
 from dsprebuild.settings import builder_file, environment_file
-from support.artifacts import make_installation, open_cache, publish, settings
+from support.artifacts import open_cache, publish, settings, stand_in_environment
 
 
 @pytest.fixture
-def installation(tmp_path):
-    return make_installation(tmp_path / "env")._replace(has_hook=True)
+def environment(tmp_path):
+    return stand_in_environment(tmp_path / "env")._replace(has_hook=True)
 
 
 @pytest.fixture
-def carry_out(tmp_path, installation, monkeypatch):
+def carry_out(tmp_path, environment, monkeypatch):
     record = publish(open_cache(tmp_path / "cache"), tmp_path)
-    monkeypatch.setattr(run, "find_installation", lambda _: installation)
+    monkeypatch.setattr(run, "find_installation", lambda _: environment)
     monkeypatch.setattr(run, "find_installer", lambda _: Installer(("pip",)))
     monkeypatch.setattr(Installer, "install", lambda *_: None)
     monkeypatch.setattr(run, "cpu_level", lambda: 3)
 
     def carry_out(level=3, errors=None):
-        monkeypatch.setattr(installation.provider, "load_as_job", lambda *_: ({"fused_adam": "op.so"}, errors or {}))
+        monkeypatch.setattr(environment.provider, "load_as_job", lambda *_: ({"fused_adam": "op.so"}, errors or {}))
         request = BuildRequest(OpChoice.of("fused_adam"), (Target(level),), "cuda")
-        return run.carry_out(FixPlan(installation, settings(cache=tmp_path / "cache"), request, [], [record], []))
+        return run.carry_out(FixPlan(environment, settings(cache=tmp_path / "cache"), request, [], [record], []))
 
     carry_out.project = record.wheel.project
     carry_out.removal = f"pip uninstall --yes {record.wheel.project}"
     return carry_out
 
 
-def test_undo_names_the_new_wheels_and_files_and_not_the_hook_that_was_there(carry_out, installation):
-    files = f"{environment_file(installation.prefix)} {builder_file(installation.prefix)}"
+def test_undo_names_the_new_wheels_and_files_and_not_the_hook_that_was_there(carry_out, environment):
+    files = f"{environment_file(environment.prefix)} {builder_file(environment.prefix)}"
     assert carry_out().undo == f"{carry_out.removal} && rm {files}"
 
 
-def test_a_configuration_that_was_there_is_neither_changed_nor_undone(carry_out, installation):
-    (file := environment_file(installation.prefix)).parent.mkdir(parents=True)
+def test_a_configuration_that_was_there_is_neither_changed_nor_undone(carry_out, environment):
+    (file := environment_file(environment.prefix)).parent.mkdir(parents=True)
     file.write_text("on_miss = 'jit'\n")
     assert str(file) not in carry_out().undo
     assert file.read_text() == "on_miss = 'jit'\n"
@@ -58,21 +58,21 @@ def test_ops_for_newer_cpus_are_installed_and_not_tried(carry_out):
     assert result.installed and not result.loaded
 
 
-def test_undo_keeps_a_wheel_that_took_an_earlier_ones_place(carry_out, installation):
-    (record := installation.path[0] / f"{carry_out.project.replace('-', '_')}-1+h0.dist-info").mkdir()
+def test_undo_keeps_a_wheel_that_took_an_earlier_ones_place(carry_out, environment):
+    (record := environment.path[0] / f"{carry_out.project.replace('-', '_')}-1+h0.dist-info").mkdir()
     (record / "INSTALLER").write_text("pip")
     assert carry_out().undo.startswith("rm ")
 
 
-def test_the_settings_are_saved_before_an_install_can_be_interrupted(carry_out, installation, monkeypatch):
+def test_the_settings_are_saved_before_an_install_can_be_interrupted(carry_out, environment, monkeypatch):
     saved = []
-    monkeypatch.setattr(Installer, "install", lambda *_: saved.append(environment_file(installation.prefix).exists()))
+    monkeypatch.setattr(Installer, "install", lambda *_: saved.append(environment_file(environment.prefix).exists()))
     carry_out()
     assert saved == [True]
 
 
-def test_undo_after_an_interrupted_run_names_that_runs_wheels_too(carry_out, installation):
-    (installation.path[0] / "dsprebuild_cpu_adam_v3_0123abcd-1+h0.dist-info").mkdir()
-    (installation.path[0] / "dsprebuild_hook.pth").touch()
+def test_undo_after_an_interrupted_run_names_that_runs_wheels_too(carry_out, environment):
+    (environment.path[0] / "dsprebuild_cpu_adam_v3_0123abcd-1+h0.dist-info").mkdir()
+    (environment.path[0] / "dsprebuild_hook.pth").touch()
     removal = f"pip uninstall --yes dsprebuild dsprebuild-cpu-adam-v3-0123abcd {carry_out.project} && "
     assert carry_out().undo.startswith(removal)

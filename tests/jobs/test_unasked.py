@@ -2,7 +2,7 @@
 
 import pytest
 
-from dsprebuild.providers import installation_at
+from dsprebuild.providers import environment_at
 from support.artifacts import open_cache, publish
 from support.faults import faulty_server
 from support.processes import dsprebuild, run
@@ -19,7 +19,7 @@ Builder().load()
 
 @pytest.mark.parametrize("torch", ["the same", "another"])
 def test_another_environments_builds_make_no_miss_fatal(cpu_env, tmp_path, torch):
-    traits = {"environment": installation_at(cpu_env).stack} if torch == "the same" else {}
+    traits = {"environment": environment_at(cpu_env).stack} if torch == "the same" else {}
     publish(open_cache(str(tmp_path / "data/dsprebuild/cache")), tmp_path, **traits)
     variables = {"DSPREBUILD_CACHE": None, "XDG_DATA_HOME": tmp_path / "data"}
     assert run(cpu_env / "bin/python", "-c", COMPILE, variables=variables).stdout.endswith("compiling\n")

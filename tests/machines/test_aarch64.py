@@ -28,10 +28,10 @@ from dsprebuild.model.selection import OpRequest, select
 from dsprebuild.model.target import Target
 from dsprebuild.model.words import parse_version
 from dsprebuild.node.facts import Description, Node
-from dsprebuild.providers import find_installation
+from dsprebuild.providers import find_environment
 from dsprebuild.providers.deepspeed import flags, recipes
 from dsprebuild.providers.foreign import why_for_other_machine
-from support.artifacts import STACK, make_artifact, make_installation, open_cache, publish, settings
+from support.artifacts import STACK, make_artifact, open_cache, publish, settings, stand_in_environment
 from support.processes import run
 
 ARM = STACK._replace(machine="aarch64")
@@ -41,7 +41,7 @@ LEVELS = st.sampled_from([level.number for machine in MACHINES.values() for leve
 
 @pytest.fixture
 def arm(tmp_path):
-    return make_installation(tmp_path / "arm", ARM)
+    return stand_in_environment(tmp_path / "arm", ARM)
 
 
 @pytest.mark.parametrize(
@@ -125,16 +125,16 @@ def test_a_source_for_x86_alone_is_named_as_such(tmp_path, text, is_refused):
     ],
 )
 def test_a_torch_that_is_only_read_gives_the_recipes_of_one_that_runs(name, accelerator, archs, monkeypatch):
-    installation, target = (
-        find_installation(str(lab.environment(name))),
+    environment, target = (
+        find_environment(str(lab.environment(name))),
         Target(3, (archs and parse_archs(archs)) or ()),
     )
     request = BuildRequest(OpChoice.of("cpu_adam", "fused_adam", "async_io"), (target,), accelerator)
-    cuda = parse_version(installation.stack.cuda)
-    running = recipes.capture(installation, request, cuda).recipes
+    cuda = parse_version(environment.stack.cuda)
+    running = recipes.capture(environment, request, cuda).recipes
     assert isinstance(running["fused_adam"][target], Recipe)
     monkeypatch.setattr(recipes, "HOST", "another")
-    assert recipes.capture(installation, request, cuda).recipes == running
+    assert recipes.capture(environment, request, cuda).recipes == running
 
 
 def test_without_a_cross_compiler_the_package_to_install_is_named(arm, tmp_path, monkeypatch):
@@ -191,11 +191,11 @@ arch = "GH200"
 
 
 def test_a_fleet_pairs_each_environment_with_the_nodes_of_its_machine(arm, tmp_path, monkeypatch):
-    found = {"x86": make_installation(tmp_path / "x86"), "arm": arm}
+    found = {"x86": stand_in_environment(tmp_path / "x86"), "arm": arm}
     monkeypatch.setattr(matrix, "find_installation", lambda python: found[python.split("/")[-3]])
     (tmp_path / "fleet.toml").write_text(FLEET)
     cells, gaps = matrix.lay_out(read_fleet(tmp_path / "fleet.toml"), None, may_install=False)
-    assert ([(cell.environment, cell.node.name) for cell in cells], gaps) == ([("x86", "a100"), ("arm", "gh200")], [])
+    assert ([(cell.name, cell.node.name) for cell in cells], gaps) == ([("x86", "a100"), ("arm", "gh200")], [])
 
     publish(open_cache(tmp_path / "cache"), tmp_path, "cpu_adam", cpu=NEON, stack=ARM)
     assert [[each.op for each in matrix.coverage_of(cell) if each.artifact] for cell in cells] == [[], ["cpu_adam"]]

@@ -10,7 +10,7 @@ import lab
 from dsprebuild.builder.emulator import find_emulator
 from dsprebuild.builder.toolchain.conda import Conda
 from dsprebuild.cli.scope import python_of
-from dsprebuild.providers import installation_at
+from dsprebuild.providers import environment_at
 from support import toy
 from support.artifacts import settings
 from support.processes import dsprebuild_json, run
@@ -47,7 +47,7 @@ def cross_build(shared, described):
 def arm_env(shared, described, own_wheel):
     """What an Arm node has: the same packages at another path, and dsprebuild."""
     base = Path(python_of(None, shared / "arm.txt", "3.11", "aarch64")).resolve()
-    find_emulator(installation_at(base), Conda(settings(build_dir=lab.BUILD_DIR)))  # This installs Arm's C library.
+    find_emulator(environment_at(base), Conda(settings(build_dir=lab.BUILD_DIR)))  # This installs Arm's C library.
     prefix = shared / "arm-env"
     run("cp", "-al", base, prefix)
     platform = ["--python-version", "3.11", "--python-platform", "aarch64-manylinux_2_28"]

@@ -9,7 +9,7 @@ from dsprebuild.model.recipe import Recipe
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target
 from dsprebuild.model.words import parse_version
-from dsprebuild.providers import find_installation
+from dsprebuild.providers import find_environment
 from dsprebuild.providers.deepspeed.recipes import capture
 from support import driver, toy
 from support.debian_cuda import with_debian_nvcc
@@ -42,13 +42,13 @@ def release(request):
 
 def test_recipes(release):
     _, version, prefix = release
-    installation = find_installation(str(prefix))
-    assert installation.provider.version == version
-    cuda = parse_version(installation.stack.cuda)
+    environment = find_environment(str(prefix))
+    assert environment.provider.version == version
+    cuda = parse_version(environment.stack.cuda)
     recipes = capture(
-        installation, BuildRequest(OpChoice((), is_everything=True), (TURING, AMPERE), "cuda"), cuda
+        environment, BuildRequest(OpChoice((), is_everything=True), (TURING, AMPERE), "cuda"), cuda
     ).recipes
-    assert sorted(recipes) == installation.provider.available_ops("cuda")
+    assert sorted(recipes) == environment.provider.available_ops("cuda")
     refused = {op for op in recipes if not isinstance(recipes[op][AMPERE], Recipe)}
     assert refused <= {"cutlass_ops", "ragged_device_ops", "sparse_attn", "fp_quantizer"}
     assert {"-O3", "--use_fast_math"} <= set(recipes["fused_adam"][AMPERE].nvcc_flags)
@@ -58,8 +58,8 @@ def test_recipes(release):
     assert ("-DBF16_AVAILABLE" in recipes["transformer_inference"][AMPERE].cxx_flags) == (version != "0.9.2")
     assert str(lab.ROOT) not in repr([recipes[op][AMPERE] for op in set(recipes) - refused])
 
-    named = installation.provider.available_ops("cpu")
-    on_cpu = capture(installation, BuildRequest(OpChoice(tuple(named), is_everything=True), (HOST,), "cpu"), ()).recipes
+    named = environment.provider.available_ops("cpu")
+    on_cpu = capture(environment, BuildRequest(OpChoice(tuple(named), is_everything=True), (HOST,), "cpu"), ()).recipes
     assert sorted(on_cpu) == named
     assert not on_cpu["cpu_adam"][HOST].uses_cuda
 

@@ -13,7 +13,7 @@ from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target
 from dsprebuild.model.words import split_list
 from dsprebuild.node.cpu import cpu_level
-from dsprebuild.providers import find_installation
+from dsprebuild.providers import find_environment
 from dsprebuild.providers.deepspeed.catalog import TRAINING
 from support import stock
 from support.processes import dsprebuild
@@ -61,9 +61,9 @@ def stock_calls(prefix, op):
 
 
 def test_no_op_with_kernels_is_left_out():
-    installation, target = find_installation(str(lab.environment(STACK))), Target(3, parse_archs("8.0"))
+    environment, target = find_environment(str(lab.environment(STACK))), Target(3, parse_archs("8.0"))
     request = BuildRequest(OpChoice((), is_everything=True), (target,), "cuda")
-    recipes = [each[target] for each in installation.provider.capture(installation, request, (13, 0)).recipes.values()]
+    recipes = [each[target] for each in environment.provider.capture(environment, request, (13, 0)).recipes.values()]
     assert {each.op for each in recipes if isinstance(each, Recipe) and each.nvcc_flags} == set(OPS_WITH_KERNELS)
 
 

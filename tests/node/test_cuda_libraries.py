@@ -11,15 +11,15 @@ from dsprebuild.node import elf
 from dsprebuild.node.facts import Description, Node
 from dsprebuild.node.libraries import Libraries
 from dsprebuild.resolver.explain import explain_miss
-from support.artifacts import make_artifact, make_installation, open_cache
-from support.libraries import cuda_installation, library
+from support.artifacts import make_artifact, open_cache, stand_in_environment
+from support.libraries import cuda_environment, library
 
 REQUEST = OpRequest("fused_adam", "cuda")
 
 
 @pytest.fixture(scope="module")
 def node(tmp_path_factory):
-    return Node(cuda_installation(tmp_path_factory.mktemp("env")), described=Description(gpus=()))
+    return Node(cuda_environment(tmp_path_factory.mktemp("env")), described=Description(gpus=()))
 
 
 @pytest.mark.parametrize("stray", ["libcudart.so.11.0", "libcudart.so.13", "libcublas.so.13"])
@@ -40,11 +40,11 @@ def test_a_library_that_torch_does_not_need_is_not_taken_from_another_cudas_fold
 
 @pytest.mark.parametrize("inside", ["libcudart.so.11.0", "libcudart-d0da41ae.so.11.0"])
 def test_a_bundled_runtime_is_known_by_the_soname_inside_it(tmp_path, inside):
-    installation = make_installation(tmp_path)
-    bundled = library(installation.torch / "lib/libcudart-d0da41ae.so.11.0")
-    library(installation.torch / "lib/libc10_cuda.so", bundled)
+    environment = stand_in_environment(tmp_path)
+    bundled = library(environment.torch / "lib/libcudart-d0da41ae.so.11.0")
+    library(environment.torch / "lib/libc10_cuda.so", bundled)
     library(bundled, soname=inside)
-    libraries = Libraries(installation)
+    libraries = Libraries(environment)
     assert libraries.find(inside) == bundled
     assert libraries.torchs_soname(inside) == inside
     assert libraries.torchs_soname("libcudart.so.12") == "libcudart.so.11.0"
@@ -53,21 +53,21 @@ def test_a_bundled_runtime_is_known_by_the_soname_inside_it(tmp_path, inside):
 @pytest.mark.parametrize("tags", ["--enable-new-dtags", "--disable-new-dtags"])
 @pytest.mark.parametrize("folder", ["{}/spack/lib", "$ORIGIN/../../../spack/lib"])
 def test_a_runtime_is_found_on_torchs_own_search_path(tmp_path, tags, folder):
-    installation, runtime = make_installation(tmp_path), library(tmp_path / "spack/lib/libcudart.so.12")
+    environment, runtime = stand_in_environment(tmp_path), library(tmp_path / "spack/lib/libcudart.so.12")
     flags = [f"-Wl,{tags},-rpath,/nowhere:{folder.format(tmp_path)}"]
-    library(installation.torch / "lib/libc10_cuda.so", runtime, flags=flags)
-    assert Libraries(installation).find("libcudart.so.12").samefile(runtime)
+    library(environment.torch / "lib/libc10_cuda.so", runtime, flags=flags)
+    assert Libraries(environment).find("libcudart.so.12").samefile(runtime)
 
 
 def test_linkage_agrees_with_pyelftools(node):
-    file = node.installation.torch / "lib/libc10_cuda.so"
+    file = node.environment.torch / "lib/libc10_cuda.so"
     found, binary = elf.linkage(file), read_binary(file)
     assert (found.soname, [*found.needed]) == (binary.soname, binary.needed) == (file.name, ["libcudart.so.12"])
 
 
 @given(position=st.integers(-1000, 100), damage=st.binary(max_size=16), is_cut=st.booleans())
 def test_a_damaged_library_is_read_without_an_error(node, position, damage, is_cut):
-    data = bytearray((node.installation.torch / "lib/libc10_cuda.so").read_bytes())
+    data = bytearray((node.environment.torch / "lib/libc10_cuda.so").read_bytes())
     data[position : None if is_cut else position + len(damage)] = damage
-    (file := node.installation.prefix / "damaged.so").write_bytes(data)
+    (file := node.environment.prefix / "damaged.so").write_bytes(data)
     assert isinstance(elf.linkage(file), elf.Linkage)

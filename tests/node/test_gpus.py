@@ -9,7 +9,7 @@ from dsprebuild.builder import targets
 from dsprebuild.model.gpu import format_archs, parse_archs
 from dsprebuild.node.gpus import Gpus
 from support import driver
-from support.artifacts import STACK, make_installation
+from support.artifacts import STACK, stand_in_environment
 from support.driver import CUDA, NVML
 from support.processes import run
 
@@ -58,12 +58,12 @@ def test_cuda_is_asked_in_a_child_only_where_nvml_cannot_tell(tmp_path, librarie
 def test_the_default_archs_are_the_lists_and_the_visible_gpus(tmp_path, monkeypatch, listed, visible, built):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
     monkeypatch.setattr(targets, "find_gpus", lambda: Gpus(parse_archs(visible)))
-    chosen = targets.choose_targets(make_installation(tmp_path), "cuda", (3,), (), mixed=False)
+    chosen = targets.choose_targets(stand_in_environment(tmp_path), "cuda", (3,), (), mixed=False)
     assert {format_archs(target.gpus) for target in chosen} == built
 
 
 @pytest.mark.parametrize(("cuda", "built"), [("12.8", "10.0;12.0+PTX"), ("13.0", "10.0;10.3;12.0;12.1+PTX")])
 def test_a_generation_is_built_as_far_as_torchs_cuda_knows_it(tmp_path, cuda, built):
-    installation = make_installation(tmp_path, STACK._replace(cuda=cuda))
-    chosen = targets.choose_targets(installation, "cuda", (3,), parse_archs("Blackwell"), mixed=False)
+    environment = stand_in_environment(tmp_path, STACK._replace(cuda=cuda))
+    chosen = targets.choose_targets(environment, "cuda", (3,), parse_archs("Blackwell"), mixed=False)
     assert format_archs(arch for target in chosen for arch in target.gpus) == built

@@ -13,7 +13,7 @@ from dsprebuild.node import elf
 from dsprebuild.node.cpu import cpu_level
 from dsprebuild.node.gpus import Device, visible
 from dsprebuild.node.libraries import Libraries
-from dsprebuild.providers import find_installation, installation_at
+from dsprebuild.providers import environment_at, find_environment
 from support import driver
 from support.processes import run
 
@@ -55,19 +55,19 @@ def test_gpus_come_from_the_management_library(tmp_path):
 @pytest.mark.parametrize("name", ["cpu", "cu124"])
 def test_files_tell_what_torch_itself_would(name):
     prefix = lab.environment(name)
-    installation = find_installation(str(prefix))
-    found = installation.stack
+    environment = find_environment(str(prefix))
+    found = environment.stack
     program = "import torch; print(torch.__version__, torch.version.cuda or '', torch._C._GLIBCXX_USE_CXX11_ABI)"
     assert run(prefix / "bin/python", "-c", program).stdout == f"{found.torch} {found.cuda} {found.cxx11_abi}\n"
-    assert installation_at(prefix).stack == found
-    c10 = installation.torch / "lib/libc10.so"
+    assert environment_at(prefix).stack == found
+    c10 = environment.torch / "lib/libc10.so"
     assert f"Build ID: {elf.build_id(c10)}" in run("readelf", "-n", c10, status=None).stdout
 
 
 def test_the_probe_runs_no_code_from_the_current_folder(tmp_path, monkeypatch):
     (tmp_path / "json.py").write_text("raise SystemExit")
     monkeypatch.chdir(tmp_path)
-    assert find_installation(str(lab.environment("cpu"))).provider.version == "0.20.3"
+    assert find_environment(str(lab.environment("cpu"))).provider.version == "0.20.3"
 
 
 def test_a_python_that_is_slow_to_start_is_not_called_a_wrong_one(monkeypatch):
@@ -76,22 +76,22 @@ def test_a_python_that_is_slow_to_start_is_not_called_a_wrong_one(monkeypatch):
 
     monkeypatch.setattr(subprocess, "run", hang)
     with pytest.raises(UsageError, match="did not start within 60 seconds"):
-        find_installation(sys.executable)
+        find_environment(sys.executable)
 
 
 def test_the_training_set_follows_the_release_and_the_accelerator():
-    installation = find_installation(str(lab.environment("cu124")))
+    environment = find_environment(str(lab.environment("cu124")))
     cuda = ["async_io", "cpu_adagrad", "cpu_adam", "cpu_lion", "fused_adam", "fused_lamb", "fused_lion"]
-    assert installation.provider.default_ops("cuda") == cuda
-    assert installation.provider.default_ops("cpu") == ["async_io", "cpu_adam", "deepspeed_shm_comm", "fused_adam"]
-    assert "transformer_inference" in installation.provider.available_ops("cuda")
+    assert environment.provider.default_ops("cuda") == cuda
+    assert environment.provider.default_ops("cpu") == ["async_io", "cpu_adam", "deepspeed_shm_comm", "fused_adam"]
+    assert "transformer_inference" in environment.provider.available_ops("cuda")
 
 
 def test_libraries_are_found_in_torchs_packages_and_on_the_library_path(monkeypatch):
     old = lab.conda_package("libstdcxx-ng 8.5.*") / "lib"
     monkeypatch.setenv("LD_LIBRARY_PATH", str(old))
-    installation = find_installation(str(lab.environment("cu124")))
-    libraries = Libraries(installation._replace(base_prefix=installation.prefix))
+    environment = find_environment(str(lab.environment("cu124")))
+    libraries = Libraries(environment._replace(base_prefix=environment.prefix))
     assert "site-packages/nvidia/curand" in str(libraries.find("libcurand.so.10"))
     assert libraries.symbol_version("GLIBCXX") == (3, 4, 25)
     assert libraries.find("libnothing.so.1") is None

@@ -20,16 +20,16 @@ from dsprebuild.resolver import origin
 from dsprebuild.resolver.resolver import open_resolver
 from dsprebuild.settings.keys import generate_keys, read_signing_key
 from support import toy
-from support.artifacts import make_installation, open_cache, publish, settings
+from support.artifacts import open_cache, publish, settings, stand_in_environment
 from support.processes import dsprebuild, free_port, run
 from support.scripts import BUILDERS_ONLY
 from support.server import serving
 
 
 @pytest.fixture
-def installation(tmp_path, monkeypatch):
+def environment(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
-    return make_installation(tmp_path / "env")
+    return stand_in_environment(tmp_path / "env")
 
 
 @pytest.fixture
@@ -38,24 +38,24 @@ def cache(tmp_path):
 
 
 @pytest.fixture
-def install(tmp_path, cache, installation):
+def install(tmp_path, cache, environment):
     """Installs pin_memory from the cache as pip does. With a URL, pip leaves a note of it."""
 
     def install(url):
         wheel = publish(cache, tmp_path, "pin_memory").wheel
         with zipfile.ZipFile(tmp_path / wheel.filename) as archive:
-            archive.extractall(installation.path[0])
+            archive.extractall(environment.path[0])
         if url:
             note = {"url": url_pin(url, wheel).partition("@")[2].partition("#")[0], "archive_info": {}}
-            (next(installation.path[0].glob("*.dist-info")) / "direct_url.json").write_text(json.dumps(note))
+            (next(environment.path[0].glob("*.dist-info")) / "direct_url.json").write_text(json.dumps(note))
 
     return install
 
 
 @pytest.fixture
-def miss_of(tmp_path, installation):
+def miss_of(tmp_path, environment):
     def miss_of(op, **flags):
-        resolver = open_resolver(installation, settings(store=tmp_path / "store", site_store=tmp_path / "no", **flags))
+        resolver = open_resolver(environment, settings(store=tmp_path / "store", site_store=tmp_path / "no", **flags))
         with pytest.raises((MissError, UntrustedError)) as caught:
             resolver.obtain(OpRequest(op, "cuda"))
         assert not list(tmp_path.glob("store/**/*.so"))
@@ -120,10 +120,10 @@ def test_with_no_origin_the_miss_does_not_blame_the_default_folder(install, miss
 
 
 @pytest.mark.parametrize("note", ["{", "[]", '{"url": 1}', '{"url": "git+https://example.org/dsprebuild"}'])
-def test_a_note_that_names_no_cache_is_passed_over(installation, note):
-    (folder := installation.path[0] / "dsprebuild-0.1.0.dist-info").mkdir()
+def test_a_note_that_names_no_cache_is_passed_over(environment, note):
+    (folder := environment.path[0] / "dsprebuild-0.1.0.dist-info").mkdir()
     (folder / "direct_url.json").write_text(note)
-    assert origin.origin_of(installation) is None
+    assert origin.origin_of(environment) is None
 
 
 def job(prefix, builder, **options):

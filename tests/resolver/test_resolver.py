@@ -22,7 +22,7 @@ from dsprebuild.node.facts import Description, Node
 from dsprebuild.resolver.lookups import fetch_ops, look_up, usual_ops
 from dsprebuild.resolver.resolver import Resolver
 from dsprebuild.store import choice as store
-from support.artifacts import STACK, make_artifact, make_installation, make_wheel, open_cache, publish, settings
+from support.artifacts import STACK, make_artifact, make_wheel, open_cache, publish, settings, stand_in_environment
 from support.processes import dsprebuild, run
 from support.pure import needs
 
@@ -37,7 +37,7 @@ def cache(tmp_path):
 @pytest.fixture
 def resolver(tmp_path):
     def make(gpus="8.0", level=4, stack=STACK, **flags):
-        node = Node(make_installation(tmp_path / "env", stack), (), Description(parse_archs(gpus), level))
+        node = Node(stand_in_environment(tmp_path / "env", stack), (), Description(parse_archs(gpus), level))
         places = {name: tmp_path / name for name in ("cache", "store", "site_store")}
         return Resolver(settings(**places | flags), node)
 
@@ -151,7 +151,7 @@ def test_a_revoked_installed_wheel_is_no_hit_for_a_described_node(tmp_path, cach
 
 def install(tmp_path, record, resolver):
     with zipfile.ZipFile(tmp_path / record.wheel.filename) as wheel:
-        wheel.extractall(resolver().node.installation.path[0])
+        wheel.extractall(resolver().node.environment.path[0])
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from dsprebuild.model.selection import OpRequest
 from dsprebuild.resolver.explain import for_whole_job
 from dsprebuild.resolver.resolver import open_resolver
 from dsprebuild.resolver.setup import is_set_up, keys_with_ops
-from support.artifacts import SOURCE, make_installation, open_cache, publish, settings
+from support.artifacts import SOURCE, open_cache, publish, settings, stand_in_environment
 
 REQUEST = OpRequest("fused_adam", "cuda")
 
@@ -20,25 +20,25 @@ def untouched(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def installation(tmp_path):
-    return make_installation(tmp_path / "env")
+def environment(tmp_path):
+    return stand_in_environment(tmp_path / "env")
 
 
-def install(tmp_path, record, installation):
+def install(tmp_path, record, environment):
     with zipfile.ZipFile(tmp_path / record.wheel.filename) as wheel:
-        wheel.extractall(installation.path[0])
+        wheel.extractall(environment.path[0])
 
 
-def miss_of_job(installation, chosen, op):
-    resolver = open_resolver(installation, chosen)
+def miss_of_job(environment, chosen, op):
+    resolver = open_resolver(environment, chosen)
     with pytest.raises(MissError) as caught:
         resolver.obtain(REQUEST._replace(op=op))
     return for_whole_job(caught.value.miss, resolver.node, resolver.cache)
 
 
-def test_a_miss_alone_sets_nothing_up(untouched, installation):
-    miss_of_job(installation, untouched, "fused_adam")
-    assert not is_set_up(untouched, installation.path)
+def test_a_miss_alone_sets_nothing_up(untouched, environment):
+    miss_of_job(environment, untouched, "fused_adam")
+    assert not is_set_up(untouched, environment.path)
 
 
 @pytest.mark.parametrize("setting", [{"cache": "/ops"}, {"on_miss": "error"}, {"trusted_keys": "site.pub"}])
@@ -47,29 +47,29 @@ def test_a_setting_counts(untouched, setting):
 
 
 @pytest.mark.parametrize("place", ["default cache", "store", "environment"])
-def test_only_an_op_in_the_environment_itself_counts(tmp_path, untouched, installation, place):
+def test_only_an_op_in_the_environment_itself_counts(tmp_path, untouched, environment, place):
     location = untouched.cache if place == "default cache" else str(tmp_path / "elsewhere")
     record = publish(open_cache(location), tmp_path)
     if place == "store":
-        open_resolver(installation, untouched._replace(cache=location)).obtain(REQUEST)
+        open_resolver(environment, untouched._replace(cache=location)).obtain(REQUEST)
     if place == "environment":
-        install(tmp_path, record, installation)
-    assert is_set_up(untouched, installation.path) == (place == "environment")
-    assert (installation.stack.key in keys_with_ops(untouched)) == (place != "environment")
+        install(tmp_path, record, environment)
+    assert is_set_up(untouched, environment.path) == (place == "environment")
+    assert (environment.stack.key in keys_with_ops(untouched)) == (place != "environment")
 
 
-def test_a_jobs_miss_names_one_command_for_the_whole_job_and_the_way_out(tmp_path, untouched, installation):
+def test_a_jobs_miss_names_one_command_for_the_whole_job_and_the_way_out(tmp_path, untouched, environment):
     publish(open_cache(untouched.cache), tmp_path)
-    assert " build --arch " in miss_of_job(installation, untouched, "cpu_adam").fix
-    message = str(miss_of_job(installation, untouched, "quantizer").error())
+    assert " build --arch " in miss_of_job(environment, untouched, "cpu_adam").fix
+    message = str(miss_of_job(environment, untouched, "quantizer").error())
     assert " build --ops async_io,cpu_adam,fused_adam,pin_memory,quantizer " in message
     assert "DSPREBUILD_ON_MISS=jit" in message.splitlines()[-1]
 
 
-def test_after_an_upgrade_the_miss_says_so_and_names_fix_where_ops_are_installed(tmp_path, untouched, installation):
-    install(tmp_path, publish(open_cache(untouched.cache), tmp_path, version="0.15.3"), installation)
-    (installation.provider.root / SOURCE).write_text("// the next release")
+def test_after_an_upgrade_the_miss_says_so_and_names_fix_where_ops_are_installed(tmp_path, untouched, environment):
+    install(tmp_path, publish(open_cache(untouched.cache), tmp_path, version="0.15.3"), environment)
+    (environment.provider.root / SOURCE).write_text("// the next release")
     (builder := tmp_path / "python").touch()
-    miss = miss_of_job(installation, untouched._replace(builder_python=builder), "fused_adam")
+    miss = miss_of_job(environment, untouched._replace(builder_python=builder), "fused_adam")
     assert miss.reason.endswith("it was built for DeepSpeed 0.15.3, and this is 0.15.4")
     assert f"  {builder} -m dsprebuild fix --arch " in miss.fix

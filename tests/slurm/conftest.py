@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import lab
-from dsprebuild.providers import installation_at
+from dsprebuild.providers import environment_at
 from support import artifacts, toy
 from support.processes import run
 from support.slurm import AS_USER, NODES, USER
@@ -69,7 +69,7 @@ class Site:
         )
 
     def publish(self, *ops, **traits):
-        traits = {"environment": installation_at(self.env).stack, "accelerator": "cpu", **traits}
+        traits = {"environment": environment_at(self.env).stack, "accelerator": "cpu", **traits}
         return [artifacts.publish(artifacts.open_cache(self.cache), self.folder / "dist", op, **traits) for op in ops]
 
     def dsprebuild(self, *arguments, **options):

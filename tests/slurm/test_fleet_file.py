@@ -10,7 +10,7 @@ from dsprebuild.errors import UsageError
 from dsprebuild.fleet.file import NodeType, read_fleet
 from dsprebuild.fleet.matrix import coverage_of, jobs_of, lay_out
 from dsprebuild.model.gpu import Arch
-from dsprebuild.node.installation import Installation
+from dsprebuild.node.environment import Environment
 from support import artifacts
 from support.processes import dsprebuild, dsprebuild_json
 from support.relabelled import relabelled
@@ -49,10 +49,10 @@ def fleet(tmp_path):
 @pytest.fixture
 def cuda_env(tmp_path, monkeypatch):
     """Stands in for an environment with a CUDA 12.4 torch."""
-    installation = artifacts.make_installation(tmp_path / "env")
-    (installation.provider.root / "accelerator").mkdir()
-    (installation.provider.root / "accelerator/cpu_accelerator.py").write_text("CpuAdamBuilder")
-    monkeypatch.setattr(Installation, "probe", lambda *_, **__: installation)
+    environment = artifacts.stand_in_environment(tmp_path / "env")
+    (environment.provider.root / "accelerator").mkdir()
+    (environment.provider.root / "accelerator/cpu_accelerator.py").write_text("CpuAdamBuilder")
+    monkeypatch.setattr(Environment, "probe", lambda *_, **__: environment)
 
 
 def test_it_reads_what_people_type(fleet, tmp_path):

@@ -10,7 +10,7 @@ from dsprebuild.formats import v1
 from dsprebuild.model import trust, wheel
 from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.manifest import Artifact, Identity, Manifest, Provenance, Requirements, Stack
-from dsprebuild.node.installation import Installation
+from dsprebuild.node.environment import Environment
 from dsprebuild.providers.deepspeed.provider import DeepSpeed
 from dsprebuild.settings import merge_settings
 
@@ -81,7 +81,7 @@ def publish(cache, folder, op="fused_adam", *, binary=b"binary", **traits):
     return record
 
 
-def make_installation(prefix, stack=STACK):
+def stand_in_environment(prefix, stack=STACK):
     """An environment that the artifacts above fit, with just enough of DeepSpeed's files."""
     site = Path(prefix, "site-packages")
     builders = "".join(
@@ -97,6 +97,6 @@ def make_installation(prefix, stack=STACK):
         (site / "deepspeed" / name).parent.mkdir(parents=True, exist_ok=True)
         (site / "deepspeed" / name).write_text(text)
     python = f"{prefix}/bin/python"
-    return Installation(
+    return Environment(
         python, Path(prefix), Path(prefix), (site,), site / "torch", DeepSpeed(site / "deepspeed"), stack, False
     )

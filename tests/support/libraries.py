@@ -1,7 +1,7 @@
 """Tiny shared libraries, and a stand-in for a CUDA torch that needs them."""
 
 import lab
-from support.artifacts import make_installation
+from support.artifacts import stand_in_environment
 
 
 def library(file, *needed, soname=None, flags=()):
@@ -12,12 +12,12 @@ def library(file, *needed, soname=None, flags=()):
     return file
 
 
-def cuda_installation(prefix):
+def cuda_environment(prefix):
     """torch for CUDA 12.4 with its runtime and cuBLAS, beside the libraries that CUDA 11 and 13 left behind."""
-    installation = make_installation(prefix)
-    nvidia = installation.torch.parent / "nvidia"
+    environment = stand_in_environment(prefix)
+    nvidia = environment.torch.parent / "nvidia"
     for name in ("cuda_runtime/lib/libcudart.so.11.0", "cu13/lib/libcudart.so.13", "cu13/lib/libcufile.so.0"):
         library(nvidia / name)
-    library(installation.torch / "lib/libc10_cuda.so", library(nvidia / "cuda_runtime/lib/libcudart.so.12"))
-    library(installation.torch / "lib/libtorch_cuda.so", library(nvidia / "cublas/lib/libcublas.so.12"))
-    return installation
+    library(environment.torch / "lib/libc10_cuda.so", library(nvidia / "cuda_runtime/lib/libcudart.so.12"))
+    library(environment.torch / "lib/libtorch_cuda.so", library(nvidia / "cublas/lib/libcublas.so.12"))
+    return environment

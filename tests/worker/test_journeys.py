@@ -11,7 +11,7 @@ from dsprebuild.cache.misses.inbox import open_inbox
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.model.cpu import level_name
 from dsprebuild.node.cpu import cpu_level
-from dsprebuild.providers import installation_at
+from dsprebuild.providers import environment_at
 from dsprebuild.settings.keys import generate_keys
 from support import toy
 from support.artifacts import open_cache
@@ -125,8 +125,8 @@ def test_a_running_worker_cures_two_waiting_ranks_and_other_nodes_get_the_op(toy
 def test_a_fleets_worker_builds_on_the_cluster_and_shows_a_failure_with_its_log(toy_env, tmp_path, monkeypatch):
     fleet = tmp_path / "dsprebuild.toml"
     fleet.write_text(f'[environments.train]\npython = "{toy_env}"\n[nodes.any]\ncpu = "x86-64-v3"\n')
-    installation, cache = installation_at(toy_env), open_cache(tmp_path / "cache")
-    release = {"environment": installation.stack, "version": installation.provider.version}
+    environment, cache = environment_at(toy_env), open_cache(tmp_path / "cache")
+    release = {"environment": environment.stack, "version": environment.provider.version}
     Publisher(cache).prepare()
     for cpu, times in (("x86-64-v4", 2), ("x86-64-v3", 1)):
         open_inbox(cache.storage).add(make_report(toy.OP, accelerator="cpu", gpus=(), cpu=cpu, times=times, **release))

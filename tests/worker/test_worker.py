@@ -25,7 +25,7 @@ from dsprebuild.resolver.resolver import Resolver
 from dsprebuild.worker import queue, stacks, worker
 from dsprebuild.worker.stacks import Environments
 from dsprebuild.worker.worker import BuildOptions, Worker
-from support.artifacts import STACK, make_installation, open_cache, publish, settings
+from support.artifacts import STACK, open_cache, publish, settings, stand_in_environment
 from support.misses import make_report
 from support.processes import dsprebuild
 
@@ -37,7 +37,7 @@ class Site:
 
     def __init__(self, folder):
         self.folder, self.cache = folder, open_cache(folder / "cache")
-        self.installation = make_installation(folder / "env")
+        self.environment = stand_in_environment(folder / "env")
         self.builds, self.broken, self.gate = [], set(), threading.Event()
         self.gate.set()
         Publisher(self.cache).prepare()
@@ -58,7 +58,7 @@ class Site:
     def run_jobs(self, jobs, sbatch, dry_run):
         self.builds += [job.request for job in jobs]
         self.gate.wait()
-        return [self._outcome(job.request, job.installation.stack) for job in jobs]
+        return [self._outcome(job.request, job.environment.stack) for job in jobs]
 
     def _outcome(self, request, stack):
         traits = {"arch": format_archs(request.archs), "environment": stack, "generation": len(self.builds)}
@@ -70,7 +70,7 @@ class Site:
         """Do what the hook does with on_miss = wait."""
         places = {"cache": self.cache, "store": self.folder / "store", "site_store": self.folder / "none"}
         given = settings(on_miss="wait", timeout=timeout, **places | flags)
-        resolver = Resolver(given, Node(self.installation, (), Description(parse_archs("8.0"), 3)))
+        resolver = Resolver(given, Node(self.environment, (), Description(parse_archs("8.0"), 3)))
         with pytest.raises(MissError) as raised:
             resolver.obtain(REQUEST)
         return answer_miss(resolver, REQUEST, None, raised.value.miss, 0)
@@ -84,7 +84,7 @@ class Site:
 def site(tmp_path, monkeypatch):
     site = Site(tmp_path)
     monkeypatch.setattr(worker, "run_jobs", site.run_jobs)
-    monkeypatch.setattr(stacks, "find_installation", lambda *_: site.installation)
+    monkeypatch.setattr(stacks, "find_installation", lambda *_: site.environment)
     monkeypatch.setattr(reporting, "_LIMIT_SECONDS", 120)
     return site
 
@@ -167,7 +167,7 @@ def test_a_report_that_names_anything_unknown_builds_and_writes_nothing(site, fi
 
 def test_a_miss_on_another_machine_type_is_built_in_its_environment(site):
     arm = STACK._replace(machine="aarch64")
-    site.installation = site.installation._replace(stack=arm)
+    site.environment = site.environment._replace(stack=arm)
     report = site.report(stack=arm, cpu=level_name(*parse_levels("sve")))
     assert [result.error for result in site.drain()] == [""]
     assert site.builds[0].cpu_levels == list(parse_levels("sve")) and progress_of(site.cache, report).artifacts
@@ -184,7 +184,7 @@ def test_valid_reports_cannot_fill_the_cache_with_builds(site, monkeypatch):
 def test_an_environment_that_is_upgraded_under_a_running_worker_is_served(site):
     running, upgraded = site.worker(), STACK._replace(torch="2.6.0+cu124")
     assert list(running.drain()) == []
-    site.installation = site.installation._replace(stack=upgraded)
+    site.environment = site.environment._replace(stack=upgraded)
     report = site.report(stack=upgraded)
     assert len(list(running.drain())) == 1 and progress_of(site.cache, report).artifacts
 
@@ -319,7 +319,7 @@ def test_environments_must_be_named_and_share_a_cache(site, monkeypatch):
     assert "Name one with --python or --fleet" in dsprebuild("worker", "--once", status=2).stderr
     caches = iter(["/one", "/other"])
     monkeypatch.setattr(stacks, "load_settings", lambda *_, **__: settings(cache=next(caches)))
-    monkeypatch.setattr(stacks, "find_installation", lambda python, _: site.installation._replace(python=python))
+    monkeypatch.setattr(stacks, "find_installation", lambda python, _: site.environment._replace(python=python))
     with pytest.raises(UsageError, match="different caches: /one, /other"):
         Environments.given(["a", "b"], [], None)
 

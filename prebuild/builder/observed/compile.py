@@ -13,7 +13,7 @@ from ...messages import say
 from ...model.job import Job, Observation
 from ...model.toolchain import CUDA, is_cuda_header
 from ...model.words import count
-from ...node.installation import Installation
+from ...node.environment import Environment
 from ...node.libraries import Libraries
 from ..audit import read_binary
 from ..build_folder import BuildFolder
@@ -36,7 +36,7 @@ class Compiled(NamedTuple):
 
 class ObservedCompiler(NamedTuple):
     job: Job
-    installation: Installation
+    environment: Environment
     chooser: ToolchainChooser
     python_headers: Path
     conda: Conda | None
@@ -46,14 +46,14 @@ class ObservedCompiler(NamedTuple):
     def compile(self, build: Build) -> Compiled:
         """Raise a BuildError if it does not compile, and Unservable if its inputs can't be told."""
         toolkit = self.chooser.toolkit() if f"{CUDA}/include" in build.recipe.cxx_flags else None
-        compiler = self.chooser.jobs_compiler(toolkit, Libraries(self.installation).symbol_version("GLIBCXX"))
+        compiler = self.chooser.jobs_compiler(toolkit, Libraries(self.environment).symbol_version("GLIBCXX"))
         return self._compile(build, Toolchain(compiler, toolkit))
 
     def _compile(self, build: Build, toolchain: Toolchain, sought: frozenset[str] = frozenset()) -> Compiled:
         scratch, log = self.build_folder.fresh_folder().absolute(), self.build_folder.log
-        finder = DependencyFinder(self.installation, toolchain, self.python_headers, self.conda)
+        finder = DependencyFinder(self.environment, toolchain, self.python_headers, self.conda)
         tools = Tools(toolchain, finder, build.recipe, sought, scratch)
-        variables = tools.variables(self.job.variables, CudaHeaders(self.installation))
+        variables = tools.variables(self.job.variables, CudaHeaders(self.environment))
         watcher = Watcher(toolchain.compiler, scratch, self.job.folder, variables, log)
         objects = [scratch / f"{number}.o" for number in range(len(build.recipe.sources))]
         say(f"Compiling with {toolchain}, {count(self.jobs, 'job')}. Log: {log}")

@@ -12,7 +12,7 @@ from ...messages import say
 from ...model.gpu import why_cuda_cannot_build
 from ...model.request import BuildRequest
 from ...model.words import Version, dotted, parse_version
-from ...node.installation import Installation
+from ...node.environment import Environment
 from . import nvidia, rules
 from .conda import Conda
 from .folders import Unavailable
@@ -38,14 +38,14 @@ class Toolchain(NamedTuple):
 
 
 class ToolchainChooser:
-    def __init__(self, installation: Installation, request: BuildRequest, conda: Conda) -> None:
+    def __init__(self, environment: Environment, request: BuildRequest, conda: Conda) -> None:
         self._request = request
         self._conda = conda
-        self._machine = installation.stack.machine
-        self._torch = parse_version(installation.stack.torch)
-        self._cuda = parse_version(installation.stack.cuda)[:2]
+        self._machine = environment.stack.machine
+        self._torch = parse_version(environment.stack.torch)
+        self._cuda = parse_version(environment.stack.cuda)[:2]
         self._may_install = request.toolchain != "system"
-        self._archives = nvidia.NvidiaArchives(conda.settings, installation) if self._cuda < FIRST_CONDA_NVCC else None
+        self._archives = nvidia.NvidiaArchives(conda.settings, environment) if self._cuda < FIRST_CONDA_NVCC else None
 
     @property
     def cuda_version(self) -> Version:

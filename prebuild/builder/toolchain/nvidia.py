@@ -16,7 +16,7 @@ import requests
 
 from ...cache.storage.location import without_credentials
 from ...machines import HOST
-from ...node.installation import Installation
+from ...node.environment import Environment
 from ...settings import Settings
 from .folders import ToolFolders, Unavailable
 
@@ -59,18 +59,18 @@ _TOOLKIT = "cuda_nvcc"
 class NvidiaArchives:
     """The small archives together make up the toolkit. A library's is fetched only if the environment lacks it."""
 
-    def __init__(self, settings: Settings, installation: Installation) -> None:
+    def __init__(self, settings: Settings, environment: Environment) -> None:
         self._folders = ToolFolders(settings)
         self._mirror = (settings.cuda_mirror or _NVIDIA).rstrip("/")
         self._timeout = settings.timeout
-        self._installation = installation
+        self._environment = environment
 
     def toolkit(self) -> Path:
         return self.install(_TOOLKIT)
 
     def install(self, component: str) -> Path:
         """Return a folder that holds this component's `include` and `lib`."""
-        if (HOST, self._installation.stack.machine) != (_MACHINE, _MACHINE):
+        if (HOST, self._environment.stack.machine) != (_MACHINE, _MACHINE):
             cause = f"dsprebuild downloads CUDA 11 only for {_MACHINE}."
             raise Unavailable(cause, fix="Set CUDA_HOME to a whole CUDA 11 toolkit.")
         name = _folder_name(component)
@@ -86,7 +86,7 @@ class NvidiaArchives:
         return sizes
 
     def _missing(self) -> list[Archive]:
-        packaged = {f"lib{folder.parent.name}" for folder in self._installation.package_folders("nvidia/*/include")}
+        packaged = {f"lib{folder.parent.name}" for folder in self._environment.package_folders("nvidia/*/include")}
         wanted = [archive for archive in ARCHIVES if archive.component not in packaged]
         return [archive for archive in wanted if not self._folders.has(_folder_name(archive.component))]
 

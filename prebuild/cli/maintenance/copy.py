@@ -83,8 +83,8 @@ def _copy(source: str, destination: str, chosen: Filter) -> tuple[Outcome, str]:
     keys = read_trusted_keys(settings.trusted_keys)
     origin, target = open_both(chosen.settings(source), settings)
     require_cache(origin)
-    if chosen.installation:
-        require_fitting_ops(chosen.installation, chosen.settings(source), origin)
+    if chosen.environment:
+        require_fitting_ops(chosen.environment, chosen.settings(source), origin)
     parts = inventories(origin, chosen.stack, chosen.ops, with_prerequisites=True)
     first = next((each for each in parts if each.records or each.revoked or each.unread), None)
     if (chosen.stack or chosen.ops) and not first:
@@ -101,12 +101,12 @@ def _make_bundle(source: str, destination: str, given: dict[str, Any]) -> tuple[
         raise UsageError("A bundle is a folder that you carry in.", fix="Give a folder's path as DST.")
     scope = scope_of(cache=source, **given)
     scope = scope._replace(settings=scope.settings._replace(upstream=()))  # Only SRC's own ops are copied.
-    installation, resolvers = scope.installation, scope.resolvers()
+    environment, resolvers = scope.environment, scope.resolvers()
     folder = Path(settings_of(None, cache=destination).cache)
     making.require_room(folder)
     ops = making.ops_to_bundle(resolvers, scope.accelerator, scope.ops, any_hardware=not (scope.archs or scope.levels))
-    prefix = Path(sys.prefix) if given["requirements"] else installation.prefix
-    chosen = Filter(prefix, installation.stack.key, " ".join(ops))
+    prefix = Path(sys.prefix) if given["requirements"] else environment.prefix
+    chosen = Filter(prefix, environment.stack.key, " ".join(ops))
     outcome, target = _copy(source, destination, chosen)
     if outcome.problems:
         return outcome, target, None

@@ -36,12 +36,12 @@ class Trial(NamedTuple):
 
 def run_ops(scope: Scope, *, as_json: bool) -> bool:
     """Print the results, and return False if an op is missing or failed."""
-    if (machine := scope.installation.stack.machine) != HOST:
-        raise UsageError(f"The ops of {scope.installation} do not run here.", fix=f"Run this on an {machine} node.")
+    if (machine := scope.environment.stack.machine) != HOST:
+        raise UsageError(f"The ops of {scope.environment} do not run here.", fix=f"Run this on an {machine} node.")
     [resolver] = scope.resolvers()
     named = scope.ops and not scope.ops.is_everything and scope.ops.names
     hardware = resolver.node.hardware(scope.accelerator)
-    say(f"Checking the ops of {scope.installation} on {hardware}.")
+    say(f"Checking the ops of {scope.environment} on {hardware}.")
     trials = _try(resolver, scope.accelerator, list(named or usual_ops(resolver, scope.accelerator)))
     succeeded = not any(trial.error for trial in trials)
     if as_json:

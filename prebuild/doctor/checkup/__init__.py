@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from ...errors import DsprebuildError
 from ...node.facts import Node
-from ...providers import ANY, find_installation
+from ...providers import ANY, find_environment
 from ...settings import load_settings
-from . import connection, environment, filesystems
+from . import connection, filesystems, jobs
 from .finding import Finding, Level, problem
 
 
@@ -26,31 +26,31 @@ class Checkup(NamedTuple):
 
 def check_up(python: str | None, **flags: object) -> Checkup:
     """A fault in one place is a finding, and the checks that don't depend on it still run."""
-    findings, installation, accelerator = [], None, ""
+    findings, environment, accelerator = [], None, ""
     try:
-        probed = find_installation(python, ANY)
+        probed = find_environment(python, ANY)
         if not probed.provider.is_primary and not probed.has_hook:
-            probed = find_installation(python)  # With neither, this is hardly the training environment.
+            probed = find_environment(python)  # With neither, this is hardly the training environment.
         accelerator = probed.default_accelerator
         probed.require_support(accelerator)
-        installation = probed
+        environment = probed
         text = f"{probed} ({probed.python}); {accelerator} accelerator, {Node(probed).hardware(accelerator)}"
         findings.append(Finding("environment", Level.OK, text))
     except DsprebuildError as error:
         findings.append(problem("environment", error))
     try:
-        prefix, path = (installation.prefix, installation.path) if installation else (Path(sys.prefix), ())
+        prefix, path = (environment.prefix, environment.path) if environment else (Path(sys.prefix), ())
         settings = load_settings(prefix, path, **flags)
     except DsprebuildError as error:
         return Checkup([], [*findings, problem("settings", error)])  # Other checks would judge the wrong cache.
 
     checks = {"settings": connection.check_variables(settings), "cache": connection.check_cache(settings)}
-    if installation:
-        checks["hook"] = environment.check_hook(installation, settings)
-        checks["ops"] = environment.check_ops(installation, settings, accelerator)
-        checks["extensions"] = environment.check_extensions(installation, settings, accelerator)
-        checks["libstdc++"] = environment.check_libstdcxx(installation)
-        checks["building"] = environment.check_toolchain(installation, settings, accelerator)
+    if environment:
+        checks["hook"] = jobs.check_hook(environment, settings)
+        checks["ops"] = jobs.check_ops(environment, settings, accelerator)
+        checks["extensions"] = jobs.check_extensions(environment, settings, accelerator)
+        checks["libstdc++"] = jobs.check_libstdcxx(environment)
+        checks["building"] = jobs.check_toolchain(environment, settings, accelerator)
     checks["store"] = filesystems.check_store(settings)
     checks["JIT locks"] = filesystems.check_jit_locks()
     checks["Triton"] = filesystems.check_triton()

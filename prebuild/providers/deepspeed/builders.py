@@ -35,7 +35,7 @@ def accelerator_of_job(node: Node) -> str | None:
 
 def _accelerator_in_use(node: Node) -> str | None:
     name: str = _deepspeeds_accelerator()._name
-    provider = node.installation.provider
+    provider = node.environment.provider
     if not releases.always_picks_cuda(provider.version):
         return name if name in ACCELERATORS else None
     if name != "cuda":

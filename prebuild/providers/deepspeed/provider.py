@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from ...lazy import cached_property
 from ...messages import say
-from ...node.installation import Installation, assignments_in
+from ...node.environment import Environment, assignments_in
 from ...node.provider import Provider, ReferenceCheck
 from . import releases
 from .variables import why_other_code
@@ -93,12 +93,12 @@ class DeepSpeed(Provider):
             str(file.relative_to(self.root)) for file in files if file.suffix not in (".py", ".so") and file.is_file()
         ]
 
-    def capture(self, installation: Installation, request: BuildRequest, cuda: Version) -> Capture:
+    def capture(self, environment: Environment, request: BuildRequest, cuda: Version) -> Capture:
         from .recipes import capture
 
         if reason := why_other_code():
             say(f"Warning: {reason}.")
-        return capture(installation, request, cuda)
+        return capture(environment, request, cuda)
 
     def reference_check(self, identity: Identity) -> ReferenceCheck:
         from .checks import reference_check
@@ -106,7 +106,7 @@ class DeepSpeed(Provider):
         return reference_check(self.root, identity)
 
     def load_as_job(
-        self, installation: Installation, accelerator: str, ops: Sequence[str], variables: Mapping[str, str]
+        self, environment: Environment, accelerator: str, ops: Sequence[str], variables: Mapping[str, str]
     ) -> tuple[dict[str, str], dict[str, str]]:
         from ...node.scripts import run_script
 
@@ -115,6 +115,6 @@ class DeepSpeed(Provider):
         request["deepspeed"] = str(self.root)
         told = {"DS_ACCELERATOR": accelerator} if is_told else {}
         answer = run_script(
-            installation.python, Path(__file__).parent / "scripts/load.py", request, {**variables, **told}
+            environment.python, Path(__file__).parent / "scripts/load.py", request, {**variables, **told}
         )
         return answer["loaded"], answer["errors"]

@@ -25,7 +25,7 @@ from ...model.recipe import Capture, Curable, Recipe, Source
 from ...model.request import BuildRequest
 from ...model.target import Target
 from ...model.words import Version
-from ...node.installation import Installation
+from ...node.environment import Environment
 from ...node.scripts import run_script
 from ..foreign import facts_of_torch, why_for_other_machine
 from ..sources import mentions, roots_of, scan
@@ -37,17 +37,17 @@ _STEERING_VARIABLES = re.compile(
 )
 
 
-def capture(installation: Installation, request: BuildRequest, cuda: Version) -> Capture:
+def capture(environment: Environment, request: BuildRequest, cuda: Version) -> Capture:
     accelerator, ops, targets = request.accelerator, request.ops, request.targets
-    release = installation.provider.version
+    release = environment.provider.version
     borrows = releases.borrows_cuda_builders(release, accelerator)
-    machine = MACHINES[installation.stack.machine]
+    machine = MACHINES[environment.stack.machine]
     question = {
-        "deepspeed": str(installation.provider.root),
+        "deepspeed": str(environment.provider.root),
         "accelerator": "cuda" if borrows else accelerator,
         "cuda": cuda if accelerator == "cuda" else None,
         "machine": [machine.name, machine.cpuinfo_name],
-        "torch": None if machine.name == HOST else facts_of_torch(installation),
+        "torch": None if machine.name == HOST else facts_of_torch(environment),
         "ops": ops.names,
         "everything": ops.is_everything and not borrows,
         "targets": [
@@ -61,16 +61,16 @@ def capture(installation: Installation, request: BuildRequest, cuda: Version) ->
     variables = {name: value for name, value in os.environ.items() if not _STEERING_VARIABLES.fullmatch(name)}
     if not releases.always_picks_cuda(release):
         variables["DS_ACCELERATOR"] = accelerator
-    python = sys.executable if question["torch"] else installation.python
+    python = sys.executable if question["torch"] else environment.python
     answer = run_script(python, Path(__file__).parent / "scripts/capture.py", question, variables)
     if not answer["recognised"]:
         raise UsageError(
             f"dsprebuild does not recognise the op builder of DeepSpeed {release}, and will not guess.",
             fix="Upgrade dsprebuild, or use an earlier DeepSpeed.",
         )
-    roots = {"deepspeed": installation.provider.root, **roots_of(installation)}
+    roots = {"deepspeed": environment.provider.root, **roots_of(environment)}
     reader = _Reader(
-        installation.provider.root, {**{name: str(path) for name, path in roots.items()}, **answer["roots"]}
+        environment.provider.root, {**{name: str(path) for name, path in roots.items()}, **answer["roots"]}
     )
     recipes = {
         op: {target: reader.read(op, found, target) for target, found in zip_strict(targets, captures)}

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ...model.recipe import Capture, Recorded
     from ...model.request import BuildRequest
     from ...model.words import Version
-    from ...node.installation import Installation
+    from ...node.environment import Environment
     from .extension import Extension
 
 
@@ -40,11 +40,11 @@ class Extensions(Provider):
         extension, recorded = read_call(call)
         return Extensions(self.root, self.machine, extension), recorded
 
-    def capture(self, installation: Installation, request: BuildRequest, cuda: Version) -> Capture:
+    def capture(self, environment: Environment, request: BuildRequest, cuda: Version) -> Capture:
         from .recipes import capture
 
         assert self.extension
-        return capture(self.extension, installation, request)
+        return capture(self.extension, environment, request)
 
     def reference_check(self, identity: Identity) -> ReferenceCheck:
         kind, _, rest = identity.builder.partition(" ")

@@ -13,7 +13,7 @@ from ...model.document import Document
 from ...model.recipe import Capture, Curable, Flags, Recipe, Recorded, Source
 from ...model.request import BuildRequest
 from ...model.toolchain import CUDA, LOCAL, PYTHON, SYSTEM
-from ...node.installation import Installation
+from ...node.environment import Environment
 from ...node.scripts import run_script
 from ..loading import Unservable
 from . import flags
@@ -36,7 +36,7 @@ def read_call(fields: Document) -> tuple[Extension, Recorded]:
     return extension, Recorded(extension.op, call.has_kernels, extension.archs, cpu_level)
 
 
-def capture(extension: Extension, installation: Installation, request: BuildRequest) -> Capture:
+def capture(extension: Extension, environment: Environment, request: BuildRequest) -> Capture:
     call = extension.call
     try:
         os.makedirs(call.folder, exist_ok=True)
@@ -57,7 +57,7 @@ def capture(extension: Extension, installation: Installation, request: BuildRequ
     variables = {name: value for name, value in os.environ.items() if name not in _STEERING_VARIABLES}
     function = "load_inline" if call.inline else "load"
     question = {"function": function, "arguments": arguments, "python": PYTHON, "cuda": CUDA}
-    answer = run_script(installation.python, Path(__file__).parent / "scripts/capture.py", question, variables)
+    answer = run_script(environment.python, Path(__file__).parent / "scripts/capture.py", question, variables)
     cxx, nvcc, link = (_words(answer[name]) for name in ("cflags", "cuda_cflags", "ldflags"))
     if call.with_cuda and f"{CUDA}/include" not in cxx:
         cxx += ("-isystem", f"{CUDA}/include")  # conda-forge's torch does not name the toolkit's headers.

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ...model.recipe import Capture, Recorded
     from ...model.request import BuildRequest
     from ...model.words import Version
-    from ...node.installation import Installation
+    from ...node.environment import Environment
 
 HELPER, HELPER_MODULE = "triton_helper", "cuda_utils"
 LAUNCHER_PREFIX, LAUNCHER_MODULE = "triton_launcher_", "__triton_launcher"
@@ -125,7 +125,7 @@ class Triton(Provider):
         copy = Triton(folder, self.machine)
         return copy, Recorded(copy.launcher_op(call["source"]))
 
-    def capture(self, installation: Installation, request: BuildRequest, cuda: Version) -> Capture:
+    def capture(self, environment: Environment, request: BuildRequest, cuda: Version) -> Capture:
         from ...model.recipe import Capture, Recipe
         from ..sources import python_headers, scan
 
@@ -137,7 +137,7 @@ class Triton(Provider):
             return Recipe(op, module, (self.layout.builder,), (), (source,), flags, (), _LINK_FLAGS, None)
 
         recipes = {op: dict.fromkeys(request.targets, recipe(op)) for op in request.ops.names}
-        return Capture(recipes, python_headers(installation))  # type: ignore[arg-type]
+        return Capture(recipes, python_headers(environment))  # type: ignore[arg-type]
 
     def reference_check(self, identity: Identity) -> ReferenceCheck:
         return ReferenceCheck(None, {"run": False, "module": identity.builder, "is_lazy": True})

@@ -41,7 +41,7 @@ print(json.dumps(dict(python=sys.executable, prefix=sys.prefix, base_prefix=sys.
 """
 
 
-class Installation(NamedTuple):
+class Environment(NamedTuple):
     """This is an environment as one provider sees it. Of the `kinds` that are asked for, the first present is it."""
 
     python: str
@@ -56,7 +56,7 @@ class Installation(NamedTuple):
     others: tuple[Provider, ...] = ()  # the environment's further providers
 
     @classmethod
-    def current(cls, kinds: Sequence[type[Provider]], *, needs_first: bool = True) -> Installation:
+    def current(cls, kinds: Sequence[type[Provider]], *, needs_first: bool = True) -> Environment:
         from importlib.machinery import EXTENSION_SUFFIXES
         from importlib.util import find_spec
 
@@ -69,7 +69,7 @@ class Installation(NamedTuple):
         return cls._of({**found, "base_prefix": sys.base_prefix, "suffix": EXTENSION_SUFFIXES[0]}, kinds, needs_first)
 
     @classmethod
-    def probe(cls, python: str, kinds: Sequence[type[Provider]], *, needs_first: bool = True) -> Installation:
+    def probe(cls, python: str, kinds: Sequence[type[Provider]], *, needs_first: bool = True) -> Environment:
         """Ask a Python, or the one in a folder, where its packages are."""
         import subprocess
 
@@ -102,7 +102,7 @@ class Installation(NamedTuple):
         return cls._of(found, kinds, needs_first)
 
     @classmethod
-    def at(cls, prefix: Path, kinds: Sequence[type[Provider]], *, needs_first: bool = True) -> Installation:
+    def at(cls, prefix: Path, kinds: Sequence[type[Provider]], *, needs_first: bool = True) -> Environment:
         """Read the environment in a folder without running any of its code."""
         for site in sorted({site.resolve() for site in prefix.glob("lib*/python3*/*-packages")}):
             for extension in site.glob("torch/_C.cpython-*.so"):
@@ -114,7 +114,7 @@ class Installation(NamedTuple):
         raise UsageError(f"{prefix} has no torch in its own site-packages.", fix="Name an environment's folder.")
 
     @classmethod
-    def _of(cls, found: Mapping[str, Any], kinds: Sequence[type[Provider]], needs_first: bool) -> Installation:
+    def _of(cls, found: Mapping[str, Any], kinds: Sequence[type[Provider]], needs_first: bool) -> Environment:
         python, packages = found["python"], found["packages"]
         if not packages["torch"] or (needs_first and not packages[kinds[0].imported_as]):
             raise _lacking(python, [name for name in _packages_of(kinds[:1]) if not packages[name]])
@@ -142,11 +142,11 @@ class Installation(NamedTuple):
             others=tuple(others),
         )
 
-    def of(self, provider: Provider) -> Installation:
+    def of(self, provider: Provider) -> Environment:
         """Return the environment as this provider alone sees it."""
         return self._replace(provider=provider, stack=self.stack._replace(provider=provider.package), others=())
 
-    def for_op(self, op: str) -> Installation:
+    def for_op(self, op: str) -> Environment:
         """Return the environment as the op's provider sees it."""
         return next((self.of(other) for other in self.others if op.startswith(other.op_prefix)), self)
 

@@ -12,8 +12,8 @@ from ...machines import HOST
 from ...model.request import BuildRequest
 from ...model.target import Target
 from ...model.words import dotted
+from ...node.environment import Environment
 from ...node.facts import Node
-from ...node.installation import Installation
 from ...resolver.lookups import fixes_for, for_job_from_here, look_up, usual_ops
 from ...resolver.resolver import open_resolver
 from ...resolver.setup import is_set_up
@@ -24,43 +24,43 @@ from .finding import Finding, Level, problem
 _NAMES_SHOWN = 8
 
 
-def check_hook(installation: Installation, settings: Settings) -> Iterator[Finding]:
-    if error := installation.hook_problem:
+def check_hook(environment: Environment, settings: Settings) -> Iterator[Finding]:
+    if error := environment.hook_problem:
         yield problem("hook", error)
-    elif not all(is_whole(str(site)) for site in installation.path):
+    elif not all(is_whole(str(site)) for site in environment.path):
         text = "its install was interrupted, so DeepSpeed compiles"
         yield Finding("hook", Level.PROBLEM, text, "Run `dsprebuild fix`.")
     elif settings.disable:
         text = f"it is turned off by {settings.origins['disable']}, so DeepSpeed compiles"
         yield Finding("hook", Level.WARNING, text, "Remove that setting.")
-    elif not installation.provider.is_primary:
+    elif not environment.provider.is_primary:
         yield Finding("hook", Level.OK, f"active, with on_extension_miss = {settings.on_extension_miss}")
-    elif not is_set_up(settings, installation.path):
+    elif not is_set_up(settings, environment.path):
         text = "it is installed, but nothing is set up for this environment, so DeepSpeed compiles what is not built"
         yield Finding("hook", Level.WARNING, text, "Run `dsprebuild fix`.")
     else:
         yield Finding("hook", Level.OK, f"active, with on_miss = {settings.on_miss}")
-    if installation.older_hook:
-        text = f"it is that of dsprebuild {installation.older_hook}, which may not do all that this release reports"
+    if environment.older_hook:
+        text = f"it is that of dsprebuild {environment.older_hook}, which may not do all that this release reports"
         yield Finding("hook", Level.WARNING, text, "Run `dsprebuild fix`, or upgrade dsprebuild in that environment.")
-    for cause, fix in installation.provider.warnings():
+    for cause, fix in environment.provider.warnings():
         yield Finding("hook", Level.WARNING, cause, fix)
 
 
-def check_ops(installation: Installation, settings: Settings, accelerator: str) -> Iterator[Finding]:
-    if not installation.provider.is_primary:
+def check_ops(environment: Environment, settings: Settings, accelerator: str) -> Iterator[Finding]:
+    if not environment.provider.is_primary:
         return
-    resolver = open_resolver(installation._replace(others=()), settings)
-    ops = sorted({*usual_ops(resolver, accelerator), *installation.provider.unasked_ops(accelerator)})
-    lookups = [for_job_from_here(each, installation) for each in look_up(resolver, accelerator, ops)]
+    resolver = open_resolver(environment._replace(others=()), settings)
+    ops = sorted({*usual_ops(resolver, accelerator), *environment.provider.unasked_ops(accelerator)})
+    lookups = [for_job_from_here(each, environment) for each in look_up(resolver, accelerator, ops)]
     if hits := [lookup.op for lookup in lookups if lookup.artifact]:
         yield Finding("ops", Level.OK, f"this node can load {', '.join(hits)}")
     if misses := [lookup for lookup in lookups if not lookup.artifact]:
-        stops_jobs = settings.on_miss == "error" and not settings.disable and is_set_up(settings, installation.path)
+        stops_jobs = settings.on_miss == "error" and not settings.disable and is_set_up(settings, environment.path)
         level = Level.PROBLEM if stops_jobs else Level.WARNING
         text = f"no {', '.join(miss.op for miss in misses)} fits; for {misses[0].op}, {misses[0].reason}"
         yield Finding("ops", level, text, "\n".join(fixes_for(misses)))
-    if unbuilt := [op for op in installation.provider.default_ops(accelerator) if op not in ops]:
+    if unbuilt := [op for op in environment.provider.default_ops(accelerator) if op not in ops]:
         text = f"not built, so a job that needs one would fail: {', '.join(unbuilt)}"
         yield Finding("ops", Level.WARNING, text, "`dsprebuild build` without --ops builds them.")
     if accelerator == "cuda" and not resolver.node.gpus:
@@ -68,29 +68,27 @@ def check_ops(installation: Installation, settings: Settings, accelerator: str) 
         yield Finding("ops", Level.WARNING, text, "Run this on a GPU node, or try `dsprebuild status --arch ARCH`.")
 
 
-def check_extensions(installation: Installation, settings: Settings, accelerator: str) -> Iterator[Finding]:
+def check_extensions(environment: Environment, settings: Settings, accelerator: str) -> Iterator[Finding]:
     """Check the ops of the other providers. A job may compile those, so their lack matters only with no compiler."""
-    resolver = open_resolver(installation, settings)
-    ops = {*resolver.known_ops(accelerator), *installation.available_ops(accelerator)}
-    lookups = look_up(
-        resolver, accelerator, sorted(op for op in ops if not installation.for_op(op).provider.is_primary)
-    )
+    resolver = open_resolver(environment, settings)
+    ops = {*resolver.known_ops(accelerator), *environment.available_ops(accelerator)}
+    lookups = look_up(resolver, accelerator, sorted(op for op in ops if not environment.for_op(op).provider.is_primary))
     if hits := [lookup.op for lookup in lookups if lookup.artifact]:
         names = ", ".join(hits[:_NAMES_SHOWN]) + f" and {len(hits) - _NAMES_SHOWN} more" * (len(hits) > _NAMES_SHOWN)
         yield Finding("extensions", Level.OK, f"this node can load {names}")
     if settings.on_extension_miss == "jit" and any(map(shutil.which, (os.environ.get("CC") or "gcc", "clang"))):
         return
     for miss in (lookup for lookup in lookups if not lookup.artifact):
-        is_recorded = installation.for_op(miss.op).provider.is_recorded(miss.op)
+        is_recorded = environment.for_op(miss.op).provider.is_recorded(miss.op)
         command = "dsprebuild build --record -- COMMAND" if is_recorded else f"dsprebuild build --ops {miss.op}"
         text = f"no {miss.op} fits, and a job here cannot compile it: {miss.reason}"
         yield Finding("extensions", Level.WARNING, text, f"If jobs use it, run `{command}`.")
 
 
-def check_libstdcxx(installation: Installation) -> Iterator[Finding]:
-    if installation.stack.machine != HOST:
+def check_libstdcxx(environment: Environment) -> Iterator[Finding]:
+    if environment.stack.machine != HOST:
         return  # This host's libraries say nothing about the nodes of another type of machine.
-    libraries = Node(installation).libraries
+    libraries = Node(environment).libraries
     if library := libraries.find("libstdc++.so.6"):
         versions = (f"{family}_{dotted(libraries.symbol_version(family))}" for family in ("GLIBCXX", "GLIBC"))
         yield Finding("libstdc++", Level.OK, f"{library}, with {' and '.join(versions)}")
@@ -98,7 +96,7 @@ def check_libstdcxx(installation: Installation) -> Iterator[Finding]:
         yield Finding("libstdc++", Level.PROBLEM, "none was found, and torch needs it", "Install libstdc++6.")
 
 
-def check_toolchain(installation: Installation, settings: Settings, accelerator: str) -> Iterator[Finding]:
+def check_toolchain(environment: Environment, settings: Settings, accelerator: str) -> Iterator[Finding]:
     """Check whether this host could build. A node needs that only if it builds on a miss."""
     must_build = settings.on_miss == "build"
     try:
@@ -115,10 +113,10 @@ def check_toolchain(installation: Installation, settings: Settings, accelerator:
     elif must_build and settings.trusted_keys:
         text = "on_miss = build cannot sign what it builds, and unsigned ops are refused"
         yield Finding("building", Level.PROBLEM, text, "Set signing_key, or on_miss = error.")
-    node = Node(installation)
+    node = Node(environment)
     request = BuildRequest(targets=(Target(node.cpu_level, node.gpus),), accelerator=accelerator)
     try:
-        chooser = ToolchainChooser(installation, request, Conda(settings))
+        chooser = ToolchainChooser(environment, request, Conda(settings))
         tools = chooser.forecast(with_toolkit=accelerator == "cuda")
         yield Finding("building", Level.OK, f"this host could build with {tools}")
     except BuildError as error:
