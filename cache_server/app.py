@@ -18,10 +18,10 @@ from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from dsprebuild.cache import layout
-from dsprebuild.cache.misses.inbox import ROUTE
-from dsprebuild.cache.misses.progress import Progress
 from dsprebuild.cache.reader import Cache
 from dsprebuild.errors import DiskError, DsprebuildError, MissError, UnreachableError, UntrustedError
+from dsprebuild.misses.inbox import ROUTE
+from dsprebuild.misses.progress import Progress
 from dsprebuild.model import document
 
 from . import simple

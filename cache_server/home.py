@@ -14,14 +14,15 @@ import jinja2
 from starlette.responses import HTMLResponse
 
 from dsprebuild.cache.known_providers import known_provider
-from dsprebuild.cache.misses.progress import Progress
 from dsprebuild.cache.reader import Cache
 from dsprebuild.errors import CorruptError, NewerFormatError
+from dsprebuild.misses.progress import Progress
 from dsprebuild.model.manifest import Stack
 from dsprebuild.model.trust import distrust
 from dsprebuild.model.wheel import Record
-from dsprebuild.model.words import Version, count, parse_version
 from dsprebuild.model.wrong import verdict_on
+from dsprebuild.text import count
+from dsprebuild.versions import Version, parse_version
 
 from .access import Access
 from .requirements import Release

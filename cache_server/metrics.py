@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
 from starlette.responses import Response
 
-from dsprebuild.cache.misses.progress import Progress
+from dsprebuild.misses.progress import Progress
 
 from .paths import Kind
 

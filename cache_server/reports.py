@@ -14,11 +14,11 @@ from prometheus_client import Counter
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from dsprebuild.cache.misses.inbox import MOST_SERVED, open_inbox
-from dsprebuild.cache.misses.progress import Progress, progress_of_all
-from dsprebuild.cache.misses.report import MAX_BYTES, MissReport
 from dsprebuild.cache.reader import Cache
 from dsprebuild.errors import CorruptError, DsprebuildError, ForbiddenError, NewerFormatError
+from dsprebuild.misses.inbox import MOST_SERVED, open_inbox
+from dsprebuild.misses.progress import Progress, progress_of_all
+from dsprebuild.misses.report import MAX_BYTES, MissReport
 
 from .batching import Batched
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .model.miss import Miss
+    from .misses.advice import Miss
 
 
 class DsprebuildError(RuntimeError):

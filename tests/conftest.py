@@ -17,9 +17,9 @@ from dsprebuild.builder.toolchain.managed import managed_compiler
 from dsprebuild.builder.toolchain.tools import host_compilers
 from dsprebuild.messages import send_to
 from dsprebuild.model.cpu import level_name
-from dsprebuild.model.words import parse_version
 from dsprebuild.node.cpu import cpu_level
 from dsprebuild.providers import environment_at
+from dsprebuild.versions import parse_version
 from released import stand_in
 from support import artifacts, toy
 from support.processes import dsprebuild

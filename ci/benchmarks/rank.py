@@ -1,6 +1,6 @@
 """A rank up to the import of its ops. Without torch, 64 of them fit into memory. It starts on a line of input."""
 
-from dsprebuild.hook.activation import loader_for
+from dsprebuild.load.activation import loader_for
 from dsprebuild.model.selection import OpRequest
 
 input()

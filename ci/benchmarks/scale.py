@@ -18,6 +18,7 @@ from dsprebuild.cache.contents import content_of, wheel_metadata
 from dsprebuild.cache.index import OpIndex, dump_names, project_page
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.formats import v1
+from dsprebuild.load.store import Store
 from dsprebuild.model import document
 from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.manifest import Artifact, Content
@@ -26,7 +27,6 @@ from dsprebuild.model.wheel import Record
 from dsprebuild.node.facts import Description, Node
 from dsprebuild.resolver.lookups import look_up, usual_ops
 from dsprebuild.resolver.resolver import Resolver
-from dsprebuild.store.store import Store
 from support import artifacts
 from support.processes import DSPREBUILD
 from support.server import running_server

@@ -11,7 +11,7 @@ import lab
 from benchmarks.cluster import NODES, publish_ops, start_cluster
 from benchmarks.row import Row
 from benchmarks.timing import cost
-from dsprebuild.cache.misses.inbox import open_inbox
+from dsprebuild.misses.inbox import open_inbox
 from dsprebuild.model.cpu import level_name
 from dsprebuild.node.cpu import cpu_level
 from support.artifacts import open_cache

@@ -18,8 +18,8 @@ from ..model.gpu import Arch, format_archs
 from ..model.manifest import Requirements
 from ..model.selection import Facts, cuda_misfits
 from ..model.wheel import PORTABLE_SYMBOLS, is_portable
-from ..model.words import Version, dotted
 from ..node.elf import machine_of, newest_versions
+from ..versions import Version, dotted
 
 # Every Linux with glibc has these, and symbol versions say how new they must be.
 _SYSTEM = ("libc", "libm", "libdl", "librt", "libpthread", "libmvec", "ld", "libgcc_s", "libstdc++")

@@ -21,13 +21,13 @@ from ..model.job import Job
 from ..model.recipe import Capture
 from ..model.request import BuildRequest
 from ..model.wheel import Record
-from ..model.words import count
 from ..node.environment import Environment
 from ..node.facts import Node
 from ..providers.loading import Unservable
 from ..resolver.resolver import open_resolver
 from ..settings import Settings
 from ..settings.keys import read_signing_key, read_trusted_keys
+from ..text import count
 from .audit import audit, read_binary
 from .build_folder import BuildFolder
 from .capacity import default_jobs

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import ninja
 
-from ..cache.lease import repeating
 from ..errors import BuildError
+from ..misses.claims import repeating
 from .cuda_headers import CudaHeaders
 from .graph import SECOND_TRY, Graph
 from .progress import showing_progress

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 from ..backports import cache
-from ..model.words import parse_version
 from ..node.environment import Environment
 from ..node.libraries import Libraries
+from ..versions import parse_version
 
 # Each library states its major version in this header, in this form. Its soname ends in the same number.
 _VERSIONS = {

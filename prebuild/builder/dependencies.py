@@ -15,10 +15,10 @@ from ..errors import BuildError
 from ..machines import HOST, MACHINES
 from ..model.document import fingerprint
 from ..model.recipe import Recipe
-from ..model.words import parse_version
 from ..node import elf
 from ..node.environment import Environment
 from ..node.libraries import PACKAGED_LIBRARIES, Libraries, package_folders
+from ..versions import parse_version
 from .cuda_headers import CudaHeaders
 from .toolchain import Toolchain
 from .toolchain.conda import Conda

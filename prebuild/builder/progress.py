@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Callable
 
 from ..messages import say
-from ..model.words import table
+from ..text import table
 from .plan import Build, Plan
 
 Step = Callable[[int, int, str], None]  # It is given the number of finished steps, their total, and a label.

@@ -20,12 +20,12 @@ from ..model.recipe import Recorded
 from ..model.request import BuildRequest
 from ..model.target import Target, targets_to_build
 from ..model.toolchain import SEARCH_VARIABLES
-from ..model.words import parse_version
 from ..node.environment import Environment
 from ..providers import find_environment
 from ..providers.loading import RECORDER
 from ..providers.recording import Question
 from ..settings import Settings, variable_name
+from ..versions import parse_version
 from .build import Builder, Outcome
 from .finishing import Failure
 from .plan import Plan

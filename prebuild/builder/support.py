@@ -6,8 +6,8 @@ from ..errors import UsageError
 from ..model.cpu import require_levels_of
 from ..model.gpu import buildable_for, why_cuda_cannot_build
 from ..model.request import BuildRequest
-from ..model.words import parse_version
 from ..node.environment import Environment
+from ..versions import parse_version
 
 
 def check_request(environment: Environment, request: BuildRequest) -> None:

@@ -9,10 +9,10 @@ from ..machines import HOST, MACHINES
 from ..model.cpu import with_any_vectors
 from ..model.gpu import Arch, buildable_for, each_once, parse_archs
 from ..model.target import Target, combine, targets_to_build
-from ..model.words import Version, parse_version
 from ..node.cpu import level_to_assume
 from ..node.environment import Environment
 from ..node.gpus import find_gpus
+from ..versions import Version, parse_version
 
 
 def choose_targets(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from ..errors import MissError
-from ..model.miss import Miss
+from ..misses.advice import Miss
 from ..resolver.lookups import records_for, records_for_any_hardware
 from ..resolver.resolver import Resolver
 

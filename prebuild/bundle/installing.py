@@ -13,7 +13,7 @@ from ..cache.pins import best_of_each_project
 from ..errors import MissError
 from ..installer.programs import Installer
 from ..installer.wheels import download_checked, unwanted_projects
-from ..model.miss import Miss
+from ..misses.advice import Miss
 from ..model.ops import OpChoice
 from ..model.wheel import HOOK_PROJECT, Record
 from ..node.environment import Environment

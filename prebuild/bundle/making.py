@@ -18,7 +18,7 @@ from ..errors import CorruptError, MissError, UsageError
 from ..installer.programs import run_program
 from ..machines import HOST
 from ..messages import say
-from ..model.miss import merged_fixes
+from ..misses.advice import merged_fixes
 from ..model.ops import OpChoice
 from ..model.trust import signatures_on
 from ..resolver.lookups import records_for_any_hardware, usual_ops

@@ -10,13 +10,13 @@ from functools import partial
 from pathlib import Path
 
 from ..errors import CorruptError, DiskError, ForbiddenError, MissError, NewerFormatError
+from ..misses.inbox import open_inbox
 from ..model import document, trust
 from ..model.wheel import HOOK_PROJECT, Record, Wheel
 from . import layout
 from .contents import content_of, wheel_metadata
 from .indexer import OpIndexer, read_derived, read_record, refresh_hook, refresh_names, refresh_stacks
 from .marks import Adding, Mark, read_marks
-from .misses.inbox import open_inbox
 from .reader import Cache
 from .storage.base import Payload, Storage
 from .vouching import hook_message

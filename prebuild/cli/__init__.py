@@ -10,7 +10,7 @@ from importlib import import_module
 import click
 
 from ..errors import DiskError, DsprebuildError, only_our_errors
-from ..model.words import suggestion
+from ..text import suggestion
 
 # The help page's tasks, each with its commands and their modules.
 _TASKS = {

@@ -15,9 +15,9 @@ from ..bundle.seal import require_sealed
 from ..cache.reader import Cache
 from ..errors import DsprebuildError, only_our_errors
 from ..messages import say
-from ..model.words import count
 from ..providers import ANY, find_environment
 from ..settings.keys import read_trusted_keys
+from ..text import count
 from . import options
 from .output import warn_of_missing_hook
 from .scope import scope_of

@@ -10,7 +10,7 @@ from typing import BinaryIO
 import click
 
 from ..messages import say
-from ..model.words import table
+from ..text import table
 from . import options
 from .json_output import fields, print_json
 from .scope import default_python

@@ -11,8 +11,8 @@ from ..messages import say
 from ..model.ops import OpChoice
 from ..model.request import BuildRequest
 from ..model.target import combine
-from ..model.words import count, table
 from ..settings import load_settings
+from ..text import count, table
 from . import options
 from .json_output import fix_json, print_json, reporting_failure
 from .scope import hardware_of, ops_of

@@ -20,11 +20,11 @@ from ..model.wrong import verdict_on
 if TYPE_CHECKING:
     from ..builder.build import Outcome
     from ..cache.maintenance.retention import GcReport
-    from ..cache.misses.progress import Progress
-    from ..cache.misses.report import MissReport
     from ..fix.plan import FixPlan
     from ..fix.run import FixResult
     from ..fleet.matrix import Cell, Gap, Job
+    from ..misses.progress import Progress
+    from ..misses.report import MissReport
     from ..resolver.lookups import Lookup
     from ..worker.worker import Result
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 import click
 
 from ..messages import say
-from ..model.words import table
+from ..text import table
 from . import options
 from .json_output import print_json, progress_json, utc
 from .scope import default_python, settings_of
 
 if TYPE_CHECKING:
-    from ..cache.misses.progress import Progress
+    from ..misses.progress import Progress
 
 
 @click.command()
@@ -29,9 +29,9 @@ def misses(cache: str | None, python: str | None, as_json: bool) -> None:
       dsprebuild misses --cache /shared/ops
       dsprebuild misses --cache https://ops.example.org --json
     """
-    from ..cache.misses.inbox import open_inbox
-    from ..cache.misses.progress import progress_of_all
     from ..cache.reader import Cache
+    from ..misses.inbox import open_inbox
+    from ..misses.progress import progress_of_all
     from ..settings.keys import read_trusted_keys
 
     settings = settings_of(python or default_python(), cache=cache)

@@ -9,10 +9,10 @@ import click
 
 from ..messages import say
 from ..model.wheel import Record
-from ..model.words import table
 from ..model.wrong import verdict_on
 from ..resolver.lookups import Lookup, fetch_ops, fixes_for, for_job_from_here, look_up, usual_ops
 from ..resolver.resolver import Resolver
+from ..text import table
 from . import options
 from .json_output import lookup_json, print_json
 from .output import warn_of_missing_hook

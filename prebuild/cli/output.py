@@ -10,11 +10,11 @@ import click
 from ..errors import CorruptError, UntrustedError
 from ..messages import say
 from ..model.trust import distrust
-from ..model.words import count, table
 from ..node.environment import Environment
 from ..resolver.lookups import records_for_any_hardware
 from ..resolver.resolver import open_resolver
 from ..settings.keys import read_trusted_keys
+from ..text import count, table
 
 if TYPE_CHECKING:
     from ..builder.build import Outcome

@@ -17,10 +17,10 @@ from ..machines import HOST
 from ..messages import say
 from ..model.cpu import require_levels_of
 from ..model.request import BuildRequest
-from ..model.words import count
 from ..node.environment import Environment
 from ..providers import ANY, find_environment
 from ..settings import Settings, load_settings
+from ..text import count
 from . import options
 from .json_output import outcome_json, print_json
 from .output import install_line, print_outcome

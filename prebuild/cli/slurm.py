@@ -12,12 +12,12 @@ import click
 from ..errors import DsprebuildError, UsageError
 from ..messages import say
 from ..model import document
-from ..model.words import count, table
 from ..node.environment import Environment
 from ..providers import choose_ops, environment_at, find_environment
 from ..settings import SITE_FILE
 from ..slurm import scripts
 from ..slurm.commands import parse_options
+from ..text import count, table
 from . import options
 from .json_output import print_json
 from .output import warn_of_missing_hook

@@ -56,7 +56,7 @@ def worker(
     if as_json and not once:
         raise UsageError("--json reports on a finished run.", fix="Add --once, or use `dsprebuild misses --json`.")
     with needing_extra("build", "`dsprebuild worker`"):
-        from ..cache.misses.inbox import open_inbox
+        from ..misses.inbox import open_inbox
         from ..worker.environments import Environments
         from ..worker.worker import BuildOptions, Worker
 

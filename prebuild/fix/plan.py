@@ -15,18 +15,18 @@ from ..cache.storage.location import without_credentials
 from ..errors import CorruptError, UsageError
 from ..installer.wheels import installed_artifacts, unwanted_projects
 from ..machines import HOST
+from ..misses.explain import alike_stacks
 from ..model.cpu import level_name
 from ..model.defects import lacking_mends
 from ..model.gpu import format_archs
 from ..model.request import BuildRequest
 from ..model.wheel import Record
-from ..model.words import count, size
 from ..node.environment import Environment
 from ..node.facts import Description
-from ..resolver.explain import alike_stacks
 from ..resolver.lookups import Lookup, look_up_mended
 from ..resolver.resolver import open_resolver
 from ..settings import Settings
+from ..text import count, size
 from .room import has_half_hook, require_room
 from .wanted import Earlier
 

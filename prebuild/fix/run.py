@@ -25,7 +25,6 @@ from ..model.cpu import runs_on, with_any_vectors
 from ..model.ops import OpChoice
 from ..model.request import BuildRequest
 from ..model.wheel import HOOK_PROJECT, Record
-from ..model.words import count
 from ..node.cpu import cpu_level
 from ..node.environment import Environment
 from ..node.gpus import find_gpus
@@ -33,6 +32,7 @@ from ..providers import find_environment
 from ..resolver.lookups import Lookup
 from ..settings import Settings, builder_file, default_cache, environment_file, variable_name
 from ..settings.editing import write_settings
+from ..text import count
 from .plan import FixPlan, find_earlier, look_up_everywhere, records_in
 from .room import forget_unfinished, has_half_hook, installed_ops, is_finished, records_of
 

@@ -12,9 +12,9 @@ from ..model.gpu import Arch, buildable_for, why_cuda_cannot_build
 from ..model.manifest import Artifact
 from ..model.ops import OpChoice
 from ..model.request import BuildRequest
-from ..model.words import parse_version
 from ..node.cpu import cpu_level
 from ..node.environment import Environment
+from ..versions import parse_version
 
 
 class Earlier(NamedTuple):

@@ -18,8 +18,8 @@ from ..installer.programs import run_program
 from ..machines import HOST
 from ..model.document import fingerprint
 from ..model.support import Versions, why_unsupported
-from ..model.words import dotted, parse_version
 from ..settings import Settings
+from ..versions import dotted, parse_version
 from .install import install_once, installer_variables, is_installed
 from .requirements import Requirements
 

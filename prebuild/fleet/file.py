@@ -11,9 +11,10 @@ from ..backports import removeprefix
 from ..errors import UsageError
 from ..model.cpu import machine_of, parse_levels, parse_machine
 from ..model.gpu import Arch, parse_archs
-from ..model.words import Version, parse_version, split_list, suggestion
 from ..settings import values
 from ..settings.textfile import known_keys, read_toml
+from ..text import split_list, suggestion
+from ..versions import Version, parse_version
 
 T = TypeVar("T")
 

@@ -18,13 +18,13 @@ from ..model.gpu import Arch
 from ..model.ops import ALL, OpChoice
 from ..model.request import BuildRequest
 from ..model.target import ACCELERATORS, targets_to_build
-from ..model.words import suggestion
 from ..node.environment import Environment
 from ..node.facts import Description
 from ..providers import choose_ops, find_environment
 from ..resolver.lookups import Lookup, look_up, usual_ops
 from ..resolver.resolver import open_resolver
 from ..settings import Settings, load_settings, variable_name
+from ..text import suggestion
 from .described import install_described, version_of
 from .file import Fleet, FleetEnvironment, NodeType
 from .install import install, is_installed, prefix_of

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..model.miss import Miss
+from ..misses.advice import Miss
+from ..misses.explain import for_whole_job
 from ..model.ops import OpChoice
-from ..model.words import count
-from ..resolver.explain import for_whole_job
 from ..resolver.resolver import Resolver
+from ..text import count
 
 _COMMAND = "COMMAND"  # A job's own command line may hold a token, so it is never printed.
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from functools import partial
 
+from ..load.store import LocalArtifact
+from ..misses.advice import Miss
+from ..misses.build import build_once
+from ..misses.wait import wait_for_worker
 from ..model.document import Document
-from ..model.miss import Miss
 from ..model.selection import OpRequest
 from ..resolver.resolver import Resolver
-from ..resolver.waiting import wait_for_worker
-from ..store.store import LocalArtifact
-from .building import build_once
 from .cure import with_cure
 from .recording import question_for
 

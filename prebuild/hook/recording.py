@@ -5,11 +5,11 @@ from __future__ import annotations
 import sys
 
 from ..errors import MissError
+from ..load.store import LocalArtifact
 from ..model.document import Document
 from ..model.selection import OpRequest
 from ..providers.recording import Question, ask
 from ..resolver.resolver import Resolver
-from ..store.store import LocalArtifact
 
 
 def question_for(resolver: Resolver, request: OpRequest, call: Document | None) -> Question:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..cache.contents import check_wheel
 from ..cache.reader import Cache
+from ..load.local import LocalOps
 from ..messages import say
 from ..model.manifest import Artifact
 from ..model.revocation import is_revoked
@@ -13,7 +14,6 @@ from ..model.selection import OpRequest, cuda_misfits, identity_misfits
 from ..model.wheel import Record
 from ..model.wrong import why_wrong
 from ..node.environment import Environment
-from ..resolver.local import LocalOps
 from ..resolver.resolver import FAULTS_OF_ONE_OP, Resolver
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Set
 
 from ..errors import UsageError
 from ..machines import MACHINES, Machine
-from .words import split_list
+from ..text import split_list
 
 _LEVELS = {level.number: level for machine in MACHINES.values() for level in machine.levels}
 LEVELS_BY_NAME = {level.name: number for number, level in _LEVELS.items()}

@@ -11,8 +11,8 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from ..versions import parse_version
 from .manifest import EDITED, MENDED, Identity, Manifest
-from .words import parse_version
 
 _FREE = "free of: "  # a check for a defect that the version allows and the source does not have
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from ..backports import removesuffix
 from ..errors import UsageError
-from .words import Version, dotted, split_list
+from ..text import split_list
+from ..versions import Version, dotted
 
 
 class Arch(NamedTuple):

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from ..versions import Version
 from .gpu import Arch, buildable_for, why_cuda_cannot_build
 from .selection import Caller
-from .words import Version
 
 
 class Observation(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
 from ..errors import UsageError
-from .words import split_list, suggestion
+from ..text import split_list, suggestion
 
 ALL = "all"
 Op = TypeVar("Op", bound=Hashable)  # an op's name, or whatever stands for an op

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
+from ..versions import Version, dotted
 from .cpu import level_name, runs_on
 from .defects import lacking_mends
 from .gpu import Arch, format_archs
 from .manifest import Artifact, Identity, Manifest, Requirements, Stack
 from .wheel import is_portable
-from .words import Version, dotted
 from .wrong import why_wrong
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ..errors import UsageError
 from ..machines import MACHINES
+from ..versions import Version, dotted, parse_version
 from .target import ACCELERATORS
-from .words import Version, dotted, parse_version
 
 OLDEST_PYTHON = (3, 8)
 OLDEST_TORCH = (1, 12)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from ..formats import v1
 from ..formats.v1 import INSTALLED_FOLDER as INSTALLED_FOLDER
 from ..formats.v1 import WHEEL_PATTERN as WHEEL_PATTERN
+from ..versions import Version
 from .document import Document, beyond, matching
 from .manifest import Artifact, Content
-from .words import Version
 
 HOOK_PROJECT = "dsprebuild"
 HOOK_FILE = "dsprebuild_hook.pth"

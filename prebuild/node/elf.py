@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..machines import MACHINES
-from ..model.words import Version, parse_version
+from ..versions import Version, parse_version
 
 _PT_NOTE = 4
 _NT_GNU_BUILD_ID = 3

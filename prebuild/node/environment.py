@@ -18,9 +18,9 @@ from ..model.document import fingerprint, typed
 from ..model.manifest import DEEPSPEED, Stack
 from ..model.support import OLDEST_CUDA, Versions, why_unsupported
 from ..model.wheel import HOOK_FILE, HOOK_PROJECT
-from ..model.words import dotted, parse_version
+from ..providers.base import Provider
+from ..versions import dotted, parse_version
 from . import elf
-from .provider import Provider
 
 _HOOK_MODULE = "dsprebuild.hook"
 _TORCH_LIBRARIES = ("libc10.so", "libtorch_cpu.so", "libtorch_python.so")

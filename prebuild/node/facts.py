@@ -12,7 +12,7 @@ from ..model import trust
 from ..model.gpu import Arch
 from ..model.manifest import Artifact, Stack, describe_hardware
 from ..model.wheel import PORTABLE_SYMBOLS
-from ..model.words import Version
+from ..versions import Version
 from .cpu import level_to_assume
 from .environment import Environment
 from .gpus import Device, Gpus, ask_driver, usable_gpus

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..errors import DsprebuildError
 from ..model.gpu import Arch
-from ..model.words import Version
+from ..versions import Version
 
 _NO_DRIVER = 9  # a status of the management library
 _CHILD_SECONDS = 60

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ..errors import UsageError
     from ..model.ops import OpChoice
     from ..node.environment import Environment
-    from ..node.provider import Provider
+    from .base import Provider
 
 # Each provider's folder, and its class in that folder's `provider.py`. The first that an environment has is its main
 # one, and every torch has the last.

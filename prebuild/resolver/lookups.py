@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..backports import zip_strict
 from ..errors import MissError, UnreachableError, UntrustedError
+from ..load.store import LocalArtifact
+from ..misses.advice import Miss, merged_fixes
 from ..model.defects import lacking_mends
 from ..model.gpu import Arch
 from ..model.manifest import Artifact
-from ..model.miss import Miss, merged_fixes
 from ..model.ops import in_load_order
 from ..model.revocation import is_revoked
 from ..model.selection import OpRequest, cuda_misfits, identity_misfits
@@ -21,7 +22,6 @@ from ..model.wrong import why_wrong
 from ..node.environment import Environment
 from ..node.facts import Description
 from ..settings import Settings
-from ..store.store import LocalArtifact
 from .resolver import FAULTS_OF_ONE_OP, Resolver, open_resolver
 
 if TYPE_CHECKING:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, TypeVar, Union
 
 from ..errors import CorruptError, DiskError, DsprebuildError, ForbiddenError, NewerFormatError, UnreachableError
 from ..lazy import cached_property
+from ..load.local import INSTALLED_WHEEL, LocalOps
+from ..load.store import LocalArtifact, Store
 from ..messages import say
 from ..model.revocation import is_revoked
 from ..model.selection import OpRequest, select
@@ -18,15 +20,13 @@ from ..node.facts import Description, Node
 from ..node.libraries import Libraries
 from ..settings import Settings
 from ..settings.keys import read_trusted_keys
-from ..store.choice import readable_stores, refused_stores, writable_store
-from ..store.revocations import remember_revoked
-from ..store.store import LocalArtifact, Store
-from .local import INSTALLED_WHEEL, LocalOps
+from .revocations import remember_revoked
+from .stores import readable_stores, refused_stores, writable_store
 
 if TYPE_CHECKING:
     from ..cache.index import OpIndex
     from ..cache.reader import Cache
-    from ..model.miss import Miss
+    from ..misses.advice import Miss
 
 FAULTS_OF_ONE_OP = (CorruptError, NewerFormatError)  # They say nothing about the other ops.
 _PROBE_SECONDS = 2
@@ -125,7 +125,7 @@ class Resolver:
     def report(self, miss: Miss, index: OpIndex, *, is_waiting: bool = False) -> None:
         """Leave a report of this node's miss in the caches. Whatever goes wrong with that is no fault of the job."""
         if self.settings.report_misses and self.node.environment.provider.reports_misses_of(miss.op):
-            from .reporting import report_of, send_report
+            from ..misses.reporting import report_of, send_report
 
             main, started = self.main or self, time.monotonic()
             with suppress(Exception):
@@ -238,8 +238,8 @@ class Resolver:
 
     def _miss(self, request: OpRequest, index: OpIndex) -> DsprebuildError:
         from ..cache.chain import why_incomplete
-        from .explain import explain_miss
-        from .origin import for_pip_route
+        from ..misses.explain import explain_miss
+        from ..misses.origin import for_pip_route
 
         if cause := why_incomplete(index):
             return UnreachableError(

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 
 from ..cache.locks import best_effort_lock
 from ..errors import CorruptError, DiskError, UnreachableError
+from ..load.store import Store
 from ..messages import say
-from ..store.store import Store
 
 _WAIT_SECONDS = 600
 _SHARED_FAULTS = {kind.__name__: kind for kind in (UnreachableError, CorruptError)}

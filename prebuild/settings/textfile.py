@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from ..model.words import suggestion
+from ..text import suggestion
 
 MAX_BYTES = 2**20
 VERSION = 1

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Callable
 
-from ..model.words import suggestion
+from ..text import suggestion
 
 Parser = Callable[[object, Path], object]
 YES = ("1", "true", "yes", "on")

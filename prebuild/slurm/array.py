@@ -15,7 +15,7 @@ import submitit
 
 from ..errors import DsprebuildError
 from ..messages import say
-from ..model.words import count
+from ..text import count
 from .commands import SlurmError, ask
 from .variables import variables_for_slurm
 from .waiting import wait_for_tasks

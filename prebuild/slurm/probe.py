@@ -15,11 +15,11 @@ from ..machines import HOST, MACHINES
 from ..model import document
 from ..model.cpu import LEVELS_BY_NAME, level_name, parse_levels
 from ..model.gpu import format_archs, parse_archs
-from ..model.words import dotted, parse_version
 from ..node.cpu import cpu_level
 from ..node.facts import Description
 from ..node.gpus import find_gpus
 from ..node.libraries import glibc_version
+from ..versions import dotted, parse_version
 from .commands import SlurmError, ask
 
 _IN_SERVICE = ("idle", "mixed", "allocated", "completing", "planned")

@@ -15,16 +15,16 @@ from functools import partial
 from pathlib import Path
 
 from ..errors import DsprebuildError, ForbiddenError, UnreachableError, UsageError
+from ..load.store import Store
 from ..messages import say
 from ..model.target import ACCELERATORS
-from ..model.words import count
 from ..providers import ANY, environment_at
 from ..resolver.lookups import usual_ops
 from ..resolver.resolver import Resolver, open_resolver
+from ..resolver.stores import why_unusable
 from ..settings import Settings, merge_settings
 from ..settings.values import node_name
-from ..store.choice import why_unusable
-from ..store.store import Store
+from ..text import count
 from .limit import Tell, run_limited
 from .ownership import first_open
 from .staging import asking_cache, stage, with_short_timeout

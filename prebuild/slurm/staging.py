@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from ..errors import DiskError, UnreachableError
+from ..load.store import Store
 from ..model.document import fingerprint
 from ..node.facts import Node
 from ..resolver.lookups import Lookup, fetch_ops
 from ..resolver.resolver import Resolver
 from ..settings import Settings
-from ..store.store import Store
 
 _REQUEST_SECONDS = 2
 _PAUSE_SECONDS = 60

@@ -13,14 +13,14 @@ from typing import NamedTuple
 
 from ..cache.locks import best_effort_lock
 from ..errors import CorruptError, DsprebuildError, MissError, UsageError
+from ..load.store import Store
 from ..messages import say
 from ..model.selection import OpRequest
 from ..providers import ANY, choose_ops, find_environment
 from ..resolver.lookups import Lookup, fetch_ops, fixes_for, usual_ops
 from ..resolver.resolver import Resolver, open_resolver
+from ..resolver.stores import readable_stores, writable_store
 from ..settings import is_disabled_by_variable, load_settings, variable_name
-from ..store.choice import readable_stores, writable_store
-from ..store.store import Store
 from .limit import run_limited
 from .staging import asking_cache, last_staged, stage, with_short_timeout
 

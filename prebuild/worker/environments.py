@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..cache.misses.report import release_of
 from ..cache.storage.location import without_credentials
 from ..errors import DsprebuildError, UsageError
 from ..fleet.file import read_fleet
 from ..fleet.matrix import lay_out
 from ..messages import say
+from ..misses.report import release_of
 from ..node.environment import Environment
 from ..providers import ANY, find_environment
 from ..settings import Settings, load_settings

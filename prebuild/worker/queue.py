@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from ..builder.support import check_request
-from ..cache.lease import DONE
-from ..cache.misses.inbox import open_inbox
-from ..cache.misses.progress import announce_queue, progress_of
-from ..cache.misses.report import MissReport
 from ..cache.reader import Cache
 from ..errors import CorruptError, NewerFormatError, UsageError
 from ..messages import say
+from ..misses.claims import DONE
+from ..misses.inbox import open_inbox
+from ..misses.progress import announce_queue, progress_of
+from ..misses.report import MissReport
 from ..model.request import BuildRequest
 from .environments import Environments, Served
 

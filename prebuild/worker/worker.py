@@ -11,15 +11,15 @@ from typing import NamedTuple
 from ..builder.build import Outcome
 from ..builder.finishing import Failure
 from ..builder.plan import Refusal
-from ..cache.lease import ABANDONED, BUILDING, DONE, FAILED, TIMEOUTS_OF_SILENCE, Claim, Claimant, Claims, repeating
-from ..cache.misses.inbox import open_inbox
-from ..cache.misses.progress import attempts_at
 from ..cache.publisher import Publisher
 from ..cache.reader import Cache
 from ..errors import DsprebuildError, only_our_errors
 from ..fleet.matrix import Job
 from ..fleet.run import run_jobs
 from ..messages import say
+from ..misses.claims import ABANDONED, BUILDING, DONE, FAILED, TIMEOUTS_OF_SILENCE, Claim, Claimant, Claims, repeating
+from ..misses.inbox import open_inbox
+from ..misses.progress import attempts_at
 from ..model import trust
 from ..model.ops import OpChoice
 from ..model.request import BuildRequest

@@ -8,11 +8,11 @@ from dsprebuild.cache import layout
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.doctor.checkup.connection import check_cache, shown_settings
 from dsprebuild.errors import CorruptError, ForbiddenError, MissError, UnreachableError, UntrustedError
+from dsprebuild.load.setup import is_set_up
 from dsprebuild.model.selection import OpRequest
-from dsprebuild.resolver.setup import is_set_up
+from dsprebuild.resolver.stores import writable_store
 from dsprebuild.settings import merge_settings
 from dsprebuild.slurm.staging import asking_cache
-from dsprebuild.store.choice import writable_store
 from support import artifacts
 from support.artifacts import STACK, open_cache
 from support.server import serving

@@ -8,10 +8,10 @@ import pytest
 from dsprebuild.cache import layout
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import NewerFormatError
+from dsprebuild.load.store import Store
 from dsprebuild.model import document, trust
 from dsprebuild.model.manifest import EMULATED, Artifact
 from dsprebuild.model.wheel import Record
-from dsprebuild.store.store import Store
 from released.site import age
 from support.artifacts import STACK, make_artifact, make_wheel, open_cache
 

@@ -18,7 +18,7 @@ from dsprebuild.model import document, trust
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.providers import find_environment
 from dsprebuild.resolver.lookups import fetch_ops
-from dsprebuild.store.choice import writable_store
+from dsprebuild.resolver.stores import writable_store
 from released.stand_in import make_environment
 from support.artifacts import (
     SOURCE,

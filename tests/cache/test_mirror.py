@@ -11,11 +11,11 @@ import pytest
 import requests
 
 from dsprebuild.cache import layout
-from dsprebuild.cache.misses.inbox import open_inbox
-from dsprebuild.cache.misses.progress import progress_of
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.cache.reader import Cache
 from dsprebuild.errors import CorruptError, DiskError, MissError, UnreachableError
+from dsprebuild.misses.inbox import open_inbox
+from dsprebuild.misses.progress import progress_of
 from dsprebuild.model.selection import OpRequest
 from dsprebuild_server import upstream as copying
 from dsprebuild_server.mirror import Mirror

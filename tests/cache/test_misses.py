@@ -16,15 +16,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsprebuild.cache.misses import inbox
-from dsprebuild.cache.misses.inbox import SLOTS, open_inbox
-from dsprebuild.cache.misses.report import MAX_BYTES, MissReport
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import CorruptError, DiskError, ForbiddenError, MissError, NewerFormatError, UsageError
+from dsprebuild.load.store import Store
+from dsprebuild.misses import inbox, reporting
+from dsprebuild.misses.inbox import SLOTS, open_inbox
+from dsprebuild.misses.report import MAX_BYTES, MissReport
 from dsprebuild.model.selection import OpRequest
-from dsprebuild.resolver import reporting
 from dsprebuild.resolver.lookups import look_up
-from dsprebuild.store.store import Store
 from support.artifacts import SOURCE, STACK, open_cache
 from support.misses import fail, make_report
 

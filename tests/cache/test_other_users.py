@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 from dsprebuild.cache import layout
-from dsprebuild.cache.misses.inbox import SLOTS, open_inbox
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.doctor.checkup.connection import check_cache
 from dsprebuild.errors import ForbiddenError, MissError
-from dsprebuild.hook.building import build_once
+from dsprebuild.misses import reporting
+from dsprebuild.misses.build import build_once
+from dsprebuild.misses.inbox import SLOTS, open_inbox
 from dsprebuild.model.selection import OpRequest
-from dsprebuild.resolver import reporting
 from support.artifacts import STACK, open_cache, settings
 from support.misses import make_report
 from support.processes import DSPREBUILD, dsprebuild, run

@@ -23,7 +23,7 @@ from dsprebuild.model.target import Target
 from dsprebuild.node.facts import Description, Node
 from dsprebuild.resolver.lookups import look_up
 from dsprebuild.resolver.resolver import Resolver
-from dsprebuild.store.choice import writable_store
+from dsprebuild.resolver.stores import writable_store
 from support import toy
 from support.artifacts import make_artifact, make_wheel, open_cache, settings, stand_in_environment
 from support.processes import dsprebuild, dsprebuild_json, run

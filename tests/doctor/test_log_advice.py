@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from dsprebuild.builder.support import check_request
 from dsprebuild.doctor.log import diagnose, render, to_json
 from dsprebuild.model.support import OLDEST_PYTHON, OLDEST_TORCH, Versions
-from dsprebuild.model.words import dotted
 from dsprebuild.providers.deepspeed.provider import DeepSpeed
+from dsprebuild.versions import dotted
 from support.artifacts import STACK, stand_in_environment
 
 LOGS = Path(__file__).parent / "logs"

@@ -26,11 +26,11 @@ from dsprebuild.model.recipe import Recipe, Source
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.selection import OpRequest, select
 from dsprebuild.model.target import Target
-from dsprebuild.model.words import parse_version
 from dsprebuild.node.facts import Description, Node
 from dsprebuild.providers import find_environment
 from dsprebuild.providers.deepspeed import flags, recipes
 from dsprebuild.providers.foreign import why_for_other_machine
+from dsprebuild.versions import parse_version
 from support.artifacts import STACK, make_artifact, open_cache, publish, settings, stand_in_environment
 from support.processes import run
 

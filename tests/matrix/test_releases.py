@@ -8,9 +8,9 @@ from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.recipe import Recipe
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target
-from dsprebuild.model.words import parse_version
 from dsprebuild.providers import find_environment
 from dsprebuild.providers.deepspeed.recipes import capture
+from dsprebuild.versions import parse_version
 from support import driver, toy
 from support.debian_cuda import with_debian_nvcc
 from support.processes import DSPREBUILD, run, without_toolchain

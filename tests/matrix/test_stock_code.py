@@ -11,10 +11,10 @@ from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.recipe import Recipe
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target
-from dsprebuild.model.words import split_list
 from dsprebuild.node.cpu import cpu_level
 from dsprebuild.providers import find_environment
 from dsprebuild.providers.deepspeed.catalog import TRAINING
+from dsprebuild.text import split_list
 from support import stock
 from support.processes import dsprebuild
 

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dsprebuild.misses.advice import Miss, merged_fixes
 from dsprebuild.model.gpu import parse_archs
-from dsprebuild.model.miss import Miss, merged_fixes
 from dsprebuild.model.ops import OpChoice, in_load_order
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import combine

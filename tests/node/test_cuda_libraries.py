@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from dsprebuild.builder.audit import read_binary
 from dsprebuild.cache.index import OpIndex
+from dsprebuild.misses.explain import explain_miss
 from dsprebuild.model.selection import OpRequest, select
 from dsprebuild.node import elf
 from dsprebuild.node.facts import Description, Node
 from dsprebuild.node.libraries import Libraries
-from dsprebuild.resolver.explain import explain_miss
 from support.artifacts import make_artifact, open_cache, stand_in_environment
 from support.libraries import cuda_environment, library
 

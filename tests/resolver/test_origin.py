@@ -15,8 +15,8 @@ import lab
 from dsprebuild.cache.pins import url_pin
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import MissError, UntrustedError
+from dsprebuild.misses import origin
 from dsprebuild.model.selection import OpRequest
-from dsprebuild.resolver import origin
 from dsprebuild.resolver.resolver import open_resolver
 from dsprebuild.settings.keys import generate_keys, read_signing_key
 from support import toy

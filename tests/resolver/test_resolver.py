@@ -15,10 +15,12 @@ import pytest
 from dsprebuild.cache import layout
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import CorruptError, ForbiddenError, MissError, UnreachableError
+from dsprebuild.load import store
 from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.manifest import Artifact
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.node.facts import Description, Node
+from dsprebuild.resolver import stores as choice
 from dsprebuild.resolver.lookups import fetch_ops, look_up, usual_ops
 from dsprebuild.resolver.resolver import Resolver
 from dsprebuild.store import choice as store
@@ -332,7 +334,7 @@ def test_a_user_with_no_name_and_no_home_gets_a_store_past_a_noexec_folder(tmp_p
     mounts = "mount -t tmpfs -o noexec none /var/tmp && mount -t tmpfs none /tmp"
     program = f"""
 import os, subprocess
-from dsprebuild.store.choice import writable_store
+from dsprebuild.resolver.stores import writable_store
 from dsprebuild.settings import load_settings
 import pwd
 subprocess.run({mounts!r}, shell=True, check=True)

@@ -3,10 +3,10 @@ import zipfile
 import pytest
 
 from dsprebuild.errors import MissError
+from dsprebuild.load.setup import is_set_up, keys_with_ops
+from dsprebuild.misses.explain import for_whole_job
 from dsprebuild.model.selection import OpRequest
-from dsprebuild.resolver.explain import for_whole_job
 from dsprebuild.resolver.resolver import open_resolver
-from dsprebuild.resolver.setup import is_set_up, keys_with_ops
 from support.artifacts import SOURCE, open_cache, publish, settings, stand_in_environment
 
 REQUEST = OpRequest("fused_adam", "cuda")

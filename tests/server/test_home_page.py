@@ -10,9 +10,9 @@ import requests
 from playwright.sync_api import expect, sync_playwright
 
 from dsprebuild.cache import layout
-from dsprebuild.cache.misses.inbox import open_inbox
 from dsprebuild.cache.publisher import Publisher, describe_wheel
 from dsprebuild.cache.vouching import hook_message
+from dsprebuild.misses.inbox import open_inbox
 from dsprebuild.model.manifest import Artifact
 from dsprebuild.model.trust import public_key_of, signatures_on
 from dsprebuild_server.home import PAGE_SIZE, Query, read_coverage

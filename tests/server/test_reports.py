@@ -7,7 +7,7 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from dsprebuild.cache.misses.inbox import open_inbox
+from dsprebuild.misses.inbox import open_inbox
 from dsprebuild_server.reports import MISSES_OF_A_CLIENT
 from support.artifacts import STACK, open_cache, publish
 from support.misses import make_report

@@ -6,9 +6,9 @@ from dsprebuild.bundle.label import Label
 from dsprebuild.bundle.making import require_room
 from dsprebuild.cache.maintenance.retention import Limits
 from dsprebuild.errors import UsageError
+from dsprebuild.load.store import Store
+from dsprebuild.resolver.gc import clean_store
 from dsprebuild.slurm.prolog import log_line
-from dsprebuild.store.gc import clean_store
-from dsprebuild.store.store import Store
 from support.artifacts import STACK
 
 

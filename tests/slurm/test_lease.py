@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dsprebuild.cache.lease import BUILDING, FAILED, Claim, Claimant, Died, Lease
 from dsprebuild.errors import BuildError, UnreachableError
 from dsprebuild.messages import send_to
+from dsprebuild.misses.claims import BUILDING, FAILED, Claim, Claimant, Died, Lease
 from dsprebuild.model import document
 from support.artifacts import open_cache
 from support.faults import faulty_server

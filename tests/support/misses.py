@@ -2,9 +2,9 @@
 
 import time
 
-from dsprebuild.cache.lease import FAILED, Claimant
-from dsprebuild.cache.misses.progress import attempts_at
-from dsprebuild.cache.misses.report import MissReport
+from dsprebuild.misses.claims import FAILED, Claimant
+from dsprebuild.misses.progress import attempts_at
+from dsprebuild.misses.report import MissReport
 from support.artifacts import STACK
 
 

@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 import lab
-from dsprebuild.cache.misses.inbox import open_inbox
 from dsprebuild.cache.publisher import Publisher
+from dsprebuild.misses.inbox import open_inbox
 from dsprebuild.model.cpu import level_name
 from dsprebuild.node.cpu import cpu_level
 from dsprebuild.providers import environment_at

@@ -9,18 +9,17 @@ import pytest
 from dsprebuild.builder.build import Outcome
 from dsprebuild.builder.finishing import Failure
 from dsprebuild.builder.plan import Plan
-from dsprebuild.cache.lease import BUILDING, DONE, FAILED, Claim, Claimant, Claims
-from dsprebuild.cache.misses import progress
-from dsprebuild.cache.misses.inbox import open_inbox
-from dsprebuild.cache.misses.progress import attempts_at, next_attempt, progress_of
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import BuildError, MissError, UsageError
 from dsprebuild.hook.on_miss import answer_miss
+from dsprebuild.misses import progress, reporting
+from dsprebuild.misses.claims import BUILDING, DONE, FAILED, Claim, Claimant, Claims
+from dsprebuild.misses.inbox import open_inbox
+from dsprebuild.misses.progress import attempts_at, next_attempt, progress_of
 from dsprebuild.model.cpu import level_name, parse_levels
 from dsprebuild.model.gpu import format_archs, parse_archs
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.node.facts import Description, Node
-from dsprebuild.resolver import reporting
 from dsprebuild.resolver.resolver import Resolver
 from dsprebuild.worker import queue, stacks, worker
 from dsprebuild.worker.stacks import Environments
@@ -271,7 +270,7 @@ def test_a_waiting_rank_explains_its_miss_only_when_the_index_has_changed(site, 
 
     polls, explained, explain = [], [], Resolver._miss
     monkeypatch.setattr(Resolver, "_miss", lambda *given: explained.append(1) or explain(*given))
-    monkeypatch.setattr("dsprebuild.resolver.waiting.last_queued", queued)
+    monkeypatch.setattr("dsprebuild.misses.wait.last_queued", queued)
     assert site.wait().artifact.op == "fused_adam"
     assert polls[1] == polls[3]
 
@@ -296,7 +295,7 @@ def test_a_rank_stops_waiting_when_the_build_fails_and_a_later_one_at_once(site)
     ],
 )
 def test_a_rank_that_no_worker_serves_gets_the_miss_and_why(site, monkeypatch, flags, why):
-    monkeypatch.setattr("dsprebuild.resolver.waiting.TIMEOUTS_OF_SILENCE", 0.005 if not flags else 3)
+    monkeypatch.setattr("dsprebuild.misses.wait.TIMEOUTS_OF_SILENCE", 0.005 if not flags else 3)
     with pytest.raises(MissError, match=rf"(?s)dsprebuild build .*{why}"):
         site.wait(**flags)
 

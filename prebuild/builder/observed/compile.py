@@ -12,9 +12,9 @@ from ...errors import BuildError
 from ...messages import say
 from ...model.job import Job, Observation
 from ...model.toolchain import CUDA, is_cuda_header
-from ...model.words import count
 from ...node.environment import Environment
 from ...node.libraries import Libraries
+from ...text import count
 from ..audit import read_binary
 from ..build_folder import BuildFolder
 from ..cuda_headers import CudaHeaders

@@ -11,8 +11,8 @@ from ...machines import HOST, MACHINES
 from ...messages import say
 from ...model.gpu import why_cuda_cannot_build
 from ...model.request import BuildRequest
-from ...model.words import Version, dotted, parse_version
 from ...node.environment import Environment
+from ...versions import Version, dotted, parse_version
 from . import nvidia, rules
 from .conda import Conda
 from .folders import Unavailable

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from ...machines import HOST, MACHINES
-from ...model.words import Version, dotted
+from ...versions import Version, dotted
 from .conda import Conda
 from .folders import Unavailable
 from .runtime import make_runtime

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...machines import HOST, MACHINES
-from ...model.words import Version
+from ...versions import Version
 
 # Each nvcc and its successors accept up to this gcc. 11.4 and 11.5 claim gcc 11, but cannot parse its headers.
 _NEWEST_GCC: dict[Version, int] = {

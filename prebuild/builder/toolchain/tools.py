@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from ...machines import HOST, MACHINES
 from ...model.wheel import is_portable
-from ...model.words import Version, dotted, parse_version
 from ...node import elf
 from ...node.libraries import glibc_version
+from ...versions import Version, dotted, parse_version
 
 # The managed compiler must not see the host's headers and libraries.
 _HOST_VARIABLES = re.compile(r"CPATH|C(PLUS)?_INCLUDE_PATH|(LD_)?LIBRARY_PATH|GCC_EXEC_PREFIX|COMPILER_PATH")

@@ -18,6 +18,7 @@ from ...errors import (
     UntrustedError,
     UsageError,
 )
+from ...misses.inbox import open_inbox
 from ...model import document, trust
 from ...model.document import RUN_VERIFY
 from ...model.revocation import is_revoked
@@ -26,7 +27,6 @@ from .. import layout
 from ..contents import check_wheel, wheel_metadata
 from ..indexer import derive_names, read_record
 from ..marks import Adding, read_marks
-from ..misses.inbox import open_inbox
 from ..parallel import for_each
 from ..reader import Cache
 from ..vouching import downloaded, is_vouched_hook

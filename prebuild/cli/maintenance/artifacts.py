@@ -14,9 +14,9 @@ from ...backports import removeprefix
 from ...messages import say
 from ...model import trust
 from ...model.wheel import Record
-from ...model.words import count, size, table
 from ...model.wrong import verdict_on
 from ...settings.keys import read_trusted_keys
+from ...text import count, size, table
 from .. import options
 from ..json_output import print_json, record_json
 from ..options import filters

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ...errors import MissError, UsageError, needing_extra
-from ...model.words import count
 from ...settings.keys import read_trusted_keys
+from ...text import count
 from .. import options
 from ..json_output import print_json
 from ..output import finish

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING
 import click
 
 from ...errors import UsageError, needing_extra
+from ...load.store import Store
 from ...messages import say
-from ...model.words import count, size, table
+from ...resolver.stores import readable_stores
 from ...settings import Settings
-from ...store.choice import readable_stores
-from ...store.store import Store
+from ...text import count, size, table
 from .. import options
 from ..json_output import fields, gc_json, print_json
 from ..scope import settings_of
@@ -69,7 +69,7 @@ def gc(
       dsprebuild gc --build-dir --older-than 30d --delete
     """
     from ...cache.maintenance.retention import Limits, parse_age, parse_size
-    from ...store.gc import clean_store, ids_in_use
+    from ...resolver.gc import clean_store, ids_in_use
 
     if (cache is not None) + (store is not None) + this_node + build_dir > 1:
         raise UsageError("Give only one of --cache, --store, --this-node and --build-dir.")

@@ -7,8 +7,8 @@ import click
 from ...errors import MissError, UsageError, needing_extra
 from ...messages import say
 from ...model import trust
-from ...model.words import count
 from ...settings.keys import read_signing_key, read_trusted_keys
+from ...text import count
 from .. import options
 from ..json_output import print_json
 from ..options import filters

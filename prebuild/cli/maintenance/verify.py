@@ -9,8 +9,8 @@ import click
 from ...errors import CorruptError, UntrustedError, UsageError
 from ...messages import say
 from ...model.target import ACCELERATORS
-from ...model.words import count
 from ...settings.keys import read_trusted_keys
+from ...text import count
 from .. import options
 from ..json_output import fields, print_json
 from ..options import filters

@@ -9,13 +9,13 @@ import click
 from ...backports import zip_strict
 from ...builder.checks import BuiltOp, check
 from ...errors import UsageError
+from ...load.store import LocalArtifact
 from ...machines import HOST
 from ...messages import say
 from ...model.manifest import Artifact
-from ...model.words import table
 from ...resolver.lookups import obtain_ops, usual_ops
 from ...resolver.resolver import Resolver
-from ...store.store import LocalArtifact
+from ...text import table
 from ..json_output import artifact_json, fields, print_json
 from ..scope import Scope
 

@@ -9,9 +9,9 @@ from ...cache.chain import open_chain, open_upstream
 from ...cache.reader import Cache
 from ...cache.storage.location import without_credentials
 from ...errors import DsprebuildError, ForbiddenError
-from ...model.words import count, suggestion
 from ...settings import PARSERS, SECRETS, Settings, variable_name
 from ...settings.values import shown_channel
+from ...text import count, suggestion
 from .finding import Finding, Level, problem
 
 _NOT_SETTINGS = ("DSPREBUILD_CONFIG", "DSPREBUILD_READ_TOKENS", "DSPREBUILD_EXPORTED_FOR", "DSPREBUILD_LAB")

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...backports import is_relative_to
+from ...resolver.stores import store_candidates, why_unusable
 from ...settings import Settings
-from ...store.choice import store_candidates, why_unusable
 from .finding import Finding, Level
 
 _NETWORK = re.compile(

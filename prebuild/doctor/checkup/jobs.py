@@ -8,17 +8,17 @@ from collections.abc import Iterator
 
 from ...errors import BuildError, DsprebuildError, needing_extra
 from ...hook import is_whole
+from ...load.setup import is_set_up
 from ...machines import HOST
 from ...model.request import BuildRequest
 from ...model.target import Target
-from ...model.words import dotted
 from ...node.environment import Environment
 from ...node.facts import Node
 from ...resolver.lookups import fixes_for, for_job_from_here, look_up, usual_ops
 from ...resolver.resolver import open_resolver
-from ...resolver.setup import is_set_up
 from ...settings import Settings
 from ...settings.keys import read_signing_key
+from ...versions import dotted
 from .finding import Finding, Level, problem
 
 _NAMES_SHOWN = 8

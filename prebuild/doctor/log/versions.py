@@ -10,7 +10,7 @@ from pathlib import Path
 from ...backports import removeprefix
 from ...model.support import Versions
 from ...model.target import ACCELERATORS
-from ...model.words import Version, parse_version
+from ...versions import Version, parse_version
 from .scan import Hit, values
 
 # A path in quotes may hold spaces. Any other must start a word or follow a compiler's flag.

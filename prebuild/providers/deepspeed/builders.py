@@ -7,8 +7,8 @@ from typing import Any
 from ...model.selection import OpRequest
 from ...model.support import OLDEST_CUDA
 from ...model.target import ACCELERATORS
-from ...model.words import parse_version
 from ...node.facts import Node
+from ...versions import parse_version
 from . import releases
 
 

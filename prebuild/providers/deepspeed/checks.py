@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ...model.manifest import Identity
-from ...node.provider import ReferenceCheck
+from ..base import ReferenceCheck
 from ..sources import mentions
 
 

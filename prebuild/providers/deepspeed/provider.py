@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, ClassVar
 from ...lazy import cached_property
 from ...messages import say
 from ...node.environment import Environment, assignments_in
-from ...node.provider import Provider, ReferenceCheck
+from ..base import Provider, ReferenceCheck
 from . import releases
 from .variables import why_other_code
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ...model.manifest import Identity
     from ...model.recipe import Capture
     from ...model.request import BuildRequest
-    from ...model.words import Version
+    from ...versions import Version
 
 _INSTALL_RECORD = "git_version_info_installed.py"
 

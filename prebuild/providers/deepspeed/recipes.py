@@ -24,9 +24,9 @@ from ...model.defects import DEFECTS, Defect
 from ...model.recipe import Capture, Curable, Recipe, Source
 from ...model.request import BuildRequest
 from ...model.target import Target
-from ...model.words import Version
 from ...node.environment import Environment
 from ...node.scripts import run_script
+from ...versions import Version
 from ..foreign import facts_of_torch, why_for_other_machine
 from ..sources import mentions, roots_of, scan
 from . import flags, releases

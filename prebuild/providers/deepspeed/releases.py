@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...errors import UsageError
 from ...model.gpu import Arch
-from ...model.words import parse_version
+from ...versions import parse_version
 
 OLDEST = "0.9.2"
 

@@ -13,7 +13,7 @@ from ...model.gpu import parse_archs
 from ...model.job import AskedArchs, Observation, best_code
 from ...model.selection import Facts, Obstacle
 from ...model.toolchain import SEARCH_VARIABLES
-from ...model.words import parse_version
+from ...versions import parse_version
 from ..loading import Unservable
 from .call import OP_PREFIX, VISIBLE, Call
 from .places import DEVELOPMENT, Places

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from ...node.provider import Provider, ReferenceCheck
+from ..base import Provider, ReferenceCheck
 from .call import MODULE, OP_PREFIX
 
 if TYPE_CHECKING:
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from ...model.manifest import Identity
     from ...model.recipe import Capture, Recorded
     from ...model.request import BuildRequest
-    from ...model.words import Version
     from ...node.environment import Environment
+    from ...versions import Version
     from .extension import Extension
 
 

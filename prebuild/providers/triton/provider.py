@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 from ...errors import UsageError
 from ...lazy import cached_property
 from ...model.document import fingerprint
-from ...node.provider import Provider, ReferenceCheck
+from ..base import Provider, ReferenceCheck
 
 if TYPE_CHECKING:
     from ...model.document import Document
     from ...model.manifest import Identity
     from ...model.recipe import Capture, Recorded
     from ...model.request import BuildRequest
-    from ...model.words import Version
     from ...node.environment import Environment
+    from ...versions import Version
 
 HELPER, HELPER_MODULE = "triton_helper", "cuda_utils"
 LAUNCHER_PREFIX, LAUNCHER_MODULE = "triton_launcher_", "__triton_launcher"

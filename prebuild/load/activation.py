@@ -16,9 +16,9 @@ from ..model.manifest import provider_of
 from ..node.environment import Environment
 from ..providers import PRIMARY, find_environment
 from ..providers.loading import WAY_OUT
-from ..resolver.setup import is_set_up, keys_with_ops
 from ..settings import Settings, is_disabled_by_variable, load_settings, variable_name
 from .journal import to_standard_error
+from .setup import is_set_up, keys_with_ops
 
 if TYPE_CHECKING:
     from .loader import Loader

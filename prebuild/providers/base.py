@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from ..model.manifest import Identity
     from ..model.recipe import Capture, Recorded
     from ..model.request import BuildRequest
-    from ..model.words import Version
-    from .environment import Environment
+    from ..node.environment import Environment
+    from ..versions import Version
 
 
 class ReferenceCheck(NamedTuple):

@@ -10,18 +10,18 @@ import tempfile
 import threading
 from collections.abc import Sequence
 
-from ..cache.lease import TIMEOUTS_OF_SILENCE, Claimant, Died, Lease
 from ..errors import BuildError, ForbiddenError, MissError
+from ..hook.cure import with_cure
+from ..load.store import LocalArtifact
 from ..messages import say
 from ..model.document import fingerprint
-from ..model.miss import Miss
 from ..model.ops import OpChoice
 from ..model.selection import OpRequest
 from ..resolver.resolver import Resolver
 from ..settings import Settings, variable_name
 from ..settings.values import node_name
-from ..store.store import LocalArtifact
-from .cure import with_cure
+from .advice import Miss
+from .claims import TIMEOUTS_OF_SILENCE, Claimant, Died, Lease
 
 # This asks for SIGTERM at the parent's death, then becomes the command. A `preexec_fn` would fork the rank.
 _TIED_TO_PARENT = """

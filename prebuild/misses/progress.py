@@ -7,17 +7,17 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from ...errors import CorruptError, ForbiddenError, NewerFormatError, UsageError
-from ...model import document
-from ...model.manifest import Artifact
-from ...model.ops import OpChoice
-from ...model.revocation import is_revoked
-from ...model.trust import distrust
-from .. import layout
-from ..lease import BUILDING, DONE, FAILED, Claim, Claims
-from ..parallel import for_each
-from ..reader import Cache
-from ..storage.base import Storage
+from ..cache import layout
+from ..cache.parallel import for_each
+from ..cache.reader import Cache
+from ..cache.storage.base import Storage
+from ..errors import CorruptError, ForbiddenError, NewerFormatError, UsageError
+from ..model import document
+from ..model.manifest import Artifact
+from ..model.ops import OpChoice
+from ..model.revocation import is_revoked
+from ..model.trust import distrust
+from .claims import BUILDING, DONE, FAILED, Claim, Claims
 from .report import MissReport
 
 MISSING, BUILT = "missing", "built"  # A miss may also be BUILDING or FAILED.

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from ..errors import ForbiddenError
 from ..files import make_public_folder
+from ..load.store import Store
 from ..settings import Settings, user_folder
-from .store import Store
 
 
 def store_candidates(settings: Settings) -> list[Path]:

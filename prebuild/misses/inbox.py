@@ -20,17 +20,17 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from ...errors import CorruptError, ForbiddenError, NewerFormatError, UsageError
-from ...files import draft_beside, replacing
-from ...model import document
-from ..parallel import for_each
-from ..storage.base import Entry, Storage
-from ..storage.directory import FOLDER_RIGHTS
-from ..storage.watch import progress
+from ..cache.parallel import for_each
+from ..cache.storage.base import Entry, Storage
+from ..cache.storage.directory import FOLDER_RIGHTS
+from ..cache.storage.watch import progress
+from ..errors import CorruptError, ForbiddenError, NewerFormatError, UsageError
+from ..files import draft_beside, replacing
+from ..model import document
 from .report import MAX_BYTES, MissReport
 
 if TYPE_CHECKING:
-    from ..storage.http import HttpStorage
+    from ..cache.storage.http import HttpStorage
 
 FOLDER = "misses/"
 ROUTE = "misses"  # of a server

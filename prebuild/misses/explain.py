@@ -11,18 +11,19 @@ from contextlib import suppress
 from ..cache.index import OpIndex
 from ..cache.reader import Cache
 from ..errors import CorruptError
+from ..load.local import LocalOps
+from ..load.setup import has_op_wheels
 from ..model.gpu import Arch, buildable_for, why_cuda_cannot_build
 from ..model.manifest import Artifact, Stack
-from ..model.miss import Miss
 from ..model.ops import OpChoice
 from ..model.request import BuildRequest
 from ..model.revocation import ids_among, is_revoked
 from ..model.selection import Obstacle, OpRequest, Rejection, select
 from ..model.target import Target
-from ..model.words import count, parse_version
 from ..node.facts import Node
-from .local import LocalOps
-from .setup import has_op_wheels
+from ..text import count
+from ..versions import parse_version
+from .advice import Miss
 
 _STACKS_TO_TRY = 5
 _TRUST_IT = "Add its signer's key to DSPREBUILD_TRUSTED_KEYS, or build it again with a trusted DSPREBUILD_SIGNING_KEY"

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ..cache.index import OpIndex
-from ..cache.lease import BUILDING, FAILED, TIMEOUTS_OF_SILENCE, Claim
-from ..cache.misses.progress import attempts_at, last_queued, next_attempt
 from ..errors import BuildError, DsprebuildError, MissError, UnreachableError, UntrustedError
+from ..load.store import LocalArtifact
 from ..messages import say
-from ..model.miss import Miss
 from ..model.selection import OpRequest
-from ..store.store import LocalArtifact
+from ..resolver.resolver import Resolver
+from .advice import Miss
+from .claims import BUILDING, FAILED, TIMEOUTS_OF_SILENCE, Claim
+from .progress import attempts_at, last_queued, next_attempt
 from .reporting import report_of
-from .resolver import Resolver
 
 _LONGEST_PAUSE_SECONDS = 5
 

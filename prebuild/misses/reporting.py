@@ -9,17 +9,17 @@ from functools import partial
 
 from ..cache.index import OpIndex
 from ..cache.locks import best_effort_lock
-from ..cache.misses.inbox import open_inbox
-from ..cache.misses.report import ID_LENGTH, MAX_REJECTED, MissReport
 from ..cache.reader import Cache
 from ..errors import DsprebuildError
+from ..load.store import Store
 from ..messages import say
 from ..model.cpu import level_name
-from ..model.miss import Miss
 from ..node.facts import Node
 from ..settings import Settings
 from ..settings.values import node_name
-from ..store.store import Store
+from .advice import Miss
+from .inbox import open_inbox
+from .report import ID_LENGTH, MAX_REJECTED, MissReport
 
 _LIMIT_SECONDS = 0.9
 _QUIET_SECONDS = 10  # between two reports of one miss from one node

@@ -18,15 +18,15 @@ from ..cache.pins import best_of_each_project, url_pin
 from ..cache.storage.location import without_credentials
 from ..cache.vouching import require_vouched
 from ..errors import DsprebuildError, MissError, UntrustedError
-from ..model.miss import Miss
+from ..load.local import LocalOps
+from ..load.setup import has_op_wheels
 from ..model.selection import OpRequest
 from ..model.wheel import HOOK_PROJECT
 from ..node.environment import Environment
+from ..resolver.lookups import records_for, records_for_any_hardware
+from ..resolver.resolver import Resolver
 from ..settings.keys import read_trusted_keys
-from .local import LocalOps
-from .lookups import records_for, records_for_any_hardware
-from .resolver import Resolver
-from .setup import has_op_wheels
+from .advice import Miss
 
 _SECONDS = 2  # The job has failed already, and may have no network.
 _WHEEL_URL = re.compile(rf"((?:file|https?)://[!-~]{{1,500}}?)/(?:v\d+/)?wheels/[0-9a-f]{{16}}/{HOOK_PROJECT}\w*-")

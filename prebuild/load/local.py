@@ -10,8 +10,8 @@ from ..errors import CorruptError
 from ..model.manifest import installed_folders
 from ..model.revocation import is_revoked
 from ..node.environment import Environment
-from ..store.revocations import revoked_ids
-from ..store.store import LocalArtifact, Store, artifacts_in, holds_any, names_in
+from ..resolver.revocations import revoked_ids
+from .store import LocalArtifact, Store, artifacts_in, holds_any, names_in
 
 INSTALLED_WHEEL = "installed wheel"
 

@@ -12,9 +12,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from ..errors import CorruptError
+from ..load.store import Store
 from ..messages import say
 from ..model.revocation import NAME_PATTERN, ids_among, is_revoked
-from .store import Store
 
 _TOPIC = "revoked"
 

@@ -10,7 +10,7 @@ from ..messages import say
 from ..model import document
 from ..model.selection import OpRequest
 from ..settings import Settings
-from ..store.store import LocalArtifact
+from .store import LocalArtifact
 
 
 def to_standard_error(message: str) -> None:

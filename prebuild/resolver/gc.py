@@ -13,10 +13,10 @@ from pathlib import Path
 from ..cache.layout import KEY_PATTERN
 from ..cache.maintenance.retention import GRACE_SECONDS, Brief, Candidate, GcReport, Limits, Removal, choose
 from ..errors import CorruptError, NewerFormatError
+from ..load.store import DRAFT_PREFIX, LocalArtifact, Store
 from ..model import document
 from ..model.manifest import MANIFEST_FILE
 from .revocations import revoked_ids
-from .store import DRAFT_PREFIX, LocalArtifact, Store
 
 
 def ids_in_use() -> set[str]:

@@ -15,12 +15,12 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import ContextManager, NamedTuple
 
+from ..cache import layout
+from ..cache.storage.base import Storage
 from ..errors import BuildError, CorruptError, DsprebuildError, ForbiddenError, UnreachableError
 from ..formats.v1 import fields_of
 from ..messages import say
 from ..model import document
-from . import layout
-from .storage.base import Storage
 
 BUILDING, DONE, FAILED, ABANDONED = "building", "done", "failed", "abandoned"
 # A builder counts as dead once it has been silent for as long as a request, with its retries, may take.

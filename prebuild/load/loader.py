@@ -29,11 +29,11 @@ from ..node.libraries import ProcessLibraries
 from ..providers.loading import RECORDER, WAY_OUT, T, import_binary
 from ..resolver.resolver import open_resolver
 from ..settings import Settings
-from ..store.store import LocalArtifact
 from .journal import Journal
+from .store import LocalArtifact
 
 if TYPE_CHECKING:
-    from .listing import Listing
+    from ..resolver.listing import Listing
 
 _STARTED = time.time()
 _loaded: dict[OpRequest, Any] = {}  # Some ops abort the process if they load twice.
@@ -67,7 +67,7 @@ class Loader:
 
     @cached_property
     def _listing(self) -> Listing:
-        from .listing import Listing  # A warm node never needs it.
+        from ..resolver.listing import Listing  # A warm node never needs it.
 
         return Listing(self.resolver)
 
@@ -131,7 +131,7 @@ class Loader:
 
     def _obtain(self, request: OpRequest, call: Document | None) -> LocalArtifact:
         if RECORDER in os.environ:
-            from .recording import obtain_recorded
+            from ..hook.recording import obtain_recorded
 
             return obtain_recorded(self.resolver, request, call)
         try:
@@ -139,7 +139,7 @@ class Loader:
         except (MissError, UntrustedError) as error:
             if not (miss := error.miss) or (miss.is_untrusted and not call):
                 raise
-        from .on_miss import answer_miss  # A job imports this only when it misses.
+        from ..hook.on_miss import answer_miss  # A job imports this only when it misses.
 
         return answer_miss(self.resolver, request, call, miss, _STARTED)
 
@@ -153,7 +153,7 @@ class Loader:
 
     def _say_cure(self, request: OpRequest) -> None:
         """A compile has failed, perhaps for want of a compiler, so the miss that led to it is worth telling."""
-        from .cure import with_cure
+        from ..hook.cure import with_cure
 
         if RECORDER in os.environ or self._listing.is_silent:
             return

@@ -9,8 +9,8 @@ from functools import partial
 from ..cache.storage.watch import Silence, Watch
 from ..errors import DsprebuildError, UnreachableError
 from ..model.document import fingerprint
-from ..resolver.resolver import Resolver
-from ..store.choice import readable_stores, writable_store
+from .resolver import Resolver
+from .stores import readable_stores, writable_store
 
 _LIST_SECONDS = 60  # how long a process goes by the list
 _ANSWER_SECONDS = 3

@@ -6,20 +6,20 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from ...errors import UsageError
-from ...formats import v1, v2
-from ...model import document
-from ...model.cpu import level_name, parse_levels, require_levels_of
-from ...model.document import matching, typed
-from ...model.gpu import Arch, buildable_for, parse_archs, why_cuda_cannot_build
-from ...model.manifest import Artifact, Stack
-from ...model.ops import OpChoice
-from ...model.request import BuildRequest
-from ...model.selection import OpRequest, select
-from ...model.target import ACCELERATORS, targets_to_build
-from ...model.wheel import is_portable
-from ...model.words import Version, parse_version
-from ..known_providers import known_provider
+from ..cache.known_providers import known_provider
+from ..errors import UsageError
+from ..formats import v1, v2
+from ..model import document
+from ..model.cpu import level_name, parse_levels, require_levels_of
+from ..model.document import matching, typed
+from ..model.gpu import Arch, buildable_for, parse_archs, why_cuda_cannot_build
+from ..model.manifest import Artifact, Stack
+from ..model.ops import OpChoice
+from ..model.request import BuildRequest
+from ..model.selection import OpRequest, select
+from ..model.target import ACCELERATORS, targets_to_build
+from ..model.wheel import is_portable
+from ..versions import Version, parse_version
 
 MAX_BYTES = 4096
 MAX_COUNT = 10**9

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from ..model.manifest import installed_folders
 from ..providers import PRIMARY
+from ..resolver.stores import readable_stores
 from ..settings import Settings
-from ..store.choice import readable_stores
-from ..store.store import holds_any, names_in
+from .store import holds_any, names_in
 
 _DECIDING_SETTINGS = {"cache", "upstream", "on_miss"}
 

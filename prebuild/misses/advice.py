@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..errors import MissError, UntrustedError
-from .ops import OpChoice
-from .request import BuildRequest
+from ..model.ops import OpChoice
+from ..model.request import BuildRequest
 
 
 class Miss(NamedTuple):

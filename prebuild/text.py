@@ -1,27 +1,14 @@
-"""Text that people type or read: lists, versions, misspelt names, counts, sizes and tables."""
+"""Text that people type or read: lists, misspelt names, counts, sizes and tables."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Tuple
-
-Version = Tuple[int, ...]
 
 
 def split_list(text: str) -> list[str]:
     """Split at commas, semicolons and white space. Quotes that a shell left in place are dropped."""
     return re.findall(r"[^,;\s'\"]+", text)
-
-
-def parse_version(text: str) -> Version:
-    """Return a version's leading numbers, if it has any: `2.5.1+cu124` gives (2, 5, 1)."""
-    found = re.match(r"[0-9]{1,9}(\.[0-9]{1,9})*", text)
-    return tuple(map(int, found[0].split("."))) if found else ()
-
-
-def dotted(version: Version) -> str:
-    return ".".join(map(str, version))
 
 
 def suggestion(word: str, valid: Iterable[str]) -> str:
