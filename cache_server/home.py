@@ -13,11 +13,11 @@ from urllib.parse import parse_qsl, urlencode
 import jinja2
 from starlette.responses import HTMLResponse
 
-from dsprebuild.cache.known_providers import known_provider
 from dsprebuild.cache.reader import Cache
 from dsprebuild.errors import CorruptError, NewerFormatError
 from dsprebuild.misses.progress import Progress
 from dsprebuild.model.manifest import Stack
+from dsprebuild.model.providers import kind_named
 from dsprebuild.model.trust import distrust
 from dsprebuild.model.wheel import Record
 from dsprebuild.model.wrong import verdict_on
@@ -58,7 +58,7 @@ class Section(NamedTuple):
 
     @property
     def package(self) -> str:
-        return known_provider(self.stack.provider).describe(self.version)
+        return kind_named(self.stack.provider).describe(self.version)
 
     @property
     def details(self) -> str:

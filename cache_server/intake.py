@@ -13,6 +13,7 @@ from dsprebuild.cache.indexer import read_hook_wheel, read_record
 from dsprebuild.cache.publisher import IndexFullError, Publisher, describe_wheel, put_file
 from dsprebuild.cache.reader import Cache
 from dsprebuild.errors import CorruptError, MissError, NewerFormatError
+from dsprebuild.load.store import content_of
 from dsprebuild.model import document, trust
 from dsprebuild.model.manifest import MAX_ARTIFACT_BYTES
 from dsprebuild.model.wheel import HOOK_PROJECT, Record, Wheel
@@ -111,7 +112,7 @@ class Intake:
         if (found.content, found.metadata) != (wheel.content, wheel.metadata):
             raise _refusal(f"The uploaded {wheel.filename} does not have the hashes and sizes given here.")
         metadata = self._storage.read(layout.wheel_metadata(wheel))
-        if metadata is None or contents.content_of(metadata) != wheel.metadata:
+        if metadata is None or content_of(metadata) != wheel.metadata:
             raise _refusal(f"Upload {layout.wheel_metadata(wheel)} first.")
         return file
 

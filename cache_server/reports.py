@@ -14,6 +14,7 @@ from prometheus_client import Counter
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from dsprebuild.cache.misses_folder import make_misses_folder
 from dsprebuild.cache.reader import Cache
 from dsprebuild.errors import CorruptError, DsprebuildError, ForbiddenError, NewerFormatError
 from dsprebuild.misses.inbox import MOST_SERVED, open_inbox
@@ -40,6 +41,7 @@ class Reports:
         self, cache: Cache, served: Cache, upstream: Sequence[Cache], trusted_keys: Collection[bytes], counter: Counter
     ) -> None:
         """The reports are kept in `cache`. `served` is what nodes see, which on a mirror is more."""
+        self._storage = cache.storage
         self._inbox = open_inbox(cache.storage)
         self._served = served
         self._counter = counter
@@ -93,7 +95,7 @@ class Reports:
         reports = [report for key in list(self._pending) if (report := self._pending.pop(key, None))]
         for forwarder in self._forwarders:
             forwarder.pass_on(reports)
-        self._inbox.prepare()
+        make_misses_folder(self._storage)
         for report in reports:
             self._inbox.add(report)
         if self._written - self._swept > _SWEEP_SECONDS:
@@ -112,6 +114,7 @@ class _Forwarder:
     """A mirror passes reports on, since the workers are usually upstream. Nobody waits for that."""
 
     def __init__(self, upstream: Cache) -> None:
+        self._storage = upstream.storage
         self._inbox = open_inbox(upstream.storage)
         self._thread = ThreadPoolExecutor(1)
         self._pending: dict[str, MissReport] = {}

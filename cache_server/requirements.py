@@ -6,9 +6,9 @@ import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from dsprebuild.cache.known_providers import KNOWN_PROVIDERS, known_provider
 from dsprebuild.cache.pins import url_pin, wheels_to_install
 from dsprebuild.cache.reader import Cache
+from dsprebuild.model.providers import PROVIDERS, kind_named
 from dsprebuild.model.trust import distrust
 from dsprebuild.model.wheel import Record, Wheel
 from dsprebuild.model.wrong import why_wrong
@@ -43,8 +43,8 @@ def wheels_of(cache: Cache, trusted_keys: Collection[bytes], release: Release) -
     if not (own := [record for record in records if Release.of(record) == release]):
         return []
     identity, further = own[0].artifact.manifest.identity, []
-    if known_provider(identity.stack.provider).is_primary and identity.accelerator == "cuda":
-        for name, provider in KNOWN_PROVIDERS.items():
+    if not kind_named(identity.stack.provider).is_optional and identity.accelerator == "cuda":
+        for name, provider in PROVIDERS.items():
             further += trusted(identity.stack._replace(provider=name).key, provider.cuda_ops)
     return wheels_to_install(cache, [*own, *_inherited(own, records), *further], trusted_keys)
 

@@ -7,9 +7,9 @@ import weakref
 from pathlib import Path
 from typing import NamedTuple
 
-from dsprebuild.cache.contents import content_of
 from dsprebuild.cache.storage.base import Storage
 from dsprebuild.errors import CorruptError
+from dsprebuild.load.store import content_of
 from dsprebuild.model.document import fingerprint
 from dsprebuild.model.manifest import MAX_ARTIFACT_BYTES
 

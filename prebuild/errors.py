@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from .misses.advice import Miss
 
 
 class DsprebuildError(RuntimeError):
@@ -18,7 +14,6 @@ class DsprebuildError(RuntimeError):
     """
 
     exit_status = 1
-    miss: Miss | None = None  # For our own use: the miss that this error reports, if it reports one.
 
     def __init__(self, *args: object, fix: str = "") -> None:
         super().__init__(*args)
@@ -35,14 +30,6 @@ class UsageError(DsprebuildError):
 
 class MissError(DsprebuildError):
     """The cache answered, and holds nothing that fits this node."""
-
-    def __init__(
-        self, message: str, reason: str = "", arguments: Sequence[str] = (), cure: str = "", *, fix: str = ""
-    ) -> None:
-        super().__init__(message, fix=fix)
-        self.reason = reason
-        self.arguments = arguments  # of the `dsprebuild build` for this node, less `--ops`
-        self.cure = cure
 
 
 class UnreachableError(DsprebuildError):

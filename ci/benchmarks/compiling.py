@@ -8,7 +8,8 @@ from benchmarks.row import Row
 from benchmarks.timing import cost, stock
 from dsprebuild.model.cpu import level_name
 from dsprebuild.node.cpu import cpu_level
-from dsprebuild.providers import find_environment
+from dsprebuild.node.finding import find_environment
+from dsprebuild.providers.catalog import training_set
 from support.processes import DSPREBUILD, run
 
 ARCHS = "7.0;7.5;8.0"
@@ -95,7 +96,7 @@ def _cuda(scratch):
 def _cpu(scratch):
     base, peer = lab.environment("cpu"), "JIT of the same ops"
     ours = _ours(base, scratch, "--accelerator", "cpu")
-    ops = find_environment(str(base)).provider.default_ops("cpu")
+    ops = training_set(find_environment(str(base)), "cpu")
     theirs = cost(base / "bin/python", "-c", _JIT, *ops, variables=stock(base, scratch / "jit"))
     yield _share("cpu: the training set", peer, "CPU", 0.25, ours.cpu, theirs.cpu)
     yield _memory(peer, ours, theirs)

@@ -26,8 +26,8 @@ def timed(action):
         return result
     return wrapper
 def set_up():
-    import dsprebuild.hook.patching, dsprebuild.providers.deepspeed.patch, dsprebuild.load.activation
-    loader = dsprebuild.load.activation.loader_for("deepspeed")
+    import dsprebuild.hook.patching, dsprebuild.providers.deepspeed.patch, dsprebuild.hook.activation
+    loader = dsprebuild.hook.activation.loader_for("deepspeed")
     loader.is_available = timed(loader.is_available)
 if "dsprebuild" in sys.modules:
     timed(set_up)()

@@ -14,19 +14,20 @@ import requests
 
 from benchmarks.row import Row
 from dsprebuild.cache import layout
-from dsprebuild.cache.contents import content_of, wheel_metadata
+from dsprebuild.cache.contents import wheel_metadata
 from dsprebuild.cache.index import OpIndex, dump_names, project_page
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.formats import v1
-from dsprebuild.load.store import Store
+from dsprebuild.load.store import content_of
+from dsprebuild.lookups import look_up, usual_ops
 from dsprebuild.model import document
 from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.manifest import Artifact, Content
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.model.wheel import Record
 from dsprebuild.node.facts import Description, Node
-from dsprebuild.resolver.lookups import look_up, usual_ops
 from dsprebuild.resolver.resolver import Resolver
+from dsprebuild.resolver.stores import WritableStore
 from support import artifacts
 from support.processes import DSPREBUILD
 from support.server import running_server
@@ -50,12 +51,12 @@ def measure(scratch: Path) -> Iterator[Row]:
 
 def everyday_work(scratch, roots):
     """Each runs in this process, since the start of a command would hide any growth."""
-    environment = artifacts.stand_in_environment(scratch / "env", environment(0))
-    write(environment.provider.root, dict.fromkeys(INPUTS, b""))
+    environment = artifacts.stand_in_environment(scratch / "env", stack(0))
+    write(environment.roots["deepspeed"], dict.fromkeys(INPUTS, b""))
 
     def empty_node(root):
         node = Node(environment, described=Description(parse_archs("8.0")))
-        return Resolver(artifacts.settings(cache=root), node, [Store(Path(tempfile.mkdtemp(dir=scratch)))])
+        return Resolver(artifacts.settings(cache=root), node, WritableStore(Path(tempfile.mkdtemp(dir=scratch))))
 
     def status(root, turn):
         resolver = empty_node(root)
@@ -66,7 +67,7 @@ def everyday_work(scratch, roots):
 
     def publish(root, turn):
         binary = str(turn).encode()
-        artifact = artifacts.make_artifact(OPS[turn % 2], binary=binary, stack=environment(0))
+        artifact = artifacts.make_artifact(OPS[turn % 2], binary=binary, stack=stack(0))
         record, file = artifacts.make_wheel(scratch / "made", artifact, binary)
         return partial(Publisher(artifacts.open_cache(root)).publish, record, file)
 
@@ -77,7 +78,7 @@ def everyday_work(scratch, roots):
 
 def maintenance(root):
     """The commands with a time limit run alone. The others take minutes together, so they run two at a time."""
-    victim = artifacts.open_cache(root).index(environment(0).key, OPS[-1]).artifacts[0].id
+    victim = artifacts.open_cache(root).index(stack(0).key, OPS[-1]).artifacts[0].id
     yield command_row(root, "`list --ops ONE`", ["list", "--ops", OPS[0]], limit=2)
     yield command_row(root, "`revoke ID`", ["revoke", victim], limit=2)
     yield home_page_row(root)
@@ -140,14 +141,14 @@ def compare(work, prepare, roots):
     )
 
 
-def environment(number):
+def stack(number):
     return artifacts.STACK._replace(torch_build=f"{number:016x}")
 
 
 def fill(root, size):
     """Every file of a cache, written in bulk. Only the first op's wheels are real, since no step opens the others."""
     numbers = range(size // (len(OPS) * len(ARCHS)))
-    names = dump_names(environment(number).key for number in numbers)
+    names = dump_names(stack(number).key for number in numbers)
     write(root, {layout.MARKER: document.dump(), layout.STACKS_INDEX: names})
     with ProcessPoolExecutor() as pool:
         list(pool.map(partial(fill_environment, root), numbers, chunksize=10))
@@ -155,8 +156,8 @@ def fill(root, size):
 
 
 def fill_environment(root, number):
-    files = {layout.ops_index(environment(number).key): dump_names(OPS)}
-    templates = [artifacts.make_artifact(OPS[0], arch=arch, stack=environment(number)) for arch in ARCHS]
+    files = {layout.ops_index(stack(number).key): dump_names(OPS)}
+    templates = [artifacts.make_artifact(OPS[0], arch=arch, stack=stack(number)) for arch in ARCHS]
     real = []
     for template in templates:
         record, file = artifacts.make_wheel(root.parent / "made", of_real_size(template, OPS[0]))

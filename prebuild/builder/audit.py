@@ -16,9 +16,10 @@ from ..errors import BuildError
 from ..machines import MACHINES
 from ..model.gpu import Arch, format_archs
 from ..model.manifest import Requirements
-from ..model.selection import Facts, cuda_misfits
+from ..model.selection import cuda_misfits
 from ..model.wheel import PORTABLE_SYMBOLS, is_portable
 from ..node.elf import machine_of, newest_versions
+from ..node.facts import Node
 from ..versions import Version, dotted
 
 # Every Linux with glibc has these, and symbol versions say how new they must be.
@@ -79,7 +80,7 @@ def audit(
     archs: Collection[Arch],
     cpu_level: int | None,
     nvcc: Version,
-    host: Facts,
+    host: Node,
     *,
     must_be_portable: bool,
     may_search: bool = False,
@@ -92,7 +93,7 @@ def audit(
     searched = [folder for paths in binary.search_paths for folder in paths.split(":") if folder != "$ORIGIN"]
     if searched and not may_search:
         raise BuildError(f"the compiler wrote the search path {searched[0]} into it;", fix="use --toolchain managed")
-    machine = MACHINES[host.stack.machine]
+    machine = MACHINES[host.environment.machine]
     if machine_of(file) != machine.name:
         raise BuildError(f"it is not a binary for {machine.name};", fix="use --toolchain managed")
     if min(each.alignment for each in (binary, *others)) < machine.largest_page:

@@ -12,17 +12,20 @@ from typing import NamedTuple
 from ..cache.own_wheel import own_wheel
 from ..cache.publisher import Publisher
 from ..cache.reader import Cache
-from ..errors import BuildError
+from ..errors import BuildError, UsageError
 from ..messages import say
 from ..model import trust
 from ..model.cpu import level_name
 from ..model.gpu import format_archs
 from ..model.job import Job
+from ..model.providers import kind_of
 from ..model.recipe import Capture
 from ..model.request import BuildRequest
 from ..model.wheel import Record
 from ..node.environment import Environment
 from ..node.facts import Node
+from ..providers.base import Provider
+from ..providers.catalog import providers_in
 from ..providers.loading import Unservable
 from ..resolver.resolver import open_resolver
 from ..settings import Settings
@@ -81,15 +84,19 @@ class Builder:
         jobs: int | None = None,
         name: str = "",
         dry_run: bool = False,
+        recorded: Provider | None = None,
     ) -> None:
-        """Refuse a bad request before any work. Builders with different names use different build folders."""
+        """Refuse a bad request before any work. Builders with different names use different build folders.
+
+        `recorded` is the provider that has read a job's call, for a request of that op.
+        """
         check_request(environment, request)
         self._environment = environment
         self._request = request
         self._cache = Cache.open(settings)
         self._parts = [
             _ProviderBuilder(each, its_request, settings, jobs or default_jobs(), name, dry_run)
-            for each, its_request in _by_provider(environment, request)
+            for each, its_request in _by_provider([recorded] if recorded else providers_in(environment), request)
         ]
 
     def run(self) -> Outcome:
@@ -105,22 +112,23 @@ class Builder:
             raise
 
 
-def _by_provider(environment: Environment, request: BuildRequest) -> Iterator[tuple[Environment, BuildRequest]]:
-    """Yield each provider's part of a request. The main provider has one even if the request names no op at all."""
+def _by_provider(providers: list[Provider], request: BuildRequest) -> Iterator[tuple[Provider, BuildRequest]]:
+    """Yield each provider's part of a request. A request for no op has one part, which publishes the hook."""
     ops = request.ops
-    for each in (environment, *map(environment.of, environment.others)):
-        names = tuple(op for op in ops.names if environment.for_op(op).provider is each.provider)
-        if names or (each is environment and not ops.names):
-            yield each, request._replace(ops=ops._replace(names=names, named=ops.named.intersection(names)))
+    for provider in providers if ops.names else providers[:1]:
+        names = tuple(op for op in ops.names if kind_of(op) is provider.kind)
+        if names or not ops.names:
+            yield provider, request._replace(ops=ops._replace(names=names, named=ops.named.intersection(names)))
 
 
 class _ProviderBuilder:
     """This builds the ops of one provider."""
 
     def __init__(
-        self, environment: Environment, request: BuildRequest, settings: Settings, jobs: int, name: str, dry_run: bool
+        self, provider: Provider, request: BuildRequest, settings: Settings, jobs: int, name: str, dry_run: bool
     ) -> None:
-        self._environment = environment
+        self._provider = provider
+        self._environment = environment = provider.environment
         self._request = request
         self._dry_run = dry_run
         self._jobs = jobs
@@ -129,7 +137,7 @@ class _ProviderBuilder:
         self._conda = Conda(settings)
         self._downloading = None if request.toolchain == "system" else self._conda
         self._chooser = ToolchainChooser(environment, request, self._conda)
-        self._build_folder = BuildFolder(settings.build_dir, self._environment, name)
+        self._build_folder = BuildFolder(settings.build_dir, provider.stack, name)
         self._capture: Capture | None = None
         self._cache = Cache.open(settings)
         revoked = open_resolver(self._environment, settings).revoked
@@ -178,12 +186,18 @@ class _ProviderBuilder:
 
     def _plan(self) -> Plan:
         request = self._request
-        planner = Planner(request, self._host, partial(self._cache.index, self._host.stack.key))
+        planner = Planner(request, self._provider, self._host, partial(self._cache.index, self._provider.stack.key))
         if not self._capture:
             if plan := planner.without_recipes():
                 return plan
+            for op in request.ops.names:
+                if self._provider.kind.is_recorded(op) and op != self._provider.recorded_op:
+                    raise UsageError(
+                        f"The cache lacks {op} for these targets, and only the job that loads it shows its sources.",
+                        fix="Build it with `dsprebuild build --record -- COMMAND`.",
+                    )
             asked = request._replace(targets=tuple(planner.targets_to_capture()))
-            self._capture = self._environment.provider.capture(self._environment, asked, self._chooser.cuda_version)
+            self._capture = self._provider.capture(asked, self._chooser.cuda_version)
         return planner.with_recipes(self._capture)
 
     def _carry_out(self) -> Outcome:
@@ -203,12 +217,12 @@ class _ProviderBuilder:
         """Compile and audit the builds. An op that lacks a dependency is added to `refusals` instead."""
         if not builds or not self._capture:
             return []
-        if job := self._environment.provider.job:
+        if job := self._provider.job:
             return [self._compile_for(job, build, self._capture.python_headers) for build in builds]
         toolchain, toolkit_problem = self._toolchain(builds)
         finder = DependencyFinder(self._environment, toolchain, self._capture.python_headers, self._downloading)
         inputs = {file: digest for build in builds for file, digest in build.source_digests.items()}
-        tree = Tree(self._build_folder, self._environment, toolchain, finder.python_headers, inputs)
+        tree = Tree(self._build_folder, self._provider, toolchain, finder.python_headers, inputs)
         graph = Graph(self._build_folder, tree, toolchain)
         queued = []
         for build in builds:
@@ -266,7 +280,7 @@ class _ProviderBuilder:
                 companions.append(Path(shutil.copy(library, folder / soname)))
                 add_licence(library, folder)
         toolkit = toolchain.toolkit if build.recipe.nvcc_flags else None
-        nvcc, is_jobs = toolkit.version if toolkit else (), bool(self._environment.provider.job)
+        nvcc, is_jobs = toolkit.version if toolkit else (), bool(self._provider.job)
         # A job's own libraries may need more of a system than our compiler does. The requirements then say so.
         options = {"must_be_portable": toolchain.compiler.is_managed and not is_jobs, "may_search": is_jobs}
         try:

@@ -19,7 +19,7 @@ from pathlib import Path
 from ..cache.locks import best_effort_lock
 from ..errors import DiskError
 from ..messages import say
-from ..node.environment import Environment
+from ..model.manifest import Stack
 
 COMPLETE = ".dsprebuild-complete"  # This file marks a toolchain or an environment that was installed to its end.
 BEGUN = ".dsprebuild-begun"  # This one marks an environment as ours from the start.
@@ -30,8 +30,8 @@ _DAY = 86400
 class BuildFolder:
     """The folder has the same path in every run, because nvcc writes absolute paths into its output."""
 
-    def __init__(self, build_dir: Path, environment: Environment, name: str = "") -> None:
-        self.root = build_dir / "-".join(filter(None, [environment.stack.key, name]))
+    def __init__(self, build_dir: Path, stack: Stack, name: str = "") -> None:
+        self.root = build_dir / "-".join(filter(None, [stack.key, name]))
         self.objects = self.root / "objects"
         self.trees = self.root / "trees"
         self.log = build_dir / "logs" / f"dsprebuild-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"

@@ -15,6 +15,7 @@ from ..model.manifest import BROKEN_CHECK, EMULATED, Artifact, Manifest
 from ..model.selection import Obstacle, OpRequest, select
 from ..node.facts import Description, Node
 from ..node.scripts import run_script
+from ..providers.catalog import provider_of
 
 if TYPE_CHECKING:
     from .toolchain.conda import Conda
@@ -53,7 +54,7 @@ def check(node: Node, all_built: Sequence[BuiltOp], conda: Conda | None = None) 
         return []
     variables = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
     python, emulator = node.environment.python, None
-    if node.stack.machine != HOST:
+    if node.environment.machine != HOST:
         from .emulator import find_emulator  # It needs the `build` extra, which a node that checks its own ops lacks.
 
         if not (emulator := conda and find_emulator(node.environment, conda)):
@@ -81,7 +82,7 @@ def _describe(node: Node, built: BuiltOp) -> dict[str, object]:
     identity, needs = manifest.identity, manifest.requirements
     rejections = select(OpRequest(identity.op, identity.accelerator), node, [Artifact.of(manifest)]).rejections
     is_foreign = any(rejection.obstacle in (Obstacle.GPU, Obstacle.CPU) for rejection in rejections)
-    reference, libraries = node.environment.for_op(identity.op).provider.reference_check(identity), []
+    reference, libraries = provider_of(node.environment, identity.op).reference_check(identity), []
     for soname in needs.libraries:
         spares = (file for file in built.spare_libraries if file.name.partition(".")[0] == soname.partition(".")[0])
         if library := node.libraries.find(soname) or next(spares, None):

@@ -93,8 +93,8 @@ class DependencyFinder:
         self._environment = environment
         self._toolchain = toolchain
         self._conda = conda
-        self._machine = MACHINES[environment.stack.machine]
-        self._cuda = parse_version(environment.stack.cuda)[:2]
+        self._machine = MACHINES[environment.machine]
+        self._cuda = parse_version(environment.cuda)[:2]
         self._libraries = Libraries(environment)
         self._cuda_headers = CudaHeaders(environment)
         self._stamp = cache(_stamp)
@@ -133,7 +133,7 @@ class DependencyFinder:
 
     def _travels(self, name: str) -> bool:
         """torch 1.x has cuRAND compiled in, so the library that an op links is on no node without a toolkit."""
-        if name == "curand" and parse_version(self._environment.stack.torch) < (2, 0):
+        if name == "curand" and parse_version(self._environment.torch_version) < (2, 0):
             return not package_folders(self._environment, "nvidia/curand/lib")
         return any(item.travels for item in _PACKAGES if item.library == name)
 
@@ -199,7 +199,7 @@ class DependencyFinder:
         return conda.install(f"{name}-cuda-{cuda[0]}.{cuda[1]}", *for_cuda(name, cuda), alone=True)
 
     def _python(self) -> Path:
-        abi = self._environment.stack.python
+        abi = self._environment.abi
         cause, fix = f"Python.h is missing for {self._environment.python}:", "install python3-dev or python3-devel."
         if not self._conda or not abi[2:].isdigit():
             raise BuildError(cause, fix=fix)

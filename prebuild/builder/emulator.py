@@ -25,7 +25,7 @@ class Emulator(NamedTuple):
 
 def find_emulator(environment: Environment, conda: Conda) -> Emulator | None:
     """The Python and the C library that QEMU runs are installed once."""
-    machine, abi = MACHINES[environment.stack.machine], environment.stack.python
+    machine, abi = MACHINES[environment.machine], environment.abi
     program = f"qemu-{machine.name}"
     if not (qemu := shutil.which(program) or shutil.which(f"{program}-static")):
         say(f"There is no {program} here, so the ops are audited but not loaded.")

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..backports import zip_strict
-from ..cache.contents import content_of, unpack
+from ..cache.contents import unpack
 from ..cache.publisher import Publisher, describe_wheel
 from ..cache.reader import Cache
 from ..errors import BuildError, DsprebuildError
+from ..load.store import content_of
 from ..messages import say
 from ..model import trust
 from ..model.defects import checks_for
@@ -21,6 +22,7 @@ from ..model.revocation import is_revoked, revoked_generation
 from ..model.selection import OpRequest, select
 from ..model.wheel import Record
 from ..node.facts import Node
+from ..providers.catalog import provider_of
 from .build_folder import BuildFolder
 from .checks import BuiltOp, check
 from .packing import pack_artifact
@@ -107,7 +109,7 @@ class Finisher:
 
     def describe(self, build: Build, folder: Path, requirements: Requirements, compiler: str, nvcc: str) -> BuiltOp:
         """Write the manifest for `folder`, which must hold an audited binary, what goes with it, and nothing else."""
-        recipe, provider = build.recipe, self._host.environment.provider
+        recipe, provider = build.recipe, provider_of(self._host.environment, build.op)
         provenance = Provenance(
             version=provider.version,
             recipe=build.recipe_digest,
@@ -120,12 +122,12 @@ class Finisher:
         )
         files = {file.name: content_of(file) for file in sorted(folder.iterdir())}
         # A launcher's name covers its sources, and a node that only fetches it has no way to find them.
-        has_own_inputs = provider.job or not provider.is_recorded(build.op)
+        has_own_inputs = provider.job or not provider.kind.is_recorded(build.op)
         identity = build.identity if has_own_inputs else build.identity._replace(inputs={})
         return BuiltOp(Manifest(identity, requirements, provenance, files, recipe.loads_first), folder)
 
     def _published_binary(self, op: str, user: Manifest) -> Path:
-        index = self._cache.index(self._host.stack.key, op)
+        index = self._cache.index(self._host.environment.key_of(op), op)
         artifact = select(OpRequest(op, user.identity.accelerator), self._host, index.artifacts).choice
         if not artifact:
             raise BuildError(f"it loads {op} first, and there is no artifact of that op to check it with")
@@ -139,7 +141,7 @@ class Finisher:
     def _sealed(self, manifest: Manifest) -> Artifact:
         """Sign a new compile's manifest, in a generation that no revocation reaches."""
         op, artifact = manifest.identity.op, self._signed(manifest)
-        revoked = set(self._cache.index(self._host.stack.key, op).barred)
+        revoked = set(self._cache.index(self._host.environment.key_of(op), op).barred)
         with suppress(DsprebuildError):  # An upstream cache's fault must not cost the build.
             revoked |= self._revoked_anywhere(op)
         if (last := revoked_generation(artifact, revoked)) >= 0:

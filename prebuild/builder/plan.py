@@ -20,6 +20,7 @@ from ..model.selection import OpRequest, cuda_misfits, identity_misfits
 from ..model.target import Target
 from ..model.wheel import Record, is_portable
 from ..node.facts import Node
+from ..providers.base import Provider
 from .licences import has_licences
 from .support import required_ops
 from .targets import with_newer_gpus
@@ -78,12 +79,14 @@ class Plan(NamedTuple):
 
 
 class Planner:
-    def __init__(self, request: BuildRequest, host: Node, read_index: Callable[[str], OpIndex]) -> None:
+    def __init__(
+        self, request: BuildRequest, provider: Provider, host: Node, read_index: Callable[[str], OpIndex]
+    ) -> None:
         self._request = request
         self._targets = with_newer_gpus(request.targets)
         self._host = host
         self._index = cache(read_index)
-        self._job = host.environment.provider.job
+        self._stack, self._job = provider.stack, provider.job
 
     def without_recipes(self) -> Plan | None:
         """Return the plan if the cache covers the whole request. Finding that out needs no import of torch."""
@@ -151,14 +154,17 @@ class Planner:
         return bool(is_stale) or any(cuda_misfits(manifest.requirements, self._host))
 
     def _generation(self, op: str) -> int:
-        """Return a number that gives a rebuild new objects and a new id, and makes even a node on 0.1.0 prefer it."""
+        """Return a number that gives a rebuild new objects and a new id, and makes nodes prefer it."""
         index = self._index(op)
         wrong = [each.artifact.manifest.provenance.generation for each in index.records if self._is_outdated(each)]
         return len(index.revoked) + max(wrong, default=-1) + 1
 
     def _builds(self, recipe: Recipe, mixed: bool, archs: set[Arch]) -> Iterator[Build]:
-        inputs = {file: self._host.digest(file) or "" for file in (*recipe.source_files, *recipe.builder_files)}
-        identity = Identity(recipe.op, self._request.accelerator, recipe.builder, self._host.stack, inputs)
+        inputs = {
+            file: self._host.digest(self._stack.provider, file) or ""
+            for file in (*recipe.source_files, *recipe.builder_files)
+        }
+        identity = Identity(recipe.op, self._request.accelerator, recipe.builder, self._stack, inputs)
         build = Build(recipe, identity, (), mixed, self._generation(recipe.op))
         shares_a_node = any(len(target.gpus) > 1 for target in self._targets)
         for reused in self._usable(recipe.op) if not self._job else ():  # Only a compile shows a job's inputs.

@@ -21,7 +21,8 @@ from ..model.request import BuildRequest
 from ..model.target import Target, targets_to_build
 from ..model.toolchain import SEARCH_VARIABLES
 from ..node.environment import Environment
-from ..providers import find_environment
+from ..node.finding import find_environment
+from ..providers.catalog import provider_of
 from ..providers.loading import RECORDER
 from ..providers.recording import Question
 from ..settings import Settings, variable_name
@@ -101,9 +102,9 @@ class Recorder:
         return BuildError("\n".join([*map(str, problems), *([f"The log is {outcome.log}."] if outcome.log else [])]))
 
     def _build(self, question: Question) -> Outcome:
-        environment = find_environment(question.python, question.provider)
+        environment = find_environment(question.python)
         with tempfile.TemporaryDirectory(prefix="dsprebuild-") as folder:
-            provider = environment.provider
+            provider = provider_of(environment, question.op)
             recorded = Recorded(question.op, has_gpu_code=provider.has_gpu_code)
             if question.call is not None:
                 provider, recorded = provider.record(question.call, Path(folder))
@@ -113,7 +114,7 @@ class Recorder:
             request = BuildRequest(OpChoice.of(question.op), targets, question.accelerator, self._toolchain)
             # A recorded op obeys the job's values of these or none, and never ours.
             with _hiding(SEARCH_VARIABLES if question.call is not None else ()):
-                return Builder(environment.of(provider), request, self._settings, jobs=self._jobs).run()
+                return Builder(environment, request, self._settings, jobs=self._jobs, recorded=provider).run()
 
     def _targets(self, environment: Environment, question: Question, recorded: Recorded) -> tuple[Target, ...]:
         levels, archs, mixed = self._hardware
@@ -127,7 +128,7 @@ class Recorder:
         targets = choose_targets(environment, question.accelerator, levels, archs or recorded.archs.named, mixed=mixed)
         if question.call is None:
             return targets
-        cuda = parse_version(environment.stack.cuda)
+        cuda = parse_version(environment.cuda)
 
         def as_asked(gpus: Sequence[Arch]) -> tuple[Arch, ...]:
             """A GPU gets the code that the job asks for it, such as 9.0a on an H100, or 8.0 on an A10."""

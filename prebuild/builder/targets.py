@@ -28,27 +28,27 @@ def choose_targets(
                 "No GPU is visible here, so say which to build for, as in --arch '7.0;7.5;8.0' or --arch A100.",
                 fix="For nodes without GPUs, use --accelerator cpu.",
             )
-    archs = _within_reach(parse_version(environment.stack.cuda), archs)
+    archs = _within_reach(parse_version(environment.cuda), archs)
     this_node = combine(levels, visible, mixed=True) if visible else ()
     return tuple(dict.fromkeys(targets_to_build(levels, archs, mixed=mixed) + this_node))
 
 
 def default_levels(environment: Environment) -> tuple[int, ...]:
-    machine = environment.stack.machine
+    machine = environment.machine
     return tuple(sorted({*MACHINES[machine].default_levels, with_any_vectors(level_to_assume(machine))}))
 
 
 def archs_here(environment: Environment) -> tuple[Arch, ...]:
     """Return the archs in TORCH_CUDA_ARCH_LIST and those of the visible GPUs, which an image's list may lack."""
-    listed = _within_reach(parse_version(environment.stack.cuda), _listed_archs())
+    listed = _within_reach(parse_version(environment.cuda), _listed_archs())
     return each_once([*listed, *_visible_archs(environment)])
 
 
 def _visible_archs(environment: Environment) -> tuple[Arch, ...]:
     """Return the archs to build for the visible GPUs. A listed arch is taken as it is written, if it runs there."""
-    cuda = parse_version(environment.stack.cuda)
+    cuda = parse_version(environment.cuda)
     listed, archs = _within_reach(cuda, _listed_archs()), []
-    for gpu in find_gpus().archs if environment.stack.machine == HOST else ():
+    for gpu in find_gpus().archs if environment.machine == HOST else ():
         arch = max((each for each in listed if each.cubin_runs_on(gpu)), default=buildable_for(cuda, gpu))
         if arch or not listed:  # With no list, a GPU that this CUDA can't build for is refused later.
             archs.append(arch or gpu)

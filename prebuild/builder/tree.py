@@ -12,12 +12,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ..cache.contents import content_of
 from ..errors import BuildError
+from ..load.store import content_of
 from ..machines import HOST, MACHINES
 from ..model.defects import mended
 from ..model.document import fingerprint
-from ..node.environment import Environment
+from ..providers.base import Provider
 from ..providers.sources import roots_of
 from .build_folder import BuildFolder, mark_used
 from .toolchain import Toolchain
@@ -33,22 +33,22 @@ class Tree:
     def __init__(
         self,
         build_folder: BuildFolder,
-        environment: Environment,
+        provider: Provider,
         toolchain: Toolchain,
         python_headers: Path,
         inputs: Mapping[str, str],
     ) -> None:
         """Compilers read a copy that has the digests in `inputs`, so an upgrade meanwhile can't mislabel a binary."""
-        self.package = environment.provider.package
-        root = environment.provider.root
-        sources = {file: (root / file).read_bytes() for file in environment.provider.files_to_compile(list(inputs))}
+        self.package, environment = provider.kind.name, provider.environment
+        root = provider.root
+        sources = {file: (root / file).read_bytes() for file in provider.files_to_compile(list(inputs))}
         digests = {file: content_of(data).sha256 for file, data in sources.items()}
         for file, digest in inputs.items():
             if digests.get(file) != digest:
                 raise BuildError(
                     f"{self.package}/{file} changed after the build was planned.", fix="Run the command again."
                 )
-        changed = mended(sources, environment.stack.machine)
+        changed = mended(sources, environment.machine)
         self.mended_digests = {file: content_of(data).sha256 for file, data in changed.items()}
         sources.update(changed)
         digests.update(self.mended_digests)

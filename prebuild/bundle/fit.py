@@ -4,31 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from ..errors import MissError
-from ..misses.advice import Miss
-from ..resolver.lookups import records_for, records_for_any_hardware
+from ..misses.advice import Advice
+from ..misses.origin import advise
+from ..resolver.records import records_for
 from ..resolver.resolver import Resolver
 
 
 def misses_in_cache(
-    resolvers: Sequence[Resolver], accelerator: str, ops: Iterable[str], *, any_hardware: bool = False
-) -> list[Miss]:
+    resolvers: Sequence[Resolver], accelerator: str, ops: Sequence[str], *, any_hardware: bool = False
+) -> list[Advice]:
     """What the environment or this node has already does not count, since only the cache travels."""
-    misses = []
-    for op in ops:
-        for resolver in resolvers:
-            try:
-                if any_hardware:
-                    records_for_any_hardware(resolver, accelerator, [op], must_exist=True)
-                else:
-                    records_for(resolver, accelerator, [op])
-            except MissError as error:
-                if not error.miss or not error.miss.is_curable:
-                    raise
-                misses.append(error.miss)
+    misses = [
+        advise(resolver, miss)
+        for resolver in resolvers
+        for miss in records_for(resolver, accelerator, ops, any_hardware=any_hardware)[1]
+    ]
+    for miss in misses:
+        if miss.is_untrusted or not miss.is_curable:
+            raise miss.error()
     return misses
 
 
-def reasons(misses: Iterable[Miss]) -> str:
+def reasons(misses: Iterable[Advice]) -> str:
     """Return a line for each op and reason."""
     return "".join(dict.fromkeys(f"\n  {miss.op}: {miss.reason}" for miss in misses)) + "\n"

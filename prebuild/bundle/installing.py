@@ -13,14 +13,16 @@ from ..cache.pins import best_of_each_project
 from ..errors import MissError
 from ..installer.programs import Installer
 from ..installer.wheels import download_checked, unwanted_projects
-from ..misses.advice import Miss
+from ..lookups import required_records
+from ..misses.advice import Advice
 from ..model.ops import OpChoice
+from ..model.providers import kind_of
 from ..model.wheel import HOOK_PROJECT, Record
 from ..node.environment import Environment
-from ..resolver.lookups import records_for_any_hardware
+from ..providers.catalog import available_ops, unasked_ops
 from ..resolver.resolver import Resolver
 from .fit import misses_in_cache, reasons
-from .label import FOLDER, Label, pip_in, python_version
+from .label import FOLDER, Label, pip_in
 
 # Older releases of DeepSpeed can't be imported with the newest of these, and a build has to import it.
 _ALSO_DESCRIBED = ("numpy", "pydantic", "setuptools")
@@ -34,10 +36,11 @@ class Installed(NamedTuple):
 
 def ops_to_install(label: Label, environment: Environment, accelerator: str, choice: OpChoice | None) -> list[str]:
     """Return the chosen ops, or else the bundle's, less those that another release of DeepSpeed has no use for."""
-    available = environment.available_ops(accelerator)
-    offered = [op for op in label.ops if op in available or not environment.for_op(op).provider.is_primary]
+    available = available_ops(environment, accelerator)
+    optional = [provider for provider in environment.providers if provider.is_optional]
+    offered = [op for op in label.ops if op in available or kind_of(op) in optional]
     wanted = choice.names if choice and not choice.is_everything else offered or label.ops
-    return sorted({*wanted, *environment.provider.unasked_ops(accelerator)})
+    return sorted({*wanted, *unasked_ops(environment, accelerator)})
 
 
 def install_bundle(
@@ -45,13 +48,13 @@ def install_bundle(
 ) -> Installed:
     """The resolvers' cache is the bundle. Every hardware variant is installed, since nodes share an environment."""
     resolver = resolvers[0]
-    environment = resolver.node.environment
+    environment = resolver.environment
     if misses := misses_in_cache(resolvers, accelerator, ops):
         raise MissError(
             f"Nothing was installed, because the bundle lacks ops for {misses[0].node}:{reasons(misses)}"
             + _what_to_run_outside(label, resolver, ops, misses)
         )
-    records = best_of_each_project(records_for_any_hardware(resolver, accelerator, ops, must_exist=True))
+    records = best_of_each_project(required_records(resolver, accelerator, ops, any_hardware=True))
     projects = [record.wheel.project for record in records]
     removed = [project for project in unwanted_projects(resolver) if project not in projects]
     # A mirror in pip's settings would be tried in vain, even with --no-index.
@@ -66,11 +69,11 @@ def install_bundle(
     return Installed(records, removed, shlex.join(installer.removal([HOOK_PROJECT, *projects])))
 
 
-def _what_to_run_outside(label: Label, resolver: Resolver, ops: Sequence[str], misses: Sequence[Miss]) -> str:
+def _what_to_run_outside(label: Label, resolver: Resolver, ops: Sequence[str], misses: Sequence[Advice]) -> str:
     """Return the commands that make a bundle which fits. They are short, since they may have to be copied by hand."""
-    environment = resolver.node.environment
-    described = ["--requirements", "far.txt", "--python-version", python_version(environment)]
-    described += ["--machine", environment.stack.machine]
+    environment = resolver.environment
+    described = ["--requirements", "far.txt", "--python-version", environment.python_version]
+    described += ["--machine", environment.machine]
     targets = tuple(dict.fromkeys(target for miss in misses for target in miss.request.targets))
     toolchain = "managed" if any(miss.request.toolchain == "managed" for miss in misses) else "auto"
     request = misses[0].request._replace(ops=OpChoice.of(*ops), targets=targets, toolchain=toolchain, python="")
@@ -87,7 +90,7 @@ def _what_to_run_outside(label: Label, resolver: Resolver, ops: Sequence[str], m
 
 
 def _requirements(environment: Environment) -> Iterator[str]:
-    providers = [each.imported_as for each in (environment.provider, *environment.others)]
+    providers = [each.imported_as for each in environment.providers]
     for package in dict.fromkeys(["torch", *providers, *_ALSO_DESCRIBED]):
         for folder in environment.package_folders(f"{package}-*.dist-info")[:1]:
             yield folder.stem.replace("-", "==")

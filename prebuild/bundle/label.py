@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..model import document, trust
-from ..node.environment import Environment
 
 SCRIPT = "install.py"
 FOLDER = "bundle"  # It holds the label and the wheels that no cache has.
@@ -38,10 +37,6 @@ class Label(NamedTuple):
         file = bundle / FOLDER / LABEL
         with document.reading(file.read_bytes(), file) as fields:
             return cls(**{name: fields[name] for name in cls._fields if name in fields})
-
-
-def python_version(environment: Environment) -> str:
-    return "3." + environment.stack.python[len("cp3") :].rstrip("dt")
 
 
 def pip_in(folder: Path, python: str) -> tuple[str, ...]:

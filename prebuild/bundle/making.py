@@ -13,19 +13,21 @@ from pathlib import Path
 from ..builder.packing import pack_own_wheel
 from ..builder.toolchain.conda import Conda
 from ..builder.toolchain.managed import managed_python
-from ..cache.contents import content_of
 from ..errors import CorruptError, MissError, UsageError
 from ..installer.programs import run_program
+from ..load.store import content_of
+from ..lookups import usual_ops
 from ..machines import HOST
 from ..messages import say
 from ..misses.advice import merged_fixes
 from ..model.ops import OpChoice
 from ..model.trust import signatures_on
-from ..resolver.lookups import records_for_any_hardware, usual_ops
+from ..providers.catalog import training_set, unasked_ops
+from ..resolver.records import records_for
 from ..resolver.resolver import Resolver
 from ..settings.keys import read_signing_key
 from .fit import misses_in_cache, reasons
-from .label import FOLDER, LABEL, SCRIPT, Label, pip_in, python_version
+from .label import FOLDER, LABEL, SCRIPT, Label, pip_in
 
 _SCRIPT_SOURCE = Path(__file__).parent / "scripts" / SCRIPT
 _SCRIPT_START = b'"""Install this folder\'s ops and dsprebuild\'s hook'  # in every release
@@ -37,18 +39,18 @@ def ops_to_bundle(
 ) -> list[str]:
     """Return the chosen ops, or else all that were built for the environment. Raise if the cache lacks one."""
     resolver = resolvers[0]
-    environment, provider = resolver.node.environment, resolver.node.environment.provider
+    environment = resolver.environment
     if choice and not choice.is_everything:
         wanted = set(choice.names)
     else:
         usual = usual_ops(resolver, accelerator)
-        built = records_for_any_hardware(resolver, accelerator, usual, must_exist=False)
+        built, _ = records_for(resolver, accelerator, usual, any_hardware=True)
         wanted = {record.artifact.op for record in built} or set(usual)
-    ops = sorted(wanted.union(provider.unasked_ops(accelerator)))
+    ops = sorted(wanted.union(unasked_ops(environment, accelerator)))
     if misses := misses_in_cache(resolvers, accelerator, ops, any_hardware=any_hardware):
         cause = f"No bundle was made, because {resolver.cache} lacks ops for {environment}:{reasons(misses)}"
         raise MissError(cause + "\n".join(merged_fixes(misses)))
-    if not choice and (unbuilt := [op for op in provider.default_ops(accelerator) if op not in ops]):
+    if not choice and (unbuilt := [op for op in training_set(environment, accelerator) if op not in ops]):
         say(f"Warning: not built, so a job inside that needs one would fail: {', '.join(unbuilt)}")
     return ops
 
@@ -67,8 +69,8 @@ def require_room(bundle: Path) -> None:
 
 def add_installer(bundle: Path, resolver: Resolver, accelerator: str, ops: list[str]) -> Path:
     """Write the script and its wheels, in place of those of an earlier bundle in that folder. Return the script."""
-    environment, source = resolver.node.environment, str(resolver.cache)
-    version, machine = python_version(environment), environment.stack.machine
+    environment, source = resolver.environment, str(resolver.cache)
+    version, machine = environment.python_version, environment.machine
     # This host can't run another machine's Python. One of the same version needs the same packages.
     python = environment.python
     if machine != HOST:

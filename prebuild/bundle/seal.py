@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from pathlib import Path
 
-from ..cache.contents import content_of
 from ..errors import CorruptError, UntrustedError
+from ..load.store import content_of
 from ..model import trust
 from .label import FOLDER, LABEL, SCRIPT, Label
 

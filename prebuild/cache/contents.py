@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 import zipfile
 import zlib
 from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
-from typing import IO
 
 from ..errors import CorruptError
-from ..model.manifest import MANIFEST_FILE, Artifact, Content
+from ..load.store import content_of, measure
+from ..model.manifest import MANIFEST_FILE, Artifact
 
 # zipfile raises all of these for a damaged archive.
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError)
 _HARMLESS_METADATA = ("METADATA", "WHEEL", "RECORD", "top_level.txt")
-
-
-def content_of(file: Path | bytes) -> Content:
-    if isinstance(file, bytes):
-        return Content(hashlib.sha256(file).hexdigest(), len(file))
-    with file.open("rb") as stream:
-        return _measure(stream)
 
 
 def unpack(wheel: Path, artifact: Artifact, folder: Path | None) -> None:
@@ -40,7 +32,7 @@ def unpack(wheel: Path, artifact: Artifact, folder: Path | None) -> None:
                 if member.file_size != content.size:
                     raise ValueError(f"{name} has the wrong size")
                 with archive.open(member) as source, (folder / name).open("xb") if folder else nullcontext() as copy:
-                    if _measure(source, copy) != content:
+                    if measure(source, copy) != content:
                         raise ValueError(f"{name} has the wrong hash")
     except DAMAGE as error:
         raise _mismatch(artifact, error) from None
@@ -86,13 +78,3 @@ def _mismatch(artifact: Artifact, problem: object) -> CorruptError:
         f"The wheel of {artifact} is not what its manifest says ({problem}).",
         fix=f"Run `dsprebuild revoke {artifact.id}`, then build it again.",
     )
-
-
-def _measure(source: IO[bytes], copy: IO[bytes] | None = None) -> Content:
-    digest, size = hashlib.sha256(), 0
-    while chunk := source.read(2**18):
-        digest.update(chunk)
-        size += len(chunk)
-        if copy:
-            copy.write(chunk)
-    return Content(digest.hexdigest(), size)

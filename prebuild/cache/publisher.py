@@ -10,13 +10,14 @@ from functools import partial
 from pathlib import Path
 
 from ..errors import CorruptError, DiskError, ForbiddenError, MissError, NewerFormatError
-from ..misses.inbox import open_inbox
+from ..load.store import content_of
 from ..model import document, trust
 from ..model.wheel import HOOK_PROJECT, Record, Wheel
 from . import layout
-from .contents import content_of, wheel_metadata
+from .contents import wheel_metadata
 from .indexer import OpIndexer, read_derived, read_record, refresh_hook, refresh_names, refresh_stacks
 from .marks import Adding, Mark, read_marks
+from .misses_folder import make_misses_folder
 from .reader import Cache
 from .storage.base import Payload, Storage
 from .vouching import hook_message
@@ -58,7 +59,7 @@ class Publisher:
         """Make sure that the cache exists, has our format and takes our writes, and index what others left undone."""
         self._cache.exists()
         self._storage.create(layout.MARKER, document.dump())
-        open_inbox(self._storage).prepare()
+        make_misses_folder(self._storage)
         for mark in () if self._storage.is_managed else read_marks(self._storage):
             self.finish(mark)
 

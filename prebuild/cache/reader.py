@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..errors import CorruptError, ForbiddenError, NewerFormatError, UnreachableError
+from ..load.store import content_of
 from ..model import document
 from ..model.document import RUN_VERIFY
 from ..model.revocation import ID_PATTERN, binary_name, is_revoked
 from ..model.wheel import Record, Wheel
 from ..settings import Settings
 from . import layout
-from .contents import content_of
 from .index import OpIndex, load_names, load_wheels
 from .storage import open_storage
 from .storage.base import Storage

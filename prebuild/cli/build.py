@@ -10,7 +10,7 @@ import click
 from ..errors import DsprebuildError
 from ..messages import say
 from ..model.request import BuildRequest
-from ..providers import choose_ops
+from ..providers.catalog import choose_ops, provider_of
 from . import options
 from .json_output import outcome_json, print_json, reporting_failure
 from .output import install_line, print_outcome
@@ -71,7 +71,7 @@ def build(
     scope = scope_of(**given)
     environment, accelerator = scope.environment, scope.accelerator
     ops = scope.ops or choose_ops(environment, accelerator, None)
-    needs_archs = any(environment.for_op(op).provider.has_gpu_code for op in ops.names)
+    needs_archs = any(provider_of(environment, op).has_gpu_code for op in ops.names)
     targets = choose_targets(
         environment, accelerator if needs_archs else "cpu", scope.levels, scope.archs, mixed=scope.mixed
     )

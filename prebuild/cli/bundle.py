@@ -15,7 +15,7 @@ from ..bundle.seal import require_sealed
 from ..cache.reader import Cache
 from ..errors import DsprebuildError, only_our_errors
 from ..messages import say
-from ..providers import ANY, find_environment
+from ..node.finding import find_environment
 from ..settings.keys import read_trusted_keys
 from ..text import count
 from . import options
@@ -49,7 +49,7 @@ def install(place: tuple[Path, str], /, accelerator: str | None, **given: Any) -
         click.echo(f"Removed {count(len(installed.removed), 'op wheel')}, outdated or revoked.")
     click.echo(f"To run the ops once on a node:\n  {shlex.join([python, '-m', 'dsprebuild', 'verify', '--run'])}")
     click.echo(f"To undo this:\n  {installed.undo}")
-    warn_of_missing_hook(find_environment(python, ANY))
+    warn_of_missing_hook(find_environment(python))
 
 
 def main() -> None:

@@ -9,6 +9,8 @@ from typing import BinaryIO
 
 import click
 
+from ..doctor.log.diagnosis import diagnose
+from ..doctor.log.report import render, to_json
 from ..messages import say
 from ..text import table
 from . import options
@@ -44,7 +46,6 @@ def doctor(
 
 
 def _diagnose(logs: tuple[BinaryIO, ...], python: str | None, as_json: bool) -> None:
-    from ..doctor.log import diagnose, render, to_json
 
     diagnosis = diagnose(*logs, python=python)
     if as_json:

@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
+from ..doctor.log.diagnosis import Diagnosis, diagnose
+from ..doctor.log.report import render
 from ..errors import DsprebuildError, UsageError, needing_extra
 from ..messages import say
 from ..model.ops import OpChoice
 from ..model.request import BuildRequest
 from ..model.target import combine
+from ..providers.catalog import require_support, warnings_about
 from ..settings import load_settings
 from ..text import count, table
 from . import options
@@ -18,7 +21,6 @@ from .json_output import fix_json, print_json, reporting_failure
 from .scope import hardware_of, ops_of
 
 if TYPE_CHECKING:
-    from ..doctor.log import Diagnosis
     from ..fix.plan import FixPlan
 
 
@@ -60,7 +62,7 @@ def fix(log: tuple[BinaryIO, ...], yes: bool, dry_run: bool, as_json: bool, **gi
     elif result:
         number = len(result.loaded)
         ops = f"{count(number, 'op')} {'loads' if number == 1 else 'load'} with no compiler"
-        warnings = [f"But {cause}. {cure}" for cause, cure in plan.environment.provider.warnings()]
+        warnings = [f"But {cause}. {cure}" for cause, cure in warnings_about(plan.environment)]
         next_step = " ".join(warnings) or "Start your job as before."
         click.echo(f"Done: {ops if number else 'the ops are installed'}. {next_step}")
         if result.undo:
@@ -72,7 +74,6 @@ def fix(log: tuple[BinaryIO, ...], yes: bool, dry_run: bool, as_json: bool, **gi
 
 
 def _diagnose(logs: tuple[BinaryIO, ...], python: str | None, accelerator: str | None) -> Diagnosis:
-    from ..doctor.log import Diagnosis, diagnose, render
 
     if not logs:
         return Diagnosis()
@@ -116,7 +117,7 @@ def _plan(
     settings = load_settings(environment.prefix, environment.path, cache=cache)
     earlier = find_earlier(environment, settings)
     accelerator = accelerator or ("cuda" if archs else choose_accelerator(environment, in_log, earlier))
-    environment.require_support(accelerator)
+    require_support(environment, accelerator)
     choice = ops_of(environment, accelerator, ops, from_config) or OpChoice()
     given = BuildRequest(choice, combine(levels or (0,), archs, mixed=mixed), accelerator, toolchain)
     return make_plan(environment, settings, wanted_build(environment, given, in_log, earlier))

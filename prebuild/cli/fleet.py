@@ -15,8 +15,8 @@ from ..errors import DsprebuildError, UsageError
 from ..fleet.file import read_fleet
 from ..fleet.matrix import Cell, Gap, Job, coverage_of, jobs_of, lay_out
 from ..fleet.run import run_jobs
+from ..lookups import Lookup
 from ..messages import say
-from ..resolver.lookups import Lookup
 from ..text import table
 from .json_output import cell_json, gap_json, outcome_json, print_json
 from .output import install_line, print_outcome

@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..errors import MissError, UnreachableError, UsageError
+from ..lookups import required_records
 from ..messages import say
 from ..model.request import BuildRequest
 from ..model.wheel import Record, Wheel
-from ..providers import ANY, find_environment
+from ..node.finding import find_environment
+from ..resolver.records import records_for
 from ..settings import Settings, config_files, environment_file, merge_settings, read_config_file, variable_name
 from . import options
 from .json_output import print_json
@@ -52,7 +54,6 @@ def pin(hashes: bool, urls: bool, as_json: bool, **given: Any) -> None:
     """
     from ..cache.maintenance.verify import require_trust
     from ..cache.pins import index_url, install_caveat, url_pin
-    from ..resolver.lookups import records_for, records_for_any_hardware
     from ..settings.keys import read_trusted_keys
 
     scope = scope_of(**given)
@@ -61,13 +62,15 @@ def pin(hashes: bool, urls: bool, as_json: bool, **given: Any) -> None:
     named = scope.ops and not scope.ops.is_everything and scope.ops.names
     ops = named or resolvers[0].known_ops(scope.accelerator)
     if scope.archs or scope.levels:
-        records = [record for resolver in resolvers for record in records_for(resolver, scope.accelerator, ops)]
+        records = [record for resolver in resolvers for record in required_records(resolver, scope.accelerator, ops)]
+    elif named:
+        records = required_records(resolvers[0], scope.accelerator, ops, any_hardware=True)
     else:
-        records = records_for_any_hardware(resolvers[0], scope.accelerator, ops, must_exist=bool(named))
+        records, _ = records_for(resolvers[0], scope.accelerator, ops, any_hardware=True)
     keys = read_trusted_keys(scope.settings.trusted_keys)
     if not records:
         for op in ops:
-            for record in cache.index(scope.environment.for_op(op).stack.key, op).understood:
+            for record in cache.index(scope.environment.key_of(op), op).understood:
                 require_trust(record, keys)
         build = BuildRequest(accelerator=scope.accelerator, python=scope.environment.python).command(str(cache))
         arch = ", with --arch for your GPUs" if scope.accelerator == "cuda" else ""
@@ -129,7 +132,7 @@ def init(python: str | None, file: Path | None, **flags: str | None) -> None:
     from ..settings.editing import write_settings
 
     python = python or default_python()
-    environment = find_environment(python, ANY) if python else None
+    environment = find_environment(python) if python else None
     prefix = environment.prefix if environment else Path(sys.prefix)
     file = file or environment_file(prefix)
     given = {name: value for name, value in flags.items() if value is not None}

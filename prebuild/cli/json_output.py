@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Dict
 import click
 
 from ..errors import DsprebuildError
+from ..lookups import Lookup
 from ..model import trust
 from ..model.cpu import level_name
 from ..model.manifest import DEEPSPEED, Artifact
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     from ..fleet.matrix import Cell, Gap, Job
     from ..misses.progress import Progress
     from ..misses.report import MissReport
-    from ..resolver.lookups import Lookup
     from ..worker.worker import Result
 
 Json = Dict[str, Any]

@@ -7,10 +7,11 @@ from typing import Any
 
 import click
 
+from ..lookups import Lookup, fetch_ops, fixes_for, for_job_from_here, look_up, usual_ops
 from ..messages import say
 from ..model.wheel import Record
 from ..model.wrong import verdict_on
-from ..resolver.lookups import Lookup, fetch_ops, fixes_for, for_job_from_here, look_up, usual_ops
+from ..providers.catalog import training_set, warnings_about
 from ..resolver.resolver import Resolver
 from ..text import table
 from . import options
@@ -54,7 +55,7 @@ def status(fleet: Path | None, as_json: bool, **given: Any) -> None:
         lookups = [for_job_from_here(each, scope.environment) for each in lookups]
     if not as_json:
         say(f"{scope.environment}, {scope.accelerator} accelerator, cache {resolvers[0].cache}")
-        unbuilt = [op for op in scope.environment.provider.default_ops(scope.accelerator) if op not in ops]
+        unbuilt = [op for op in training_set(scope.environment, scope.accelerator) if op not in ops]
         if unbuilt and not scope.ops:
             say(f"Not built, so a job that needs one would fail: {', '.join(unbuilt)}")
         if scope.accelerator == "cuda" and not resolvers[0].node.gpus:
@@ -64,7 +65,7 @@ def status(fleet: Path | None, as_json: bool, **given: Any) -> None:
             )
         if not given["requirements"]:
             warn_of_missing_hook(scope.environment)
-            for cause, fix in scope.environment.provider.warnings():
+            for cause, fix in warnings_about(scope.environment):
                 say(f"Warning: {cause}. {fix}")
     _report(lookups, as_json)
 

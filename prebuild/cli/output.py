@@ -11,7 +11,7 @@ from ..errors import CorruptError, UntrustedError
 from ..messages import say
 from ..model.trust import distrust
 from ..node.environment import Environment
-from ..resolver.lookups import records_for_any_hardware
+from ..resolver.records import records_for
 from ..resolver.resolver import open_resolver
 from ..settings.keys import read_trusted_keys
 from ..text import count, table
@@ -35,7 +35,7 @@ def install_line(job: Job, outcome: Outcome, *, dry_run: bool, by_url: bool = Fa
     # A new environment needs the ops of earlier builds too, as `pin` gives them.
     settings = job.settings._replace(upstream=())  # pip gets one index.
     resolver, accelerator = open_resolver(job.environment, settings), job.request.accelerator
-    records += records_for_any_hardware(resolver, accelerator, resolver.known_ops(accelerator), must_exist=False)
+    records += records_for(resolver, accelerator, resolver.known_ops(accelerator), any_hardware=True)[0]
     cache = resolver.cache
     keys = read_trusted_keys(settings.trusted_keys)
     try:

@@ -18,7 +18,7 @@ from ..messages import say
 from ..model.cpu import require_levels_of
 from ..model.request import BuildRequest
 from ..node.environment import Environment
-from ..providers import ANY, find_environment
+from ..node.finding import find_environment
 from ..settings import Settings, load_settings
 from ..text import count
 from . import options
@@ -47,14 +47,13 @@ def build_recorded(
 
     archs, levels = hardware_of(given["arch"], given["cpu"], None)
     environment = _environment_of(command, given["python"])
-    if (machine := environment.stack.machine) != HOST:
+    if (machine := environment.machine) != HOST:
         raise UsageError(
             f"--record runs the job, and this host cannot run one for {machine}.", fix=f"Record on an {machine} host."
         )
     require_levels_of(machine, levels)
     # A DeepSpeed that is not supported is no obstacle to the extensions beside it.
-    for_extensions = environment.of((environment.provider, *environment.others)[-1])
-    for_extensions.require_support("cuda" if archs else "cpu")
+    environment.require_support("cuda" if archs else "cpu")
     settings = load_settings(environment.prefix, environment.path, cache=given["cache"])
     _require_hook(environment, settings)
     recorder = Recorder(settings, Hardware(levels, archs, given["mixed"]), toolchain, jobs)
@@ -67,8 +66,7 @@ def build_recorded(
         print_json(**outcome_json(job, outcome, install), status=status)
     elif recorder.was_asked:
         print_outcome(outcome, install, dry_run=False)
-        job = job._replace(environment=for_extensions)  # The command has shown which of DeepSpeed's ops it needs.
-        for warning in advice_after(job, has_install_line=bool(install), is_described=False):
+        for warning in advice_after(job, checks_ops=False, has_install_line=bool(install), is_described=False):
             say(warning)
     kept = len({record.artifact.id for record in (*outcome.published, *outcome.plan.cached)})
     if status:
@@ -129,5 +127,5 @@ def _environment_of(command: Sequence[str], python: str | None) -> Environment:
     if not python and (program := shutil.which(command[0])):
         with suppress(UsageError):
             is_python = Path(program).name.startswith("python")
-            return find_environment(program if is_python else str(Path(program).with_name("python")), ANY)
-    return find_environment(python or default_python(), ANY)
+            return find_environment(program if is_python else str(Path(program).with_name("python")))
+    return find_environment(python or default_python())

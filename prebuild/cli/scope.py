@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import UsageError
+from ..lookups import resolvers_for
 from ..machines import HOST
 from ..messages import say
 from ..model.cpu import parse_levels, parse_machine, require_levels_of
 from ..model.gpu import Arch, parse_archs
 from ..model.ops import OpChoice
 from ..node.environment import Environment
-from ..providers import ANY, active_environment, choose_ops, find_environment
-from ..resolver.lookups import resolvers_for
+from ..node.finding import active_environment, find_environment
+from ..providers.catalog import available_ops, choose_ops, ops_in_config, require_support
 from ..resolver.resolver import Resolver
 from ..settings import Settings, load_settings
 
@@ -51,10 +52,10 @@ def scope_of(
     archs, levels = hardware_of(arch, cpu, accelerator)
     if described.get("requirements"):  # This is refused before the environment is installed.
         require_levels_of(parse_machine(described.get("machine") or HOST), levels)
-    environment = find_environment(python_of(python, **described) or default_python(), ANY)
+    environment = find_environment(python_of(python, **described) or default_python())
     accelerator = accelerator or ("cuda" if archs else environment.default_accelerator)
-    environment.require_support(accelerator)
-    require_levels_of(environment.stack.machine, levels)
+    require_support(environment, accelerator)
+    require_levels_of(environment.machine, levels)
     choice = ops_of(environment, accelerator, ops, from_config)
     # An environment that was installed from requirements has no settings of its own.
     prefix = Path(sys.prefix) if described.get("requirements") else environment.prefix
@@ -69,7 +70,7 @@ def python_of(
     if not requirements:
         if python_version:
             raise UsageError("--python-version describes the environment of --requirements.", fix="Give that too.")
-        if machine and parse_machine(machine) != find_environment(python or default_python()).stack.machine:
+        if machine and parse_machine(machine) != find_environment(python or default_python()).machine:
             raise UsageError(
                 f"This environment is not for {parse_machine(machine)}.",
                 fix="Describe the one that is with --requirements FILE, or name its folder with --python.",
@@ -87,7 +88,8 @@ def python_of(
 
 def default_python() -> str | None:
     """Under uvx or pipx, or in a venv of our own, we have no torch, so the active environment is meant."""
-    return None if find_spec("torch") else active_environment()
+    environment = None if find_spec("torch") else active_environment()
+    return environment.python if environment else None
 
 
 def hardware_of(
@@ -108,10 +110,10 @@ def ops_of(
 
 
 def _implied_ops(configs: tuple[str, ...], environment: Environment, accelerator: str) -> set[str]:
-    implied = {op for config in configs for op in environment.provider.ops_in_config(config)}
+    implied = {op for config in configs for op in ops_in_config(environment, config)}
     needs = ", ".join(sorted(implied)) or "no op"
     say(f"The configuration needs {needs}. If your script creates an optimizer of DeepSpeed's, add its op with --ops.")
-    if lacking := implied.difference(environment.provider.available_ops(accelerator)):
+    if lacking := implied.difference(available_ops(environment, accelerator)):
         say(f"Warning: this DeepSpeed has no {', '.join(sorted(lacking))} on the {accelerator} accelerator.")
     return implied
 
@@ -132,8 +134,8 @@ class Filter(NamedTuple):
         names = " ".join(ops) if ops else None
         if python is None:
             return cls(Path(sys.prefix), None, names)
-        environment = find_environment(python, ANY)
-        return cls(environment.prefix, environment.stack.key, names, environment)
+        environment = find_environment(python)
+        return cls(environment.prefix, environment.key, names, environment)
 
     def settings(self, cache: object = None, **flags: object) -> Settings:
         return load_settings(self.prefix, self.environment.path if self.environment else (), cache=cache, **flags)

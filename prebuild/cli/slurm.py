@@ -13,7 +13,8 @@ from ..errors import DsprebuildError, UsageError
 from ..messages import say
 from ..model import document
 from ..node.environment import Environment
-from ..providers import choose_ops, environment_at, find_environment
+from ..node.finding import environment_at, find_environment
+from ..providers.catalog import choose_ops
 from ..settings import SITE_FILE
 from ..slurm import scripts
 from ..slurm.commands import parse_options

@@ -10,7 +10,8 @@ from pathlib import Path
 from ..errors import UsageError
 from ..messages import say
 from ..node.environment import Environment
-from ..providers import active_environment, environment_at, find_environment
+from ..node.finding import active_environment, environment_at, find_environment
+from ..providers.catalog import required_providers
 
 
 def environment_to_fix(python: str | None, in_log: Path | None) -> Environment:
@@ -18,7 +19,9 @@ def environment_to_fix(python: str | None, in_log: Path | None) -> Environment:
 
     The log's environment is only read. None of its code runs until the user has seen it in the plan.
     """
-    if environment := find_environment(python) if python else _active_environment():
+    environment = find_environment(python) if python else active_environment()
+    # An active environment with no DeepSpeed, such as conda's base, is less likely the job's than the log's.
+    if environment and (python or not in_log or required_providers(environment)):
         if in_log and os.path.realpath(in_log) != os.path.realpath(environment.prefix):
             say(f"Note: the log is from {in_log}. To fix that environment instead, name it with --python.")
         return environment
@@ -27,21 +30,13 @@ def environment_to_fix(python: str | None, in_log: Path | None) -> Environment:
             if _is_out_of_others_reach(environment := environment_at(in_log.resolve())):
                 return environment
     try:
-        return find_environment()
+        return environment or find_environment()
     except UsageError:
         where = f"the log's, {in_log}, is not one of yours on this machine" if in_log else "no log names one"
         raise UsageError(
-            f"No environment with torch and DeepSpeed is active, and {where}.",
+            f"No environment with torch is active, and {where}.",
             fix="Activate your training environment, or name it with --python.",
         ) from None
-
-
-def _active_environment() -> Environment | None:
-    """An active environment with no DeepSpeed, such as conda's base, is not the job's."""
-    with suppress(UsageError):
-        if folder := active_environment():
-            return find_environment(folder)
-    return None
 
 
 def _is_out_of_others_reach(environment: Environment) -> bool:

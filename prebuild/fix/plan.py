@@ -14,16 +14,18 @@ from ..cache.reader import Cache
 from ..cache.storage.location import without_credentials
 from ..errors import CorruptError, UsageError
 from ..installer.wheels import installed_artifacts, unwanted_projects
+from ..lookups import Lookup, look_up_mended
 from ..machines import HOST
 from ..misses.explain import alike_stacks
 from ..model.cpu import level_name
 from ..model.defects import lacking_mends
 from ..model.gpu import format_archs
+from ..model.providers import kind_of
 from ..model.request import BuildRequest
 from ..model.wheel import Record
 from ..node.environment import Environment
 from ..node.facts import Description
-from ..resolver.lookups import Lookup, look_up_mended
+from ..providers.catalog import training_set, warnings_about
 from ..resolver.resolver import open_resolver
 from ..settings import Settings
 from ..text import count, size
@@ -57,9 +59,9 @@ def find_earlier(environment: Environment, settings: Settings) -> Earlier:
 
     An environment with the hook and no op wheels took its ops from the cache. It gets those of the nearest stack there.
     """
-    if installed := installed_artifacts(environment):
+    if installed := [each for each in installed_artifacts(environment) if not kind_of(each.op).is_optional]:
         return Earlier(installed, is_installed=True)
-    cache, stack = Cache.open(settings), environment.stack
+    cache, stack = Cache.open(settings), environment.stack(environment.providers[0].name)
     for key in alike_stacks(stack, cache)[:1] if environment.has_hook else ():
         artifacts = [artifact for op in cache.ops(key) for artifact in cache.index(key, op).artifacts]
         kind = (stack.python, stack.machine)
@@ -70,7 +72,7 @@ def find_earlier(environment: Environment, settings: Settings) -> Earlier:
 def make_plan(environment: Environment, settings: Settings, request: BuildRequest) -> FixPlan:
     """Whatever would make the work pointless is raised now, before the user is asked."""
     check_request(environment, request)
-    if (machine := environment.stack.machine) != HOST:
+    if (machine := environment.machine) != HOST:
         build = request._replace(python=environment.python).command(without_credentials(settings.cache))
         raise UsageError(
             f"{environment.python} is for {machine}, so this machine cannot install into its environment.",
@@ -120,7 +122,7 @@ def describe(plan: FixPlan) -> Iterator[tuple[str, str]]:
         if downloads := chooser.downloads(with_toolkit=with_toolkit):
             tools = " and ".join(f"{name} (about {taken / 1e6:.0f} MB)" for name, taken in downloads.items())
             yield "Download", f"{tools} into {plan.settings.build_dir}, once"
-        is_whole_set = set(plan.to_build).issuperset(environment.provider.default_ops(request.accelerator))
+        is_whole_set = set(plan.to_build).issuperset(training_set(environment, request.accelerator))
         hint = "; --from-config FILE builds only what it needs" if is_whole_set else ""
         yield "Time", f"about {count(_minutes(plan), 'minute')}{hint}"
     if plan.to_install:
@@ -128,12 +130,12 @@ def describe(plan: FixPlan) -> Iterator[tuple[str, str]]:
         yield "Take", f"{count(len(plan.to_install), 'build')} from the cache ({total})"
     if plan.to_build or plan.to_install or not environment.has_hook:
         hook = "" if environment.has_hook else " and dsprebuild's hook, with the few packages that it requires,"
-        yield "Install", f"the ops{hook} into the environment; torch and {environment.provider.title} stay as they are"
+        yield "Install", f"the ops{hook} into the environment; its other packages stay as they are"
     if environment.has_hook and environment.older_hook:
         yield "Upgrade", f"the environment's dsprebuild {environment.older_hook} to this release"
     if plan.to_remove:
         yield "Remove", f"{count(len(plan.to_remove), 'op wheel')}, outdated or revoked"
-    for cause, fix in environment.provider.warnings():
+    for cause, fix in warnings_about(environment):
         yield "Warning", f"{cause}. {fix}"
 
 

@@ -20,7 +20,7 @@ def require_room(environment: Environment) -> None:
     """Raise if the installer would refuse, so that nothing is compiled in vain."""
     prefix = environment.prefix
     # Where the prefix is the system's, the user's own packages are in a folder of theirs, which pip also picks.
-    if not any(os.access(place, os.W_OK) for place in (prefix, environment.provider.root.parent)):
+    if not any(os.access(place, os.W_OK) for place in (prefix, environment.torch.parent)):
         raise ForbiddenError(
             f"You may not install into {prefix}.", fix=f"Ask its owner to run this command. {_layering(environment)}"
         )
@@ -35,7 +35,7 @@ def require_room(environment: Environment) -> None:
 
 
 def _python_folder(environment: Environment) -> str:
-    return "python3." + environment.stack.python[len("cp3") :].replace("d", "")
+    return "python3." + environment.abi[len("cp3") :].replace("d", "")
 
 
 def _pip_may_break() -> bool:

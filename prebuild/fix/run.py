@@ -20,16 +20,18 @@ from ..cache.storage.location import without_credentials
 from ..errors import BuildError, CorruptError, DsprebuildError, ForbiddenError
 from ..installer.programs import Installer, find_installer
 from ..installer.wheels import download_checked
+from ..lookups import Lookup
 from ..messages import say
 from ..model.cpu import runs_on, with_any_vectors
 from ..model.ops import OpChoice
+from ..model.providers import kind_of
 from ..model.request import BuildRequest
 from ..model.wheel import HOOK_PROJECT, Record
 from ..node.cpu import cpu_level
 from ..node.environment import Environment
+from ..node.finding import find_environment
 from ..node.gpus import find_gpus
-from ..providers import find_environment
-from ..resolver.lookups import Lookup
+from ..providers.catalog import required_providers, unasked_ops
 from ..settings import Settings, builder_file, default_cache, environment_file, variable_name
 from ..settings.editing import write_settings
 from ..text import count
@@ -62,8 +64,8 @@ def carry_out(plan: FixPlan) -> FixResult:
         left_out = _left_out(lookups, outcome, request.ops.named)
     undo = _change_environment(environment, installer, sources, plan) if installer else ""
     ops = [op for op in plan.request.ops.names if op not in left_out]
-    # Only the primary provider's ops are tried. Triton's helper, for one, loads only where there is a GPU driver.
-    ops = [op for op in ops if environment.for_op(op).provider.is_primary]
+    # Only the ops that a job stops for are tried. Triton's helper, for one, loads only where there is a GPU driver.
+    ops = [op for op in ops if not kind_of(op).is_optional]
     loaded = _load(environment, plan.request, ops, undo)
     return FixResult(built, [record for _, record in sources], loaded, undo)
 
@@ -80,9 +82,9 @@ def _build(environment: Environment, request: BuildRequest, settings: Settings) 
 
 
 def _stop_for_failures(outcome: Outcome, plan: FixPlan) -> None:
-    """Raise if an op was not built. Another provider's op that nobody asked for is only warned of."""
+    """Raise if an op was not built. An op that jobs may compile and that nobody asked for is only warned of."""
     environment, ops = plan.environment, plan.request.ops
-    extras = {op for op in ops.names if not environment.for_op(op).provider.is_primary} - ops.named
+    extras = {op for op in ops.names if kind_of(op).is_optional} - ops.named
     problems: list[Failure | Refusal] = [*outcome.failures, *(each for each in outcome.plan.refusals if each.is_error)]
     if not (lost := {problem.op for problem in problems} - extras):
         for problem in problems:
@@ -90,7 +92,7 @@ def _stop_for_failures(outcome: Outcome, plan: FixPlan) -> None:
         return
     # A shorter --ops is no way out for an op that `fix` adds to every list.
     earlier = (artifact.op for artifact in find_earlier(environment, plan.settings).artifacts)
-    always = {*ops.named, *earlier, *environment.provider.unasked_ops(plan.request.accelerator)}
+    always = {*ops.named, *earlier, *unasked_ops(environment, plan.request.accelerator)}
     others = ",".join(op for op in ops.names if op not in lost | extras) if lost.isdisjoint(always) else ""
     log = f" The compilers' output is in {outcome.log}." if outcome.failures and outcome.log else ""
     raise BuildError(
@@ -172,7 +174,12 @@ def _load(environment: Environment, request: BuildRequest, ops: Sequence[str], u
     variables["PATH"] = ""
     if not {arch.gpu for arch in request.archs}.issuperset(find_gpus().archs):
         variables["CUDA_VISIBLE_DEVICES"] = ""  # This host's GPUs are not the job's.
-    loaded, errors = environment.provider.load_as_job(environment, request.accelerator, ops, variables)
+    loaded, errors = {}, {}
+    for provider in required_providers(environment):
+        own = [op for op in ops if kind_of(op) is provider.kind]
+        its_files, its_errors = provider.load_as_job(request.accelerator, own, variables)
+        loaded.update(its_files)
+        errors.update(its_errors)
     if errors:
         op, error = next(iter(errors.items()))
         doctor = shlex.join(["dsprebuild", "doctor", "--python", environment.python])

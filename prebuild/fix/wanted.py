@@ -11,9 +11,11 @@ from ..model.cpu import runs_on
 from ..model.gpu import Arch, buildable_for, why_cuda_cannot_build
 from ..model.manifest import Artifact
 from ..model.ops import OpChoice
+from ..model.providers import kind_of
 from ..model.request import BuildRequest
 from ..node.cpu import cpu_level
 from ..node.environment import Environment
+from ..providers.catalog import available_ops, default_ops, training_set, unasked_ops
 from ..versions import parse_version
 
 
@@ -26,7 +28,7 @@ class Earlier(NamedTuple):
 
 def choose_accelerator(environment: Environment, in_log: BuildRequest, earlier: Earlier) -> str:
     """Take the log's accelerator if it shows one, since a job with a CUDA torch may still run without a GPU."""
-    if not environment.stack.cuda:
+    if not environment.cuda:
         if in_log.accelerator == "cuda" or in_log.archs:
             say("Warning: the log is from a job on GPUs, but this torch has no CUDA. Is this the job's environment?")
         return environment.default_accelerator
@@ -34,8 +36,8 @@ def choose_accelerator(environment: Environment, in_log: BuildRequest, earlier: 
         return in_log.accelerator or "cuda"
     had = {each.manifest.identity.accelerator for each in earlier.artifacts if each.stack.cuda}
     chose_cpu = earlier.is_installed and had == {"cpu"} and not archs_here(environment)
-    only_on_cpu = set(in_log.ops.names).difference(environment.provider.available_ops("cuda"))
-    if chose_cpu or only_on_cpu.intersection(environment.provider.available_ops("cpu")):
+    only_on_cpu = set(in_log.ops.names).difference(available_ops(environment, "cuda"))
+    if chose_cpu or only_on_cpu.intersection(available_ops(environment, "cpu")):
         return "cpu"
     return environment.default_accelerator
 
@@ -57,12 +59,13 @@ def wanted_build(environment: Environment, given: BuildRequest, in_log: BuildReq
 
 def _ops(environment: Environment, given: BuildRequest, in_log: BuildRequest, earlier: Earlier) -> OpChoice:
     """A log shows only the first op that failed, so the default set is taken unless something tells the others."""
-    provider, accelerator = environment.provider, given.accelerator
+    accelerator = given.accelerator
     had = {artifact.op for artifact in earlier.artifacts}
     is_known = given.ops.names or (earlier.is_installed and had and had.issuperset(in_log.ops.names))
-    usual = provider.unasked_ops(accelerator) if is_known else provider.default_ops(accelerator)
-    usual += [op for other in environment.others for op in other.default_ops(accelerator)]
-    available = environment.available_ops(accelerator)
+    optional = [op for op in default_ops(environment, accelerator) if kind_of(op).is_optional]
+    usual = [*optional, *(unasked_ops if is_known else training_set)(environment, accelerator)]
+    recorded = [op for op in given.ops.names if kind_of(op).is_recorded(op)]
+    available = [*available_ops(environment, accelerator), *recorded]
     names = {*given.ops.names, *in_log.ops.names, *had, *usual}.intersection(available)
     return OpChoice(tuple(sorted(names)), given.ops.named.union(in_log.ops.names).intersection(available))
 
@@ -76,7 +79,7 @@ def _levels(environment: Environment, earlier: Earlier) -> list[int]:
 
 def _archs(environment: Environment, in_log: BuildRequest, earlier: Earlier) -> list[Arch]:
     """An earlier arch that the new torch's CUDA has dropped is left out. One that the job needs is refused later."""
-    cuda = parse_version(environment.stack.cuda)
+    cuda = parse_version(environment.cuda)
     archs = {(why_cuda_cannot_build(cuda, arch) and buildable_for(cuda, arch.gpu)) or arch for arch in in_log.archs}
     for arch in sorted({arch for each in earlier.artifacts for arch in each.manifest.requirements.gpu_code}):
         if reason := why_cuda_cannot_build(cuda, arch):

@@ -29,15 +29,15 @@ def node_types(probed: ProbedNodes) -> dict[str, dict[str, str]]:
 
 
 def draft(environments: Sequence[Environment], types: dict[str, dict[str, str]], probed: ProbedNodes) -> str:
-    environments: dict[str, dict[str, str]] = {}
+    named: dict[str, dict[str, str]] = {}
     for environment in environments:
         name = re.sub(r"[^A-Za-z0-9]+", "-", environment.prefix.name).strip("-")[:50] or "train"
-        environments[_unused(name, environments)] = {"python": environment.python}
+        named[_unused(name, named)] = {"python": environment.python}
     lines = ["# `dsprebuild build --fleet` builds every environment for every type of node.", f"version = {VERSION}"]
     lines += ['# ops = ["fused_adam", "cpu_adam"]  # default: the training set']
     if not environments:
         lines += ["", "# [environments.train]", '# python = "/opt/train/bin/python"']
-    for kind, tables in (("environments", environments), ("nodes", types)):
+    for kind, tables in (("environments", named), ("nodes", types)):
         for name, table in tables.items():
             lines += ["", f"[{kind}.{name}]", tomlkit.dumps(table).rstrip()]
     notes = [f"# Left out {host}: {reason}" for host, reason in probed.silent.items()]

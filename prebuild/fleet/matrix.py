@@ -12,16 +12,18 @@ from ..builder.build_folder import mark_used
 from ..builder.support import check_request
 from ..builder.targets import with_newer_gpus
 from ..errors import DsprebuildError, UsageError
+from ..lookups import Lookup, look_up, usual_ops
 from ..machines import HOST
 from ..messages import say
 from ..model.gpu import Arch
 from ..model.ops import ALL, OpChoice
+from ..model.providers import kind_of
 from ..model.request import BuildRequest
 from ..model.target import ACCELERATORS, targets_to_build
 from ..node.environment import Environment
 from ..node.facts import Description
-from ..providers import choose_ops, find_environment
-from ..resolver.lookups import Lookup, look_up, usual_ops
+from ..node.finding import find_environment
+from ..providers.catalog import available_ops, choose_ops, require_support, training_set, unasked_ops
 from ..resolver.resolver import open_resolver
 from ..settings import Settings, load_settings, variable_name
 from ..text import suggestion
@@ -73,7 +75,7 @@ def lay_out(fleet: Fleet, cache: str | None, *, may_install: bool) -> tuple[list
             gaps.extend(Gap(entry.name, node.name, str(error)) for node in entry.nodes)
             continue
         # An environment that exists is for one type of machine. It is a gap only if it has no node of that type.
-        own_nodes = [node for node in entry.nodes if node.machine == environment.stack.machine]
+        own_nodes = [node for node in entry.nodes if node.machine == environment.machine]
         for node in own_nodes or entry.nodes:
             try:
                 request = _request(environment, entry.ops, node)
@@ -81,7 +83,7 @@ def lay_out(fleet: Fleet, cache: str | None, *, may_install: bool) -> tuple[list
             except UsageError as error:
                 gaps.append(Gap(entry.name, node.name, str(error)))
     if len(environments) == len(entries) and cells:
-        _check_op_names(fleet, {cell.environment for cell in cells})
+        _check_op_names(fleet, [cell.environment for cell in cells])
     served = {*(cell.node.name for cell in cells), *(gap.node for gap in gaps)}
     for node in dict.fromkeys(node for each in entries for node in each.nodes if node.name not in served):
         say(f"Warning: {node.name} is {node.machine}, and no environment of this fleet is for that machine.")
@@ -122,23 +124,23 @@ def _look_up_for(cell: Cell, gpus: tuple[Arch, ...]) -> list[Lookup]:
     described = Description(gpus, cell.node.cpu_level, cell.node.driver, cell.node.glibc)
     resolver, ops = open_resolver(environment, cell.settings, other_node=described), choice.names
     if choice.is_everything:  # Some ops cannot be built for some nodes, and `build` calls that no error.
-        expected = {*usual_ops(resolver, accelerator), *environment.provider.default_ops(accelerator)}
+        expected = {*usual_ops(resolver, accelerator), *training_set(environment, accelerator)}
         ops = tuple(sorted(expected | choice.named))
     return look_up(resolver, accelerator, ops)
 
 
 def _warnings(cell: Cell) -> Iterator[str]:
     """Yield the reasons why jobs could fail even when the cache has every op that the cell lists."""
-    provider, accelerator, choice = cell.environment.provider, cell.request.accelerator, cell.request.ops
+    accelerator, choice = cell.request.accelerator, cell.request.ops
     if cell.node.gpus and accelerator == "cpu":
         yield f"{cell.name} has a CPU-only torch, so it gets no GPU ops for {cell.node.name}."
-    for op in provider.unasked_ops(accelerator):
+    for op in unasked_ops(cell.environment, accelerator):
         if op not in choice.names:
-            yield f"{provider.title} loads {op} in every {accelerator} job of {cell.name}. Add it to 'ops'."
+            yield f"{kind_of(op).title} loads {op} in every {accelerator} job of {cell.name}. Add it to 'ops'."
 
 
 def _gap_for_no_ops(cell: Cell) -> Gap:
-    cause = f"Its {cell.environment.provider.title} has none of the listed ops for these nodes."
+    cause = "It has none of the listed ops for these nodes."
     return Gap(cell.name, cell.node.name, f"{cause} Check its torch, or give it 'ops' of its own.")
 
 
@@ -170,9 +172,10 @@ def _environment(entry: FleetEnvironment, may_install: bool) -> Environment:
 
 
 def _request(environment: Environment, ops: Sequence[str], node: NodeType) -> BuildRequest:
-    accelerator = "cuda" if node.gpus and environment.stack.cuda else "cpu"
+    accelerator = "cuda" if node.gpus and environment.cuda else "cpu"
     targets = targets_to_build((node.cpu_level,), node.gpus if accelerator == "cuda" else (), mixed=True)
     request = BuildRequest(_offered_ops(environment, accelerator, ops), targets, accelerator)
+    require_support(environment, accelerator)
     check_request(environment, request)
     return request
 
@@ -181,13 +184,13 @@ def _offered_ops(environment: Environment, accelerator: str, ops: Sequence[str])
     """One list serves the whole fleet, so an op is left out for an environment that does not have it."""
     if not ops:
         return choose_ops(environment, accelerator, None)
-    available = [ALL, *environment.available_ops(accelerator)]
+    available = [ALL, *available_ops(environment, accelerator)]
     offered = [op for op in ops if op in available]
     return choose_ops(environment, accelerator, " ".join(offered)) if offered else OpChoice(())
 
 
-def _check_op_names(fleet: Fleet, environments: set[Environment]) -> None:
-    known = {op for each in environments for name in ACCELERATORS for op in each.available_ops(name)}
+def _check_op_names(fleet: Fleet, environments: Sequence[Environment]) -> None:
+    known = {op for each in environments for name in ACCELERATORS for op in available_ops(each, name)}
     for op in (op for entry in fleet.environments for op in entry.ops):
         if op != ALL and op not in known:
             raise UsageError(f"{fleet.file}: no environment has an op {op[:64]!r}.", fix=suggestion(op, known))

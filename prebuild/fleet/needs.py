@@ -27,7 +27,7 @@ def ids_needed(file: Path, cache: str) -> set[str]:
                 if lookup.artifact:
                     ids.add(lookup.artifact.id)
                 else:  # This host may just lack a library that the nodes have, so every build of the op stays.
-                    key = cell.environment.for_op(lookup.op).stack.key
+                    key = cell.environment.key_of(lookup.op)
                     index = Cache.open(cell.settings).index(key, lookup.op)
                     ids.update(artifact.id for artifact in index.artifacts)
     return ids

@@ -16,7 +16,7 @@ from packaging.utils import canonicalize_name
 
 from ..errors import UsageError
 from ..model.support import Versions, why_unsupported
-from ..providers import why_release_unsupported
+from ..providers.catalog import why_release_unsupported
 from ..settings.textfile import read_text
 
 # Only these and what they require are installed. The file's other lines say which versions those get.
@@ -47,11 +47,10 @@ def read_requirements(file: Path, python_version: str, machine: str) -> Requirem
                 found[name] = requirement
             elif name in _NEEDED and _is_pinned(requirement) and requirement.specifier != earlier.specifier:
                 raise UsageError(f"{where}: this is a second version of {name}.", fix="Leave only the installed one.")
-    for needed in _NEEDED:
+    for needed in [name for name in _NEEDED if name == "torch" or name in found]:
         _require_exact(file, needed, found.get(needed))
-    if error := why_unsupported(_versions(found["torch"], machine)) or why_release_unsupported(
-        _version(found["deepspeed"])
-    ):
+    release = _version(found["deepspeed"]) if "deepspeed" in found else ""
+    if error := why_unsupported(_versions(found["torch"], machine)) or why_release_unsupported(release):
         raise error  # It would come all the same, but only after gigabytes of downloads.
     wanted = [_plain(found[name]) for name in (*_NEEDED, *_OPTIONAL) if name in found and not _is_local(found[name])]
     pins = [_plain(each) for each in found.values() if _is_pinned(each)]

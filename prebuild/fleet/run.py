@@ -11,6 +11,8 @@ from ..cache.pins import install_caveat
 from ..cache.reader import Cache
 from ..cache.storage.location import without_credentials
 from ..errors import DsprebuildError, needing_extra
+from ..model.providers import kind_of
+from ..providers.catalog import unasked_ops
 from ..settings import load_settings
 from .matrix import Job
 
@@ -43,12 +45,12 @@ def _attempt(job: Job, *, dry_run: bool) -> Outcome | DsprebuildError:
         return error
 
 
-def advice_after(job: Job, *, has_install_line: bool, is_described: bool) -> Iterator[str]:
+def advice_after(job: Job, *, has_install_line: bool, is_described: bool, checks_ops: bool = True) -> Iterator[str]:
     """Say what would keep the environment's jobs from getting the ops that were just built.
 
     No job runs in an environment that was installed from a description, so its own set-up does not matter.
     """
-    cache, environment, provider = Cache.open(job.settings), job.environment, job.environment.provider
+    cache, environment = Cache.open(job.settings), job.environment
     if has_install_line and (caveat := install_caveat(cache)):
         yield caveat
     if (problem := environment.hook_problem) and not is_described:
@@ -57,6 +59,6 @@ def advice_after(job: Job, *, has_install_line: bool, is_described: bool) -> Ite
     if usual != without_credentials(job.settings.cache) and not is_described:
         command = shlex.join(["dsprebuild", "init", "--python", environment.python, "--cache", str(cache)])
         yield f"This environment's jobs look in {usual}. To point them here: {command}"
-    for op in provider.unasked_ops(job.request.accelerator):
-        if op not in job.request.ops.names and op not in cache.ops(environment.stack.key):
-            yield f"Warning: {provider.title} loads {op} in every job, and the cache lacks it. Add it to --ops."
+    for op in unasked_ops(environment, job.request.accelerator) if checks_ops else ():
+        if op not in job.request.ops.names and op not in cache.ops(environment.key_of(op)):
+            yield f"Warning: {kind_of(op).title} loads {op} in every job, and the cache lacks it. Add it to --ops."

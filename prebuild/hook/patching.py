@@ -22,7 +22,7 @@ def patched_spec(
     spec, patch = next(filter(None, specs), None), import_module(f"..providers.{provider}.patch", __package__)
 
     def get_loader(is_loading: bool = False) -> Loader | None:
-        from ..load.activation import loader_for
+        from .activation import loader_for
 
         return loader_for(provider, is_loading)
 
@@ -40,6 +40,6 @@ def patched_spec(
 def _is_wanted(provider: str, patch: ModuleType, name: str, origin: str) -> bool:
     if not patch.applies(name, origin):
         return False
-    from ..load.activation import is_wanted
+    from .activation import is_wanted
 
     return is_wanted(provider)

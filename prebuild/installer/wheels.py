@@ -10,9 +10,8 @@ from ..load.local import LocalOps
 from ..messages import say
 from ..model.manifest import Artifact
 from ..model.revocation import is_revoked
-from ..model.selection import OpRequest, cuda_misfits, identity_misfits
+from ..model.selection import OpRequest, fits_environment
 from ..model.wheel import Record
-from ..model.wrong import why_wrong
 from ..node.environment import Environment
 from ..resolver.resolver import FAULTS_OF_ONE_OP, Resolver
 
@@ -25,30 +24,19 @@ def download_checked(cache: Cache, record: Record, folder: Path) -> Path:
 
 
 def installed_artifacts(environment: Environment) -> list[Artifact]:
-    """Return the artifacts of the installation's main provider that are installed as wheels."""
-    local = LocalOps(environment, stores=[])
+    local = LocalOps(environment)
     return [each.artifact for op in sorted(local.names()) for each in local.artifacts(op)]
 
 
 def unwanted_projects(resolver: Resolver) -> list[str]:
-    """Return the installed op wheels, of any provider, that are for other versions, wrong or revoked."""
+    """Return the installed op wheels that are for other versions, wrong or revoked."""
+
+    def is_wanted(artifact: Artifact) -> bool:
+        request = OpRequest(artifact.op, artifact.manifest.identity.accelerator)
+        return fits_environment(request, resolver.node, artifact.manifest) and not _is_revoked(artifact, resolver.cache)
+
     return sorted(
-        {
-            artifact.project
-            for each in (resolver, *resolver.others)
-            for artifact in installed_artifacts(each.node.environment)
-            if _is_unwanted(artifact, each)
-        }
-    )
-
-
-def _is_unwanted(artifact: Artifact, resolver: Resolver) -> bool:
-    identity, node = artifact.manifest.identity, resolver.node
-    return (
-        any(identity_misfits(OpRequest(identity.op, identity.accelerator), node, identity))
-        or any(cuda_misfits(artifact.manifest.requirements, node))
-        or bool(why_wrong(artifact.manifest))
-        or _is_revoked(artifact, resolver.cache)
+        {artifact.project for artifact in installed_artifacts(resolver.environment) if not is_wanted(artifact)}
     )
 
 

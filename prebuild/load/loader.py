@@ -1,41 +1,36 @@
-"""Loading ops into this process."""
+"""Loading ops into this process. Only an op that the node lacks leads beyond this package."""
 
 from __future__ import annotations
 
 import os
 import threading
-import time
 from collections.abc import Callable
-from contextlib import closing, suppress
-from functools import cached_property
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Protocol, cast
 
 from ..errors import (
     CorruptError,
     DsprebuildError,
-    MissError,
-    UntrustedError,
     UsageError,
     only_our_errors,
 )
+from ..lazy import cached_property
 from ..messages import say
 from ..model.document import Document
 from ..model.selection import OpRequest
 from ..model.wheel import INSTALLED_FOLDER
-from ..node.environment import Environment
+from ..node.facts import Node
 from ..node.libraries import ProcessLibraries
+from ..providers.base import Provider
 from ..providers.loading import RECORDER, WAY_OUT, T, import_binary
-from ..resolver.resolver import open_resolver
 from ..settings import Settings
+from ..settings.keys import read_trusted_keys
 from .journal import Journal
+from .local import LocalOps, best
 from .store import LocalArtifact
 
-if TYPE_CHECKING:
-    from ..resolver.listing import Listing
-
-_STARTED = time.time()
 _loaded: dict[OpRequest, Any] = {}  # Some ops abort the process if they load twice.
 _compiled: set[OpRequest] = set()  # The package has loaded its own build of these, so ours would be a second load.
 _lock = threading.RLock()
@@ -50,29 +45,52 @@ def _renew_lock() -> None:
 os.register_at_fork(after_in_child=_renew_lock)
 
 
+class Supplier(Protocol):
+    """What a loader turns to when nothing on the node fits."""
+
+    def is_listed(self, op: str) -> bool:
+        """Tell whether the cache has any build of the op."""
+
+    def obtain(self, request: OpRequest, call: Document | None) -> LocalArtifact: ...
+
+    def retry(self, load: Callable[[], bool]) -> bool:
+        """After a failed compile, call `load` again if more patience may get the op. Return whether it did."""
+
+    def say_fix(self, request: OpRequest) -> None:
+        """After a failed compile, tell the miss that led to it."""
+
+
 class Loader:
     """The `OpLoader` that providers' patches are handed. It calls `on_failure` before a load raises."""
 
-    def __init__(self, settings: Settings, environment: Environment, on_failure: Callable[[], None]) -> None:
-        self._on_failure = on_failure
+    def __init__(
+        self,
+        provider: Provider,
+        settings: Settings,
+        supplier_for: Callable[[Loader], Supplier],
+        on_failure: Callable[[], None],
+    ) -> None:
+        self.provider = provider
         self.settings = settings
         self.may_compile = settings.on_miss != "error"
-        self._libraries = ProcessLibraries(environment)
-        self.resolver = open_resolver(environment, settings, libraries=self._libraries)
-        self.node = self.resolver.node
+        self._libraries = ProcessLibraries(provider.environment)
+        self.node = Node(provider.environment, read_trusted_keys(settings.trusted_keys), libraries=self._libraries)
+        self._supplier_for = supplier_for
+        self._on_failure = on_failure
         self._journal = Journal(settings)
-        self._provider = environment.provider
-        self._is_patient = settings.on_miss != "jit" or self._provider.is_primary
-        self._has_waited = False
 
     @cached_property
-    def _listing(self) -> Listing:
-        from ..resolver.listing import Listing  # A warm node never needs it.
-
-        return Listing(self.resolver)
+    def _supplier(self) -> Supplier:
+        return self._supplier_for(self)
 
     def is_available(self, request: OpRequest) -> bool:
-        return self.resolver.is_available(request)
+        """Answer a package's probes, which run in every process. Only a node with no ops at all asks the cache."""
+        with suppress(Exception):  # A load reports the fault. A probe must not fail an import.
+            local = LocalOps.of(self.node.environment, self.settings)
+            if not local.names(self.provider.kind):
+                return self._supplier.is_listed(request.op)
+            return bool(best(request, self.node, local.artifacts(request.op))) or local.was_listed(request.op)
+        return False
 
     def load(self, request: OpRequest, *, is_error_swallowed: bool = False) -> ModuleType | None:
         def open_binary(binary: Path) -> ModuleType:
@@ -84,21 +102,18 @@ class Loader:
     def serve(
         self, request: OpRequest, open_binary: Callable[[Path], T], stock: Callable[[], T], call: Document | None = None
     ) -> T:
-        if request not in _compiled:
+        def load() -> bool:
             self._load(request, open_binary, call, False)
-        if request in _loaded:
+            return request in _loaded
+
+        if request not in _compiled and load():
             return cast("T", _loaded[request])
         try:
             result = stock()
         except Exception:
-            # A job that can't compile waits for a slow cache after all, until that has once been in vain.
-            if self._listing.is_silent and not self._has_waited:
-                self._is_patient = self._has_waited = True
-                self._load(request, open_binary, call, False)
-                self._is_patient = request in _loaded
-            if request in _loaded:
+            if self._supplier.retry(load):
                 return cast("T", _loaded[request])
-            self._say_cure(request)
+            self._supplier.say_fix(request)
             raise
         _compiled.add(request)
         return result
@@ -115,12 +130,12 @@ class Loader:
             if request in _loaded:
                 return
             try:
-                with only_our_errors(WAY_OUT), closing(self.resolver):
+                with only_our_errors(WAY_OUT):
                     local = self._obtain(request, call)
                     _loaded[request] = self._open(local, open_binary)
             except DsprebuildError as error:
                 # Nobody has asked for extensions to be served, so even a wrong setting must not stop their job.
-                is_fatal = isinstance(error, UsageError) and self._provider.is_primary
+                is_fatal = isinstance(error, UsageError) and not self.provider.kind.is_optional
                 compiles = self.settings.on_miss == "jit" and not is_fatal
                 self._journal.failed(request, error, compiles=compiles, is_swallowed=is_swallowed)
                 if compiles:
@@ -130,38 +145,9 @@ class Loader:
             self._journal.loaded(local)
 
     def _obtain(self, request: OpRequest, call: Document | None) -> LocalArtifact:
-        if RECORDER in os.environ:
-            from ..hook.recording import obtain_recorded
-
-            return obtain_recorded(self.resolver, request, call)
-        try:
-            return self.resolver.obtain(request) if self._is_patient else self._obtain_listed(request, call)
-        except (MissError, UntrustedError) as error:
-            if not (miss := error.miss) or (miss.is_untrusted and not call):
-                raise
-        from ..hook.on_miss import answer_miss  # A job imports this only when it misses.
-
-        return answer_miss(self.resolver, request, call, miss, _STARTED)
-
-    def _obtain_listed(self, request: OpRequest, call: Document | None) -> LocalArtifact:
-        """People edit extensions, and a job may have hundreds of launchers, so a miss that compiles is quick."""
-        if local := self.resolver.local(request):
-            return local
-        if not self._listing.has(request.op) and (call or self._listing.is_silent):
-            raise MissError("The cache has no build of it.")
-        return self.resolver.obtain(request)
-
-    def _say_cure(self, request: OpRequest) -> None:
-        """A compile has failed, perhaps for want of a compiler, so the miss that led to it is worth telling."""
-        from ..hook.cure import with_cure
-
-        if RECORDER in os.environ or self._listing.is_silent:
-            return
-        with suppress(Exception), closing(self.resolver):
-            try:
-                self.resolver.obtain(request)  # This also reports the miss.
-            except MissError as error:
-                say(str(with_cure(self.resolver, error.miss).error() if error.miss else error))
+        # A recording asks the builder even if this node has the op, since other targets may lack it.
+        held = [] if RECORDER in os.environ else LocalOps.of(self.node.environment, self.settings).artifacts(request.op)
+        return best(request, self.node, held) or self._supplier.obtain(request, call)
 
     def _open(self, local: LocalArtifact, open_binary: Callable[[Path], object]) -> object:
         try:

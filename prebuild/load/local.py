@@ -3,39 +3,54 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 from ..errors import CorruptError
-from ..model.manifest import installed_folders
+from ..model.manifest import format_of, installed_folders, provider_in_key
+from ..model.providers import ProviderKind
 from ..model.revocation import is_revoked
+from ..model.selection import Facts, OpRequest, select
 from ..node.environment import Environment
-from ..resolver.revocations import revoked_ids
-from .store import LocalArtifact, Store, artifacts_in, holds_any, names_in
+from ..settings import Settings
+from .store import LocalArtifact, Store, artifacts_in, ops_in, readable_stores, refused_stores
+
+if TYPE_CHECKING:
+    from ..model.wheel import Record
 
 INSTALLED_WHEEL = "installed wheel"
+Candidate = TypeVar("Candidate", bound="LocalArtifact | Record")
+_DECIDING_SETTINGS = {"cache", "upstream", "on_miss"}
 
 
 class LocalOps:
     """One environment's ops on this node."""
 
-    def __init__(self, environment: Environment, stores: list[Store], refused: Sequence[Store] = ()) -> None:
-        stack = environment.stack
-        folder = installed_folders(stack.provider)[0 if stack.format == 1 else -1]
-        self._installed: list[Path] = [site / folder for site in environment.path]
-        self._format = stack.format
+    def __init__(self, environment: Environment, stores: Sequence[Store] = (), refused: Sequence[Store] = ()) -> None:
+        self._environment = environment
         self._stores = stores
         self._refused = refused
-        self._stack = stack.key
 
-    def names(self) -> set[str]:
-        folders = [*self._installed, *(store.folder(self._stack) for store in self._stores)]
-        return {op for folder in folders for op in names_in(folder) if holds_any(folder / op)}
+    @classmethod
+    def of(cls, environment: Environment, settings: Settings) -> LocalOps:
+        """Take the stores that exist now. Another rank may make one at any time."""
+        return cls(environment, readable_stores(settings), refused_stores(settings))
+
+    def names(self, *providers: ProviderKind) -> set[str]:
+        """Return the ops of these providers, or else of all."""
+        keys = [self._environment.stack(kind.name).key for kind in providers or self._environment.providers]
+        folders = [folder for key in keys for folder in self._installed(key)]
+        folders += [store.folder(key) for key in keys for store in self._stores]
+        return {op for folder in folders for op in ops_in(folder)}
 
     def artifacts(self, op: str) -> list[LocalArtifact]:
         """Return the op's builds that are not revoked. While that can't be told, there are none."""
-        found = [each for top in self._installed for each in artifacts_in(top / op, INSTALLED_WHEEL, self._format)]
-        found += [each for store in self._stores for each in store.artifacts(self._stack, op)]
+        key = self._environment.key_of(op)
+        found = [
+            each for top in self._installed(key) for each in artifacts_in(top / op, INSTALLED_WHEEL, format_of(key))
+        ]
+        found += [each for store in self._stores for each in store.artifacts(key, op)]
         try:
             revoked = self.revoked(op) if found else ()
         except CorruptError:
@@ -44,17 +59,52 @@ class LocalOps:
 
     def revoked(self, op: str) -> set[str]:
         """Return the ids and binaries that this node has ever seen revoked, in any cache."""
-        return {name for store in (*self._stores, *self._refused) for name in revoked_ids(store, self._stack, op)}
+        key = self._environment.key_of(op)
+        return {name for store in (*self._stores, *self._refused) for name in store.revoked(key, op)}
 
-    def last_listed(self) -> list[str]:
-        """Return the ops that the cache had at the last fetch."""
-        return [op for store in self._stores for op in store.note("listed", self._stack) or ()]
+    def was_listed(self, op: str) -> bool:
+        """Tell whether the cache had the op at the last fetch."""
+        return any(op in (store.note("listed", self._environment.key_of(op)) or ()) for store in self._stores)
 
     def were_checked_within(self, seconds: float) -> bool:
         """Tell whether the cache was asked for every op's revocations that recently."""
+        return all(is_recent(self._stores, seconds, "checked", self._environment.key_of(op), op) for op in self.names())
 
-        def is_recent(op: str) -> bool:
-            times = [when for store in self._stores for when in store.note("checked", self._stack, op) or ()]
-            return any(when.isdecimal() and 0 <= time.time() - int(when) < seconds for when in times)
+    def _installed(self, key: str) -> list[Path]:
+        folder = installed_folders(provider_in_key(key))[0 if format_of(key) == 1 else -1]
+        return [site / folder for site in self._environment.path]
 
-        return all(map(is_recent, self.names()))
+
+def best(request: OpRequest, node: Facts, candidates: Sequence[Candidate]) -> Candidate | None:
+    """Return the candidate that the node takes. Of two copies the earlier wins, unless it is a store's and damaged."""
+    remaining = list(candidates)
+    while choice := select(request, node, [each.artifact for each in remaining]).choice:
+        found = next(each for each in remaining if each.artifact is choice)
+        if not isinstance(found, LocalArtifact) or found.is_intact():
+            return found
+        if found.source == INSTALLED_WHEEL:
+            raise CorruptError(
+                f"The files in {found.folder} are not what their manifest says.",
+                fix="Install that wheel again with `pip install --force-reinstall`, or uninstall it.",
+            )
+        remaining.remove(found)
+    return None
+
+
+def is_recent(stores: Iterable[Store], seconds: float, topic: str, *names: str) -> bool:
+    """Tell whether a store has noted a time on this topic within the last seconds."""
+    times = [when for store in stores for when in store.note(topic, *names) or ()]
+    return any(when.isdecimal() and 0 <= time.time() - int(when) < seconds for when in times)
+
+
+def is_set_up(settings: Settings, python_path: Iterable[str | Path], provider: ProviderKind) -> bool:
+    """Tell whether anyone has set the environment up. Until then, no miss stops its jobs."""
+    has_own_keys = bool(settings.trusted_keys) and not settings.inherits_keys
+    is_chosen = bool(settings.origins.keys() & {*_DECIDING_SETTINGS, provider.miss_setting})
+    return is_chosen or has_own_keys or has_op_wheels(python_path, provider)
+
+
+def has_op_wheels(python_path: Iterable[str | Path], provider: ProviderKind) -> bool:
+    """Tell whether any of its ops is installed, for any torch, so that a job still stops on a miss after an upgrade."""
+    folders = installed_folders(provider.name)
+    return any(ops_in(Path(site, folder)) for site in python_path if site for folder in folders)

@@ -1,26 +1,22 @@
-"""Where a node keeps unpacked ops: `vFORMAT/ENVIRONMENT/OP/ID/`. An artifact's folder appears whole, by rename."""
+"""Where a node keeps unpacked ops: `vFORMAT/ENVIRONMENT/OP/ID/`. This module only reads there."""
 
 from __future__ import annotations
 
+import hashlib
 import os
-import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import IO, NamedTuple
 
-from ..cache.contents import content_of, unpack
-from ..errors import CorruptError, DiskError, NewerFormatError
-from ..files import replacing
+from ..errors import CorruptError, NewerFormatError
 from ..formats import v1, v2
 from ..model import document
-from ..model.manifest import MANIFEST_FILE, Artifact, format_of
-from ..model.wheel import Record
+from ..model.manifest import MANIFEST_FILE, Artifact, Content, format_of
+from ..settings import Settings, user_folder
 
-if TYPE_CHECKING:
-    from ..cache.reader import Cache
-
-DRAFT_PREFIX = ".draft-"
+REVOKED = "revoked"
 _UNREADABLE = (OSError, CorruptError, NewerFormatError)  # Releases share a node's stores.
 
 
@@ -51,9 +47,13 @@ def artifacts_in(folder: Path, source: str, format: int = v1.FORMAT) -> Iterator
             yield LocalArtifact(Artifact.parse(fields), folder / name, source)
 
 
-def holds_any(folder: Path) -> bool:
-    """Tell whether one op's folder has an artifact. A tmp cleaner removes files, and leaves their folders."""
-    return any(os.path.exists(folder / name / MANIFEST_FILE) for name in names_in(folder))
+def ops_in(folder: Path) -> list[str]:
+    """Return the ops that have an artifact in a folder. A tmp cleaner removes files, and leaves their folders."""
+
+    def has_artifact(op: str) -> bool:
+        return any(os.path.exists(folder / op / name / MANIFEST_FILE) for name in names_in(folder / op))
+
+    return list(filter(has_artifact, names_in(folder)))
 
 
 def names_in(folder: Path) -> list[str]:
@@ -85,41 +85,6 @@ class Store(NamedTuple):
             for op in names_in(self.folder(stack)):
                 yield from self.artifacts(stack, op)
 
-    def add(self, cache: Cache, record: Record) -> LocalArtifact:
-        """Download, check and unpack an artifact. It replaces a damaged copy, but not a good one."""
-        artifact = record.artifact
-        folder = self.make_folder(artifact.stack.key, artifact.op)
-        local = LocalArtifact(artifact, folder / artifact.id, self.source)
-        with self.explaining(), _draft_in(folder) as draft:
-            cache.download(record.wheel, draft / "wheel")
-            (draft / "files").mkdir()
-            unpack(draft / "wheel", artifact, draft / "files")
-            for path in (*(draft / "files").iterdir(), draft / "files"):
-                path.chmod(0o755 if path.is_dir() else 0o644)
-            if local.folder.exists() and not (local in self.artifacts(*folder.parts[-2:]) and local.is_intact()):
-                self.remove(local)
-            try:
-                (draft / "files").rename(local.folder)
-            except OSError:
-                if not local.is_intact():  # If it is intact, another process was faster.
-                    raise
-        return local
-
-    def remove(self, local: LocalArtifact) -> None:
-        """A rename removes the folder in one step, and needs no free space."""
-        with self.explaining(), suppress(FileNotFoundError):
-            shutil.rmtree(local.folder.rename(_draft_name(local.folder.parent)), ignore_errors=True)
-
-    def make_folder(self, *names: str) -> Path:
-        """Folders are readable by all, since the mode of the store's root decides who may enter."""
-        last = self.folder(*names)
-        with self.explaining():
-            for folder in reversed([last, *last.parents][: len(names) + 1]):
-                with suppress(FileExistsError):
-                    folder.mkdir()
-                    folder.chmod(0o755)
-        return last
-
     def note_file(self, topic: str, *names: str) -> Path:
         return self.folder(*names, f".{topic}.json")
 
@@ -130,32 +95,87 @@ class Store(NamedTuple):
             return [document.typed(word, str) for word in fields["words"]]
         return None
 
-    def keep_note(self, topic: str, words: Iterable[str], *names: str) -> None:
-        if (words := list(words)) != self.note(topic, *names):
-            note, folder = self.note_file(topic, *names), self.make_folder(*names)
-            with self.explaining(), _draft_in(folder) as draft, replacing(note, draft / "note", 0o644) as file:
-                file.write(document.dump(words=words))
+    def revoked(self, stack: str, op: str) -> set[str]:
+        """Return the ids and binaries that the store knows to be revoked. If that can't be read, raise an error.
 
-    @contextmanager
-    def explaining(self) -> Iterator[None]:
+        Each is an empty file in `.revoked/`. A store may also have them in a note.
+        """
+        note, folder = self.note_file(REVOKED, stack, op), self.folder(stack, op, f".{REVOKED}")
+        noted = self.note(REVOKED, stack, op)
+        if noted is None and os.path.lexists(note):
+            raise _unreadable(note)
         try:
-            yield
-        except OSError as error:
-            raise DiskError(
-                f"Cannot write to the store at {self.root}: {error.strerror}.",
-                fix="Free some space there, or set DSPREBUILD_STORE to another folder.",
-            ) from None
+            return {*(noted or ()), *os.listdir(folder)}
+        except (FileNotFoundError, NotADirectoryError):
+            return set(noted or ())
+        except OSError:
+            raise _unreadable(folder) from None
 
 
-def _draft_name(folder: Path) -> Path:
-    return folder / f"{DRAFT_PREFIX}{os.urandom(8).hex()}"
+def _unreadable(path: object) -> CorruptError:
+    return CorruptError(
+        f"{path} cannot be read, so this node does not know which builds are revoked.",
+        fix="Have the store's owner run `dsprebuild fetch`, which restores it from the cache.",
+    )
 
 
-@contextmanager
-def _draft_in(folder: Path) -> Iterator[Path]:
-    draft = _draft_name(folder)
-    draft.mkdir(0o700)
+def store_candidates(settings: Settings) -> list[Path]:
+    """Node-local folders come first. TMPDIR comes last, because Slurm sites give each job a new one."""
+    if settings.store:
+        return [settings.store]
+    name = f"dsprebuild-{os.geteuid()}"
+    folders = [Path(base, name) for base in ("/var/tmp", "/tmp", "/dev/shm")]
+    folders.append(user_folder("XDG_CACHE_HOME", ".cache") / "store")
+    return folders + [Path(base, name) for base in [os.environ.get("TMPDIR")] if base]
+
+
+def why_unusable(root: Path, *, is_chosen: bool) -> str | None:
+    """Whoever can write a store can run code in our jobs. A folder that we picked must be ours alone."""
     try:
-        yield draft
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        status = root.stat() if is_chosen else root.lstat()
+        if not stat.S_ISDIR(status.st_mode):
+            return "is not a folder"
+        if status.st_uid not in ((os.geteuid(), 0) if is_chosen else (os.geteuid(),)):
+            return "belongs to another user"
+        if status.st_mode & (0o002 if is_chosen else 0o022):
+            return "can be written by other users"
+        return "is on a filesystem mounted noexec" if os.statvfs(root).f_flag & os.ST_NOEXEC else None
+    except OSError as error:
+        return f"cannot be opened ({error.strerror})"
+
+
+def readable_stores(settings: Settings) -> list[Store]:
+    """Return the site's store and the user's, where they exist and may be used. This writes nothing."""
+    return [store for store, is_chosen in _own_stores(settings) if not why_unusable(store.root, is_chosen=is_chosen)]
+
+
+def refused_stores(settings: Settings) -> list[Store]:
+    """Return the stores whose ops may not be loaded. What they know to be revoked still counts."""
+    return [store for store, is_chosen in _own_stores(settings) if why_unusable(store.root, is_chosen=is_chosen)]
+
+
+def _own_stores(settings: Settings) -> Iterator[tuple[Store, bool]]:
+    """Yield the stores that are ours or root's and that we may enter, and for each whether someone chose its place."""
+    places = [(Store(settings.site_store, "site store"), True)]
+    places += [(Store(root), bool(settings.store)) for root in store_candidates(settings)]
+    for store, is_chosen in places:
+        with suppress(OSError):
+            if os.stat(f"{store.root}/.").st_uid in (os.geteuid(), 0):
+                yield store, is_chosen
+
+
+def content_of(file: Path | bytes) -> Content:
+    if isinstance(file, bytes):
+        return Content(hashlib.sha256(file).hexdigest(), len(file))
+    with file.open("rb") as stream:
+        return measure(stream)
+
+
+def measure(source: IO[bytes], copy: IO[bytes] | None = None) -> Content:
+    digest, size = hashlib.sha256(), 0
+    while chunk := source.read(2**18):
+        digest.update(chunk)
+        size += len(chunk)
+        if copy:
+            copy.write(chunk)
+    return Content(digest.hexdigest(), size)

@@ -10,18 +10,19 @@ import tempfile
 import threading
 from collections.abc import Sequence
 
-from ..errors import BuildError, ForbiddenError, MissError
-from ..hook.cure import with_cure
+from ..errors import BuildError, ForbiddenError
 from ..load.store import LocalArtifact
 from ..messages import say
 from ..model.document import fingerprint
 from ..model.ops import OpChoice
 from ..model.selection import OpRequest
-from ..resolver.resolver import Resolver
+from ..providers.catalog import provider_of
+from ..resolver.resolver import Miss, Resolver
 from ..settings import Settings, variable_name
 from ..settings.values import node_name
-from .advice import Miss
+from .advice import Advice
 from .claims import TIMEOUTS_OF_SILENCE, Claimant, Died, Lease
+from .job import advise_job
 
 # This asks for SIGTERM at the parent's death, then becomes the command. A `preexec_fn` would fork the rank.
 _TIED_TO_PARENT = """
@@ -32,25 +33,23 @@ if os.getppid() == int(sys.argv[1]):
 """
 
 
-def build_once(resolver: Resolver, request: OpRequest, miss: Miss, started: float) -> LocalArtifact:
-    """Have the op built, and return it. `started` is roughly when this process started."""
-    settings = resolver.settings
-    build = miss.request._replace(ops=OpChoice.of(request.op))
+def build_once(
+    resolver: Resolver, request: OpRequest, advice: Advice, record: tuple[str, ...], started: float
+) -> LocalArtifact:
+    """Have the op built, by recording a command if one is given. `started` is roughly when this process started."""
+    settings, provider = resolver.settings, provider_of(resolver.environment, request.op)
+    build = advice.request._replace(ops=OpChoice.of(request.op), record=record)
 
     def work() -> None:
-        say(f"No prebuilt {request.op} fits this node: {miss.reason}. Building it once, for all ranks.")
+        say(f"No prebuilt {request.op} fits this node: {advice.reason}. Building it once, for all ranks.")
         _run_build(build.arguments(), settings)
-        resolver.published(request)  # If even this build does not fit, no other rank need try.
+        if isinstance(miss := resolver.published(request), Miss):  # If even this does not fit, no other rank need try.
+            raise advise_job(resolver, miss).error()
 
     def is_published() -> bool:
-        try:
-            return bool(resolver.published(request))
-        except MissError:
-            return False
+        return not isinstance(resolver.published(request), Miss)
 
-    environment = resolver.node.environment
-    stack = [*environment.stack.to_json().values()]
-    same_build = [stack, environment.provider.version, build._replace(python="").arguments()]
+    same_build = [provider.stack.key, provider.version, build._replace(python="").arguments()]
     key, patience = f"{request.op}-{fingerprint(same_build)}", TIMEOUTS_OF_SILENCE * settings.timeout
     lease = Lease(resolver.cache.storage, key, _claimant(started), patience=patience)
     try:
@@ -59,10 +58,12 @@ def build_once(resolver: Resolver, request: OpRequest, miss: Miss, started: floa
         lease.once(request.op, work, is_published, settings.build_wait)
     except ForbiddenError as error:
         raise ForbiddenError(
-            f"{with_cure(resolver, miss).error()}\non_miss = build cannot do that from this job. {error.cause}",
+            f"{advice.error()}\non_miss = build cannot do that from this job. {error.cause}",
             fix=error.fix,
         ) from None
-    return resolver.obtain(request)
+    if isinstance(found := resolver.obtain(request), Miss):
+        raise advise_job(resolver, found).error()
+    return found
 
 
 def _claimant(started: float) -> Claimant:
@@ -118,6 +119,6 @@ def _failure(report: bytes, status: int) -> Exception:
         return Died()
     problems = [each for each in fields.get("refused", ()) if each["is_error"]] + fields.get("failed", [])
     lines = [f"{each['op']} was not built: {each['reason']}" for each in problems]
-    return BuildError(
-        fields.get("error") or "\n".join([*lines, *[f"The log is {fields['log']}."] * bool(fields["log"])])
-    )
+    if fields.get("log"):
+        lines.append(f"The log is {fields['log']}.")
+    return BuildError(fields.get("error") or "\n".join(lines))

@@ -63,6 +63,25 @@ class Claim(NamedTuple):
         return (claimant.started < self.time and age < _LATE_SECONDS) or (is_same_job and age < _SAME_JOB_SECONDS)
 
 
+class Judge:
+    """Tells whether a claim's holder lives. It is dead once the claim has not changed for its patience.
+
+    That is measured by our own clock, from our first look. Whoever can't wait that long names a `clock_skew`, which
+    is how far the hosts' clocks may differ, and then the claim's own time counts too.
+    """
+
+    def __init__(self, clock_skew: float = float("inf")) -> None:
+        self._clock_skew = clock_skew
+        self._seen: dict[str, tuple[Claim, float]] = {}  # by token, with when each last changed
+
+    def is_held(self, claim: Claim) -> bool:
+        if claim.state != BUILDING or time.time() - claim.time > claim.patience + self._clock_skew:
+            return False
+        if self._seen.get(claim.token, (None,))[0] != claim:
+            self._seen[claim.token] = claim, time.monotonic()
+        return time.monotonic() - self._seen[claim.token][1] <= claim.patience
+
+
 class Claims:
     """Read and write the claims on one piece of work."""
 
@@ -194,19 +213,16 @@ class Lease:
 
     def _outcome(self, number: int, what: str, deadline: float) -> Claim | None:
         """Return another process's claim once it has ended, or None at the deadline."""
-        seen, arrived = Claim(""), time.monotonic()
-        changed = arrived
+        judge, holder, arrived = Judge(), "", time.monotonic()
         while (now := time.monotonic()) < deadline:
             # A network filesystem may hide a new file for a while.
             claim = self._claims.read(number) or Claim(BUILDING, "another process", patience=self._patience)
             if claim.state != BUILDING:
                 return claim
-            if claim.holder != seen.holder:
+            if claim.holder != holder:
                 say(f"Waiting for {claim.holder} to build {what}, for at most {deadline - now:.0f} s.")
-                self._has_waited = True
-            if claim != seen:
-                seen, changed = claim, now
-            elif now - changed > claim.patience:
+                holder, self._has_waited = claim.holder, True
+            if not judge.is_held(claim):
                 say(f"{claim.holder} has been silent for {claim.patience:g} s, so another takes over.")
                 return claim._replace(state=ABANDONED)
             # Thousands of ranks may be asking, so a long build is asked about less often, and none of them holds

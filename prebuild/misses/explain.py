@@ -8,11 +8,10 @@ import shutil
 import sys
 from contextlib import suppress
 
-from ..cache.index import OpIndex
+from ..cache.chain import why_incomplete
 from ..cache.reader import Cache
-from ..errors import CorruptError
-from ..load.local import LocalOps
-from ..load.setup import has_op_wheels
+from ..errors import CorruptError, UnreachableError
+from ..load.local import has_op_wheels
 from ..model.gpu import Arch, buildable_for, why_cuda_cannot_build
 from ..model.manifest import Artifact, Stack
 from ..model.ops import OpChoice
@@ -21,116 +20,103 @@ from ..model.revocation import ids_among, is_revoked
 from ..model.selection import Obstacle, OpRequest, Rejection, select
 from ..model.target import Target
 from ..node.facts import Node
+from ..providers.base import Provider
+from ..providers.catalog import provider_of, required_providers
+from ..resolver.resolver import Miss, Resolver
 from ..text import count
 from ..versions import parse_version
-from .advice import Miss
+from .advice import Advice
 
 _STACKS_TO_TRY = 5
 _TRUST_IT = "Add its signer's key to DSPREBUILD_TRUSTED_KEYS, or build it again with a trusted DSPREBUILD_SIGNING_KEY"
 
 
-def explain_miss(
-    request: OpRequest,
-    node: Node,
-    cache: Cache,
-    index: OpIndex,
-    local: list[Artifact],
-    seen_revoked: set[str],
-    builder_python: str | None = None,
-) -> Miss:
-    """`local` holds the op's builds on the node, and `seen_revoked` what any cache has revoked."""
-    revoked = seen_revoked | index.barred
-    usable = [artifact for artifact in index.artifacts + local if not is_revoked(artifact, revoked)]
-    rejections = select(request, node, usable or _in_other_stacks(request, node, cache)).rejections
+def explain(resolver: Resolver, miss: Miss) -> Advice:
+    """Raise instead if one of the caches was out of reach, since that one may have the op."""
+    request, index, node, cache = miss.request, miss.listed, resolver.node, resolver.cache
+    if cause := why_incomplete(index):
+        raise UnreachableError(
+            f"No {request.op} within reach fits this node, and one cache could not be asked. {cause}",
+            fix="Try again when it answers.",
+        )
+    provider, revoked = provider_of(node.environment, request.op), resolver.local_ops.revoked(request.op) | index.barred
     outdated = select(request, node, [each for each in index.artifacts if is_revoked(each, revoked)]).choice
+    rejections = miss.rejections or select(request, node, _in_other_stacks(request.op, provider, cache)).rejections
     nearest = rejections[0] if rejections and not outdated else None
     obstacle = nearest.obstacle if nearest else None
-    plain_fix = _fix_that_is_no_build(request, node, obstacle)
-    miss = Miss(
+    plain_fix = "" if obstacle is Obstacle.TRUST else _fix_that_is_no_build(request, node, obstacle)
+    reason = _reason(miss, provider, cache, nearest, outdated)
+    is_first = request.op in provider.default_ops(request.accelerator) and not cache.ops(provider.stack.key)
+    has_wheels = any(has_op_wheels(node.environment.path, each.kind) for each in required_providers(node.environment))
+    return Advice(
         op=request.op,
-        node=f"{node.environment}, {request.accelerator} accelerator, {node.hardware(request.accelerator)}",
+        node=f"{provider}, {request.accelerator} accelerator, {node.hardware(request.accelerator)}",
         cache=str(cache),
-        reason="",
-        advice=plain_fix or _advice(request, node, obstacle),
-        request=_build_for(request, node, cache, obstacle),
+        reason=f"{reason} ({len(ids_among(revoked))} revoked)"
+        if revoked and obstacle is not Obstacle.TRUST
+        else reason,
+        lead=plain_fix or _lead(request, node, obstacle),
+        request=_build_for(request, node, OpChoice() if is_first else OpChoice.of(request.op), obstacle),
+        is_first=is_first,
         is_curable=not plain_fix,
+        is_untrusted=obstacle is Obstacle.TRUST,
         revoke_first=outdated.id if outdated else "",
-        program=_program(builder_python),
-        verb="fix" if has_op_wheels(node.environment.path) else "build",
+        program=_program(resolver.settings.python_that_builds),
+        verb="fix" if has_wheels else "build",
+        upstream=", ".join(map(str, cache.members[1:])),
     )
-    if nearest and obstacle is Obstacle.TRUST:
-        reason = f"{nearest.artifact} fits this node, but {nearest.reason}"
-        return miss._replace(reason=reason, advice=_TRUST_IT, is_curable=True, is_untrusted=True)
+
+
+def _reason(miss: Miss, provider: Provider, cache: Cache, nearest: Rejection | None, outdated: Artifact | None) -> str:
+    if nearest and nearest.obstacle is Obstacle.TRUST:
+        return f"{nearest.artifact} fits this node, but {nearest.reason}"
     if outdated:
-        reason = f"the cache is out of date: it lists {outdated}, which another cache has revoked"
-    elif index.unknown:
-        reason = f"this dsprebuild cannot read {count(len(index.unknown), 'build')} of it: upgrade, or run `verify`"
-    elif nearest:
-        reason = f"the nearest is {nearest.artifact}, but {_why_it_does_not_fit(nearest, node)}"
-    elif cache.exists():
-        reason = "the cache has no build of it"
-    else:
-        reason = "the cache is empty or does not exist; if your ops are elsewhere, set DSPREBUILD_CACHE"
-    return miss._replace(reason=f"{reason} ({len(ids_among(revoked))} revoked)" if revoked else reason)
-
-
-def _why_it_does_not_fit(rejection: Rejection, node: Node) -> str:
-    """A changed file reads like tampering, although its usual cause is an upgrade."""
-    provider, built_for = node.environment.provider, rejection.artifact.manifest.provenance.version
-    if rejection.obstacle is Obstacle.INPUTS and built_for != provider.version:
-        return f"it was built for {provider.title} {built_for}, and this is {provider.version}"
-    return rejection.reason
+        return f"the cache is out of date: it lists {outdated}, which another cache has revoked"
+    if unknown := miss.listed.unknown:
+        return f"this dsprebuild cannot read {count(len(unknown), 'build')} of it: upgrade, or run `verify`"
+    if nearest:
+        reason, built_for = nearest.reason, nearest.artifact.manifest.provenance.version
+        # A changed file reads like tampering, although its usual cause is an upgrade.
+        if nearest.obstacle is Obstacle.INPUTS and built_for != provider.version:
+            reason = f"it was built for {provider.kind.describe(built_for)}, and this is {provider.version}"
+        return f"the nearest is {nearest.artifact}, but {reason}"
+    if cache.exists():
+        return "the cache has no build of it"
+    return "the cache is empty or does not exist; if your ops are elsewhere, set DSPREBUILD_CACHE"
 
 
 def _fix_that_is_no_build(request: OpRequest, node: Node, obstacle: Obstacle | None) -> str:
     if obstacle is Obstacle.LIBRARY:
         return "Install that library on this node, or add its folder to LD_LIBRARY_PATH."
-    cuda = parse_version(node.stack.cuda)
+    cuda = parse_version(node.environment.cuda)
     for gpu in node.gpus if request.accelerator == "cuda" else ():
         if not buildable_for(cuda, gpu):
             return f"This torch's {why_cuda_cannot_build(cuda, gpu)}. Use a torch that was built with such a CUDA."
     return ""
 
 
-def _advice(request: OpRequest, node: Node, obstacle: Obstacle | None) -> str:
+def _lead(request: OpRequest, node: Node, obstacle: Obstacle | None) -> str:
+    if obstacle is Obstacle.TRUST:
+        return _TRUST_IT
     guess = " (no GPU is visible, so --arch is a guess)" if request.accelerator == "cuda" and not node.gpus else ""
     if obstacle is Obstacle.UNKNOWN_REQUIREMENT:
         return f"Upgrade dsprebuild in this environment, or build the op with this release{guess}"
     return f"Build it once, on any machine with this environment{guess}"
 
 
-def _build_for(request: OpRequest, node: Node, cache: Cache, obstacle: Obstacle | None) -> BuildRequest:
+def _build_for(request: OpRequest, node: Node, ops: OpChoice, obstacle: Obstacle | None) -> BuildRequest:
     archs: list[Arch] = []
     if request.accelerator == "cuda":
         # With no GPU in sight any arch will load, and every CUDA builds 8.0.
-        cuda = parse_version(node.stack.cuda)
+        cuda = parse_version(node.environment.cuda)
         archs = sorted({buildable_for(cuda, gpu) or gpu for gpu in node.gpus}) or [Arch(8, 0)]
-    # A job that finds nothing at all would miss its other ops next, so it asks for the default set.
-    default_ops = node.environment.provider.default_ops(request.accelerator)
-    is_first = request.op in default_ops and not cache.ops(node.stack.key)
     return BuildRequest(
-        ops=OpChoice() if is_first else OpChoice.of(request.op),
+        ops=ops,
         targets=(Target(node.cpu_level, tuple(archs)),),
         accelerator=request.accelerator,
         toolchain="managed" if obstacle is Obstacle.SYMBOLS else "auto",
         python=node.environment.python,
     )
-
-
-def for_whole_job(miss: Miss, node: Node, cache: Cache) -> Miss:
-    """Widen a job's miss, so that its one command also cures the misses that the job would meet next."""
-    environment, accelerator = node.environment, miss.request.accelerator
-    installed = LocalOps(environment, stores=[]).names()
-    default_ops = environment.provider.default_ops(accelerator)
-    ops = {miss.op, *default_ops, *cache.ops(node.stack.key)} & {
-        miss.op,
-        *environment.provider.available_ops(accelerator),
-    }
-    # With no ops named, `build` takes the default set, and `fix` the ops that are installed.
-    is_implied = miss.op in installed if installed else ops.issubset(default_ops)
-    request = miss.request._replace(ops=OpChoice() if is_implied else OpChoice.of(*sorted(ops)))
-    way_out = f"Or set DSPREBUILD_ON_MISS=jit, and {environment.provider.title} compiles what is missing."
-    return miss._replace(request=request, way_out=way_out)
 
 
 def alike_stacks(stack: Stack, cache: Cache) -> list[str]:
@@ -142,10 +128,10 @@ def alike_stacks(stack: Stack, cache: Cache) -> list[str]:
     return sorted(cache.stacks(), key=likeness, reverse=True)
 
 
-def _in_other_stacks(request: OpRequest, node: Node, cache: Cache) -> list[Artifact]:
-    for key in alike_stacks(node.stack, cache)[:_STACKS_TO_TRY]:
+def _in_other_stacks(op: str, provider: Provider, cache: Cache) -> list[Artifact]:
+    for key in alike_stacks(provider.stack, cache)[:_STACKS_TO_TRY]:
         with suppress(CorruptError):
-            if artifacts := cache.index(key, request.op).artifacts:
+            if artifacts := cache.index(key, op).artifacts:
                 return artifacts
     return []
 

@@ -15,14 +15,14 @@ import stat
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+from ..cache.misses_folder import MISSES, pinned
 from ..cache.parallel import for_each
 from ..cache.storage.base import Entry, Storage
-from ..cache.storage.directory import FOLDER_RIGHTS
 from ..cache.storage.watch import progress
 from ..errors import CorruptError, ForbiddenError, NewerFormatError, UsageError
 from ..files import draft_beside, replacing
@@ -32,7 +32,6 @@ from .report import MAX_BYTES, MissReport
 if TYPE_CHECKING:
     from ..cache.storage.http import HttpStorage
 
-FOLDER = "misses/"
 ROUTE = "misses"  # of a server
 SLOTS = 512
 LIFETIME_SECONDS = 14 * 86400
@@ -41,8 +40,8 @@ _EXTENSION_SLOTS = range(SLOTS * 3 // 4, SLOTS)  # Each edit is a new miss, whic
 _OTHER_SLOTS = range(_EXTENSION_SLOTS.start)
 _SLOTS_OF_A_REPORT = 4
 _MOST_LISTED = 200 * SLOTS  # Whoever may report may also store any number of other files there.
-_SLOT = re.compile(rf"{FOLDER}[01][0-9a-f]{{2}}(-[0-9]{{1,10}})?\.json")
-_DRAFT = re.compile(rf"{FOLDER}\.[0-9a-f]{{3}}(-[0-9]{{1,10}})?\.json\.[0-9a-f]{{16}}")
+_SLOT = re.compile(rf"{MISSES}[01][0-9a-f]{{2}}(-[0-9]{{1,10}})?\.json")
+_DRAFT = re.compile(rf"{MISSES}\.[0-9a-f]{{3}}(-[0-9]{{1,10}})?\.json\.[0-9a-f]{{16}}")
 _SETTLED_SECONDS = 60  # After this long, a file's time and size show whether it has changed.
 _UNREADABLE = (CorruptError, NewerFormatError, ForbiddenError)
 
@@ -61,9 +60,6 @@ class Inbox(ABC):
     @abstractmethod
     def reports(self) -> list[MissReport]:
         """Return one report for each miss that has not expired, the most wanted first."""
-
-    def prepare(self) -> None:  # noqa: B027 (Only a directory needs it.)
-        """Make the folder for the reports."""
 
     def sweep(self) -> None:  # noqa: B027 (A server sweeps by itself.)
         """Remove what is expired or is no report."""
@@ -112,9 +108,9 @@ class _BucketInbox(Inbox):
             elif self._put(path, report.plus(held).dump()):
                 return
         # Where another user has taken this one's names, a name that nobody can foresee is left.
-        last_resort = f"{FOLDER}000-{int.from_bytes(os.urandom(4), 'big')}.json"
+        last_resort = f"{MISSES}000-{int.from_bytes(os.urandom(4), 'big')}.json"
         if not any(self._put(path, report.dump()) for path in [*(path for _, path in sorted(others)), last_resort]):
-            raise ForbiddenError(f"This user may not write to {self._storage.describe(FOLDER)}.")
+            raise ForbiddenError(f"This user may not write to {self._storage.describe(MISSES)}.")
 
     def reports(self) -> list[MissReport]:
         return _merged(filter(None, self._contents().values()))
@@ -156,10 +152,10 @@ class _BucketInbox(Inbox):
             yield self._slot(slots[int(document.fingerprint([report.key, number]), 16) % len(slots)])
 
     def _slot(self, number: int) -> str:
-        return f"{FOLDER}{number:03x}.json"
+        return f"{MISSES}{number:03x}.json"
 
     def _entries(self) -> Iterable[Entry]:
-        return self._storage.files(FOLDER)
+        return self._storage.files(MISSES)
 
     def _read(self, path: str) -> bytes | None:
         return self._storage.read(path, MAX_BYTES)
@@ -178,18 +174,14 @@ class _DirectoryInbox(_BucketInbox):
     def __init__(self, storage: Storage) -> None:
         super().__init__(storage)
         self._root = Path(storage.location)
-        self._folder = self._root / FOLDER
-
-    def prepare(self) -> None:
-        with suppress(ForbiddenError):
-            self._storage.batched(FOLDER, self._make_folder)
+        self._folder = self._root / MISSES
 
     def strays(self) -> list[str]:
         def look() -> list[str]:
             sizes = {path: found.st_size for path, found in self._listing() if not _is_report_file(path, found)}
             return sorted(sizes, key=sizes.__getitem__, reverse=True)
 
-        return [] if self._storage.is_linked(FOLDER) else self._storage.batched(FOLDER, look)
+        return [] if self._storage.is_linked(MISSES) else self._storage.batched(MISSES, look)
 
     def how_to_open(self) -> str:
         def is_closed() -> bool:
@@ -197,41 +189,22 @@ class _DirectoryInbox(_BucketInbox):
             return bool(readers >> 1 & ~self._folder.stat().st_mode)
 
         with suppress(ForbiddenError):
-            if self._storage.batched(FOLDER, is_closed):
+            if self._storage.batched(MISSES, is_closed):
                 command = shlex.join(["chmod", "a+w", str(self._folder)])
                 return f"Only those who may publish can report misses. To let every reader report, run `{command}`."
         return ""
 
     def sweep(self) -> None:
-        if not self._storage.is_linked(FOLDER):
+        if not self._storage.is_linked(MISSES):
             super().sweep()
 
-    def _make_folder(self) -> None:
-        """Only publishers may write a new folder, since a writer can fill the disk. An old one keeps its rights."""
-        self._root.mkdir(exist_ok=True)
-        root = self._root.stat()
-        self._folder.mkdir(0o700)
-        with self._pinned() as folder:
-            with suppress(OSError):
-                os.chown(folder, root.st_uid if os.geteuid() == 0 else -1, root.st_gid)
-            folder.chmod(root.st_mode & FOLDER_RIGHTS | stat.S_ISVTX)
-
-    @contextmanager
-    def _pinned(self) -> Iterator[Path]:
-        """Yield a path to the folder that nobody can lead elsewhere by putting a link in its place."""
-        descriptor = os.open(self._folder, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
-        try:
-            yield Path(f"/proc/self/fd/{descriptor}")
-        finally:
-            os.close(descriptor)
-
     def _slot(self, number: int) -> str:
-        return f"{FOLDER}{number:03x}-{os.geteuid()}.json"
+        return f"{MISSES}{number:03x}-{os.geteuid()}.json"
 
     def _listing(self, is_wanted: Callable[[str], bool] = bool) -> Iterator[tuple[str, os.stat_result]]:
         paths = []
         with suppress(FileNotFoundError), os.scandir(self._folder) as items:
-            paths = [FOLDER + item.name for item in islice(items, _MOST_LISTED)]
+            paths = [MISSES + item.name for item in islice(items, _MOST_LISTED)]
         if len(paths) == _MOST_LISTED:  # Other files crowd the folder, so this user's slots are asked for by name.
             paths += map(self._slot, range(SLOTS))
         for path in filter(is_wanted, set(paths)):
@@ -245,7 +218,7 @@ class _DirectoryInbox(_BucketInbox):
             found = self._listing(_is_ours)
             return [Entry(path, each.st_size, min(each.st_mtime, each.st_ctime)) for path, each in found]
 
-        return [] if self._storage.is_linked(FOLDER) else self._storage.batched(FOLDER, look)
+        return [] if self._storage.is_linked(MISSES) else self._storage.batched(MISSES, look)
 
     def _read(self, path: str) -> bytes | None:
         def read() -> bytes | None:
@@ -259,11 +232,11 @@ class _DirectoryInbox(_BucketInbox):
                     os.close(descriptor)
             return None
 
-        return self._storage.batched(FOLDER, read)
+        return self._storage.batched(MISSES, read)
 
     def _put(self, path: str, data: bytes) -> bool:
         def put() -> bool:
-            with self._pinned() as folder:
+            with pinned(self._folder) as folder:
                 file = folder / Path(path).name
                 try:
                     with replacing(file, draft_beside(file), 0o644) as stream:
@@ -272,7 +245,7 @@ class _DirectoryInbox(_BucketInbox):
                     return False
             return True
 
-        return self._storage.batched(FOLDER, put)
+        return self._storage.batched(MISSES, put)
 
 
 def _is_ours(path: str) -> bool:

@@ -17,16 +17,18 @@ from importlib.util import find_spec
 from ..cache.pins import best_of_each_project, url_pin
 from ..cache.storage.location import without_credentials
 from ..cache.vouching import require_vouched
-from ..errors import DsprebuildError, MissError, UntrustedError
-from ..load.local import LocalOps
-from ..load.setup import has_op_wheels
+from ..errors import DsprebuildError, UntrustedError
+from ..load.local import LocalOps, has_op_wheels
+from ..model.providers import kind_of
 from ..model.selection import OpRequest
-from ..model.wheel import HOOK_PROJECT
+from ..model.wheel import HOOK_PROJECT, Record
 from ..node.environment import Environment
-from ..resolver.lookups import records_for, records_for_any_hardware
-from ..resolver.resolver import Resolver
+from ..providers.catalog import training_set
+from ..resolver.records import records_for
+from ..resolver.resolver import Miss, Resolver
 from ..settings.keys import read_trusted_keys
-from .advice import Miss
+from .advice import Advice
+from .explain import explain
 
 _SECONDS = 2  # The job has failed already, and may have no network.
 _WHEEL_URL = re.compile(rf"((?:file|https?)://[!-~]{{1,500}}?)/(?:v\d+/)?wheels/[0-9a-f]{{16}}/{HOOK_PROJECT}\w*-")
@@ -43,52 +45,57 @@ def origin_of(environment: Environment) -> str | None:
     return None
 
 
-def for_pip_route(miss: Miss, request: OpRequest, resolver: Resolver) -> Miss:
-    """Make the miss of an environment that has op wheels name a command that works there."""
-    environment, settings = resolver.node.environment, resolver.settings
-    if not environment.provider.is_primary:  # A job compiles such an op as a rule, and should not wait for advice.
-        return miss
-    if settings.on_miss in ("build", "wait") or not miss.is_curable or not has_op_wheels(environment.path):
-        return miss
+def advise(resolver: Resolver, miss: Miss) -> Advice:
+    """Explain a miss, with a command that also works in an environment that has op wheels."""
+    advice, environment, settings = explain(resolver, miss), resolver.environment, resolver.settings
+    provider = kind_of(advice.op)
+    # A job that may compile the op, or that is about to get it, should not wait for advice.
+    if resolver.is_elsewhere or provider.is_optional or settings.on_miss in ("build", "wait"):
+        return advice
+    if not advice.is_curable or not has_op_wheels(environment.path, provider):
+        return advice
     if not settings.origins.keys() & {"cache", "upstream"}:
         if origin := origin_of(environment):
-            return _from_origin(miss, request, resolver, origin)
-        if not resolver.local_ops.artifacts(request.op) and not resolver.cache.exists():
+            return _from_origin(advice, miss.request, resolver, origin)
+        if not resolver.local_ops.artifacts(advice.op) and not resolver.cache.exists():
             reason = f"{_NOT_INSTALLED}, and no cache is set; if the wheels came from one, give that as --cache"
-            miss = miss._replace(reason=reason)
-    return _with_a_builder(miss, resolver)
+            advice = advice._replace(reason=reason)
+    return _with_a_builder(advice, resolver)
 
 
-def _from_origin(miss: Miss, request: OpRequest, resolver: Resolver, origin: str) -> Miss:
+def _from_origin(advice: Advice, request: OpRequest, resolver: Resolver, origin: str) -> Advice:
     origins = {**resolver.settings.origins, "cache": "the installed wheels"}
     there = Resolver(
         resolver.settings._replace(cache=origin, origins=origins, token=None, timeout=_SECONDS), resolver.node
     )
     try:
         with closing(there):
-            return miss._replace(
-                command=_install_line(there, request),
+            here, misses = records_for(there, request.accelerator, [request.op])
+            if misses:
+                return advise(there, misses[0])
+            return advice._replace(
+                command=_install_line(there, request, here),
                 cache=str(there.cache),
                 reason=f"{_NOT_INSTALLED}, but this cache, which the others came from, has one",
-                advice="Install it",
+                lead="Install it",
                 is_untrusted=False,
                 revoke_first="",
             )
-    except (MissError, UntrustedError) as error:
-        return error.miss or miss
+    except UntrustedError:
+        return advice
     except DsprebuildError as error:
         reason = f"{_NOT_INSTALLED}, and this cache, which the others came from, can't be read here: {error.cause}"
-        advice = "Where that cache can be read, install the op from it, or else build it"
-        return _with_a_builder(miss._replace(cache=origin, reason=reason.rstrip("."), advice=advice), resolver)
+        lead = "Where that cache can be read, install the op from it, or else build it"
+        return _with_a_builder(advice._replace(cache=origin, reason=reason.rstrip("."), lead=lead), resolver)
 
 
-def _install_line(there: Resolver, request: OpRequest) -> str:
+def _install_line(there: Resolver, request: OpRequest, here: list[Record]) -> str:
     """Name each training op that is missing, so that the job does not stop again at its next one."""
-    environment, accelerator = there.node.environment, request.accelerator
-    here = records_for(there, accelerator, [request.op])
-    ops = [request.op, *environment.provider.default_ops(accelerator)]
-    builds = records_for_any_hardware(there, accelerator, ops, must_exist=False)
-    local = LocalOps(environment, stores=[])
+    environment, accelerator = there.environment, request.accelerator
+    builds, _ = records_for(
+        there, accelerator, [request.op, *training_set(environment, accelerator)], any_hardware=True
+    )
+    local = LocalOps(environment)
     installed = {each.artifact.id for op in local.names() for each in local.artifacts(op)}
     # A twin that ranks higher may not run on this node, so this node's own choice takes its place.
     wheels = {record.wheel.project: record for record in (*best_of_each_project(builds), *here)}
@@ -98,13 +105,13 @@ def _install_line(there: Resolver, request: OpRequest) -> str:
     return _installing(environment.python, bool(environment.package_folders("pip")), pins)
 
 
-def _with_a_builder(miss: Miss, resolver: Resolver) -> Miss:
+def _with_a_builder(advice: Advice, resolver: Resolver) -> Advice:
     """The pins bring only the base install, in which `fix` would stop for lack of the build extra."""
     if resolver.settings.python_that_builds or (find_spec("elftools") and find_spec("rattler")):
-        return miss
+        return advice
     with_extra = f"{HOOK_PROJECT}[build]=={metadata.version(HOOK_PROJECT)}"
     first = _installing(sys.executable, bool(find_spec("pip")), [with_extra])
-    return miss._replace(first=first, program=shlex.join([sys.executable, "-m", "dsprebuild"]))
+    return advice._replace(first=first, program=shlex.join([sys.executable, "-m", "dsprebuild"]))
 
 
 def _installing(python: str, has_pip: bool, requirements: list[str]) -> str:

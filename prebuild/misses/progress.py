@@ -17,7 +17,7 @@ from ..model.manifest import Artifact
 from ..model.ops import OpChoice
 from ..model.revocation import is_revoked
 from ..model.trust import distrust
-from .claims import BUILDING, DONE, FAILED, Claim, Claims
+from .claims import BUILDING, DONE, FAILED, Claim, Claims, Judge
 from .report import MissReport
 
 MISSING, BUILT = "missing", "built"  # A miss may also be BUILDING or FAILED.
@@ -43,7 +43,7 @@ class Progress(NamedTuple):
             return BUILT
         if not (latest := self.latest):
             return MISSING
-        if latest.state == BUILDING and time.time() - latest.time < latest.patience + _CLOCK_SKEW_SECONDS:
+        if Judge(_CLOCK_SKEW_SECONDS).is_held(latest):
             return BUILDING
         return FAILED if latest.state == FAILED else MISSING
 
@@ -68,7 +68,7 @@ class Progress(NamedTuple):
         with suppress(UsageError):
             request = report.build_request()
             if report.is_extension or report.is_first:  # With no op named, `build` takes the whole training set.
-                request = request._replace(ops=OpChoice(), record=("COMMAND",) * report.is_extension)
+                request = request._replace(ops=OpChoice(), record=("COMMAND",) if report.is_extension else ())
             return request.command(cache) if report.is_curable else ""
         return ""
 

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from ..cache.known_providers import known_provider
 from ..errors import UsageError
 from ..formats import v1, v2
 from ..model import document
@@ -15,6 +14,7 @@ from ..model.document import matching, typed
 from ..model.gpu import Arch, buildable_for, parse_archs, why_cuda_cannot_build
 from ..model.manifest import Artifact, Stack
 from ..model.ops import OpChoice
+from ..model.providers import kind_named
 from ..model.request import BuildRequest
 from ..model.selection import OpRequest, select
 from ..model.target import ACCELERATORS, targets_to_build
@@ -59,7 +59,7 @@ class MissReport(NamedTuple):
 
     @property
     def software(self) -> str:
-        return f"{known_provider(self.stack.provider).describe(self.version)}, {self.stack}"
+        return f"{kind_named(self.stack.provider).describe(self.version)}, {self.stack}"
 
     @property
     def hardware(self) -> str:
@@ -68,7 +68,7 @@ class MissReport(NamedTuple):
     @property
     def is_extension(self) -> bool:
         """Its sources are known only to the job that loads it, so no worker can build it."""
-        return known_provider(self.stack.provider).is_recorded(self.op)
+        return kind_named(self.stack.provider).is_recorded(self.op)
 
     def plus(self, earlier: MissReport | None) -> MissReport:
         """Return this report, with the count of an earlier one of the same miss added."""
@@ -165,14 +165,16 @@ def release_of(stack: Stack, version: str) -> str:
 class _ReportedNode(NamedTuple):
     """These are the `Facts` of a node that has reported. Whatever its report leaves out is taken to fit."""
 
-    stack: Stack
+    reported: Stack
     cpu_level: int
     gpus: tuple[Arch, ...]
     inputs: Mapping[str, str]
-    package: str = ""
     driver: Version | None = None
 
-    def digest(self, path: str) -> str | None:
+    def stack(self, provider: str) -> Stack:
+        return self.reported
+
+    def digest(self, provider: str, path: str) -> str | None:
         return self.inputs[path]
 
     def symbol_version(self, family: str) -> Version:

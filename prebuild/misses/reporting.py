@@ -7,17 +7,18 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from ..cache.index import OpIndex
 from ..cache.locks import best_effort_lock
+from ..cache.misses_folder import make_misses_folder
 from ..cache.reader import Cache
 from ..errors import DsprebuildError
-from ..load.store import Store
 from ..messages import say
 from ..model.cpu import level_name
-from ..node.facts import Node
+from ..providers.catalog import provider_of
+from ..resolver.resolver import Miss, Resolver
+from ..resolver.stores import WritableStore
 from ..settings import Settings
 from ..settings.values import node_name
-from .advice import Miss
+from .advice import Advice
 from .inbox import open_inbox
 from .report import ID_LENGTH, MAX_REJECTED, MissReport
 
@@ -25,22 +26,36 @@ _LIMIT_SECONDS = 0.9
 _QUIET_SECONDS = 10  # between two reports of one miss from one node
 
 
-def report_of(miss: Miss, node: Node, index: OpIndex) -> MissReport:
-    provider, accelerator = node.environment.provider, miss.request.accelerator
+def report_miss(resolver: Resolver, miss: Miss, advice: Advice, *, is_waiting: bool = False) -> None:
+    """Whatever goes wrong here is no fault of the job."""
+    started, spent = time.monotonic(), 0 if is_waiting else resolver.reporting_seconds
+    with suppress(Exception):
+        if resolver.settings.report_misses and provider_of(resolver.environment, advice.op).reports_misses_of(
+            advice.op
+        ):
+            _send_report(
+                report_of(resolver, miss, advice), resolver.cache, resolver.writable_store(), resolver.settings, spent
+            )
+    if not is_waiting:  # A rank that waits for a worker loses no time by reporting.
+        resolver.reporting_seconds += time.monotonic() - started
+
+
+def report_of(resolver: Resolver, miss: Miss, advice: Advice) -> MissReport:
+    op, accelerator, index, node = advice.op, miss.request.accelerator, miss.listed, resolver.node
+    provider = provider_of(resolver.environment, op)
     releases = {each.manifest.provenance.version for each in index.artifacts}
-    is_new_stack = not miss.request.ops.names or bool(releases and provider.version not in releases)
+    is_new_stack = advice.is_first or bool(releases and provider.version not in releases)
     report = MissReport(
-        op=miss.op,
+        op=op,
         accelerator=accelerator,
-        stack=node.stack,
+        stack=provider.stack,
         version=provider.version,
         cpu=level_name(node.cpu_level),
         gpus=tuple(map(str, node.gpus)) if accelerator == "cuda" else (),
-        needs_portable=miss.request.toolchain == "managed",
-        is_curable=miss.is_curable,
-        is_first=miss.op in provider.default_ops(accelerator)
-        and (is_new_stack or miss.op in provider.unasked_ops(accelerator)),
-        reason=miss.reason,
+        needs_portable=advice.request.toolchain == "managed",
+        is_curable=advice.is_curable,
+        is_first=op in provider.default_ops(accelerator) and (is_new_stack or op in provider.unasked_ops(accelerator)),
+        reason=advice.reason,
         host=node_name(),
         last=time.time(),
     )
@@ -50,7 +65,7 @@ def report_of(miss: Miss, node: Node, index: OpIndex) -> MissReport:
     return report._replace(rejected=tuple(each.id[:ID_LENGTH] for each in rejected[:MAX_REJECTED])).tidied()
 
 
-def send_report(report: MissReport, cache: Cache, store: Store, settings: Settings, spent: float) -> None:
+def _send_report(report: MissReport, cache: Cache, store: WritableStore, settings: Settings, spent: float) -> None:
     """One of a node's ranks reports. The others wait for it, as a launcher kills all ranks once one has failed.
 
     The limit is for all of a process's reports together, and earlier ones have `spent` some of its seconds.
@@ -78,11 +93,10 @@ def send_report(report: MissReport, cache: Cache, store: Store, settings: Settin
 
 def _send(report: MissReport, cache: Cache, is_own: bool, settings: Settings) -> None:
     try:
-        inbox = open_inbox(cache.storage)
         if is_own and "cache" in settings.origins:  # A cache that somebody has named has misses even while it is empty.
             cache.storage.require_made()
-            inbox.prepare()
-        inbox.add(report)
+            make_misses_folder(cache.storage)
+        open_inbox(cache.storage).add(report)
     except Exception as error:
         if settings.log == "info":
             say(f"The miss of {report.op} was not reported to {cache}. {error}")

@@ -4,50 +4,46 @@ from __future__ import annotations
 
 import random
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
-from ..cache.index import OpIndex
-from ..errors import BuildError, DsprebuildError, MissError, UnreachableError, UntrustedError
+from ..errors import BuildError, DsprebuildError, UnreachableError
 from ..load.store import LocalArtifact
 from ..messages import say
-from ..model.selection import OpRequest
-from ..resolver.resolver import Resolver
-from .advice import Miss
-from .claims import BUILDING, FAILED, TIMEOUTS_OF_SILENCE, Claim
+from ..model.providers import kind_of
+from ..resolver.resolver import Miss, Resolver
+from .advice import Advice
+from .claims import BUILDING, FAILED, TIMEOUTS_OF_SILENCE, Claim, Judge
+from .job import advise_job
 from .progress import attempts_at, last_queued, next_attempt
-from .reporting import report_of
+from .reporting import report_miss, report_of
 
 _LONGEST_PAUSE_SECONDS = 5
 
 
-def wait_for_worker(
-    resolver: Resolver, request: OpRequest, miss: Miss, with_cure: Callable[[Miss], Miss]
-) -> LocalArtifact:
-    """Return the op once it is built. If it will not be, raise the miss, with its cure and why the waiting ended."""
-    return _Wait(resolver, request, miss, with_cure).run()
+def wait_for_worker(resolver: Resolver, miss: Miss, advice: Advice) -> LocalArtifact:
+    """Return the op once it is built. If it will not be, raise the miss, with its fix and why the waiting ended."""
+    return _Wait(resolver, miss, advice).run()
 
 
 class _Wait:
-    """A worker counts as alive while what it writes keeps changing, by this node's own clock."""
+    """A worker counts as alive while it holds a claim or keeps announcing its queue."""
 
-    def __init__(self, resolver: Resolver, request: OpRequest, miss: Miss, with_cure: Callable[[Miss], Miss]) -> None:
-        self._with_cure = with_cure
-        self._resolver, self._request, self._miss = resolver, request, miss
+    def __init__(self, resolver: Resolver, miss: Miss, advice: Advice) -> None:
+        self._resolver, self._request, self._miss, self._advice = resolver, miss.request, miss, advice
         self._settings, self._cache = resolver.settings, resolver.cache
         self._patience = TIMEOUTS_OF_SILENCE * self._settings.timeout
         self._started = self._heard = self._reported = time.monotonic()
+        self._judge = Judge()
         self._signs: object = None
         self._holder = ""
-        self._index: OpIndex | None = None  # the one by which the miss was explained
 
     def run(self) -> LocalArtifact:
         op, limit = self._request.op, self._settings.build_wait
         if not self._settings.report_misses:
             raise self._ending("No worker can learn of this, since report_misses is off.")
-        if not self._miss.is_curable or report_of(self._miss, self._resolver.node, OpIndex()).is_extension:
+        if not self._advice.is_curable or kind_of(op).is_recorded(op):
             raise self._ending("No worker can build this.")
-        say(f"No prebuilt {op} fits this node: {self._miss.reason}. Waiting for a worker, for at most {limit:g} s.")
+        say(f"No prebuilt {op} fits this node: {self._advice.reason}. Waiting for a worker, for at most {limit:g} s.")
         while (waited := time.monotonic() - self._started) < limit:
             # Thousands of ranks may be asking, so a long build is asked about less often, and over no kept connection.
             time.sleep(random.uniform(0.5, 1) * min(0.2 + waited / 5, _LONGEST_PAUSE_SECONDS, self._patience / 4))
@@ -63,20 +59,20 @@ class _Wait:
 
     def _look(self) -> LocalArtifact | None:
         resolver, storages = self._resolver, [member.storage for member in self._cache.members]
-        report = report_of(self._miss, resolver.node, OpIndex())
+        report = report_of(resolver, self._miss, self._advice)
         histories, queued = [], []
         for storage in storages:
             with suppress(DsprebuildError):  # The index tells whether a cache answers.
                 histories.append(attempts_at(storage, report).history())
                 queued.append(last_queued(storage, report))
         # The attempts were read first, so whatever they say is finished is in the index by now.
-        index = self._cache.index(resolver.node.stack.key, self._request.op)
-        if index != self._index:  # Otherwise the miss is as it was.
-            try:
-                resolver.published(self._request)
-                return resolver.obtain(self._request)
-            except (MissError, UntrustedError) as error:
-                self._miss, self._index = error.miss or self._miss, index
+        index = resolver.index(self._request.op)
+        if index != self._miss.listed:
+            answer = resolver.published(self._request, index)
+            found = answer if isinstance(answer, Miss) else resolver.obtain(self._request)
+            if not isinstance(found, Miss):
+                return found
+            self._miss, self._advice = found, advise_job(resolver, found)
         latest = [history[-1] for history in histories if history]
         is_building = any(claim.state == BUILDING for claim in latest)
         for history in histories:
@@ -85,7 +81,7 @@ class _Wait:
         self._follow(latest, queued)
         if time.monotonic() - max(self._heard, self._reported) > self._patience / 2:  # The report may have been lost.
             self._reported = time.monotonic()
-            resolver.report(self._miss, index, is_waiting=True)
+            report_miss(resolver, self._miss, self._advice, is_waiting=True)
         return None
 
     def _stop_for_failure(self, history: list[Claim]) -> None:
@@ -100,11 +96,12 @@ class _Wait:
             )
 
     def _follow(self, latest: list[Claim], queued: list[float | None]) -> None:
-        now = time.monotonic()
-        if (signs := (latest, queued)) != self._signs:
-            self._heard, self._signs = now if self._signs else self._heard, signs
-        building = [claim for claim in latest if claim.state == BUILDING]
-        if now - self._heard > max([self._patience, *(claim.patience * 2 for claim in building)]):
+        now, building = time.monotonic(), [claim for claim in latest if self._judge.is_held(claim)]
+        signs, earlier = (latest, queued), self._signs
+        if building or earlier not in (None, signs):
+            self._heard = now
+        self._signs = signs
+        if now - self._heard > self._patience:
             raise self._ending(
                 f"No worker for this environment has answered for {now - self._heard:.0f} s. Is `dsprebuild worker` "
                 "running, and may this user report to the cache?"
@@ -114,5 +111,5 @@ class _Wait:
             say(f"Waiting for {self._holder} to build {self._request.op}.")
 
     def _ending(self, why: str) -> DsprebuildError:
-        miss = self._with_cure(self._miss)
-        return miss._replace(way_out=f"{miss.way_out}\non_miss = wait has stopped waiting. {why}").error()
+        postscript = f"{self._advice.postscript}\non_miss = wait has stopped waiting. {why}"
+        return self._advice._replace(postscript=postscript).error()

@@ -32,7 +32,7 @@ def format_of(key: str) -> int:
     return v2.FORMAT if key.startswith(v2.KEY_PREFIX) else v1.FORMAT
 
 
-def provider_of(key: str) -> str:
+def provider_in_key(key: str) -> str:
     return key.split("-")[1] if key.startswith(v2.KEY_PREFIX) else DEEPSPEED
 
 

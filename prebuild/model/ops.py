@@ -12,13 +12,15 @@ ALL = "all"
 Op = TypeVar("Op", bound=Hashable)  # an op's name, or whatever stands for an op
 
 
-def parse_ops(text: str, available: Collection[str], owner: str) -> list[str]:
-    """Read a list of op names. `owner` says whose ops `available` are, for the error."""
+def parse_ops(
+    text: str, available: Collection[str], owner: str, is_recorded: Callable[[str], bool] = lambda _: False
+) -> list[str]:
+    """Read a list of op names. `owner` says whose ops `available` are. A recorded op is on no list."""
     names = [word.lower().replace("-", "_") for word in split_list(text)]
     if not names:
         raise UsageError("The list of ops is empty.", fix="Name some, as in --ops fused_adam,cpu_adam.")
     for name in names:
-        if name != ALL and name not in available:
+        if name != ALL and name not in available and not is_recorded(name):
             raise UsageError(f"{owner} has no op {name[:64]!r}.", fix=suggestion(name, available))
     return list(dict.fromkeys(names))
 

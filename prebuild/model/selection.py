@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
+from itertools import chain
 from typing import NamedTuple, Protocol
 
 from ..versions import Version, dotted
@@ -11,6 +12,7 @@ from .cpu import level_name, runs_on
 from .defects import lacking_mends
 from .gpu import Arch, format_archs
 from .manifest import Artifact, Identity, Manifest, Requirements, Stack
+from .providers import kind_of
 from .wheel import is_portable
 from .wrong import why_wrong
 
@@ -33,12 +35,7 @@ class OpRequest(NamedTuple):
 class Facts(Protocol):
     """What selection asks about a node. It asks only about the dimensions that an artifact uses."""
 
-    @property
-    def stack(self) -> Stack: ...
-    @property
-    def package(self) -> str:
-        """The name of the package that ops come from."""
-
+    def stack(self, provider: str) -> Stack: ...
     @property
     def cpu_level(self) -> int: ...
     @property
@@ -47,8 +44,8 @@ class Facts(Protocol):
     def driver(self) -> Version | None:
         """The newest CUDA that the driver supports, if known."""
 
-    def digest(self, path: str) -> str | None:
-        """Return the SHA-256 of a file of that package."""
+    def digest(self, provider: str, path: str) -> str | None:
+        """Return the SHA-256 of a file of the provider's package."""
 
     def symbol_version(self, family: str) -> Version: ...
     def has_library(self, soname: str) -> bool: ...
@@ -120,6 +117,12 @@ def _misfits(request: OpRequest, node: Facts, artifact: Artifact) -> Iterator[tu
     yield from _unmet(needs, node)
 
 
+def fits_environment(request: OpRequest, node: Facts, manifest: Manifest) -> bool:
+    """Tell whether a build is right for the node's packages, whatever hardware it needs."""
+    misfits = chain(identity_misfits(request, node, manifest.identity), cuda_misfits(manifest.requirements, node))
+    return not any(misfits) and not why_wrong(manifest)
+
+
 _FIELD_LABELS = {
     "python": "Python",
     "machine": "machine",
@@ -131,8 +134,9 @@ _FIELD_LABELS = {
 
 
 def identity_misfits(request: OpRequest, node: Facts, identity: Identity) -> Iterator[tuple[Obstacle, str]]:
+    provider = kind_of(request.op).name
     for field, label in _FIELD_LABELS.items():
-        theirs, ours = getattr(identity.stack, field), getattr(node.stack, field)
+        theirs, ours = getattr(identity.stack, field), getattr(node.stack(provider), field)
         if theirs != ours:
             yield Obstacle.ENVIRONMENT, f"{label} differs: it is for {theirs!r}, and here it is {ours!r}"
     if identity.op != request.op:
@@ -142,8 +146,8 @@ def identity_misfits(request: OpRequest, node: Facts, identity: Identity) -> Ite
     if request.builder not in (None, identity.builder):
         yield Obstacle.BUILDER, f"it comes from the builder {identity.builder}, not {request.builder}"
     for path, digest in identity.package_inputs.items():
-        if node.digest(path) != digest:
-            yield Obstacle.INPUTS, f"{node.package}/{path} differs from the file that it was built from"
+        if node.digest(provider, path) != digest:
+            yield Obstacle.INPUTS, f"{provider}/{path} differs from the file that it was built from"
 
 
 def cuda_misfits(needs: Requirements, node: Facts) -> Iterator[tuple[Obstacle, str]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -43,17 +44,12 @@ class Node:
         self._described = described or Description()
         self._digests: dict[str, str | None] = {}
 
-    @property
-    def stack(self) -> Stack:
-        return self.environment.stack
-
-    @property
-    def package(self) -> str:
-        return self.environment.provider.package
+    def stack(self, provider: str) -> Stack:
+        return self.environment.stack(provider)
 
     @cached_property
     def cpu_level(self) -> int:
-        return self._described.cpu_level or level_to_assume(self.stack.machine)
+        return self._described.cpu_level or level_to_assume(self.environment.machine)
 
     @property
     def gpus(self) -> tuple[Arch, ...]:
@@ -65,7 +61,7 @@ class Node:
 
     @cached_property
     def _devices(self) -> tuple[list[Device], Version | None]:
-        return ask_driver() if self.stack.machine == HOST else ([], None)
+        return ask_driver() if self.environment.machine == HOST else ([], None)
 
     @property
     def _gpus(self) -> Gpus:
@@ -73,14 +69,14 @@ class Node:
             return usable_gpus(*self._devices)
         return Gpus(tuple(sorted({arch.gpu for arch in self._described.gpus})), self._described.driver)
 
-    def digest(self, path: str) -> str | None:
-        if path not in self._digests:
+    def digest(self, provider: str, path: str) -> str | None:
+        if (file := f"{self.environment.roots.get(provider, os.devnull)}/{path}") not in self._digests:
             try:
-                with open(f"{self.environment.provider.root}/{path}", "rb") as file:
-                    self._digests[path] = hashlib.sha256(file.read()).hexdigest()
+                with open(file, "rb") as stream:
+                    self._digests[file] = hashlib.sha256(stream.read()).hexdigest()
             except OSError:
-                self._digests[path] = None
-        return self._digests[path]
+                self._digests[file] = None
+        return self._digests[file]
 
     def symbol_version(self, family: str) -> Version:
         if family == "GLIBC" and self._described.glibc:
@@ -99,8 +95,8 @@ class Node:
 
     @property
     def likely_accelerator(self) -> str:
-        """A job here uses this one by default. What to build for is `Installation.default_accelerator`."""
-        return "cuda" if self.stack.cuda and self.gpus else "cpu"
+        """A job here uses this one by default. What to build for is `Environment.default_accelerator`."""
+        return "cuda" if self.environment.cuda and self.gpus else "cpu"
 
     def hardware(self, accelerator: str) -> str:
         return describe_hardware(self.gpus if accelerator == "cuda" else (), self.cpu_level)

@@ -38,7 +38,7 @@ def plain_name(filename: str) -> str:
 
 def package_folders(environment: Environment, *patterns: str) -> Sequence[Path]:
     """Find folders in packages, but skip another CUDA's, such as `nvidia/cu13`. pip keeps those when torch changes."""
-    own = "cu" + environment.stack.cuda.partition(".")[0]
+    own = "cu" + environment.cuda.partition(".")[0]
     folders = environment.package_folders(*patterns)
     return [folder for folder in folders if folder.parent.name == own or not re.fullmatch(r"cu\d+", folder.parent.name)]
 
@@ -66,7 +66,7 @@ class Libraries:
 
     def symbol_version(self, family: str) -> Version:
         """Return the newest version of GLIBC, GLIBCXX, CXXABI or GCC that is here, or an empty one if none is."""
-        if self._environment.stack.machine != HOST:  # We can't see its nodes, which have what torch needs.
+        if self._environment.machine != HOST:  # We can't see its nodes, which have what torch needs.
             return PORTABLE_SYMBOLS.get(family, ())
         if family == "GLIBC":
             return glibc_version()
@@ -100,14 +100,14 @@ class Libraries:
         # conda's Python has its own lib folder as an RPATH, which beats LD_LIBRARY_PATH.
         prefixes = [self._environment.prefix, self._environment.base_prefix]
         conda = [prefix / "lib" for prefix in prefixes if os.path.isdir(prefix / "conda-meta")]
-        searched = os.environ.get("LD_LIBRARY_PATH", "") if self._environment.stack.machine == HOST else ""
+        searched = os.environ.get("LD_LIBRARY_PATH", "") if self._environment.machine == HOST else ""
         listed = [Path(folder) for folder in searched.split(":") if folder]
         return [*package_folders(self._environment, *PACKAGED_LIBRARIES), *conda, *listed]
 
     def _system(self, soname: str) -> list[Path]:
         strings = _read("/etc/ld.so.cache").split(b"\0")
         cached = [os.fsdecode(string) for string in strings if string.endswith(f"/{soname}".encode())]
-        machine = self._environment.stack.machine
+        machine = self._environment.machine
         usual = [f"{folder}/{soname}" for folder in (f"/usr/lib/{machine}-linux-gnu", "/usr/lib64")]
         return [Path(file) for file in cached + usual if elf.machine_of(file) == machine]
 

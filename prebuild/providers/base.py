@@ -1,21 +1,22 @@
-"""The rest of dsprebuild asks these questions about the package that ops come from. `providers/` answers them."""
+"""What the rest of dsprebuild asks about a package that ops come from. Each provider's folder has the answers."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
-from ..errors import UsageError
+from ..lazy import cached_property
+from ..model.providers import ProviderKind
+from ..node.environment import Environment, lacking
 
 if TYPE_CHECKING:
     from ..model.document import Document
     from ..model.job import Job
-    from ..model.manifest import Identity
+    from ..model.manifest import Identity, Stack
     from ..model.recipe import Capture, Recorded
     from ..model.request import BuildRequest
-    from ..node.environment import Environment
     from ..versions import Version
 
 
@@ -26,37 +27,31 @@ class ReferenceCheck(NamedTuple):
     options: dict[str, object]  # These are added to `subject`.
 
 
-@dataclass(unsafe_hash=True)
 class Provider:
-    """A provider stands for one installed package. Only `capture` imports it; the other methods read its files.
+    """One installed package. Only `capture` imports it; the other methods read its files.
 
     The methods here give the answers of a provider that has nothing to say.
     """
 
-    package: ClassVar[str]  # its name in stored keys, which is also its folder's here and its root's in recipes
-    imported_as: ClassVar[str]  # the package that an environment must have
-    title: ClassVar[str]  # its name in messages
-    # Environments are set up for the primary provider. Its ops differ by accelerator, and a job that misses one
-    # follows `on_miss`. The other providers' ops come on top, and follow `on_extension_miss`.
-    is_primary: ClassVar[bool] = False
-    op_prefix: ClassVar[str] = ""  # Its ops' names start so. The primary provider has all the other names.
+    kind: ClassVar[ProviderKind]
     has_gpu_code: ClassVar[bool] = False  # Some op that it lists needs archs to be built.
-    root: Path  # the folder that the paths of an op's inputs start from
-    machine: str = "x86_64"  # that of its environment
+    recorded_op = ""  # the recorded op that it can build
+    job: Job | None = None  # the call whose code is to be compiled as its job would; code that we know has none
 
-    @property
+    def __init__(self, environment: Environment) -> None:
+        self.environment = environment
+        self.root = environment.roots[self.kind.name]  # the folder that the paths of an op's inputs start from
+
+    @cached_property
     def version(self) -> str:
-        return ""
+        return self.environment.version_of(self.kind.name)
 
     @property
-    def chosen_accelerator(self) -> str | None:
-        """Return the accelerator that the user has told the package to use."""
-        return None
+    def stack(self) -> Stack:
+        return self.environment.stack(self.kind.name)
 
-    @property
-    def job(self) -> Job | None:
-        """The recorded call whose code is to be compiled as its job would. Code that we know has none."""
-        return None
+    def __str__(self) -> str:
+        return f"{self.kind.describe(self.version)}, {self.stack}"
 
     def require_support(self) -> None:
         """Raise a UsageError if this release can't be served."""
@@ -75,10 +70,7 @@ class Provider:
 
     def ops_in_config(self, source: str) -> set[str]:
         """Return the ops that a job with this configuration file loads."""
-        raise UsageError(
-            "A configuration names DeepSpeed's ops, and this environment has no deepspeed.",
-            fix="Install deepspeed there, or name your training environment with --python.",
-        )
+        return set()
 
     def warnings(self) -> Iterator[tuple[str, str]]:
         """Yield the cause and the fix of whatever would make jobs pass over our ops."""
@@ -87,10 +79,6 @@ class Provider:
     def why_passed_over(self, *, has_gpu_code: bool) -> str | None:
         """Return why a job with this process's variables would not take a build that fits."""
         return None
-
-    def is_recorded(self, op: str) -> bool:
-        """Tell whether only a job's call shows the op's sources. Its name is then a digest of them."""
-        return False
 
     def reports_misses_of(self, op: str) -> bool:
         """Tell whether a node that misses this op leaves a report in the cache."""
@@ -104,7 +92,7 @@ class Provider:
         """Return the files below `root` that compilers get to see, given those that the recipes name."""
         return inputs
 
-    def capture(self, environment: Environment, request: BuildRequest, cuda: Version) -> Capture:
+    def capture(self, request: BuildRequest, cuda: Version) -> Capture:
         """Return the recipes of the requested ops and their prerequisites, for a toolkit of version `cuda`."""
         raise NotImplementedError
 
@@ -112,7 +100,14 @@ class Provider:
         raise NotImplementedError
 
     def load_as_job(
-        self, environment: Environment, accelerator: str, ops: Sequence[str], variables: Mapping[str, str]
+        self, accelerator: str, ops: Sequence[str], variables: Mapping[str, str]
     ) -> tuple[dict[str, str], dict[str, str]]:
         """Load ops in a new process with these variables. Return each loaded op's file, and each other's error."""
         return {}, {}
+
+
+def provider_in(environment: Environment, kind: ProviderKind) -> Provider:
+    if kind.name not in environment.roots:
+        raise lacking(environment.python, kind.imported_as)
+    provider: Provider = import_module(f".{kind.name}.provider", __package__).PROVIDER(environment)
+    return provider

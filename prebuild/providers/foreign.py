@@ -21,7 +21,7 @@ def facts_of_torch(environment: Environment) -> dict[str, object]:
         tag = _PYBIND_TAG.search(image)
         words = [word.decode() for word in tag.groups()] if tag else [None] * 3
     names = ("_PYBIND11_COMPILER_TYPE", "_PYBIND11_STDLIB", "_PYBIND11_BUILD_ABI")
-    constants = {**dict(zip(names, words)), "_GLIBCXX_USE_CXX11_ABI": environment.stack.cxx11_abi}
+    constants = {**dict(zip(names, words)), "_GLIBCXX_USE_CXX11_ABI": environment.cxx11_abi}
     return {"folder": str(environment.torch), "constants": constants, "path": list(map(str, environment.path))}
 
 

@@ -19,6 +19,7 @@ from ..errors import DsprebuildError
 from ..model.document import Document
 from ..model.selection import OpRequest
 from ..node.facts import Node
+from .base import Provider
 
 WAY_OUT = "Run `dsprebuild doctor` here. With DSPREBUILD_DISABLE=1, jobs compile their ops as they do without us."
 RECORDER = "DSPREBUILD_RECORDER"  # `build --record` sets this variable for its command.
@@ -37,6 +38,7 @@ own_compile = _OwnCompile()
 
 
 class OpLoader(Protocol):
+    provider: Provider
     node: Node
     may_compile: bool  # A miss does not stop the job.
 

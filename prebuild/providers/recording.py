@@ -22,7 +22,6 @@ _WORD_LENGTH = 100_000  # Linux limits one argument to 128 KiB.
 
 class Question(NamedTuple):
     python: str
-    provider: str
     op: str
     accelerator: str
     call: Document | None = None  # what the provider needs to build an op that it cannot list

@@ -62,4 +62,4 @@ def roots_of(environment: Environment) -> dict[str, Path]:
 
 def python_headers(environment: Environment) -> Path:
     """Return the folder where the environment's Python has its headers, if they are installed."""
-    return environment.base_prefix / f"include/python3.{environment.stack.python[len('cp3') :]}"
+    return environment.base_prefix / f"include/python3.{environment.abi[len('cp3') :]}"

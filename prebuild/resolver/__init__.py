@@ -1,1 +1,1 @@
-"""Finding the artifact for a node: in installed wheels, then the stores, then the cache."""
+"""Getting an op that a node lacks from the cache into its store."""

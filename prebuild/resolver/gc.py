@@ -13,10 +13,10 @@ from pathlib import Path
 from ..cache.layout import KEY_PATTERN
 from ..cache.maintenance.retention import GRACE_SECONDS, Brief, Candidate, GcReport, Limits, Removal, choose
 from ..errors import CorruptError, NewerFormatError
-from ..load.store import DRAFT_PREFIX, LocalArtifact, Store
+from ..load.store import LocalArtifact
 from ..model import document
 from ..model.manifest import MANIFEST_FILE
-from .revocations import revoked_ids
+from .stores import DRAFT_PREFIX, WritableStore
 
 
 def ids_in_use() -> set[str]:
@@ -31,7 +31,9 @@ def ids_in_use() -> set[str]:
     return {name.decode() for name in found}
 
 
-def clean_store(store: Store, limits: Limits, in_use: Collection[str] = (), *, delete: bool = False) -> GcReport:
+def clean_store(
+    store: WritableStore, limits: Limits, in_use: Collection[str] = (), *, delete: bool = False
+) -> GcReport:
     now, everything = time.time(), _everything(store)
     candidates = [
         Candidate(Brief.of(each.artifact), _size(each.folder), _last_use(each), each.artifact.id in in_use)
@@ -62,7 +64,7 @@ def clean_store(store: Store, limits: Limits, in_use: Collection[str] = (), *, d
     return GcReport(str(store.root), removals, [each for each in candidates if each.artifact.id not in reasons])
 
 
-def _everything(store: Store) -> list[LocalArtifact]:
+def _everything(store: WritableStore) -> list[LocalArtifact]:
     everything = [local for local in store.everything() if not _is_linked(store, local.folder)]
     for folder in sorted(set(_artifact_folders(store)).difference(local.folder for local in everything)):
         with suppress(FileNotFoundError, NewerFormatError):  # The one is litter, and the other a later release's.
@@ -75,24 +77,24 @@ def _everything(store: Store) -> list[LocalArtifact]:
     return everything
 
 
-def _artifact_folders(store: Store) -> list[Path]:
+def _artifact_folders(store: WritableStore) -> list[Path]:
     folders = _in_stacks(store, f"[!.]*/{'[0-9a-f]' * 20}")
     return sorted(folder for folder in folders if folder.is_dir() and not _is_linked(store, folder))
 
 
-def _in_stacks(store: Store, pattern: str) -> list[Path]:
+def _in_stacks(store: WritableStore, pattern: str) -> list[Path]:
     """The store's folder may also hold its user's files, so only the folders that a key names are searched."""
     keys = [key for key in store.stacks() if re.fullmatch(KEY_PATTERN, key)]
     return sorted(path for key in keys for path in store.folder(key).glob(pattern))
 
 
-def _is_linked(store: Store, path: Path) -> bool:
+def _is_linked(store: WritableStore, path: Path) -> bool:
     """What lies behind a symbolic link is not ours to remove."""
     return Path(os.path.realpath(path)) != store.root.resolve() / path.relative_to(store.root)
 
 
-def _is_revoked(store: Store, local: LocalArtifact) -> bool:
-    return local.artifact.id in revoked_ids(store, *local.folder.parts[-3:-1])
+def _is_revoked(store: WritableStore, local: LocalArtifact) -> bool:
+    return local.artifact.id in store.revoked(*local.folder.parts[-3:-1])
 
 
 def _last_use(local: LocalArtifact) -> float:
@@ -108,7 +110,7 @@ def _size(folder: Path) -> int:
     return sum(os.lstat(Path(parent, name)).st_size for parent, _, names in os.walk(folder) for name in names)
 
 
-def _old_drafts(store: Store, now: float) -> Iterator[Path]:
+def _old_drafts(store: WritableStore, now: float) -> Iterator[Path]:
     for depth in ("", "*/"):
         for draft in _in_stacks(store, f"{depth}{DRAFT_PREFIX}{'[0-9a-f]' * 16}"):
             with suppress(FileNotFoundError):

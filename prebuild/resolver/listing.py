@@ -1,4 +1,4 @@
-"""The cache's list of ops, for a job that may compile instead, and so must not wait long for it."""
+"""The cache's list of one provider's ops, for a job that may compile instead, and so must not wait long for it."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from functools import partial
 
 from ..cache.storage.watch import Silence, Watch
 from ..errors import DsprebuildError, UnreachableError
+from ..load.local import is_recent
+from ..load.store import readable_stores
 from ..model.document import fingerprint
 from .resolver import Resolver
-from .stores import readable_stores, writable_store
+from .stores import writable_store
 
 _LIST_SECONDS = 60  # how long a process goes by the list
 _ANSWER_SECONDS = 3
@@ -27,7 +29,7 @@ class Listing:
     def has(self, op: str) -> bool:
         if not self.is_silent and time.monotonic() >= self._until:
             try:
-                self._ops = self._ask()
+                self._ops = self._ask(op)
             except UnreachableError:
                 self.is_silent, self._ops = True, []
                 raise
@@ -35,13 +37,12 @@ class Listing:
                 self._until = time.monotonic() + _LIST_SECONDS
         return op in self._ops
 
-    def _ask(self) -> list[str]:
+    def _ask(self, op: str) -> list[str]:
         cache, settings = self._resolver.cache, self._resolver.settings
         topic = f"silent-{fingerprint(str(cache), 8)}"
-        times = [when for store in readable_stores(settings) for when in store.note(topic) or ()]
-        if any(when.isdecimal() and 0 <= time.time() - int(when) < _PAUSE_SECONDS for when in times):
+        if is_recent(readable_stores(settings), _PAUSE_SECONDS, topic):
             raise UnreachableError(f"The cache at {cache} gave this node no answer in the last {_PAUSE_SECONDS} s.")
-        ask = partial(cache.ops, self._resolver.node.stack.key)
+        ask = partial(cache.ops, self._resolver.environment.key_of(op))
         timeouts = 2 if cache.storage.is_remote else 1  # Each request sets the watch to this many.
         try:
             with closing(Watch(_ANSWER_SECONDS / timeouts)) as watch:

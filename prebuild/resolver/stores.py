@@ -1,65 +1,104 @@
-"""Choosing the folders that serve as stores. Whoever can write one can run code in our jobs."""
+"""Writing to a node's store. An artifact's folder appears whole, by rename."""
 
 from __future__ import annotations
 
 import os
-import stat
-from collections.abc import Iterator
-from contextlib import suppress
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ..errors import ForbiddenError
-from ..files import make_public_folder
-from ..load.store import Store
-from ..settings import Settings, user_folder
+from ..cache.contents import unpack
+from ..errors import DiskError, ForbiddenError
+from ..files import make_public_folder, replacing
+from ..load.store import REVOKED, LocalArtifact, Store, store_candidates, why_unusable
+from ..messages import say
+from ..model import document
+from ..model.revocation import NAME_PATTERN, is_revoked
+from ..model.wheel import Record
+from ..settings import Settings
 
+if TYPE_CHECKING:
+    from ..cache.reader import Cache
 
-def store_candidates(settings: Settings) -> list[Path]:
-    """Node-local folders come first. TMPDIR comes last, because Slurm sites give each job a new one."""
-    if settings.store:
-        return [settings.store]
-    name = f"dsprebuild-{os.geteuid()}"
-    folders = [Path(base, name) for base in ("/var/tmp", "/tmp", "/dev/shm")]
-    folders.append(user_folder("XDG_CACHE_HOME", ".cache") / "store")
-    return folders + [Path(base, name) for base in [os.environ.get("TMPDIR")] if base]
-
-
-def why_unusable(root: Path, *, is_chosen: bool) -> str | None:
-    """Whoever can write a store can run code in our jobs. A folder that we picked must be ours alone."""
-    try:
-        status = root.stat() if is_chosen else root.lstat()
-        if not stat.S_ISDIR(status.st_mode):
-            return "is not a folder"
-        if status.st_uid not in ((os.geteuid(), 0) if is_chosen else (os.geteuid(),)):
-            return "belongs to another user"
-        if status.st_mode & (0o002 if is_chosen else 0o022):
-            return "can be written by other users"
-        return "is on a filesystem mounted noexec" if os.statvfs(root).f_flag & os.ST_NOEXEC else None
-    except OSError as error:
-        return f"cannot be opened ({error.strerror})"
+DRAFT_PREFIX = ".draft-"
 
 
-def readable_stores(settings: Settings) -> list[Store]:
-    """Return the site's store and the user's, where they exist and may be used. This writes nothing."""
-    return [store for store, is_chosen in _own_stores(settings) if not why_unusable(store.root, is_chosen=is_chosen)]
+class WritableStore(Store):
+    def add(self, cache: Cache, record: Record) -> LocalArtifact:
+        """Download, check and unpack an artifact. It replaces a damaged copy, but not a good one."""
+        artifact = record.artifact
+        folder = self.make_folder(artifact.stack.key, artifact.op)
+        local = LocalArtifact(artifact, folder / artifact.id, self.source)
+        with self.explaining(), _draft_in(folder) as draft:
+            cache.download(record.wheel, draft / "wheel")
+            (draft / "files").mkdir()
+            unpack(draft / "wheel", artifact, draft / "files")
+            for path in (*(draft / "files").iterdir(), draft / "files"):
+                path.chmod(0o755 if path.is_dir() else 0o644)
+            if local.folder.exists() and not (local in self.artifacts(*folder.parts[-2:]) and local.is_intact()):
+                self.remove(local)
+            try:
+                (draft / "files").rename(local.folder)
+            except OSError:
+                if not local.is_intact():  # If it is intact, another process was faster.
+                    raise
+        return local
+
+    def remove(self, local: LocalArtifact) -> None:
+        """A rename removes the folder in one step, and needs no free space."""
+        with self.explaining(), suppress(FileNotFoundError):
+            shutil.rmtree(local.folder.rename(_draft_name(local.folder.parent)), ignore_errors=True)
+
+    def make_folder(self, *names: str) -> Path:
+        """Folders are readable by all, since the mode of the store's root decides who may enter."""
+        last = self.folder(*names)
+        with self.explaining():
+            for folder in reversed([last, *last.parents][: len(names) + 1]):
+                with suppress(FileExistsError):
+                    folder.mkdir()
+                    folder.chmod(0o755)
+        return last
+
+    def remember_revoked(self, stack: str, op: str, ids: Iterable[str]) -> None:
+        """Add what a cache has revoked, and remove those artifacts. An empty file survives any race."""
+        note, noted = self.note_file(REVOKED, stack, op), self.note(REVOKED, stack, op)
+        if noted is None and os.path.lexists(note):
+            say(f"Warning: removing the damaged {note}. If other caches have revoked {op}, fetch from them too.")
+        # They become file names, so nothing else is taken.
+        ids = {name for name in (*ids, *(noted or ())) if re.fullmatch(NAME_PATTERN, name)}
+        for local in self.artifacts(stack, op):  # This comes first, since it works on a full disk.
+            if is_revoked(local.artifact, ids):
+                self.remove(local)
+        with self.explaining():
+            if ids:
+                folder = self.make_folder(stack, op, f".{REVOKED}")
+                for name in ids.difference(os.listdir(folder)):
+                    with suppress(FileExistsError):
+                        (folder / name).touch(0o644, exist_ok=False)
+            if noted is None and os.path.lexists(note):
+                note.unlink(missing_ok=True)
+
+    def keep_note(self, topic: str, words: Iterable[str], *names: str) -> None:
+        if (words := list(words)) != self.note(topic, *names):
+            note, folder = self.note_file(topic, *names), self.make_folder(*names)
+            with self.explaining(), _draft_in(folder) as draft, replacing(note, draft / "note", 0o644) as file:
+                file.write(document.dump(words=words))
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise DiskError(
+                f"Cannot write to the store at {self.root}: {error.strerror}.",
+                fix="Free some space there, or set DSPREBUILD_STORE to another folder.",
+            ) from None
 
 
-def refused_stores(settings: Settings) -> list[Store]:
-    """Return the stores whose ops may not be loaded. What they know to be revoked still counts."""
-    return [store for store, is_chosen in _own_stores(settings) if why_unusable(store.root, is_chosen=is_chosen)]
-
-
-def _own_stores(settings: Settings) -> Iterator[tuple[Store, bool]]:
-    """Yield the stores that are ours or root's and that we may enter, and for each whether someone chose its place."""
-    places = [(Store(settings.site_store, "site store"), True)]
-    places += [(Store(root), bool(settings.store)) for root in store_candidates(settings)]
-    for store, is_chosen in places:
-        with suppress(OSError):
-            if os.stat(f"{store.root}/.").st_uid in (os.geteuid(), 0):
-                yield store, is_chosen
-
-
-def writable_store(settings: Settings) -> Store:
+def writable_store(settings: Settings) -> WritableStore:
     problems = []
     for root in store_candidates(settings):
         try:
@@ -72,9 +111,23 @@ def writable_store(settings: Settings) -> Store:
             continue
         problem = why_unusable(root, is_chosen=bool(settings.store))
         if not problem and os.access(root, os.W_OK | os.X_OK):
-            return Store(root)
+            return WritableStore(root)
         problems.append(f"{root} {problem or 'is read-only'}")
     raise ForbiddenError(
         f"There is no place to unpack ops: {'; '.join(problems)}.",
         fix="Set DSPREBUILD_STORE to a folder of your own that is writable and allows execution.",
     )
+
+
+def _draft_name(folder: Path) -> Path:
+    return folder / f"{DRAFT_PREFIX}{os.urandom(8).hex()}"
+
+
+@contextmanager
+def _draft_in(folder: Path) -> Iterator[Path]:
+    draft = _draft_name(folder)
+    draft.mkdir(0o700)
+    try:
+        yield draft
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

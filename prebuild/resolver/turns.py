@@ -8,15 +8,15 @@ from contextlib import contextmanager, suppress
 
 from ..cache.locks import best_effort_lock
 from ..errors import CorruptError, DiskError, UnreachableError
-from ..load.store import Store
 from ..messages import say
+from .stores import WritableStore
 
 _WAIT_SECONDS = 600
 _SHARED_FAULTS = {kind.__name__: kind for kind in (UnreachableError, CorruptError)}
 
 
 @contextmanager
-def turn_to_fetch(store: Store, stack: str, op: str, cache: str) -> Iterator[None]:
+def turn_to_fetch(store: WritableStore, stack: str, op: str, cache: str) -> Iterator[None]:
     """A fault that strikes one process is raised at once in those that were waiting, which would only repeat it."""
     arrived = time.time_ns()
     waiting = f"Waiting for another process to fetch {op} into {store.root}, for at most {_WAIT_SECONDS} s."

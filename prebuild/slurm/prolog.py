@@ -15,13 +15,13 @@ from functools import partial
 from pathlib import Path
 
 from ..errors import DsprebuildError, ForbiddenError, UnreachableError, UsageError
-from ..load.store import Store
+from ..load.store import why_unusable
+from ..lookups import usual_ops
 from ..messages import say
 from ..model.target import ACCELERATORS
-from ..providers import ANY, environment_at
-from ..resolver.lookups import usual_ops
+from ..node.finding import environment_at
 from ..resolver.resolver import Resolver, open_resolver
-from ..resolver.stores import why_unusable
+from ..resolver.stores import WritableStore
 from ..settings import Settings, merge_settings
 from ..settings.values import node_name
 from ..text import count
@@ -77,7 +77,7 @@ def _stage_site(prefixes: Sequence[Path], config: Path) -> bool:
     store = _site_store(settings.site_store)
     for prefix in prefixes:
         try:
-            resolver = open_resolver(environment_at(prefix, ANY), settings, store=store)
+            resolver = open_resolver(environment_at(prefix), settings, store=store)
             with asking_cache(resolver, store):
                 _stage_environment(resolver, store)
         except UnreachableError:
@@ -87,7 +87,7 @@ def _stage_site(prefixes: Sequence[Path], config: Path) -> bool:
     return True
 
 
-def _site_store(root: Path) -> Store:
+def _site_store(root: Path) -> WritableStore:
     """Make the site store one folder at a time, so that root makes nothing in a place that a user chose."""
     for folder in [*reversed(root.parents), root]:
         with suppress(FileExistsError):
@@ -101,13 +101,14 @@ def _site_store(root: Path) -> Store:
         raise ForbiddenError(
             f"The site store {root} {problem}.", fix="Set site_store to a real folder that is root's alone."
         )
-    return Store(root, "site store")
+    return WritableStore(root, "site store")
 
 
-def _stage_environment(resolver: Resolver, store: Store) -> None:
+def _stage_environment(resolver: Resolver, store: WritableStore) -> None:
     """Stage every accelerator that was built for, because a job on a GPU node may have asked for no GPU."""
-    environment = resolver.node.environment
-    built = [accelerator for accelerator in ACCELERATORS if resolver.known_ops(accelerator)]
+    environment = resolver.environment
+    known = {accelerator: resolver.known_ops(accelerator) for accelerator in ACCELERATORS}
+    built = {resolver.request_for(op, accelerator).accelerator for accelerator, ops in known.items() for op in ops}
     if (likely := resolver.node.likely_accelerator) not in built:
         say(f"{environment.prefix}: {resolver.cache} has nothing for {environment} on the {likely} accelerator.")
     for accelerator in sorted(built, key=likely.__ne__):

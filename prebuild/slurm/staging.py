@@ -8,10 +8,11 @@ from contextlib import contextmanager, suppress
 
 from ..errors import DiskError, UnreachableError
 from ..load.store import Store
+from ..lookups import Lookup, fetch_ops
 from ..model.document import fingerprint
 from ..node.facts import Node
-from ..resolver.lookups import Lookup, fetch_ops
 from ..resolver.resolver import Resolver
+from ..resolver.stores import WritableStore
 from ..settings import Settings
 
 _REQUEST_SECONDS = 2
@@ -23,26 +24,27 @@ def with_short_timeout(settings: Settings) -> Settings:
     return settings._replace(timeout=min(settings.timeout, _REQUEST_SECONDS))
 
 
-def stage(resolver: Resolver, store: Store, accelerator: str, ops: Sequence[str]) -> list[Lookup]:
+def stage(resolver: Resolver, store: WritableStore, accelerator: str, ops: Sequence[str]) -> list[Lookup]:
     """Fetch all that was built for the environment, and note that in the store."""
     lookups = fetch_ops(resolver, accelerator, ops)
     node = resolver.node
-    store.keep_note(_topic(node, accelerator), [lookup.op for lookup in lookups], node.stack.key)
+    store.keep_note(_topic(node, accelerator), [lookup.op for lookup in lookups], node.environment.key)
     return lookups
 
 
 def last_staged(node: Node, stores: Sequence[Store], accelerator: str) -> list[str]:
     """Return the ops that `stage` went through, whether they fitted or not."""
-    notes = [store.note(_topic(node, accelerator), node.stack.key) or () for store in stores]
+    notes = [store.note(_topic(node, accelerator), node.environment.key) or () for store in stores]
     return sorted({op for note in notes for op in note})
 
 
 def _topic(node: Node, accelerator: str) -> str:
-    return f"staged-{accelerator}-{fingerprint(node.environment.provider.version, 8)}"
+    versions = [node.environment.version_of(provider.name) for provider in node.environment.providers]
+    return f"staged-{accelerator}-{fingerprint(versions, 8)}"
 
 
 @contextmanager
-def asking_cache(resolver: Resolver, store: Store, *, insist: bool = False) -> Iterator[None]:
+def asking_cache(resolver: Resolver, store: WritableStore, *, insist: bool = False) -> Iterator[None]:
     """When the cache does not answer, this node stops asking for 60 seconds, so later jobs start without waiting.
 
     `insist` asks all the same, for a job that would otherwise fail.

@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 from ..cache.locks import best_effort_lock
 from ..errors import CorruptError, DsprebuildError, MissError, UsageError
-from ..load.store import Store
+from ..load.store import readable_stores
+from ..lookups import Lookup, fetch_ops, fixes_for, usual_ops
 from ..messages import say
 from ..model.selection import OpRequest
-from ..providers import ANY, choose_ops, find_environment
-from ..resolver.lookups import Lookup, fetch_ops, fixes_for, usual_ops
+from ..node.finding import find_environment
+from ..providers.catalog import choose_ops, require_support, required_providers
 from ..resolver.resolver import Resolver, open_resolver
-from ..resolver.stores import readable_stores, writable_store
+from ..resolver.stores import WritableStore, writable_store
 from ..settings import is_disabled_by_variable, load_settings, variable_name
 from .limit import run_limited
 from .staging import asking_cache, last_staged, stage, with_short_timeout
@@ -55,7 +56,7 @@ def run_task_prolog(task: Task, emit: Callable[[str], None]) -> bool:
 def _prepare(task: Task) -> bool:
     """Stage the job's ops, and return whether the job may go on."""
     try:
-        environment = find_environment(task.python or which("python") or which("python3") or sys.executable, ANY)
+        environment = find_environment(task.python or which("python") or which("python3") or sys.executable)
     except UsageError:
         return True  # The job's Python has nothing that loads ops.
     _forget_inherited(os.environ)
@@ -64,12 +65,12 @@ def _prepare(task: Task) -> bool:
         return True
     # A job that can compile gets over a miss.
     task = task._replace(must_hit=task.must_hit and settings.on_miss == "error")
-    if not environment.provider.is_primary:  # The site's list of ops is for jobs that have DeepSpeed.
+    if not required_providers(environment):  # The site's list of ops is for jobs that have DeepSpeed.
         task = task._replace(ops=None, must_hit=False)
     resolver = open_resolver(environment, settings if task.must_hit else with_short_timeout(settings))
-    accelerator = environment.provider.chosen_accelerator or resolver.node.likely_accelerator
+    accelerator = environment.chosen_accelerator or resolver.node.likely_accelerator
     try:
-        environment.require_support(accelerator)
+        require_support(environment, accelerator)
     except UsageError:
         return True  # The hook leaves such a job alone too.
     try:
@@ -81,12 +82,12 @@ def _prepare(task: Task) -> bool:
 
 
 def _stage_job(task: Task, resolver: Resolver, accelerator: str) -> None:
-    choice = choose_ops(resolver.node.environment, accelerator, task.ops) if task.ops else None
+    choice = choose_ops(resolver.environment, accelerator, task.ops) if task.ops else None
     named = choice.names if choice and not choice.is_everything else ()  # `all` means all that were built.
 
     def is_warm() -> bool:
         ops = named or last_staged(resolver.node, readable_stores(resolver.settings), accelerator)
-        held = (_holds(*resolver.for_op(op, accelerator)) for op in ops)
+        held = (_holds(resolver, resolver.request_for(op, accelerator)) for op in ops)
         return bool(ops) and (all(held) if named or task.must_hit else any(held))
 
     try:
@@ -126,16 +127,18 @@ def _holds(resolver: Resolver, request: OpRequest) -> bool:
     return False
 
 
-def _refresh(resolver: Resolver, store: Store, accelerator: str, named: tuple[str, ...]) -> None:
+def _refresh(resolver: Resolver, store: WritableStore, accelerator: str, named: tuple[str, ...]) -> None:
     """The job has its ops, so a cache that fails now must neither stop it nor hold it up for long."""
-    quick = open_resolver(resolver.node.environment, with_short_timeout(resolver.settings))
+    quick = open_resolver(resolver.environment, with_short_timeout(resolver.settings))
     try:
         _say_faults(_fetch(quick, store, accelerator, named, must_hit=False))
     except DsprebuildError as error:
         say(f"Keeping this node's ops. {error}")
 
 
-def _fetch(resolver: Resolver, store: Store, accelerator: str, named: tuple[str, ...], must_hit: bool) -> list[Lookup]:
+def _fetch(
+    resolver: Resolver, store: WritableStore, accelerator: str, named: tuple[str, ...], must_hit: bool
+) -> list[Lookup]:
     with asking_cache(resolver, store, insist=must_hit):
         if named:
             return fetch_ops(resolver, accelerator, named)

@@ -15,16 +15,18 @@ from ..fleet.matrix import lay_out
 from ..messages import say
 from ..misses.report import release_of
 from ..node.environment import Environment
-from ..providers import ANY, find_environment
+from ..node.finding import find_environment
+from ..providers.base import Provider
+from ..providers.catalog import providers_in, require_support
 from ..settings import Settings, load_settings
 
 _FRESH_SECONDS = 60
 
 
 class Served(NamedTuple):
-    """This is one of the environments that the worker builds for."""
+    """One provider in an environment that the worker builds for."""
 
-    environment: Environment  # as one provider sees it
+    provider: Provider
     settings: Settings
 
 
@@ -42,8 +44,8 @@ class Environments:
         """Each environment has the settings that `build` would take for it. They must agree on the cache."""
         found = {}
         for python in pythons:
-            environment = find_environment(python, ANY)
-            environment.require_support("cpu")
+            environment = find_environment(python)
+            require_support(environment, "cpu")
             found[os.path.abspath(environment.python)] = load_settings(
                 environment.prefix, environment.path, cache=cache
             )
@@ -76,15 +78,16 @@ class Environments:
             self._served, self._read = {}, time.monotonic()
             for python, settings in self._settings.items():
                 if environment := self._probe(python):
-                    for each in (environment, *map(environment.of, environment.others)):
-                        release = release_of(each.stack, each.provider.version)
-                        self._served.setdefault(release, Served(each, settings))
+                    for provider in providers_in(environment):
+                        self._served.setdefault(
+                            release_of(provider.stack, provider.version), Served(provider, settings)
+                        )
         return self._served
 
     def _probe(self, python: str) -> Environment | None:
         """An environment is broken for a while during an upgrade, and that must not stop the others' builds."""
         try:
-            environment = find_environment(python, ANY)
+            environment = find_environment(python)
         except DsprebuildError as error:
             if self._problems.get(python) != str(error):
                 say(f"Warning: passing over {python} for now. {error}")

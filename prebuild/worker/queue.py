@@ -34,7 +34,7 @@ class Task(NamedTuple):
         return self.report.times > 0
 
     def __str__(self) -> str:
-        return f"{self.report.op} ({self.report.hardware}) for {self.served.environment}"
+        return f"{self.report.op} ({self.report.hardware}) for {self.served.provider}"
 
 
 class Queue:
@@ -128,9 +128,9 @@ def _checked(report: MissReport, served: Served | None) -> Task:
         raise UsageError("That is not one of this worker's environments.")
     if not report.is_curable:
         raise UsageError("Its node says that no build would help.")
-    request = report._replace(stack=served.environment.stack).build_request()
-    check_request(served.environment, request)
-    if report.op not in served.environment.provider.available_ops(request.accelerator):
+    request = report._replace(stack=served.provider.stack).build_request()
+    check_request(served.provider.environment, request)
+    if report.op not in served.provider.available_ops(request.accelerator):
         raise UsageError(f"That environment has no such op on the {request.accelerator} accelerator.")
     return Task(report, served, request)
 
@@ -138,7 +138,7 @@ def _checked(report: MissReport, served: Served | None) -> Task:
 def _missed_next(report: MissReport, served: Served) -> Iterator[MissReport]:
     """Yield the rest of the default set. Each further miss would cost the job another wait in the cluster's queue."""
     try:
-        ops = served.environment.provider.default_ops(_checked(report, served).request.accelerator)
+        ops = served.provider.default_ops(_checked(report, served).request.accelerator)
     except UsageError:
         return
     for op in ops if report.op in ops else ():

@@ -17,8 +17,16 @@ from ..errors import DsprebuildError, only_our_errors
 from ..fleet.matrix import Job
 from ..fleet.run import run_jobs
 from ..messages import say
-from ..misses.claims import ABANDONED, BUILDING, DONE, FAILED, TIMEOUTS_OF_SILENCE, Claim, Claimant, Claims, repeating
-from ..misses.inbox import open_inbox
+from ..misses.claims import (
+    ABANDONED,
+    DONE,
+    FAILED,
+    TIMEOUTS_OF_SILENCE,
+    Claimant,
+    Claims,
+    Judge,
+    repeating,
+)
 from ..misses.progress import attempts_at
 from ..model import trust
 from ..model.ops import OpChoice
@@ -30,7 +38,7 @@ from .environments import Environments
 from .queue import Queue, Task
 
 _ARRAY_TASKS = 16  # in one job on the cluster
-_SURELY_DEAD_SECONDS = 600  # beyond a claim's own limit, by the wall clock, which may differ between hosts
+_CLOCK_SKEW_SECONDS = 600
 
 
 class BuildOptions(NamedTuple):
@@ -60,9 +68,8 @@ class Worker:
         self._options = options
         self._claimant = Claimant(f"the worker {os.getpid()} on {node_name()}", "", time.time())
         self._patience, self._pause = TIMEOUTS_OF_SILENCE * settings.timeout, settings.timeout / 2
-        self._watched: dict[str, tuple[Claim, float]] = {}  # others' claims by token, and when each last changed
+        self._judge = Judge(_CLOCK_SKEW_SECONDS)
         Publisher(self.cache).prepare()
-        open_inbox(self.cache.storage).prepare()
 
     def drain(self) -> Iterator[Result]:
         """Build until nothing is due. What another worker holds is waited for, since that one may be dead."""
@@ -72,7 +79,7 @@ class Worker:
                 yield from results
             else:
                 time.sleep(self._pause)
-        self._watched.clear()
+        self._judge = Judge(_CLOCK_SKEW_SECONDS)  # It forgets the claims that it has watched.
 
     def serve(self) -> Iterator[Result]:
         """Go on for ever. A cache that fails is asked again, and each outage is told once."""
@@ -115,7 +122,7 @@ class Worker:
         turns, attempts = Claims(storage, f"{report.op}-{report.release}"), attempts_at(storage, report)
         with ExitStack() as held:
             earlier = turns.history()
-            is_taken = bool([claim for claim in earlier if not self._is_over(claim)])
+            is_taken = bool([claim for claim in earlier if self._judge.is_held(claim)])
             is_ours = (
                 not is_taken
                 and self._take(held, turns, len(earlier), lambda: None)
@@ -141,14 +148,6 @@ class Worker:
         held.enter_context(claims.beating(earlier + 1, claim))
         return True
 
-    def _is_over(self, claim: Claim) -> bool:
-        """Tell whether another worker's claim has ended, or has gone unrenewed for too long."""
-        if claim.state != BUILDING or time.time() - claim.time > claim.patience + _SURELY_DEAD_SECONDS:
-            return True
-        if self._watched.get(claim.token, (None,))[0] != claim:
-            self._watched[claim.token] = claim, time.monotonic()
-        return time.monotonic() - self._watched[claim.token][1] > claim.patience
-
     def _keep_announcing(self) -> None:
         with suppress(DsprebuildError):
             self.queue.tasks()
@@ -169,7 +168,7 @@ class Worker:
         (_, served, request), options = tasks[0], self._options
         toolchain = request.toolchain if options.toolchain == "auto" else options.toolchain
         request = request._replace(ops=OpChoice.of(*(task.report.op for task in tasks)), toolchain=toolchain)
-        return Job("worker", served.environment, request, served.settings, options.compilers)
+        return Job("worker", served.provider.environment, request, served.settings, options.compilers)
 
 
 def _group_of(task: Task) -> tuple[str, BuildRequest]:

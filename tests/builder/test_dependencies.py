@@ -15,7 +15,8 @@ from dsprebuild.builder.toolchain.tools import Toolkit
 from dsprebuild.builder.tree import Tree
 from dsprebuild.errors import BuildError
 from dsprebuild.model.recipe import Recipe, Source
-from support.artifacts import SOURCE, make_artifact
+from dsprebuild.providers.deepspeed.provider import DeepSpeed
+from support.artifacts import SOURCE, STACK, make_artifact
 from support.libraries import cuda_environment, library
 
 
@@ -65,9 +66,9 @@ def reuses(tmp_path, environment, compiler, find):
     """Plans a run and keeps its object. Says whether an earlier run's was taken."""
 
     def run(recipe):
-        build_folder, toolchain = BuildFolder(tmp_path / "build", environment), Toolchain(compiler, None)
+        build_folder, toolchain = BuildFolder(tmp_path / "build", STACK), Toolchain(compiler, None)
         with build_folder.occupied():
-            graph = Graph(build_folder, Tree(build_folder, environment, toolchain, tmp_path, {}), toolchain)
+            graph = Graph(build_folder, Tree(build_folder, DeepSpeed(environment), toolchain, tmp_path, {}), toolchain)
             build = Build(recipe, make_artifact().manifest.identity, (), False, 0)
             *objects, _ = graph.needed_by(graph.add(build, find(recipe)))
             for name in objects:
@@ -144,14 +145,14 @@ def test_only_cuda_objects_are_compiled_again_for_other_cuda_headers(reuses, nvi
 
 def test_runs_with_the_same_inputs_compile_in_the_same_folder_and_heal_it(tmp_path, environment, compiler):
     def folder():
-        build_folder = BuildFolder(tmp_path / "build", environment)
+        build_folder = BuildFolder(tmp_path / "build", STACK)
         with build_folder.occupied():
-            return Tree(build_folder, environment, Toolchain(compiler, None), tmp_path, {}).root
+            return Tree(build_folder, DeepSpeed(environment), Toolchain(compiler, None), tmp_path, {}).root
 
     first = folder()
     (first / "deepspeed" / SOURCE).unlink()
     assert folder() == first
-    write(environment.provider.root / SOURCE, "// an upgrade")
+    write(environment.roots["deepspeed"] / SOURCE, "// an upgrade")
     os.utime(stale := write(first.parent.parent / "runs/0123456789abcdef/object.o"), (0, 0))
     assert folder() != first
     assert (first / "deepspeed" / SOURCE).read_text() == "// the op\n"

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from dsprebuild.builder.build_folder import BuildFolder
 from dsprebuild.builder.toolchain.conda import Conda
 from dsprebuild.cli import dsprebuild
-from support.artifacts import STACK, settings, stand_in_environment
+from support.artifacts import STACK, settings
 
 OURS = [STACK.key, "toolchains/g++-12-glibc-2.28", "toolchains/nvcc-12.4", "environments/0123456789ab"]
 OURS.append(STACK._replace(provider="triton").key)
@@ -53,7 +53,7 @@ def test_nothing_goes_while_a_build_is_running(root):
 
 
 def test_a_build_removes_only_its_own_old_files(tmp_path):
-    folder = BuildFolder(tmp_path / "scratch", stand_in_environment(tmp_path / "env"))
+    folder = BuildFolder(tmp_path / "scratch", STACK)
     logs = ("slurm-1234.out", "run-1/model.ckpt", "20240101-120000-7.log")
     theirs = [*(folder.log.parent / name for name in logs), folder.objects / "mine.o", folder.trees / "oak/leaf"]
     ours = [folder.log, folder.objects / f"{'a' * 20}.o", folder.trees / ("a" * 20) / "op.cpp"]

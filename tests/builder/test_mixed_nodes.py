@@ -14,6 +14,7 @@ from dsprebuild.model.selection import OpRequest, select
 from dsprebuild.model.target import targets_to_build
 from dsprebuild.model.wheel import Record
 from dsprebuild.node.facts import Node
+from dsprebuild.providers.deepspeed.provider import DeepSpeed
 from support.artifacts import SOURCE, make_artifact, stand_in_environment
 
 OP = "fused_adam"
@@ -28,7 +29,9 @@ def build(environment, nodes, cached):
     """Return the artifacts that a build for these nodes would add to the cache."""
     targets = tuple(each for node in nodes for each in targets_to_build((3,), parse_archs(node), mixed=True))
     index = OpIndex(tuple(Record(artifact, None) for artifact in cached))
-    planner = Planner(BuildRequest(OpChoice((OP,)), targets, "cuda"), Node(environment), lambda op: index)
+    planner = Planner(
+        BuildRequest(OpChoice((OP,)), targets, "cuda"), DeepSpeed(environment), Node(environment), lambda op: index
+    )
     capture = Capture({OP: {target: recipe_for(target) for target in planner.targets_to_capture()}}, None)
     builds = planner.with_recipes(capture).builds
     return [make_artifact(arch=format_archs(b.archs), mixed=b.mixed, recipe=b.recipe_digest) for b in builds]

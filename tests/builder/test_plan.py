@@ -9,6 +9,7 @@ from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import combine
 from dsprebuild.model.wheel import Record
 from dsprebuild.node.facts import Node
+from dsprebuild.providers.deepspeed.provider import DeepSpeed
 from support.artifacts import SOURCE, make_artifact, stand_in_environment
 from support.libraries import cuda_environment
 
@@ -31,7 +32,7 @@ def plan(tmp_path):
         targets = combine((3, 4), parse_archs(archs), mixed=mixed)
         request = BuildRequest(OpChoice((OP,), frozenset(named)), targets, "cuda", toolchain)
         index = OpIndex(tuple(Record(artifact, None) for artifact in cached))
-        planner = Planner(request, Node(environment, keys), lambda op: index)
+        planner = Planner(request, DeepSpeed(environment), Node(environment, keys), lambda op: index)
         recipes = {target: recipe_for(target) for target in planner.targets_to_capture()}
         return planner.without_recipes() or planner.with_recipes(Capture({OP: recipes}, tmp_path))
 
@@ -103,4 +104,4 @@ def test_a_mixed_gpu_build_does_not_cover_the_cpu_accelerator(tmp_path):
     environment = stand_in_environment(tmp_path)
     index = OpIndex((Record(make_artifact(arch="7.5;8.0", mixed=True), None),))
     request = BuildRequest(OpChoice((OP,)), combine((3,), ()), "cpu")
-    assert Planner(request, Node(environment), lambda op: index).without_recipes() is None
+    assert Planner(request, DeepSpeed(environment), Node(environment), lambda op: index).without_recipes() is None

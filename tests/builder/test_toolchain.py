@@ -14,7 +14,7 @@ from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.recipe import Recipe, Source
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target
-from dsprebuild.providers import find_environment
+from dsprebuild.node.finding import find_environment
 from support.artifacts import STACK, settings, stand_in_environment
 
 GIB = 2**30

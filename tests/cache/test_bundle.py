@@ -13,10 +13,10 @@ import pytest
 
 import lab
 from dsprebuild.bundle.label import Label
-from dsprebuild.cache.contents import content_of
 from dsprebuild.cache.publisher import Publisher
+from dsprebuild.load.store import content_of
 from dsprebuild.model.trust import signatures_on
-from dsprebuild.providers import find_environment
+from dsprebuild.node.finding import find_environment
 from released.stand_in import make_environment
 from support.artifacts import SOURCE, SOURCE_TEXT, open_cache, publish
 from support.processes import dsprebuild, losses, run, torchrun, without_toolchain

@@ -8,13 +8,14 @@ from dsprebuild.cache import layout
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.doctor.checkup.connection import check_cache, shown_settings
 from dsprebuild.errors import CorruptError, ForbiddenError, MissError, UnreachableError, UntrustedError
-from dsprebuild.load.setup import is_set_up
+from dsprebuild.load.local import is_set_up
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.resolver.stores import writable_store
 from dsprebuild.settings import merge_settings
 from dsprebuild.slurm.staging import asking_cache
 from support import artifacts
 from support.artifacts import STACK, open_cache
+from support.misses import or_raise
 from support.server import serving
 
 REQUEST = OpRequest("fused_adam", "cuda")
@@ -59,7 +60,7 @@ def test_a_revocation_anywhere_wins(tmp_path, publish, resolver_from, revoker):
     node.obtain(REQUEST)
     Publisher(members[revoker]).revoke(record)
     with pytest.raises(MissError, match="1 revoked"):
-        node.fetch(REQUEST)
+        or_raise(node.fetch, REQUEST)
     assert not node.local(REQUEST)
 
 
@@ -67,7 +68,7 @@ def test_the_node_checks_the_signatures_of_upstream(cache, site, publish, resolv
     ours, theirs = make_key("ours"), make_key("theirs")
     publish(site, arch="8.0", key=theirs.private)
     with pytest.raises(UntrustedError):
-        resolver_from(cache, upstream=site, trusted_keys=ours.public_file).obtain(REQUEST)
+        or_raise(resolver_from(cache, upstream=site, trusted_keys=ours.public_file).obtain, REQUEST)
     assert resolver_from(cache, upstream=site, trusted_keys=theirs.public_file).obtain(REQUEST)
 
 
@@ -77,7 +78,7 @@ def test_a_cache_that_is_out_of_reach_never_counts_as_empty(tmp_path, cache, pub
     (tmp_path / "mount-point").mkdir()
     publish(cache, arch="9.0")
     with pytest.raises(UnreachableError, match=gone):
-        resolver_from(cache, upstream=upstream).obtain(REQUEST)
+        or_raise(resolver_from(cache, upstream=upstream).obtain, REQUEST)
     assert not list((tmp_path / "cache/misses").glob("*"))
 
     record, node = publish(cache, arch="8.0"), resolver_from(cache, upstream=upstream)
@@ -91,7 +92,7 @@ def test_upstream_serves_while_the_first_cache_is_down(site, publish, resolver_f
     record = publish(site, arch="8.0")
     assert resolver_from(DOWN, upstream=site).obtain(REQUEST).artifact == record.artifact
     with pytest.raises(UnreachableError):
-        resolver_from(DOWN, upstream=f"{DOWN}/other").obtain(OpRequest("cpu_adam", "cuda"))
+        or_raise(resolver_from(DOWN, upstream=f"{DOWN}/other").obtain, OpRequest("cpu_adam", "cuda"))
 
 
 def test_a_damaged_wheel_gives_way_to_the_copy_upstream(tmp_path, cache, site, publish, resolver_from):
@@ -129,7 +130,7 @@ def test_upstream_alone_sets_an_environment_up_and_a_file_may_list_it(tmp_path):
 def test_a_miss_names_every_cache_and_builds_into_the_first(cache, site, publish, resolver_from):
     publish(site, arch="9.0")
     with pytest.raises(MissError, match=f"cache: {cache}, and upstream {site}\n") as raised:
-        resolver_from(cache, upstream=site).obtain(REQUEST)
+        or_raise(resolver_from(cache, upstream=site).obtain, REQUEST)
     assert raised.value.fix.endswith(f"--cache {cache}")
 
 

@@ -18,6 +18,7 @@ from dsprebuild.errors import CorruptError, ForbiddenError, MissError, NewerForm
 from dsprebuild.model.selection import OpRequest
 from support.artifacts import STACK, open_cache
 from support.faults import BUCKET, faulty_server
+from support.misses import or_raise
 from support.nginx import HIDE_ABSENCE, nginx
 from support.processes import DSPREBUILD, dsprebuild, free_port, run
 from support.slurm import until
@@ -70,7 +71,7 @@ def test_a_failed_download(fault, error, words, attempts, server, location, reco
     timeout = 0.5 if fault in ("silent", "stalled", "trickling", "trickling_headers", "endless_refusal") else 60
     server.fail(fault)
     with pytest.raises(error, match=words):
-        resolver_from(location, timeout=timeout).fetch(REQUEST)
+        or_raise(resolver_from(location, timeout=timeout).fetch, REQUEST)
     assert sum("/wheels/" in target for target, _ in server.requests) <= attempts
     assert [file for file in (tmp_path / "store").rglob("*") if file.is_file() and file.name[0] != "."] == []
 
@@ -91,7 +92,7 @@ def test_a_passing_fault_is_not_noticed(fault, server, location, resolver_from):
 def test_an_unreadable_index_is_not_a_miss(fault, error, server, location, resolver_from):
     server.fail(fault, below="")
     with pytest.raises(error):
-        resolver_from(location).fetch(REQUEST)
+        or_raise(resolver_from(location).fetch, REQUEST)
 
 
 def test_a_request_that_was_given_up_leaves_no_thread(server, location, capsys):
@@ -139,7 +140,7 @@ def test_a_closed_port(resolver_from, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", url := f"http://127.0.0.1:{free_port()}")
     for location in (url, f"s3://{BUCKET}"):
         with pytest.raises(UnreachableError, match=r"the connection .*failed"):
-            resolver_from(location).fetch(REQUEST)
+            or_raise(resolver_from(location).fetch, REQUEST)
 
 
 @pytest.mark.parametrize("has_our_indexes", [True, False])
@@ -166,11 +167,11 @@ from dsprebuild.errors import DiskError
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.node.facts import Node
 from dsprebuild.resolver.resolver import Resolver
-from support.artifacts import make_installation, settings
+from support.artifacts import stand_in_environment, settings
 
 folder = Path(sys.argv[1])
 chosen = settings(cache=folder / "cache", store=folder / "small/store")
-supply = Resolver(chosen, Node(make_installation(folder / "env")))
+supply = Resolver(chosen, Node(stand_in_environment(folder / "env")))
 for filled in (1024, 1000, 900, 700, 0):  # the disk fills at a folder, in the download, and in unpacking
     (folder / "small/filler").write_bytes(bytes(filled * 1024))
     try:
@@ -216,7 +217,7 @@ def test_a_bucket_that_answers_403_for_missing_keys(cache, record, resolver_from
     denied = f"location /{layout.op_index(STACK.key, 'fused_adam')} {{ deny all; }}"
     with nginx(cache.storage.root, tmp_path / "nginx", HIDE_ABSENCE + denied) as url:
         with pytest.raises(MissError, match="the cache has no build of it"):
-            resolver_from(url).fetch(OpRequest("cpu_adam", "cuda"))
+            or_raise(resolver_from(url).fetch, OpRequest("cpu_adam", "cuda"))
         assert open_cache(url).index("another-environment", "fused_adam").records == ()
         with pytest.raises(ForbiddenError):
             resolver_from(url).fetch(REQUEST)
@@ -235,7 +236,7 @@ def test_a_proxy_is_used_unless_it_is_waived(scheme, server, resolver_from, monk
     monkeypatch.setenv("http_proxy", server.url)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with pytest.raises(UnreachableError):
-        resolver_from(location).fetch(REQUEST)
+        or_raise(resolver_from(location).fetch, REQUEST)
     monkeypatch.setenv("no_proxy", "elsewhere")
     assert resolver_from(location).fetch(REQUEST).is_intact()
     assert all(target.startswith(closed) for target, _ in server.requests)

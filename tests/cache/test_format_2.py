@@ -12,6 +12,7 @@ from dsprebuild.load.store import Store
 from dsprebuild.model import document, trust
 from dsprebuild.model.manifest import EMULATED, Artifact
 from dsprebuild.model.wheel import Record
+from dsprebuild.resolver.stores import WritableStore
 from released.site import age
 from support.artifacts import STACK, make_artifact, make_wheel, open_cache
 
@@ -119,7 +120,7 @@ def test_gc_removes_its_stray_wheels_and_spares_the_others(cache, publish, comma
 
 def test_gc_cleans_a_store_of_it(cache, publish, command, tmp_path):
     (tmp_path / "store").mkdir(0o700)
-    local = Store(tmp_path / "store").add(cache, publish(cache, stack=TRITON))
+    local = WritableStore(tmp_path / "store").add(cache, publish(cache, stack=TRITON))
     command("gc", "--store", tmp_path / "store", "--max-size", "1", "--delete")
     assert not local.folder.exists()
 

@@ -7,7 +7,7 @@ import pytest
 
 from dsprebuild.cache import layout
 from dsprebuild.cache.maintenance import use
-from dsprebuild.providers import find_environment
+from dsprebuild.node.finding import find_environment
 from released.site import age
 from released.stand_in import make_environment
 from support.artifacts import STACK, open_cache
@@ -38,14 +38,14 @@ def fleet(tmp_path):
     (tmp_path / "nothing").mkdir()
     prefix = make_environment(tmp_path / "env", tmp_path / "nothing")
     (tmp_path / "fleet.toml").write_text(FLEET)
-    return tmp_path / "fleet.toml", find_environment(str(prefix)).stack
+    return tmp_path / "fleet.toml", find_environment(str(prefix)).stack("deepspeed")
 
 
 def test_what_any_job_on_a_fleets_nodes_would_load_stays(listable_cache, publish, fleet, command):
     file, stack = fleet
 
     def add(*op, stack=stack, **traits):
-        return publish(listable_cache, *op, stack=environment, **traits)
+        return publish(listable_cache, *op, stack=stack, **traits)
 
     needed = [add(arch="7.0;8.0", mixed=True), add(arch="8.0"), add("pin_memory")]
     needed.append(add("async_io", loads_first=("pin_memory",), generation=1))

@@ -9,8 +9,8 @@ from contextlib import ExitStack
 import pytest
 
 import lab
-from dsprebuild.cache.contents import content_of
 from dsprebuild.cache.pins import install_caveat
+from dsprebuild.load.store import content_of
 from dsprebuild.model.cpu import level_name
 from dsprebuild.node.cpu import cpu_level
 from support import toy

@@ -14,10 +14,10 @@ from dsprebuild.cache.maintenance.verify import Verifier
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.cache.storage.directory import DirectoryStorage
 from dsprebuild.errors import CorruptError, MissError
+from dsprebuild.lookups import fetch_ops
 from dsprebuild.model import document, trust
 from dsprebuild.model.selection import OpRequest
-from dsprebuild.providers import find_environment
-from dsprebuild.resolver.lookups import fetch_ops
+from dsprebuild.node.finding import find_environment
 from dsprebuild.resolver.stores import writable_store
 from released.stand_in import make_environment
 from support.artifacts import (
@@ -30,6 +30,7 @@ from support.artifacts import (
     stand_in_environment,
 )
 from support.faults import faulty_server
+from support.misses import or_raise
 from support.nginx import nginx
 from support.slurm import USER
 
@@ -66,7 +67,7 @@ def test_list_says_what_was_proven_and_who_signed(cache, publish, make_key, comm
 
 def test_list_filters(any_cache, publish, command):
     python = lab.environment("cpu")
-    ours = find_environment(str(python)).stack
+    ours = find_environment(str(python)).stack("deepspeed")
     first, second, third = publish(any_cache), publish(any_cache, stack=ours), publish(any_cache, "cpu_adam")
 
     def listed(*flags):
@@ -199,15 +200,15 @@ def far_environment(tmp_path, monkeypatch):
 def test_copy_for_an_environment_that_no_op_fits_fails_with_the_build(
     cache, publish, command, far_environment, tmp_path
 ):
-    publish(cache, stack=far_environment.stack, version="0.15.3")
-    (far_environment.provider.root / SOURCE).write_text("// the next release")
+    publish(cache, stack=far_environment.stack("deepspeed"), version="0.15.3")
+    (far_environment.roots["deepspeed"] / SOURCE).write_text("// the next release")
     errors = command("copy", cache, tmp_path / "usb", "--python", far_environment.python, status=1).stderr
     assert "built for DeepSpeed 0.15.3, and this is 0.15.4" in errors and " build --ops fused_adam " in errors
     assert not (tmp_path / "usb").exists()
 
 
 def test_copy_of_a_part_brings_what_it_loads_first(cache, publish, command, far_environment, tmp_path):
-    python, ours = far_environment.python, far_environment.stack
+    python, ours = far_environment.python, far_environment.stack("deepspeed")
     wanted = [publish(cache, "async_io", loads_first=("pin_memory",), stack=ours)]
     wanted.append(publish(cache, "pin_memory", stack=ours))
     publish(cache, stack=ours)
@@ -251,7 +252,7 @@ def test_nodes_drop_a_revoked_artifact_at_their_next_fetch(any_cache, publish, r
     assert "Revoked fused_adam" in command("revoke", record.artifact.id[:6].upper(), "--cache", any_cache).stdout
     assert "already revoked" in command("revoke", record.artifact.id, "--cache", any_cache).stdout
     with pytest.raises(MissError, match="1 revoked"):
-        resolver_from(any_cache).fetch(REQUEST)
+        or_raise(resolver_from(any_cache).fetch, REQUEST)
     assert not held.folder.exists()
     assert record.wheel.filename.encode() not in (any_cache.storage.read(layout.page(record.wheel.project)) or b"")
 
@@ -444,7 +445,7 @@ def test_list_and_revoke_read_only_the_manifests_that_they_need(cache, publish, 
 def test_status_calls_a_wheel_that_was_cut_short_no_hit(any_cache, publish, command, tmp_path):
     (nothing := tmp_path / "nothing").mkdir()
     prefix = make_environment(tmp_path / "env", nothing)
-    record = publish(any_cache, stack=find_environment(str(prefix)).stack)
+    record = publish(any_cache, stack=find_environment(str(prefix)).stack("deepspeed"))
     status = ["status", "--python", prefix, "--cache", any_cache, "--json"]
     assert command(*status).json["ops"][0]["hit"]
     (open_cache(tmp_path / "home") if any_cache.storage.is_managed else any_cache).storage.write(

@@ -20,7 +20,7 @@ from dsprebuild.model.selection import OpRequest
 from dsprebuild_server import upstream as copying
 from dsprebuild_server.mirror import Mirror
 from support.artifacts import STACK, open_cache
-from support.misses import fail, make_report
+from support.misses import fail, make_report, or_raise
 from support.nginx import HIDE_ABSENCE, nginx
 from support.processes import DSPREBUILD, start
 from support.server import running_server, serving, stop, wait_for_port
@@ -79,7 +79,7 @@ def test_each_file_is_fetched_once_and_served_on_when_upstream_is_down(tmp_path,
         for path in (layout.op_index(STACK.key, "cpu_adam"), layout.wheel(never_asked.wheel)):
             assert requests.get(f"{url}/{path}").status_code == 503
         with pytest.raises(UnreachableError, match="The mirror cannot reach"):
-            resolver_from(url).published(OpRequest("fused_adam", "cpu"))
+            or_raise(resolver_from(url).published, OpRequest("fused_adam", "cpu"))
         assert "upstream of this mirror does not answer" in requests.get(url).text
         assert requests.get(f"{url}/healthz").status_code == 200
 
@@ -118,7 +118,7 @@ def test_a_copy_outlasts_a_fault_upstream(tmp_path, mirror, site, publish, resol
     record, node, released = publish(site, arch="8.0"), resolver_from(tmp_path / "unused"), threading.Event()
     node.cache = mirror
     with pytest.raises(MissError):
-        node.published(OpRequest("fused_adam", "cpu"))
+        or_raise(node.published, OpRequest("fused_adam", "cpu"))
     if fault == "unmounted":
         shutil.rmtree(tmp_path / "site")
         (tmp_path / "site").mkdir()
@@ -132,7 +132,7 @@ def test_a_copy_outlasts_a_fault_upstream(tmp_path, mirror, site, publish, resol
     try:
         assert node.published(REQUEST) == record
         with pytest.raises(UnreachableError):
-            node.published(OpRequest("fused_adam", "cpu"))
+            or_raise(node.published, OpRequest("fused_adam", "cpu"))
     finally:
         released.set()
 

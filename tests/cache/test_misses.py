@@ -16,16 +16,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dsprebuild.cache.misses_folder import make_misses_folder
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import CorruptError, DiskError, ForbiddenError, MissError, NewerFormatError, UsageError
 from dsprebuild.load.store import Store
+from dsprebuild.lookups import look_up
 from dsprebuild.misses import inbox, reporting
 from dsprebuild.misses.inbox import SLOTS, open_inbox
 from dsprebuild.misses.report import MAX_BYTES, MissReport
 from dsprebuild.model.selection import OpRequest
-from dsprebuild.resolver.lookups import look_up
 from support.artifacts import SOURCE, STACK, open_cache
-from support.misses import fail, make_report
+from support.misses import fail, make_report, or_raise
 
 REQUEST = OpRequest("fused_adam", "cuda")
 FIELDS = json.loads(make_report().dump())
@@ -39,7 +40,7 @@ def patient(monkeypatch):
 
 def miss(node, request=REQUEST):
     with pytest.raises(MissError) as raised:
-        node.obtain(request)
+        or_raise(node.obtain, request)
     return raised.value
 
 
@@ -105,7 +106,7 @@ def test_a_miss_reaches_the_upstream_caches_that_take_reports(tmp_path, cache, r
     site, closed = open_cache(tmp_path / "site"), open_cache(tmp_path / "closed")
     for each in (site, closed):
         publish(each, "cpu_adam")
-        open_inbox(each.storage).prepare()
+        make_misses_folder(each.storage)
     (tmp_path / "closed/misses").rmdir()
     miss(resolver_from(cache, upstream=f"{site},{closed}"))
     assert [len(reports_in(each)) for each in (cache, site, closed)] == [1, 1, 0]

@@ -17,7 +17,7 @@ from dsprebuild.misses.build import build_once
 from dsprebuild.misses.inbox import SLOTS, open_inbox
 from dsprebuild.model.selection import OpRequest
 from support.artifacts import STACK, open_cache, settings
-from support.misses import make_report
+from support.misses import make_report, or_raise
 from support.processes import DSPREBUILD, dsprebuild, run
 
 REQUEST = OpRequest("fused_adam", "cuda")
@@ -61,7 +61,7 @@ def on_a_small_disk(folder, script):
 def test_a_job_makes_no_cache_that_others_can_reach(scratch, resolver_from):
     node = resolver_from(scratch / "ops", on_miss="build")
     with pytest.raises(MissError) as raised:
-        node.obtain(REQUEST)
+        or_raise(node.obtain, REQUEST)
     assert os.listdir(scratch) == []
     with pytest.raises(ForbiddenError):
         build_once(node, REQUEST, raised.value.miss, 0)

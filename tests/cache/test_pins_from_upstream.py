@@ -17,7 +17,7 @@ def mine(tmp_path):
 @pytest.fixture(autouse=True)
 def site(tmp_path, monkeypatch):
     environment = stand_in_environment(tmp_path / "env")
-    monkeypatch.setattr(scope, "find_installation", lambda *_: environment)
+    monkeypatch.setattr(scope, "find_environment", lambda *_: environment)
     monkeypatch.setenv("DSPREBUILD_UPSTREAM", str(tmp_path / "site"))
     publish(site := open_cache(tmp_path / "site"), tmp_path, "cpu_adam")
     with zipfile.ZipFile(hook := tmp_path / "dsprebuild-0.2.0+h0123456789ab-py3-none-any.whl", "w") as wheel:

@@ -12,6 +12,7 @@ from dsprebuild.errors import CorruptError, MissError
 from dsprebuild.model import trust
 from dsprebuild.model.selection import OpRequest
 from support.artifacts import make_wheel, open_cache
+from support.misses import or_raise
 
 REQUEST = OpRequest("fused_adam", "cuda")
 
@@ -53,7 +54,7 @@ def test_a_node_drops_its_twin_and_remembers_that(cache, original, team, site_ke
     command("revoke", original.artifact.id)
     for upstream in ({"upstream": cache}, {}):
         with pytest.raises(MissError):
-            resolver_from(team, trusted_keys=site_key.public_file, **upstream).fetch(REQUEST)
+            or_raise(resolver_from(team, trusted_keys=site_key.public_file, **upstream).fetch, REQUEST)
 
 
 def test_an_installed_twin_is_barred(tmp_path, cache, original, team, resolver_from, command):
@@ -61,7 +62,7 @@ def test_an_installed_twin_is_barred(tmp_path, cache, original, team, resolver_f
         wheel.extractall(tmp_path / "env/site-packages")
     command("revoke", original.artifact.id)
     with pytest.raises(MissError):
-        resolver_from(cache).fetch(REQUEST)
+        or_raise(resolver_from(cache).fetch, REQUEST)
     assert resolver_from(cache).local(REQUEST) is None
 
 
@@ -69,7 +70,7 @@ def test_the_binary_under_another_manifest_is_not_served(any_cache, publish, res
     command("revoke", publish(any_cache, arch="8.0").artifact.id, "--cache", any_cache)
     publish(any_cache, arch="8.0", version="0.16.0")
     with pytest.raises(MissError):
-        resolver_from(any_cache).obtain(REQUEST)
+        or_raise(resolver_from(any_cache).obtain, REQUEST)
 
 
 def test_verify_names_a_twin_of_a_revoked_artifact(cache, original, publish, command):

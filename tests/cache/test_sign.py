@@ -14,6 +14,7 @@ from dsprebuild.model.manifest import Artifact
 from dsprebuild.model.selection import OpRequest
 from released.site import contents
 from support.artifacts import STACK, make_artifact, make_wheel
+from support.misses import or_raise
 
 REQUEST = OpRequest("fused_adam", "cuda")
 
@@ -57,7 +58,7 @@ def test_a_site_starts_using_keys_with_no_compile(any_cache, publish, new, sign,
     resolver_from(any_cache).obtain(REQUEST)  # The node's store holds the unsigned build.
     wary = resolver_from(any_cache, trusted_keys=new.public_file)
     with pytest.raises(UntrustedError):
-        wary.obtain(REQUEST)
+        or_raise(wary.obtain, REQUEST)
     twins = {each["from"]: each["id"] for each in sign(any_cache, new)["signed"]}
     assert twins.keys() == {record.artifact.id for record in records}
     loaded = wary.obtain(REQUEST)

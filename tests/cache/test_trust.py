@@ -17,6 +17,7 @@ from dsprebuild.model.manifest import Artifact
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.settings.keys import read_signing_key, read_trusted_keys
 from support.artifacts import make_artifact, make_wheel
+from support.misses import or_raise
 
 REQUEST = OpRequest("fused_adam", "cuda")
 
@@ -70,7 +71,7 @@ def test_a_forgery_is_refused(forgery, words, deliver, site, make_key, cache, re
     }
     deliver(forgeries[forgery])
     with pytest.raises(UntrustedError, match=words):
-        resolver_from(cache, trusted_keys=site.public_file).obtain(REQUEST)
+        or_raise(resolver_from(cache, trusted_keys=site.public_file).obtain, REQUEST)
     assert not list((tmp_path / "store").rglob("*.so"))
 
 
@@ -87,7 +88,7 @@ def test_keys_rotate(cache, publish, make_key, resolver_from):
     both = f"{old.public_file},{new.public_file}"
     assert resolver_from(cache, trusted_keys=both).obtain(REQUEST).artifact == first.artifact
     with pytest.raises(UntrustedError):  # although the store holds it
-        resolver_from(cache, trusted_keys=new.public_file).obtain(REQUEST)
+        or_raise(resolver_from(cache, trusted_keys=new.public_file).obtain, REQUEST)
     second = publish(cache, key=new.private)
     assert resolver_from(cache, trusted_keys=new.public_file).obtain(REQUEST).artifact == second.artifact
 

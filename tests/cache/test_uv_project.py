@@ -10,12 +10,12 @@ import pytest
 
 import lab
 from dsprebuild.builder.packing import pack, pack_artifact
-from dsprebuild.cache.contents import content_of
 from dsprebuild.cache.own_wheel import own_wheel
 from dsprebuild.cache.publisher import Publisher, describe_wheel
+from dsprebuild.load.store import content_of
 from dsprebuild.model.manifest import Artifact
 from dsprebuild.model.wheel import Record
-from dsprebuild.providers import find_environment
+from dsprebuild.node.finding import find_environment
 from released.site import contents
 from released.stand_in import make_environment
 from support.artifacts import SOURCE, make_artifact, open_cache
@@ -42,8 +42,8 @@ def recipes():
 
 def publish_for(prefix, cache, folder):
     environment = find_environment(str(prefix))
-    manifest = make_artifact("cpu_adam", stack=environment.stack).manifest
-    inputs = {SOURCE: content_of(environment.provider.root / SOURCE).sha256}
+    manifest = make_artifact("cpu_adam", stack=environment.stack("deepspeed")).manifest
+    inputs = {SOURCE: content_of(environment.roots["deepspeed"] / SOURCE).sha256}
     artifact = Artifact.of(manifest._replace(identity=manifest.identity._replace(inputs=inputs)))
     (folder / "cpu_adam.so").write_bytes(b"binary")
     wheel = pack_artifact(artifact, folder, folder)

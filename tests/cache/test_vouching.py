@@ -28,7 +28,7 @@ def packed(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def key(make_key, tmp_path, monkeypatch):
     environment, key = stand_in_environment(tmp_path / "env"), make_key("site")
-    monkeypatch.setattr(scope, "find_installation", lambda *_: environment)
+    monkeypatch.setattr(scope, "find_environment", lambda *_: environment)
     monkeypatch.setenv("DSPREBUILD_TRUSTED_KEYS", key.public_file)
     return key
 

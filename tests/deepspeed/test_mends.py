@@ -8,12 +8,13 @@ import pytest
 
 import lab
 from dsprebuild.builder.plan import Planner
-from dsprebuild.cache.contents import content_of
 from dsprebuild.cache.index import OpIndex
 from dsprebuild.cache.pins import best_of_each_project
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import MissError
 from dsprebuild.fix.plan import make_plan
+from dsprebuild.load.store import content_of
+from dsprebuild.lookups import look_up
 from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.manifest import Artifact
 from dsprebuild.model.ops import OpChoice
@@ -21,11 +22,12 @@ from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.selection import Obstacle, OpRequest, select
 from dsprebuild.model.target import Target
 from dsprebuild.node.facts import Description, Node
-from dsprebuild.resolver.lookups import look_up
+from dsprebuild.providers.deepspeed.provider import DeepSpeed
 from dsprebuild.resolver.resolver import Resolver
 from dsprebuild.resolver.stores import writable_store
 from support import toy
 from support.artifacts import make_artifact, make_wheel, open_cache, settings, stand_in_environment
+from support.misses import or_raise
 from support.processes import dsprebuild, dsprebuild_json, run
 from support.scripts import BUILDERS_ONLY
 
@@ -50,7 +52,7 @@ class Site:
         Publisher(self.cache).prepare()
 
     def build(self, file, cpu=3, **provenance):
-        source = self.environment.provider.root / "ops/csrc" / file
+        source = self.environment.roots["deepspeed"] / "ops/csrc" / file
         source.parent.mkdir(parents=True, exist_ok=True)
         source.touch()
         manifest = make_artifact(REQUEST.op, cpu=cpu, **provenance).manifest
@@ -103,7 +105,7 @@ def test_a_wrong_build_is_not_loaded_from_anywhere(site, place):
     if place == "store":
         writable_store(site.settings).add(site.cache, record)
     with pytest.raises(MissError, match=r"(?s)wrong steps.*dsprebuild (build|fix)"):
-        site.job().obtain(REQUEST)
+        or_raise(site.job().obtain, REQUEST)
 
 
 def test_a_wrong_build_is_still_listed_verified_and_copied(site, tmp_path):
@@ -130,7 +132,7 @@ def test_a_mended_build_beats_a_faster_or_later_one(site):
 def test_only_a_mended_build_counts_as_built(site, checks, counts):
     index = OpIndex((site.publish(ADAM, checks=checks),))
     request = BuildRequest(OpChoice((REQUEST.op,)), (Target(3),), "cuda")
-    assert bool(Planner(request, site.node, lambda op: index).without_recipes()) == counts
+    assert bool(Planner(request, DeepSpeed(site.environment), site.node, lambda op: index).without_recipes()) == counts
 
 
 def test_fix_replaces_an_installed_build_that_lacks_a_mend(site):

@@ -6,8 +6,9 @@ from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target
-from dsprebuild.providers import find_environment
+from dsprebuild.node.finding import find_environment
 from dsprebuild.providers.deepspeed import flags
+from dsprebuild.providers.deepspeed.provider import DeepSpeed
 from dsprebuild.providers.deepspeed.recipes import capture
 from dsprebuild.providers.sources import scan
 
@@ -19,7 +20,7 @@ def recipes():
     """DeepSpeed 0.15.4's, on a host with no GPU, where its own JIT gets all of these wrong."""
     environment = find_environment(str(lab.environment("cu124")))
     request = OpChoice(("fused_adam", "cpu_adam", "transformer_inference", "inference_core_ops", "cutlass_ops"))
-    return capture(environment, BuildRequest(request, (V100, A100, B200), "cuda"), (12, 4)).recipes
+    return capture(DeepSpeed(environment), BuildRequest(request, (V100, A100, B200), "cuda"), (12, 4)).recipes
 
 
 def test_a_login_node_gets_the_gpu_nodes_recipe(recipes):
@@ -60,7 +61,9 @@ def test_deepspeeds_refusals_keep_their_reasons(recipes):
 
 def test_a_toolkit_of_a_minor_version_that_deepspeed_has_not_heard_of_loses_no_op(recipes):
     environment = find_environment(str(lab.environment("cu124")))
-    found = capture(environment, BuildRequest(OpChoice(("cpu_adam", "async_io")), (A100,), "cuda"), (12, 8)).recipes
+    found = capture(
+        DeepSpeed(environment), BuildRequest(OpChoice(("cpu_adam", "async_io")), (A100,), "cuda"), (12, 8)
+    ).recipes
     assert found["cpu_adam"][A100] == recipes["cpu_adam"][A100]
     assert "aio" in found["async_io"][A100].libraries
 
@@ -74,7 +77,7 @@ def test_conda_forges_torch_gets_the_toolkits_headers_and_no_local_path(tmp_path
         "import torch.utils.cpp_extension as e; real = e.include_paths; "
         f"e.include_paths = lambda *_, real=real, **__: ['{tmp_path}/conda/include', *real()]"
     )
-    recipe = capture(environment, BuildRequest(OpChoice(("fused_adam",)), (A100,), "cuda"), (12, 4)).recipes[
+    recipe = capture(DeepSpeed(environment), BuildRequest(OpChoice(("fused_adam",)), (A100,), "cuda"), (12, 4)).recipes[
         "fused_adam"
     ][A100]
     assert {"conda/include", "cuda/include"} <= set(recipe.cxx_flags)

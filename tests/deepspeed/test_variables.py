@@ -36,7 +36,7 @@ def test_which_values_can_change_an_ops_code(monkeypatch, name, value, for_cuda,
 @pytest.mark.parametrize(("name", "hits"), [("CXX", []), ("NVCC_APPEND_FLAGS", ["cpu_adam"])])
 def test_status_and_doctor_miss_where_the_job_would_stop(tmp_path, monkeypatch, name, hits):
     environment, cache = stand_in_environment(tmp_path / "env"), open_cache(tmp_path / "cache")
-    monkeypatch.setattr(scope, "find_installation", lambda *_: environment)
+    monkeypatch.setattr(scope, "find_environment", lambda *_: environment)
     publish(cache, tmp_path, "cpu_adam", cpu=1)
     publish(cache, tmp_path, "fused_adam", arch="8.0+PTX")
     assert CliRunner().invoke(dsprebuild, ["status"]).exit_code == 0

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 import lab
-from dsprebuild.providers import find_environment
+from dsprebuild.node.finding import find_environment
 from released.site import age
 from released.stand_in import make_environment
 from support import toy
@@ -93,7 +93,7 @@ def test_the_server_starts_with_no_cache_yet_takes_a_build_and_stops(root):
 def test_gc_keeps_the_fleets_op_and_removes_an_old_one(root):
     prefix = make_environment(root / "env", root / "scratch")
     (root / "etc/dsprebuild/fleet.toml").write_text(fleet_text(prefix, "cpu_adam"))
-    cache, stack = open_cache(root / "var/lib/dsprebuild/cache"), find_environment(str(prefix)).stack
+    cache, stack = open_cache(root / "var/lib/dsprebuild/cache"), find_environment(str(prefix)).stack("deepspeed")
     needed = publish(cache, root / "made", "cpu_adam", accelerator="cpu", stack=stack)
     publish(cache, root / "made")
     age(root / "var", days=200)

@@ -9,11 +9,12 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from dsprebuild.builder.support import check_request
-from dsprebuild.doctor.log import diagnose, render, to_json
+from dsprebuild.doctor.log.diagnosis import diagnose
+from dsprebuild.doctor.log.report import render, to_json
 from dsprebuild.model.support import OLDEST_PYTHON, OLDEST_TORCH, Versions
-from dsprebuild.providers.deepspeed.provider import DeepSpeed
+from dsprebuild.providers.catalog import require_support
 from dsprebuild.versions import dotted
-from support.artifacts import STACK, stand_in_environment
+from support.artifacts import STACK, stand_in_environment, with_stack
 
 LOGS = Path(__file__).parent / "logs"
 NO_NINJA = "RuntimeError: Unable to JIT load the cpu_lion op due to ninja not being installed."
@@ -239,10 +240,9 @@ def test_build_accepts_every_command_that_is_printed(
     assume(request)
     cuda = f"{build[2:4]}.{build[4:]}" if build.startswith("cu") else ""
     stack = STACK._replace(python=f"cp3{python}", machine=machine, torch=f"{torch}+{build}", cuda=cuda)
-    provider = DeepSpeed(environment.provider.root)
-    provider.version = release
-    there = environment._replace(stack=stack, provider=provider, is_rocm="rocm" in build)
+    (environment.roots["deepspeed"] / "git_version_info_installed.py").write_text(f"version='{release}'")
+    there = with_stack(environment, stack)._replace(is_rocm="rocm" in build)
     # `build` chooses the accelerator so when the command names none.
     chosen = request.accelerator or accelerator or ("cuda" if request.archs else there.default_accelerator)
-    there.require_support(chosen)
+    require_support(there, chosen)
     check_request(there, request._replace(accelerator=chosen))

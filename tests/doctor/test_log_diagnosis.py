@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from dsprebuild import errors
-from dsprebuild.doctor.log import Diagnosis, diagnose, render, to_json
+from dsprebuild.doctor.log.diagnosis import Diagnosis, diagnose
 from dsprebuild.doctor.log.pattern import FIELDS
+from dsprebuild.doctor.log.report import render, to_json
 from dsprebuild.doctor.log.rule import UNFINISHED_LOAD, Role, Rule
 from dsprebuild.doctor.log.rules import RULES
 

@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dsprebuild.doctor.log import diagnose, render
+from dsprebuild.doctor.log.diagnosis import diagnose
 from dsprebuild.doctor.log.reader import BLOCK
+from dsprebuild.doctor.log.report import render
 from dsprebuild.doctor.log.window import MARGIN
 from dsprebuild.errors import UsageError
 

@@ -6,7 +6,8 @@ import pytest
 
 import lab
 from dsprebuild.builder.toolchain.tools import toolkit_at
-from dsprebuild.doctor.log import diagnose, render, to_json
+from dsprebuild.doctor.log.diagnosis import diagnose
+from dsprebuild.doctor.log.report import render, to_json
 from support.processes import dsprebuild, run
 
 SITE = "/opt/venv/lib/python3.12/site-packages"

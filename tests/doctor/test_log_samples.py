@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dsprebuild.doctor.log import Diagnosis, diagnose
+from dsprebuild.doctor.log.diagnosis import Diagnosis, diagnose
 from dsprebuild.doctor.log.rule import Role
 from dsprebuild.doctor.log.rules import RULES
 

@@ -16,6 +16,7 @@ from dsprebuild.providers.extension.call import Call, Torch
 from dsprebuild.providers.extension.extension import Extension
 from dsprebuild.providers.extension.provider import Extensions
 from dsprebuild.providers.loading import Unservable
+from support.artifacts import stand_in_environment
 from support.extensions import write_project
 
 DEFAULTS = {
@@ -132,7 +133,9 @@ def test_a_cuh_among_the_sources_is_for_nvcc(project):
 def test_flags_or_else_the_jobs_list_name_the_targets(project, tmp_path, option, listed, archs):
     options = {"extra_cuda_cflags": ["-O3", option], "variables": {"TORCH_CUDA_ARCH_LIST": listed}}
     extension = extension_in(project, KERNEL, **options)
-    _, recorded = Extensions(tmp_path).record(json.loads(json.dumps(extension.call._asdict())), tmp_path)
+    _, recorded = Extensions(stand_in_environment(tmp_path / "stand-in")).record(
+        json.loads(json.dumps(extension.call._asdict())), tmp_path
+    )
     assert (recorded.op, recorded.has_gpu_code, format_archs(recorded.archs.named)) == (extension.op, True, archs)
     assert extension.call.nvcc_flags == ["-O3"]
 

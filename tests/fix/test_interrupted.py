@@ -18,7 +18,7 @@ from dsprebuild.installer.programs import Installer
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target
-from dsprebuild.providers import find_environment
+from dsprebuild.node.finding import find_environment
 from dsprebuild.settings import builder_file
 from support.artifacts import settings, stand_in_environment
 from support.processes import run
@@ -97,7 +97,7 @@ def test_the_advice_for_a_read_only_venv_gives_an_environment_with_its_packages(
     (site := bare_venv(base := tmp_path / "it's theirs")).joinpath("their_package.py").touch()
     environment = stand_in_environment(base)._replace(base_prefix=tmp_path / "usr", path=(site,))
     abi = f"cp3{sys.version_info.minor}"
-    environment = environment._replace(stack=environment.stack._replace(python=abi))
+    environment = environment._replace(abi=abi)
     with monkeypatch.context() as patch, pytest.raises(ForbiddenError) as caught:
         patch.setattr(os, "access", lambda *_: False)
         plan_for(environment, tmp_path)
@@ -108,7 +108,7 @@ def test_the_advice_for_a_read_only_venv_gives_an_environment_with_its_packages(
 def test_a_python_that_the_system_manages_is_refused_before_the_build(tmp_path, monkeypatch):
     environment = stand_in_environment(tmp_path / "usr")
     (environment.path[0] / "pip").mkdir()
-    (stdlib := tmp_path / f"usr/lib/python3.{environment.stack.python[3:]}").mkdir(parents=True)
+    (stdlib := tmp_path / f"usr/lib/python3.{environment.abi[3:]}").mkdir(parents=True)
     (stdlib / "EXTERNALLY-MANAGED").touch()
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
     monkeypatch.delenv("PIP_BREAK_SYSTEM_PACKAGES", raising=False)

@@ -15,22 +15,30 @@ from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target
-from dsprebuild.providers.triton.provider import Triton
 from dsprebuild.settings.keys import generate_keys
-from support.artifacts import STACK, make_artifact, make_wheel, open_cache, publish, settings, stand_in_environment
+from support.artifacts import (
+    STACK,
+    make_artifact,
+    make_wheel,
+    open_cache,
+    publish,
+    settings,
+    stand_in_environment,
+    with_triton,
+)
 
 OPS = ("async_io", "fused_adam", "triton_helper")
 
 
 @pytest.fixture
 def environment(tmp_path):
-    return stand_in_environment(tmp_path / "env")._replace(has_hook=True, others=(Triton(tmp_path / "triton"),))
+    return with_triton(stand_in_environment(tmp_path / "env"), tmp_path / "triton")._replace(has_hook=True)
 
 
 @pytest.fixture
 def carry_out(tmp_path, environment, monkeypatch):
     """The build publishes DeepSpeed's ops, less those that fail."""
-    monkeypatch.setattr(run, "find_installation", lambda _: environment)
+    monkeypatch.setattr(run, "find_environment", lambda _: environment)
     monkeypatch.setattr(run, "find_installer", lambda _: Installer(("pip",)))
     monkeypatch.setattr(Installer, "install", lambda *_: None)
     monkeypatch.setattr(run, "_load", lambda _, __, ops, ___: dict.fromkeys(ops, "op.so"))

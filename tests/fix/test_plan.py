@@ -20,8 +20,7 @@ from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import combine
 from dsprebuild.node.environment import Environment
-from dsprebuild.providers.triton.provider import Triton
-from support.artifacts import STACK, open_cache, publish, settings, stand_in_environment
+from support.artifacts import STACK, open_cache, publish, settings, stand_in_environment, with_stack, with_triton
 
 TRAINING = ["async_io", "cpu_adam", "fused_adam", "pin_memory"]
 OLD_TORCH = STACK._replace(torch="2.4.0+cu124")
@@ -175,7 +174,7 @@ def test_after_a_move_from_a_cpu_torch_it_builds_for_gpus(plan, install):
 
 
 def test_a_gpu_jobs_log_for_a_cpu_torch_brings_a_warning(environment, capsys):
-    cpu_only = environment._replace(stack=STACK._replace(cuda=""))
+    cpu_only = with_stack(environment, STACK._replace(cuda=""))
     assert choose_accelerator(cpu_only, request("fused_adam", "8.6"), Earlier()) == "cpu"
     assert "this torch has no CUDA" in capsys.readouterr().err
 
@@ -234,7 +233,7 @@ def test_a_revoked_wheel_is_built_again_and_removed(plan, install):
 
 def test_after_an_upgrade_the_old_wheel_of_another_provider_is_removed_too(plan, install, environment):
     old = install("triton_helper", stack=OLD_TORCH._replace(provider="triton"))
-    made = plan(request("cpu_adam", "8.0"), others=(Triton(environment.path[0] / "triton"),))
+    made = plan(request("cpu_adam", "8.0"), roots=with_triton(environment, environment.path[0] / "triton").roots)
     assert made.to_remove == [old.wheel.project]
 
 
@@ -245,7 +244,7 @@ def test_a_miss_for_an_old_glibc_gets_the_toolchain_that_it_asked_for(environmen
 
 
 def test_the_plan_warns_of_ops_that_deepspeed_would_load_instead_of_ours(plan, environment):
-    record = environment.provider.root / "git_version_info_installed.py"
+    record = environment.roots["deepspeed"] / "git_version_info_installed.py"
     record.write_text("version='0.15.4'\ninstalled_ops={'cpu_adam': False, 'fused_adam': True}\n")
     assert "installed with fused_adam compiled in" in dict(describe(plan(request("fused_adam", "8.0"))))["Warning"]
 

@@ -9,6 +9,7 @@ from dsprebuild.installer.programs import Installer
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target
+from dsprebuild.providers.deepspeed.provider import DeepSpeed
 from dsprebuild.settings import builder_file, environment_file
 from support.artifacts import open_cache, publish, settings, stand_in_environment
 
@@ -21,13 +22,13 @@ def environment(tmp_path):
 @pytest.fixture
 def carry_out(tmp_path, environment, monkeypatch):
     record = publish(open_cache(tmp_path / "cache"), tmp_path)
-    monkeypatch.setattr(run, "find_installation", lambda _: environment)
+    monkeypatch.setattr(run, "find_environment", lambda _: environment)
     monkeypatch.setattr(run, "find_installer", lambda _: Installer(("pip",)))
     monkeypatch.setattr(Installer, "install", lambda *_: None)
     monkeypatch.setattr(run, "cpu_level", lambda: 3)
 
     def carry_out(level=3, errors=None):
-        monkeypatch.setattr(environment.provider, "load_as_job", lambda *_: ({"fused_adam": "op.so"}, errors or {}))
+        monkeypatch.setattr(DeepSpeed, "load_as_job", lambda *_: ({"fused_adam": "op.so"}, errors or {}))
         request = BuildRequest(OpChoice.of("fused_adam"), (Target(level),), "cuda")
         return run.carry_out(FixPlan(environment, settings(cache=tmp_path / "cache"), request, [], [record], []))
 

@@ -97,8 +97,8 @@ def test_gpus_that_a_script_chooses_after_its_imports_count(python, tmp_path):
     program = """
 import os
 from dsprebuild.node.facts import Node
-from dsprebuild.providers import find_installation
-node = Node(find_installation())
+from dsprebuild.node.finding import find_environment
+node = Node(find_environment())
 print(*node.gpus)
 os.environ.update(CUDA_DEVICE_ORDER="PCI_BUS_ID", CUDA_VISIBLE_DEVICES="1")
 print(*node.gpus)

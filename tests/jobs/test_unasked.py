@@ -2,7 +2,7 @@
 
 import pytest
 
-from dsprebuild.providers import environment_at
+from dsprebuild.node.finding import environment_at
 from support.artifacts import open_cache, publish
 from support.faults import faulty_server
 from support.processes import dsprebuild, run
@@ -42,7 +42,7 @@ def test_a_command_that_cannot_be_recorded_is_not_repeated(words):
 
 SERVE = """
 import sys
-from dsprebuild.load.activation import loader_for
+from dsprebuild.hook.activation import loader_for
 from dsprebuild.model.selection import OpRequest
 request = OpRequest("extension_op_0123456789abcdef0123", "cpu")
 print(loader_for("extension").serve(request, lambda _: "served", lambda: sys.argv[1], {"name": "op"}))

@@ -27,8 +27,9 @@ from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.selection import OpRequest, select
 from dsprebuild.model.target import Target
 from dsprebuild.node.facts import Description, Node
-from dsprebuild.providers import find_environment
+from dsprebuild.node.finding import find_environment
 from dsprebuild.providers.deepspeed import flags, recipes
+from dsprebuild.providers.deepspeed.provider import DeepSpeed
 from dsprebuild.providers.foreign import why_for_other_machine
 from dsprebuild.versions import parse_version
 from support.artifacts import STACK, make_artifact, open_cache, publish, settings, stand_in_environment
@@ -130,11 +131,11 @@ def test_a_torch_that_is_only_read_gives_the_recipes_of_one_that_runs(name, acce
         Target(3, (archs and parse_archs(archs)) or ()),
     )
     request = BuildRequest(OpChoice.of("cpu_adam", "fused_adam", "async_io"), (target,), accelerator)
-    cuda = parse_version(environment.stack.cuda)
-    running = recipes.capture(environment, request, cuda).recipes
+    cuda = parse_version(environment.cuda)
+    running = recipes.capture(DeepSpeed(environment), request, cuda).recipes
     assert isinstance(running["fused_adam"][target], Recipe)
     monkeypatch.setattr(recipes, "HOST", "another")
-    assert recipes.capture(environment, request, cuda).recipes == running
+    assert recipes.capture(DeepSpeed(environment), request, cuda).recipes == running
 
 
 def test_without_a_cross_compiler_the_package_to_install_is_named(arm, tmp_path, monkeypatch):
@@ -192,7 +193,7 @@ arch = "GH200"
 
 def test_a_fleet_pairs_each_environment_with_the_nodes_of_its_machine(arm, tmp_path, monkeypatch):
     found = {"x86": stand_in_environment(tmp_path / "x86"), "arm": arm}
-    monkeypatch.setattr(matrix, "find_installation", lambda python: found[python.split("/")[-3]])
+    monkeypatch.setattr(matrix, "find_environment", lambda python: found[python.split("/")[-3]])
     (tmp_path / "fleet.toml").write_text(FLEET)
     cells, gaps = matrix.lay_out(read_fleet(tmp_path / "fleet.toml"), None, may_install=False)
     assert ([(cell.name, cell.node.name) for cell in cells], gaps) == ([("x86", "a100"), ("arm", "gh200")], [])

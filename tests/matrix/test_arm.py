@@ -10,7 +10,7 @@ import lab
 from dsprebuild.builder.emulator import find_emulator
 from dsprebuild.builder.toolchain.conda import Conda
 from dsprebuild.cli.scope import python_of
-from dsprebuild.providers import environment_at
+from dsprebuild.node.finding import environment_at
 from support import toy
 from support.artifacts import settings
 from support.processes import dsprebuild_json, run

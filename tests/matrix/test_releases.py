@@ -8,7 +8,9 @@ from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.recipe import Recipe
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target
-from dsprebuild.providers import find_environment
+from dsprebuild.node.finding import find_environment
+from dsprebuild.providers.catalog import available_ops
+from dsprebuild.providers.deepspeed.provider import DeepSpeed
 from dsprebuild.providers.deepspeed.recipes import capture
 from dsprebuild.versions import parse_version
 from support import driver, toy
@@ -43,12 +45,12 @@ def release(request):
 def test_recipes(release):
     _, version, prefix = release
     environment = find_environment(str(prefix))
-    assert environment.provider.version == version
-    cuda = parse_version(environment.stack.cuda)
+    assert environment.version_of("deepspeed") == version
+    cuda = parse_version(environment.cuda)
     recipes = capture(
-        environment, BuildRequest(OpChoice((), is_everything=True), (TURING, AMPERE), "cuda"), cuda
+        DeepSpeed(environment), BuildRequest(OpChoice((), is_everything=True), (TURING, AMPERE), "cuda"), cuda
     ).recipes
-    assert sorted(recipes) == environment.provider.available_ops("cuda")
+    assert sorted(recipes) == available_ops(environment, "cuda")
     refused = {op for op in recipes if not isinstance(recipes[op][AMPERE], Recipe)}
     assert refused <= {"cutlass_ops", "ragged_device_ops", "sparse_attn", "fp_quantizer"}
     assert {"-O3", "--use_fast_math"} <= set(recipes["fused_adam"][AMPERE].nvcc_flags)
@@ -58,8 +60,10 @@ def test_recipes(release):
     assert ("-DBF16_AVAILABLE" in recipes["transformer_inference"][AMPERE].cxx_flags) == (version != "0.9.2")
     assert str(lab.ROOT) not in repr([recipes[op][AMPERE] for op in set(recipes) - refused])
 
-    named = environment.provider.available_ops("cpu")
-    on_cpu = capture(environment, BuildRequest(OpChoice(tuple(named), is_everything=True), (HOST,), "cpu"), ()).recipes
+    named = available_ops(environment, "cpu")
+    on_cpu = capture(
+        DeepSpeed(environment), BuildRequest(OpChoice(tuple(named), is_everything=True), (HOST,), "cpu"), ()
+    ).recipes
     assert sorted(on_cpu) == named
     assert not on_cpu["cpu_adam"][HOST].uses_cuda
 

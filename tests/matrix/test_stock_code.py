@@ -12,8 +12,9 @@ from dsprebuild.model.recipe import Recipe
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target
 from dsprebuild.node.cpu import cpu_level
-from dsprebuild.providers import find_environment
+from dsprebuild.node.finding import find_environment
 from dsprebuild.providers.deepspeed.catalog import TRAINING
+from dsprebuild.providers.deepspeed.provider import DeepSpeed
 from dsprebuild.text import split_list
 from support import stock
 from support.processes import dsprebuild
@@ -63,7 +64,7 @@ def stock_calls(prefix, op):
 def test_no_op_with_kernels_is_left_out():
     environment, target = find_environment(str(lab.environment(STACK))), Target(3, parse_archs("8.0"))
     request = BuildRequest(OpChoice((), is_everything=True), (target,), "cuda")
-    recipes = [each[target] for each in environment.provider.capture(environment, request, (13, 0)).recipes.values()]
+    recipes = [each[target] for each in DeepSpeed(environment).capture(request, (13, 0)).recipes.values()]
     assert {each.op for each in recipes if isinstance(each, Recipe) and each.nvcc_flags} == set(OPS_WITH_KERNELS)
 
 

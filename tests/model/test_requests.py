@@ -1,11 +1,12 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsprebuild.misses.advice import Miss, merged_fixes
+from dsprebuild.misses.advice import merged_fixes
 from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.ops import OpChoice, in_load_order
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import combine
+from dsprebuild.resolver.resolver import Miss
 
 OPS = st.sampled_from("abcde")
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsprebuild.cache.contents import content_of
+from dsprebuild.load.store import content_of
 from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.selection import Obstacle, OpRequest, select
 from support.artifacts import SOURCE_TEXT, STACK, make_artifact

@@ -6,12 +6,13 @@ from hypothesis import strategies as st
 
 from dsprebuild.builder.audit import read_binary
 from dsprebuild.cache.index import OpIndex
-from dsprebuild.misses.explain import explain_miss
+from dsprebuild.misses.explain import explain
 from dsprebuild.model.selection import OpRequest, select
 from dsprebuild.node import elf
 from dsprebuild.node.facts import Description, Node
 from dsprebuild.node.libraries import Libraries
-from support.artifacts import make_artifact, open_cache, stand_in_environment
+from dsprebuild.resolver.resolver import Miss, Resolver
+from support.artifacts import make_artifact, settings, stand_in_environment
 from support.libraries import cuda_environment, library
 
 REQUEST = OpRequest("fused_adam", "cuda")
@@ -28,7 +29,8 @@ def test_a_build_for_another_cuda_is_never_chosen_and_its_cure_is_a_build(node, 
     right = make_artifact(libraries=("libcublas.so.12", "libcudart.so.12"))
     assert select(REQUEST, node, [wrong, right]).choice == right
     assert select(REQUEST, node, [wrong]).choice is None
-    miss = str(explain_miss(REQUEST, node, open_cache(tmp_path), OpIndex(), [wrong], set()).error())
+    rejections = select(REQUEST, node, [wrong]).rejections
+    miss = str(explain(Resolver(settings(cache=tmp_path), node), Miss(REQUEST, OpIndex(), rejections)).error())
     assert f"it was linked with {stray}, and this torch uses {stray.partition('.')[0]}.so.12" in miss
     assert " build --arch " in miss and "Install that library" not in miss
 

@@ -11,9 +11,10 @@ from dsprebuild.model.cpu import level_of
 from dsprebuild.model.gpu import Arch
 from dsprebuild.node import elf
 from dsprebuild.node.cpu import cpu_level
+from dsprebuild.node.finding import environment_at, find_environment
 from dsprebuild.node.gpus import Device, visible
 from dsprebuild.node.libraries import Libraries
-from dsprebuild.providers import environment_at, find_environment
+from dsprebuild.providers.catalog import available_ops, training_set
 from support import driver
 from support.processes import run
 
@@ -56,7 +57,7 @@ def test_gpus_come_from_the_management_library(tmp_path):
 def test_files_tell_what_torch_itself_would(name):
     prefix = lab.environment(name)
     environment = find_environment(str(prefix))
-    found = environment.stack
+    found = environment.stack("deepspeed")
     program = "import torch; print(torch.__version__, torch.version.cuda or '', torch._C._GLIBCXX_USE_CXX11_ABI)"
     assert run(prefix / "bin/python", "-c", program).stdout == f"{found.torch} {found.cuda} {found.cxx11_abi}\n"
     assert environment_at(prefix).stack == found
@@ -67,7 +68,7 @@ def test_files_tell_what_torch_itself_would(name):
 def test_the_probe_runs_no_code_from_the_current_folder(tmp_path, monkeypatch):
     (tmp_path / "json.py").write_text("raise SystemExit")
     monkeypatch.chdir(tmp_path)
-    assert find_environment(str(lab.environment("cpu"))).provider.version == "0.20.3"
+    assert find_environment(str(lab.environment("cpu"))).version_of("deepspeed") == "0.20.3"
 
 
 def test_a_python_that_is_slow_to_start_is_not_called_a_wrong_one(monkeypatch):
@@ -82,9 +83,9 @@ def test_a_python_that_is_slow_to_start_is_not_called_a_wrong_one(monkeypatch):
 def test_the_training_set_follows_the_release_and_the_accelerator():
     environment = find_environment(str(lab.environment("cu124")))
     cuda = ["async_io", "cpu_adagrad", "cpu_adam", "cpu_lion", "fused_adam", "fused_lamb", "fused_lion"]
-    assert environment.provider.default_ops("cuda") == cuda
-    assert environment.provider.default_ops("cpu") == ["async_io", "cpu_adam", "deepspeed_shm_comm", "fused_adam"]
-    assert "transformer_inference" in environment.provider.available_ops("cuda")
+    assert training_set(environment, "cuda") == cuda
+    assert training_set(environment, "cpu") == ["async_io", "cpu_adam", "deepspeed_shm_comm", "fused_adam"]
+    assert "transformer_inference" in available_ops(environment, "cuda")
 
 
 def test_libraries_are_found_in_torchs_packages_and_on_the_library_path(monkeypatch):

@@ -21,6 +21,7 @@ from dsprebuild.resolver.resolver import open_resolver
 from dsprebuild.settings.keys import generate_keys, read_signing_key
 from support import toy
 from support.artifacts import open_cache, publish, settings, stand_in_environment
+from support.misses import or_raise
 from support.processes import dsprebuild, free_port, run
 from support.scripts import BUILDERS_ONLY
 from support.server import serving
@@ -57,7 +58,7 @@ def miss_of(tmp_path, environment):
     def miss_of(op, **flags):
         resolver = open_resolver(environment, settings(store=tmp_path / "store", site_store=tmp_path / "no", **flags))
         with pytest.raises((MissError, UntrustedError)) as caught:
-            resolver.obtain(OpRequest(op, "cuda"))
+            or_raise(resolver.obtain, OpRequest(op, "cuda"))
         assert not list(tmp_path.glob("store/**/*.so"))
         return caught.value
 

@@ -16,15 +16,22 @@ from dsprebuild.cache import layout
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import CorruptError, ForbiddenError, MissError, UnreachableError
 from dsprebuild.load import store
+from dsprebuild.lookups import fetch_ops, look_up, usual_ops
 from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.manifest import Artifact
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.node.facts import Description, Node
-from dsprebuild.resolver import stores as choice
-from dsprebuild.resolver.lookups import fetch_ops, look_up, usual_ops
 from dsprebuild.resolver.resolver import Resolver
-from dsprebuild.store import choice as store
-from support.artifacts import STACK, make_artifact, make_wheel, open_cache, publish, settings, stand_in_environment
+from support.artifacts import (
+    STACK,
+    make_artifact,
+    make_wheel,
+    open_cache,
+    publish,
+    settings,
+    stand_in_environment,
+)
+from support.misses import or_raise
 from support.processes import dsprebuild, run
 from support.pure import needs
 
@@ -90,7 +97,7 @@ def test_after_a_torch_upgrade_the_miss_names_it_and_both_builds_coexist(tmp_pat
     upgraded = STACK._replace(torch="2.6.0+cu124")
     old = publish(cache, tmp_path).artifact
     with pytest.raises(MissError, match=r"torch differs: it is for '2.5.1\+cu124', and here it is '2.6.0"):
-        resolver(stack=upgraded).obtain(REQUEST)
+        or_raise(resolver(stack=upgraded).obtain, REQUEST)
     new = publish(cache, tmp_path, stack=upgraded).artifact
     assert (resolver().obtain(REQUEST).artifact, resolver(stack=upgraded).obtain(REQUEST).artifact) == (old, new)
 
@@ -107,7 +114,7 @@ def test_after_a_torch_upgrade_the_miss_names_it_and_both_builds_coexist(tmp_pat
 def test_a_miss_ends_with_its_cure(tmp_path, cache, resolver, traits, gpus, cure):
     record = publish(cache, tmp_path, **traits)
     with pytest.raises(MissError, match=record.artifact.id) as caught:
-        resolver(gpus).obtain(REQUEST)
+        or_raise(resolver(gpus).obtain, REQUEST)
     assert re.search(cure, str(caught.value).splitlines()[-1])
 
 
@@ -164,7 +171,7 @@ def revoked(tmp_path, cache, resolver):
     shutil.copytree(tmp_path / "cache", tmp_path / "mirror")
     Publisher(cache).revoke(record)
     with pytest.raises(MissError):
-        resolver().fetch(REQUEST)
+        or_raise(resolver().fetch, REQUEST)
     return record.artifact
 
 
@@ -176,7 +183,7 @@ def test_a_second_cache_adds_to_the_revocations(tmp_path, revoked, resolver):
     other = open_cache(tmp_path / "other")
     Publisher(other).revoke(second := publish(other, tmp_path, cpu=3))
     with pytest.raises(MissError):
-        resolver(cache=other).fetch(REQUEST)
+        or_raise(resolver(cache=other).fetch, REQUEST)
     assert not resolver().local(REQUEST)
     assert set(json.loads(note_of_revocations(tmp_path).read_text())["words"]) == {revoked.id, second.artifact.id}
 
@@ -189,7 +196,7 @@ def test_an_older_release_that_rewrites_the_note_undoes_no_revocation(tmp_path, 
 @pytest.mark.parametrize("ask", ["obtain", "fetch", "published"])
 def test_a_stale_mirror_brings_back_no_revoked_build(tmp_path, revoked, resolver, ask):
     with pytest.raises(MissError, match=f"revoke {revoked.id} --cache {tmp_path}/mirror && .* fix "):
-        getattr(resolver(cache=tmp_path / "mirror"), ask)(REQUEST)
+        or_raise(getattr(resolver(cache=tmp_path / "mirror"), ask), REQUEST)
 
 
 def test_a_damaged_note_bars_every_build_until_the_cache_has_been_asked(tmp_path, cache, revoked, resolver):
@@ -257,7 +264,7 @@ def test_an_unknown_requirement_is_never_met_and_spoils_no_other_build(tmp_path,
     Publisher(cache).prepare()
     Publisher(cache).publish(*make_wheel(tmp_path, Artifact.parse(fields)))
     with pytest.raises(MissError, match=f"(?s)does not understand its requirement '{min(later)}'.*Upgrade dsprebuild"):
-        resolver().obtain(REQUEST)
+        or_raise(resolver().obtain, REQUEST)
     assert publish(cache, tmp_path, cpu=3).artifact == resolver().obtain(REQUEST).artifact
 
 
@@ -266,7 +273,7 @@ def test_a_miss_says_that_the_index_has_entries_that_cannot_be_read(tmp_path, ca
     index = tmp_path / "cache" / layout.op_index(STACK.key, "fused_adam")
     index.write_text(index.read_text().replace('"inputs"', '"sources"'))
     with pytest.raises(MissError, match="cannot read 1 build of it: upgrade"):
-        resolver().obtain(REQUEST)
+        or_raise(resolver().obtain, REQUEST)
 
 
 def test_a_later_releases_folder_in_the_store_is_left_alone(tmp_path, cache, resolver):

@@ -2,14 +2,16 @@ import zipfile
 
 import pytest
 
-from dsprebuild.errors import MissError
-from dsprebuild.load.setup import is_set_up, keys_with_ops
-from dsprebuild.misses.explain import for_whole_job
+from dsprebuild.hook import activation
+from dsprebuild.load.local import is_set_up
+from dsprebuild.misses.job import advise_job
+from dsprebuild.model.providers import PROVIDERS
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.resolver.resolver import open_resolver
 from support.artifacts import SOURCE, open_cache, publish, settings, stand_in_environment
 
 REQUEST = OpRequest("fused_adam", "cuda")
+DEEPSPEED = PROVIDERS["deepspeed"]
 
 
 @pytest.fixture
@@ -31,19 +33,17 @@ def install(tmp_path, record, environment):
 
 def miss_of_job(environment, chosen, op):
     resolver = open_resolver(environment, chosen)
-    with pytest.raises(MissError) as caught:
-        resolver.obtain(REQUEST._replace(op=op))
-    return for_whole_job(caught.value.miss, resolver.node, resolver.cache)
+    return advise_job(resolver, resolver.obtain(REQUEST._replace(op=op)))
 
 
 def test_a_miss_alone_sets_nothing_up(untouched, environment):
     miss_of_job(environment, untouched, "fused_adam")
-    assert not is_set_up(untouched, environment.path)
+    assert not is_set_up(untouched, environment.path, DEEPSPEED)
 
 
 @pytest.mark.parametrize("setting", [{"cache": "/ops"}, {"on_miss": "error"}, {"trusted_keys": "site.pub"}])
 def test_a_setting_counts(untouched, setting):
-    assert is_set_up(settings(store=untouched.store, site_store=untouched.site_store, **setting), [])
+    assert is_set_up(settings(store=untouched.store, site_store=untouched.site_store, **setting), [], DEEPSPEED)
 
 
 @pytest.mark.parametrize("place", ["default cache", "store", "environment"])
@@ -54,8 +54,8 @@ def test_only_an_op_in_the_environment_itself_counts(tmp_path, untouched, enviro
         open_resolver(environment, untouched._replace(cache=location)).obtain(REQUEST)
     if place == "environment":
         install(tmp_path, record, environment)
-    assert is_set_up(untouched, environment.path) == (place == "environment")
-    assert (environment.stack.key in keys_with_ops(untouched)) == (place != "environment")
+    assert is_set_up(untouched, environment.path, DEEPSPEED) == (place == "environment")
+    assert (environment.stack("deepspeed").key in activation._keys_with_ops(untouched)) == (place != "environment")
 
 
 def test_a_jobs_miss_names_one_command_for_the_whole_job_and_the_way_out(tmp_path, untouched, environment):
@@ -68,7 +68,7 @@ def test_a_jobs_miss_names_one_command_for_the_whole_job_and_the_way_out(tmp_pat
 
 def test_after_an_upgrade_the_miss_says_so_and_names_fix_where_ops_are_installed(tmp_path, untouched, environment):
     install(tmp_path, publish(open_cache(untouched.cache), tmp_path, version="0.15.3"), environment)
-    (environment.provider.root / SOURCE).write_text("// the next release")
+    (environment.roots["deepspeed"] / SOURCE).write_text("// the next release")
     (builder := tmp_path / "python").touch()
     miss = miss_of_job(environment, untouched._replace(builder_python=builder), "fused_adam")
     assert miss.reason.endswith("it was built for DeepSpeed 0.15.3, and this is 0.15.4")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from dsprebuild.errors import DsprebuildError
-from dsprebuild.load.setup import is_set_up
+from dsprebuild.load.local import is_set_up
 from dsprebuild.settings import environment_file, load_settings
 
 

@@ -6,8 +6,8 @@ from dsprebuild.bundle.label import Label
 from dsprebuild.bundle.making import require_room
 from dsprebuild.cache.maintenance.retention import Limits
 from dsprebuild.errors import UsageError
-from dsprebuild.load.store import Store
 from dsprebuild.resolver.gc import clean_store
+from dsprebuild.resolver.stores import WritableStore
 from dsprebuild.slurm.prolog import log_line
 from support.artifacts import STACK
 
@@ -20,7 +20,7 @@ def write(file, data=b"mine"):
 
 def test_cleaning_a_store_leaves_a_folder_that_only_looks_like_an_ops(tmp_path):
     theirs, ours = (write(tmp_path / "v1" / top / "run" / ("a" * 20) / "file") for top in ("llama", STACK.key))
-    clean_store(Store(tmp_path), Limits(), delete=True)
+    clean_store(WritableStore(tmp_path), Limits(), delete=True)
     assert theirs.exists() and not ours.exists()
 
 

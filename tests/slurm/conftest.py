@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import lab
-from dsprebuild.providers import environment_at
+from dsprebuild.node.finding import environment_at
 from support import artifacts, toy
 from support.processes import run
 from support.slurm import AS_USER, NODES, USER

@@ -50,8 +50,8 @@ def fleet(tmp_path):
 def cuda_env(tmp_path, monkeypatch):
     """Stands in for an environment with a CUDA 12.4 torch."""
     environment = artifacts.stand_in_environment(tmp_path / "env")
-    (environment.provider.root / "accelerator").mkdir()
-    (environment.provider.root / "accelerator/cpu_accelerator.py").write_text("CpuAdamBuilder")
+    (environment.roots["deepspeed"] / "accelerator").mkdir()
+    (environment.roots["deepspeed"] / "accelerator/cpu_accelerator.py").write_text("CpuAdamBuilder")
     monkeypatch.setattr(Environment, "probe", lambda *_, **__: environment)
 
 

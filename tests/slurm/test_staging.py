@@ -28,7 +28,7 @@ def record(cache, tmp_path):
 @pytest.fixture
 def server(cache, record, tmp_path, monkeypatch):
     environment = artifacts.stand_in_environment(tmp_path / "env")
-    monkeypatch.setattr(task_prolog, "find_installation", lambda *_: environment)
+    monkeypatch.setattr(task_prolog, "find_environment", lambda *_: environment)
     monkeypatch.setattr("dsprebuild.cache.storage.base.random.uniform", lambda low, high: 0)
     monkeypatch.setenv("DS_ACCELERATOR", "cuda")
     with faulty_server(cache.storage.root) as server:

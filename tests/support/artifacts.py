@@ -3,15 +3,14 @@
 import zipfile
 from pathlib import Path
 
-from dsprebuild.cache.contents import content_of
 from dsprebuild.cache.publisher import Publisher, describe_wheel
 from dsprebuild.cache.reader import Cache
 from dsprebuild.formats import v1
+from dsprebuild.load.store import content_of
 from dsprebuild.model import trust, wheel
 from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.manifest import Artifact, Identity, Manifest, Provenance, Requirements, Stack
 from dsprebuild.node.environment import Environment
-from dsprebuild.providers.deepspeed.provider import DeepSpeed
 from dsprebuild.settings import merge_settings
 
 STACK = Stack("cp311", "x86_64", "2.5.1+cu124", "12.4", False, "0123456789abcdef")
@@ -97,6 +96,14 @@ def stand_in_environment(prefix, stack=STACK):
         (site / "deepspeed" / name).parent.mkdir(parents=True, exist_ok=True)
         (site / "deepspeed" / name).write_text(text)
     python = f"{prefix}/bin/python"
-    return Environment(
-        python, Path(prefix), Path(prefix), (site,), site / "torch", DeepSpeed(site / "deepspeed"), stack, False
-    )
+    roots = {"deepspeed": site / "deepspeed", "extension": site / "torch"}
+    return Environment(python, Path(prefix), Path(prefix), (site,), site / "torch", *stack[:6], roots)
+
+
+def with_stack(environment, stack):
+    names = ("abi", "machine", "torch_version", "cuda", "cxx11_abi", "torch_build")
+    return environment._replace(**dict(zip(names, stack, strict=False)))
+
+
+def with_triton(environment, root):
+    return environment._replace(roots={**environment.roots, "triton": root})

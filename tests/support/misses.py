@@ -3,8 +3,11 @@
 import time
 
 from dsprebuild.misses.claims import FAILED, Claimant
+from dsprebuild.misses.origin import advise
 from dsprebuild.misses.progress import attempts_at
 from dsprebuild.misses.report import MissReport
+from dsprebuild.misses.reporting import report_miss
+from dsprebuild.resolver.resolver import Miss
 from support.artifacts import STACK
 
 
@@ -19,3 +22,14 @@ def fail(cache, report, error, log=""):
     number = len(attempts.history()) + 1
     claim = attempts.take(number, Claimant("the worker 1 on build01", "", 0), 30)
     attempts.write(number, claim._replace(state=FAILED, error=error, log=log))
+
+
+def or_raise(ask, request):
+    """Return what a resolver's method gives. A miss is reported and raised, as by a command."""
+    resolver, found = ask.__self__, ask(request)
+    if not isinstance(found, Miss):
+        return found
+    advice = advise(resolver, found)
+    if ask != resolver.published:
+        report_miss(resolver, found, advice)
+    raise advice.error()

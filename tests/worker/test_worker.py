@@ -9,22 +9,25 @@ import pytest
 from dsprebuild.builder.build import Outcome
 from dsprebuild.builder.finishing import Failure
 from dsprebuild.builder.plan import Plan
+from dsprebuild.cache.misses_folder import make_misses_folder
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import BuildError, MissError, UsageError
-from dsprebuild.hook.on_miss import answer_miss
 from dsprebuild.misses import progress, reporting
 from dsprebuild.misses.claims import BUILDING, DONE, FAILED, Claim, Claimant, Claims
 from dsprebuild.misses.inbox import open_inbox
+from dsprebuild.misses.job import advise_job
 from dsprebuild.misses.progress import attempts_at, next_attempt, progress_of
+from dsprebuild.misses.reporting import report_miss
+from dsprebuild.misses.wait import wait_for_worker
 from dsprebuild.model.cpu import level_name, parse_levels
 from dsprebuild.model.gpu import format_archs, parse_archs
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.node.facts import Description, Node
 from dsprebuild.resolver.resolver import Resolver
-from dsprebuild.worker import queue, stacks, worker
-from dsprebuild.worker.stacks import Environments
+from dsprebuild.worker import environments, queue, worker
+from dsprebuild.worker.environments import Environments
 from dsprebuild.worker.worker import BuildOptions, Worker
-from support.artifacts import STACK, open_cache, publish, settings, stand_in_environment
+from support.artifacts import STACK, open_cache, publish, settings, stand_in_environment, with_stack
 from support.misses import make_report
 from support.processes import dsprebuild
 
@@ -57,7 +60,7 @@ class Site:
     def run_jobs(self, jobs, sbatch, dry_run):
         self.builds += [job.request for job in jobs]
         self.gate.wait()
-        return [self._outcome(job.request, job.environment.stack) for job in jobs]
+        return [self._outcome(job.request, job.environment.stack("deepspeed")) for job in jobs]
 
     def _outcome(self, request, stack):
         traits = {"arch": format_archs(request.archs), "environment": stack, "generation": len(self.builds)}
@@ -70,9 +73,9 @@ class Site:
         places = {"cache": self.cache, "store": self.folder / "store", "site_store": self.folder / "none"}
         given = settings(on_miss="wait", timeout=timeout, **places | flags)
         resolver = Resolver(given, Node(self.environment, (), Description(parse_archs("8.0"), 3)))
-        with pytest.raises(MissError) as raised:
-            resolver.obtain(REQUEST)
-        return answer_miss(resolver, REQUEST, None, raised.value.miss, 0)
+        miss = resolver.obtain(REQUEST)
+        report_miss(resolver, miss, advice := advise_job(resolver, miss))
+        return wait_for_worker(resolver, miss, advice)
 
     def until_reported(self):
         while not open_inbox(self.cache.storage).reports():
@@ -83,7 +86,7 @@ class Site:
 def site(tmp_path, monkeypatch):
     site = Site(tmp_path)
     monkeypatch.setattr(worker, "run_jobs", site.run_jobs)
-    monkeypatch.setattr(stacks, "find_installation", lambda *_: site.environment)
+    monkeypatch.setattr(environments, "find_environment", lambda *_: site.environment)
     monkeypatch.setattr(reporting, "_LIMIT_SECONDS", 120)
     return site
 
@@ -166,7 +169,7 @@ def test_a_report_that_names_anything_unknown_builds_and_writes_nothing(site, fi
 
 def test_a_miss_on_another_machine_type_is_built_in_its_environment(site):
     arm = STACK._replace(machine="aarch64")
-    site.environment = site.environment._replace(stack=arm)
+    site.environment = with_stack(site.environment, arm)
     report = site.report(stack=arm, cpu=level_name(*parse_levels("sve")))
     assert [result.error for result in site.drain()] == [""]
     assert site.builds[0].cpu_levels == list(parse_levels("sve")) and progress_of(site.cache, report).artifacts
@@ -183,7 +186,7 @@ def test_valid_reports_cannot_fill_the_cache_with_builds(site, monkeypatch):
 def test_an_environment_that_is_upgraded_under_a_running_worker_is_served(site):
     running, upgraded = site.worker(), STACK._replace(torch="2.6.0+cu124")
     assert list(running.drain()) == []
-    site.environment = site.environment._replace(stack=upgraded)
+    site.environment = with_stack(site.environment, upgraded)
     report = site.report(stack=upgraded)
     assert len(list(running.drain())) == 1 and progress_of(site.cache, report).artifacts
 
@@ -254,7 +257,7 @@ def test_the_cluster_gets_different_ops_in_one_array(site, monkeypatch):
 
 def test_a_waiting_rank_gets_the_op_from_a_worker_upstream(site, capsys):
     with ThreadPoolExecutor() as pool:
-        open_inbox(site.cache.storage).prepare()
+        make_misses_folder(site.cache.storage)
         rank = pool.submit(site.wait, cache=site.folder / "mine", upstream=site.cache)
         site.until_reported()
         site.drain(only_missed=True)
@@ -317,8 +320,8 @@ def test_a_busy_worker_tells_the_ranks_whose_turn_has_not_come(site):
 def test_environments_must_be_named_and_share_a_cache(site, monkeypatch):
     assert "Name one with --python or --fleet" in dsprebuild("worker", "--once", status=2).stderr
     caches = iter(["/one", "/other"])
-    monkeypatch.setattr(stacks, "load_settings", lambda *_, **__: settings(cache=next(caches)))
-    monkeypatch.setattr(stacks, "find_installation", lambda python, _: site.environment._replace(python=python))
+    monkeypatch.setattr(environments, "load_settings", lambda *_, **__: settings(cache=next(caches)))
+    monkeypatch.setattr(environments, "find_environment", lambda python, _: site.environment._replace(python=python))
     with pytest.raises(UsageError, match="different caches: /one, /other"):
         Environments.given(["a", "b"], [], None)
 

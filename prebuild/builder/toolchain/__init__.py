@@ -41,9 +41,9 @@ class ToolchainChooser:
     def __init__(self, environment: Environment, request: BuildRequest, conda: Conda) -> None:
         self._request = request
         self._conda = conda
-        self._machine = environment.stack.machine
-        self._torch = parse_version(environment.stack.torch)
-        self._cuda = parse_version(environment.stack.cuda)[:2]
+        self._machine = environment.machine
+        self._torch = parse_version(environment.torch_version)
+        self._cuda = parse_version(environment.cuda)[:2]
         self._may_install = request.toolchain != "system"
         self._archives = nvidia.NvidiaArchives(conda.settings, environment) if self._cuda < FIRST_CONDA_NVCC else None
 

@@ -70,7 +70,7 @@ class NvidiaArchives:
 
     def install(self, component: str) -> Path:
         """Return a folder that holds this component's `include` and `lib`."""
-        if (HOST, self._environment.stack.machine) != (_MACHINE, _MACHINE):
+        if (HOST, self._environment.machine) != (_MACHINE, _MACHINE):
             cause = f"dsprebuild downloads CUDA 11 only for {_MACHINE}."
             raise Unavailable(cause, fix="Set CUDA_HOME to a whole CUDA 11 toolkit.")
         name = _folder_name(component)

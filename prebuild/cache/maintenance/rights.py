@@ -8,7 +8,7 @@ import stat
 from itertools import chain
 from pathlib import Path
 
-from ...misses.inbox import FOLDER as MISSES
+from ..misses_folder import MISSES
 
 
 def why_open(root: Path) -> str:

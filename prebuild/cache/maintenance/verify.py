@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,6 @@ from ...errors import (
     UntrustedError,
     UsageError,
 )
-from ...misses.inbox import open_inbox
 from ...model import document, trust
 from ...model.document import RUN_VERIFY
 from ...model.revocation import is_revoked
@@ -91,7 +90,7 @@ class Verifier:
         self._repaired: set[str] = set()
         self._pages = Pages(cache.storage)
 
-    def run(self, stack: str | None = None, names: str | None = None) -> Report:
+    def run(self, stack: str | None = None, names: str | None = None, strays: Sequence[str] = ()) -> Report:
         """The stack of `environment` and the `names` of ops choose the artifacts whose wheels are checked."""
         if self._repairs:
             self._repaired |= restore_marker(self._cache)
@@ -108,7 +107,7 @@ class Verifier:
                 checked += len(records)
                 self._note_revoked_twins(records, inventory.barred)
         self._check_top()
-        self._check_inbox()
+        self._note_strays(strays)
         return Report(checked, sorted(set(self._problems)), sorted(self._notes), sorted(self._repaired))
 
     def _note_revoked_twins(self, records: Iterable[Record], revoked: Collection[str]) -> None:
@@ -149,9 +148,9 @@ class Verifier:
                 self._report(look(), look)
         self._report_skipped(inventory)
 
-    def _check_inbox(self) -> None:
+    def _note_strays(self, strays: Sequence[str]) -> None:
         """What users have left among the reports is theirs, so it is named and never removed."""
-        if strays := open_inbox(self._storage).strays():
+        if strays:
             names = ", ".join(repr(self._storage.describe(path)) for path in strays[:5])
             self._problems.append(
                 f"The folder for reports of misses holds other things, which may fill the cache's disk: {names}. "

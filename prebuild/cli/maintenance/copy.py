@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ...errors import MissError, UsageError, needing_extra
+from ...lookups import require_fitting_ops
 from ...settings.keys import read_trusted_keys
 from ...text import count
 from .. import options
@@ -77,7 +78,6 @@ def _copy(source: str, destination: str, chosen: Filter) -> tuple[Outcome, str]:
     """Also return the destination's name, which holds no credentials."""
     from ...cache.maintenance.copy import copy_cache, open_both
     from ...cache.maintenance.inventory import inventories, require_cache, take_hooks
-    from ...resolver.lookups import require_fitting_ops
 
     settings = chosen.settings(destination)
     keys = read_trusted_keys(settings.trusted_keys)
@@ -106,7 +106,7 @@ def _make_bundle(source: str, destination: str, given: dict[str, Any]) -> tuple[
     making.require_room(folder)
     ops = making.ops_to_bundle(resolvers, scope.accelerator, scope.ops, any_hardware=not (scope.archs or scope.levels))
     prefix = Path(sys.prefix) if given["requirements"] else environment.prefix
-    chosen = Filter(prefix, environment.stack.key, " ".join(ops))
+    chosen = Filter(prefix, environment.key, " ".join(ops))
     outcome, target = _copy(source, destination, chosen)
     if outcome.problems:
         return outcome, target, None

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 import click
 
 from ...errors import UsageError, needing_extra
-from ...load.store import Store
+from ...load.store import readable_stores
 from ...messages import say
-from ...resolver.stores import readable_stores
+from ...resolver.stores import WritableStore
 from ...settings import Settings
 from ...text import count, size, table
 from .. import options
@@ -83,12 +83,14 @@ def gc(
         _clean_build_dir(settings.build_dir, limits, delete=delete, as_json=as_json)
         return
     if this_node:
-        stores = [each for each in dict.fromkeys(readable_stores(settings)) if os.access(each.root, os.W_OK)]
+        stores = [
+            WritableStore(*each) for each in dict.fromkeys(readable_stores(settings)) if os.access(each.root, os.W_OK)
+        ]
         reports = [clean_store(each, limits, in_use, delete=delete) for each in stores]
     elif store:
         if not settings.store or not settings.store.is_dir():
             raise UsageError(f"There is no store at {settings.store}.", fix="Check the path, or use --this-node.")
-        reports = [clean_store(Store(settings.store), limits, in_use, delete=delete)]
+        reports = [clean_store(WritableStore(settings.store), limits, in_use, delete=delete)]
     else:
         reports = [_clean_cache(settings, limits, in_use, keep_used, keep_fleet, delete=delete)]
     if as_json:

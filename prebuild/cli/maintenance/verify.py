@@ -8,6 +8,7 @@ import click
 
 from ...errors import CorruptError, UntrustedError, UsageError
 from ...messages import say
+from ...misses.inbox import open_inbox
 from ...model.target import ACCELERATORS
 from ...settings.keys import read_trusted_keys
 from ...text import count
@@ -69,7 +70,7 @@ def _verify_cache(chosen: Filter, location: str | None, *, repair: bool, as_json
 
     settings = chosen.settings(location)
     cache, keys = Cache.open(settings), read_trusted_keys(settings.trusted_keys)
-    report = Verifier(cache, keys, repair=repair).run(chosen.stack, chosen.ops)
+    report = Verifier(cache, keys, repair=repair).run(chosen.stack, chosen.ops, open_inbox(cache.storage).strays())
     if not cache.storage.is_remote:
         if opening := why_open(Path(cache.storage.location)):
             (report.notes if keys else report.problems).append(opening)  # With keys, nodes load only what is signed.

@@ -10,10 +10,10 @@ from ...backports import zip_strict
 from ...builder.checks import BuiltOp, check
 from ...errors import UsageError
 from ...load.store import LocalArtifact
+from ...lookups import obtain_ops, usual_ops
 from ...machines import HOST
 from ...messages import say
 from ...model.manifest import Artifact
-from ...resolver.lookups import obtain_ops, usual_ops
 from ...resolver.resolver import Resolver
 from ...text import table
 from ..json_output import artifact_json, fields, print_json
@@ -36,7 +36,7 @@ class Trial(NamedTuple):
 
 def run_ops(scope: Scope, *, as_json: bool) -> bool:
     """Print the results, and return False if an op is missing or failed."""
-    if (machine := scope.environment.stack.machine) != HOST:
+    if (machine := scope.environment.machine) != HOST:
         raise UsageError(f"The ops of {scope.environment} do not run here.", fix=f"Run this on an {machine} node.")
     [resolver] = scope.resolvers()
     named = scope.ops and not scope.ops.is_everything and scope.ops.names

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import DsprebuildError
+from ...node.environment import lacking
 from ...node.facts import Node
-from ...providers import ANY, find_environment
+from ...node.finding import find_environment
+from ...providers.catalog import require_support, required_providers
 from ...settings import load_settings
 from . import connection, filesystems, jobs
 from .finding import Finding, Level, problem
@@ -28,11 +30,11 @@ def check_up(python: str | None, **flags: object) -> Checkup:
     """A fault in one place is a finding, and the checks that don't depend on it still run."""
     findings, environment, accelerator = [], None, ""
     try:
-        probed = find_environment(python, ANY)
-        if not probed.provider.is_primary and not probed.has_hook:
-            probed = find_environment(python)  # With neither, this is hardly the training environment.
+        probed = find_environment(python)
+        if not required_providers(probed) and not probed.has_hook:  # This is hardly the training environment.
+            raise lacking(probed.python, "deepspeed")
         accelerator = probed.default_accelerator
-        probed.require_support(accelerator)
+        require_support(probed, accelerator)
         environment = probed
         text = f"{probed} ({probed.python}); {accelerator} accelerator, {Node(probed).hardware(accelerator)}"
         findings.append(Finding("environment", Level.OK, text))

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...backports import is_relative_to
-from ...resolver.stores import store_candidates, why_unusable
+from ...load.store import store_candidates, why_unusable
 from ...settings import Settings
 from .finding import Finding, Level
 

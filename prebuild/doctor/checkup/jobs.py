@@ -8,13 +8,15 @@ from collections.abc import Iterator
 
 from ...errors import BuildError, DsprebuildError, needing_extra
 from ...hook import is_whole
-from ...load.setup import is_set_up
+from ...load.local import is_set_up
+from ...lookups import fixes_for, for_job_from_here, look_up, usual_ops
 from ...machines import HOST
+from ...model.providers import kind_of
 from ...model.request import BuildRequest
 from ...model.target import Target
 from ...node.environment import Environment
 from ...node.facts import Node
-from ...resolver.lookups import fixes_for, for_job_from_here, look_up, usual_ops
+from ...providers.catalog import available_ops, required_providers, training_set, unasked_ops, warnings_about
 from ...resolver.resolver import open_resolver
 from ...settings import Settings
 from ...settings.keys import read_signing_key
@@ -33,34 +35,37 @@ def check_hook(environment: Environment, settings: Settings) -> Iterator[Finding
     elif settings.disable:
         text = f"it is turned off by {settings.origins['disable']}, so DeepSpeed compiles"
         yield Finding("hook", Level.WARNING, text, "Remove that setting.")
-    elif not environment.provider.is_primary:
-        yield Finding("hook", Level.OK, f"active, with on_extension_miss = {settings.on_extension_miss}")
-    elif not is_set_up(settings, environment.path):
+    elif not _is_set_up(environment, settings):
         text = "it is installed, but nothing is set up for this environment, so DeepSpeed compiles what is not built"
         yield Finding("hook", Level.WARNING, text, "Run `dsprebuild fix`.")
     else:
-        yield Finding("hook", Level.OK, f"active, with on_miss = {settings.on_miss}")
+        setting = environment.providers[0].miss_setting
+        yield Finding("hook", Level.OK, f"active, with {setting} = {getattr(settings, setting)}")
     if environment.older_hook:
         text = f"it is that of dsprebuild {environment.older_hook}, which may not do all that this release reports"
         yield Finding("hook", Level.WARNING, text, "Run `dsprebuild fix`, or upgrade dsprebuild in that environment.")
-    for cause, fix in environment.provider.warnings():
+    for cause, fix in warnings_about(environment):
         yield Finding("hook", Level.WARNING, cause, fix)
 
 
+def _is_set_up(environment: Environment, settings: Settings) -> bool:
+    return all(is_set_up(settings, environment.path, each.kind) for each in required_providers(environment))
+
+
 def check_ops(environment: Environment, settings: Settings, accelerator: str) -> Iterator[Finding]:
-    if not environment.provider.is_primary:
+    if not (roots := {each.kind.name: each.root for each in required_providers(environment)}):
         return
-    resolver = open_resolver(environment._replace(others=()), settings)
-    ops = sorted({*usual_ops(resolver, accelerator), *environment.provider.unasked_ops(accelerator)})
+    resolver = open_resolver(environment._replace(roots=roots), settings)
+    ops = sorted({*usual_ops(resolver, accelerator), *unasked_ops(environment, accelerator)})
     lookups = [for_job_from_here(each, environment) for each in look_up(resolver, accelerator, ops)]
     if hits := [lookup.op for lookup in lookups if lookup.artifact]:
         yield Finding("ops", Level.OK, f"this node can load {', '.join(hits)}")
     if misses := [lookup for lookup in lookups if not lookup.artifact]:
-        stops_jobs = settings.on_miss == "error" and not settings.disable and is_set_up(settings, environment.path)
+        stops_jobs = settings.on_miss == "error" and not settings.disable and _is_set_up(environment, settings)
         level = Level.PROBLEM if stops_jobs else Level.WARNING
         text = f"no {', '.join(miss.op for miss in misses)} fits; for {misses[0].op}, {misses[0].reason}"
         yield Finding("ops", level, text, "\n".join(fixes_for(misses)))
-    if unbuilt := [op for op in environment.provider.default_ops(accelerator) if op not in ops]:
+    if unbuilt := [op for op in training_set(environment, accelerator) if op not in ops]:
         text = f"not built, so a job that needs one would fail: {', '.join(unbuilt)}"
         yield Finding("ops", Level.WARNING, text, "`dsprebuild build` without --ops builds them.")
     if accelerator == "cuda" and not resolver.node.gpus:
@@ -71,22 +76,22 @@ def check_ops(environment: Environment, settings: Settings, accelerator: str) ->
 def check_extensions(environment: Environment, settings: Settings, accelerator: str) -> Iterator[Finding]:
     """Check the ops of the other providers. A job may compile those, so their lack matters only with no compiler."""
     resolver = open_resolver(environment, settings)
-    ops = {*resolver.known_ops(accelerator), *environment.available_ops(accelerator)}
-    lookups = look_up(resolver, accelerator, sorted(op for op in ops if not environment.for_op(op).provider.is_primary))
+    ops = {*resolver.known_ops(accelerator), *available_ops(environment, accelerator)}
+    lookups = look_up(resolver, accelerator, sorted(op for op in ops if kind_of(op).is_optional))
     if hits := [lookup.op for lookup in lookups if lookup.artifact]:
         names = ", ".join(hits[:_NAMES_SHOWN]) + f" and {len(hits) - _NAMES_SHOWN} more" * (len(hits) > _NAMES_SHOWN)
         yield Finding("extensions", Level.OK, f"this node can load {names}")
     if settings.on_extension_miss == "jit" and any(map(shutil.which, (os.environ.get("CC") or "gcc", "clang"))):
         return
     for miss in (lookup for lookup in lookups if not lookup.artifact):
-        is_recorded = environment.for_op(miss.op).provider.is_recorded(miss.op)
+        is_recorded = kind_of(miss.op).is_recorded(miss.op)
         command = "dsprebuild build --record -- COMMAND" if is_recorded else f"dsprebuild build --ops {miss.op}"
         text = f"no {miss.op} fits, and a job here cannot compile it: {miss.reason}"
         yield Finding("extensions", Level.WARNING, text, f"If jobs use it, run `{command}`.")
 
 
 def check_libstdcxx(environment: Environment) -> Iterator[Finding]:
-    if environment.stack.machine != HOST:
+    if environment.machine != HOST:
         return  # This host's libraries say nothing about the nodes of another type of machine.
     libraries = Node(environment).libraries
     if library := libraries.find("libstdc++.so.6"):

@@ -11,7 +11,7 @@ from ...model.ops import OpChoice
 from ...model.request import BuildRequest
 from ...model.support import Versions, why_unsupported
 from ...model.target import combine
-from ...providers import why_release_unsupported
+from ...providers.catalog import why_release_unsupported
 from .recording import PLACEHOLDER, TRITON_HELPER, TRITON_RULES, needs_recording
 from .rule import Role
 from .scan import Hit, values

@@ -14,7 +14,7 @@ from typing import BinaryIO
 from ...errors import UsageError
 from ...model.request import BuildRequest
 from ...model.support import Versions
-from ...providers import install_command
+from ...providers.catalog import install_command
 from .command import build_request, is_foreign, unfinished_loads
 from .reader import windows
 from .rule import UNFINISHED_LOAD, Role

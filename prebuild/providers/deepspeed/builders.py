@@ -22,7 +22,7 @@ def request_for(builder: Any, node: Node) -> OpRequest | None:
         return None
     # A script may import the other accelerator's builder directly.
     offered = _deepspeeds_accelerator().get_op_builder(kind.__name__)
-    if not getattr(offered, "__module__", "").endswith(f"op_builder.{module}") and node.stack.cuda:
+    if not getattr(offered, "__module__", "").endswith(f"op_builder.{module}") and node.environment.cuda:
         accelerator = "cpu" if module.startswith("cpu.") else "cuda"
     return OpRequest(builder.name, accelerator, f"{module}.{kind.__qualname__}")
 
@@ -30,17 +30,18 @@ def request_for(builder: Any, node: Node) -> OpRequest | None:
 def accelerator_of_job(node: Node) -> str | None:
     """Return None for a job that is left to DeepSpeed, such as one on GPUs whose CUDA `build` does not support."""
     name = _accelerator_in_use(node)
-    return None if name == "cuda" and () < parse_version(node.stack.cuda) < OLDEST_CUDA else name
+    return None if name == "cuda" and () < parse_version(node.environment.cuda) < OLDEST_CUDA else name
 
 
 def _accelerator_in_use(node: Node) -> str | None:
     name: str = _deepspeeds_accelerator()._name
-    provider = node.environment.provider
-    if not releases.always_picks_cuda(provider.version):
+    if not releases.always_picks_cuda(node.environment.version_of("deepspeed")):
         return name if name in ACCELERATORS else None
     if name != "cuda":
         return None  # This is another accelerator, such as Intel's extension, with builders of its own.
-    return "cuda" if node.stack.cuda and provider.chosen_accelerator == "cuda" else node.likely_accelerator
+    return (
+        "cuda" if node.environment.cuda and node.environment.chosen_accelerator == "cuda" else node.likely_accelerator
+    )
 
 
 def _deepspeeds_accelerator() -> Any:

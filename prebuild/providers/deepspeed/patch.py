@@ -84,7 +84,7 @@ def _patch_builder(module: Any, get_loader: GetLoader) -> None:
 def _patch_ops(module: Any, get_loader: GetLoader) -> None:
     with suppress(Exception):  # A load reports the fault.
         loader = get_loader()
-        if loader and releases.probes_at_install(loader.node.environment.provider.version):
+        if loader and releases.probes_at_install(loader.provider.version):
             known, accelerator = module.__compatible_ops__, accelerator_of_job(loader.node)
             lacking = [op for op in known if accelerator and not known[op]]
             known.update({op: True for op in lacking if loader.is_available(OpRequest(op, str(accelerator)))})
@@ -131,7 +131,7 @@ def _prebuilt_first(jit_load: Method, loaded_ops: dict[str, object], get_loader:
 
 def _load(loader: OpLoader, request: OpRequest, builder: Any) -> ModuleType | None:
     """Return the prebuilt op, or None if DeepSpeed is to compile it."""
-    is_swallowed = request.op in releases.ops_with_silent_callers(loader.node.environment.provider.version)
+    is_swallowed = request.op in releases.ops_with_silent_callers(loader.provider.version)
     reason = why_other_code(lambda: request.accelerator == "cuda" and _has_cuda_sources(builder))
     if not reason:
         return loader.load(request, is_error_swallowed=is_swallowed)

@@ -7,11 +7,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
-from ...lazy import cached_property
 from ...messages import say
-from ...node.environment import Environment, assignments_in
+from ...model.providers import PROVIDERS
 from ..base import Provider, ReferenceCheck
 from . import releases
 from .variables import why_other_code
@@ -28,25 +27,11 @@ _INSTALL_RECORD = "git_version_info_installed.py"
 class DeepSpeed(Provider):
     """This is the `Provider` for an installed DeepSpeed."""
 
-    package: ClassVar[str] = "deepspeed"
-    imported_as: ClassVar[str] = "deepspeed"
-    title: ClassVar[str] = "DeepSpeed"
-    is_primary: ClassVar[bool] = True
-    has_gpu_code: ClassVar[bool] = True
-
-    @cached_property
-    def version(self) -> str:
-        try:
-            return assignments_in(self.root / _INSTALL_RECORD)["version"]
-        except (OSError, KeyError):
-            return "unknown"  # This is a checkout that was never installed.
-
-    @property
-    def chosen_accelerator(self) -> str | None:
-        return os.environ.get("DS_ACCELERATOR")
+    kind = PROVIDERS["deepspeed"]
+    has_gpu_code = True
 
     def require_support(self) -> None:
-        if error := releases.why_unsupported(self.version):
+        if error := releases.why_release_unsupported(self.version):
             raise error
 
     def available_ops(self, accelerator: str) -> list[str]:
@@ -66,7 +51,7 @@ class DeepSpeed(Provider):
         from .catalog import has_code_for
 
         available = self.available_ops(accelerator)
-        return sorted(op for op in ops if op in available and has_code_for(self.root, op, self.machine))
+        return sorted(op for op in ops if op in available and has_code_for(self.root, op, self.environment.machine))
 
     def ops_in_config(self, source: str) -> set[str]:
         from .config import ops_in_config
@@ -93,12 +78,12 @@ class DeepSpeed(Provider):
             str(file.relative_to(self.root)) for file in files if file.suffix not in (".py", ".so") and file.is_file()
         ]
 
-    def capture(self, environment: Environment, request: BuildRequest, cuda: Version) -> Capture:
+    def capture(self, request: BuildRequest, cuda: Version) -> Capture:
         from .recipes import capture
 
         if reason := why_other_code():
             say(f"Warning: {reason}.")
-        return capture(environment, request, cuda)
+        return capture(self, request, cuda)
 
     def reference_check(self, identity: Identity) -> ReferenceCheck:
         from .checks import reference_check
@@ -106,7 +91,7 @@ class DeepSpeed(Provider):
         return reference_check(self.root, identity)
 
     def load_as_job(
-        self, environment: Environment, accelerator: str, ops: Sequence[str], variables: Mapping[str, str]
+        self, accelerator: str, ops: Sequence[str], variables: Mapping[str, str]
     ) -> tuple[dict[str, str], dict[str, str]]:
         from ...node.scripts import run_script
 
@@ -115,6 +100,9 @@ class DeepSpeed(Provider):
         request["deepspeed"] = str(self.root)
         told = {"DS_ACCELERATOR": accelerator} if is_told else {}
         answer = run_script(
-            environment.python, Path(__file__).parent / "scripts/load.py", request, {**variables, **told}
+            self.environment.python, Path(__file__).parent / "scripts/load.py", request, {**variables, **told}
         )
         return answer["loaded"], answer["errors"]
+
+
+PROVIDER = DeepSpeed

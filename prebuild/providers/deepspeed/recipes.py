@@ -24,9 +24,9 @@ from ...model.defects import DEFECTS, Defect
 from ...model.recipe import Capture, Curable, Recipe, Source
 from ...model.request import BuildRequest
 from ...model.target import Target
-from ...node.environment import Environment
 from ...node.scripts import run_script
 from ...versions import Version
+from ..base import Provider
 from ..foreign import facts_of_torch, why_for_other_machine
 from ..sources import mentions, roots_of, scan
 from . import flags, releases
@@ -37,13 +37,13 @@ _STEERING_VARIABLES = re.compile(
 )
 
 
-def capture(environment: Environment, request: BuildRequest, cuda: Version) -> Capture:
+def capture(provider: Provider, request: BuildRequest, cuda: Version) -> Capture:
     accelerator, ops, targets = request.accelerator, request.ops, request.targets
-    release = environment.provider.version
+    environment, release = provider.environment, provider.version
     borrows = releases.borrows_cuda_builders(release, accelerator)
-    machine = MACHINES[environment.stack.machine]
+    machine = MACHINES[environment.machine]
     question = {
-        "deepspeed": str(environment.provider.root),
+        "deepspeed": str(provider.root),
         "accelerator": "cuda" if borrows else accelerator,
         "cuda": cuda if accelerator == "cuda" else None,
         "machine": [machine.name, machine.cpuinfo_name],
@@ -68,10 +68,8 @@ def capture(environment: Environment, request: BuildRequest, cuda: Version) -> C
             f"dsprebuild does not recognise the op builder of DeepSpeed {release}, and will not guess.",
             fix="Upgrade dsprebuild, or use an earlier DeepSpeed.",
         )
-    roots = {"deepspeed": environment.provider.root, **roots_of(environment)}
-    reader = _Reader(
-        environment.provider.root, {**{name: str(path) for name, path in roots.items()}, **answer["roots"]}
-    )
+    roots = {"deepspeed": provider.root, **roots_of(environment)}
+    reader = _Reader(provider.root, {**{name: str(path) for name, path in roots.items()}, **answer["roots"]})
     recipes = {
         op: {target: reader.read(op, found, target) for target, found in zip_strict(targets, captures)}
         for op, captures in answer["recipes"].items()

@@ -21,7 +21,7 @@ def is_supported(release: str) -> bool:
     return not _before(release, OLDEST)
 
 
-def why_unsupported(release: str) -> UsageError | None:
+def why_release_unsupported(release: str) -> UsageError | None:
     if is_supported(release):
         return None
     return UsageError(f"DeepSpeed {release} is too old.", fix=f"Upgrade to {OLDEST} or newer.")
@@ -68,3 +68,10 @@ def is_host_op(op: str) -> bool:
 def gpu_to_pretend(release: str, arch: Arch) -> Arch:
     """Early builders read 10.0 and 12.0 as 1.x, and would drop bf16. No recipe differs above 9.0."""
     return Arch(9, 0) if arch.major >= 10 and _before(release, "0.16.4") else arch.gpu
+
+
+def install_command(installer: str, release: str) -> str:
+    """Return the command that installs DeepSpeed where there is no CUDA toolkit. An empty version means the newest."""
+    # Its setup.py looks for nvcc once it sees a GPU. Early releases have no cpu accelerator that works by itself.
+    no_gpu = "CUDA_VISIBLE_DEVICES=" if always_picks_cuda(release) else "DS_ACCELERATOR=cpu"
+    return f"{no_gpu} DS_BUILD_OPS=0 {installer} install deepspeed{release and f'=={release}'}"

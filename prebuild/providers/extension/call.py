@@ -13,7 +13,6 @@ from ...model.toolchain import SEARCH_VARIABLES
 from ..loading import Unservable
 from . import flags
 
-OP_PREFIX = "extension_"
 MODULE, LIBRARY = "module", "library"
 CUDA_SUFFIXES = (".cu", ".cuh")
 VISIBLE = "native"  # Among a call's archs, it stands for those of the GPUs that the job sees.

@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING
 from ...model.document import fingerprint
 from ...model.gpu import parse_archs
 from ...model.job import AskedArchs, Observation, best_code
+from ...model.providers import PROVIDERS
 from ...model.selection import Facts, Obstacle
 from ...model.toolchain import SEARCH_VARIABLES
 from ...versions import parse_version
 from ..loading import Unservable
-from .call import OP_PREFIX, VISIBLE, Call
-from .places import DEVELOPMENT, Places
+from .call import VISIBLE, Call
+from .places import ARCH, ASKS, DEVELOPMENT, HEADERS, Places
 
 if TYPE_CHECKING:
     from ...model.manifest import Manifest
 
 # This input says what the extension's own code asks the compiler: which GPU it is for, and which headers exist.
-ASKS, ARCH, HEADERS = "$asks", "arch", "headers"
 _SCHEME = 2  # Whatever changes the meaning of a name or of the inputs raises this, so that no older build fits.
 
 
@@ -46,7 +46,7 @@ class Extension:
     @property
     def op(self) -> str:
         label = re.sub(r"[^a-z0-9]+", "_", self.call.name.lower())[:32].strip("_")
-        return f"{OP_PREFIX}{label}_{self.digest[:20]}"
+        return f"{PROVIDERS['extension'].op_prefix}{label}_{self.digest[:20]}"
 
     @property
     def builder(self) -> str:
@@ -58,7 +58,10 @@ class Extension:
             yield Obstacle.INPUTS, difference
         built = manifest.requirements.gpu_code
         for gpu in node.gpus if built else ():
-            found, wanted = best_code(built, gpu), self.archs.code_for(gpu, parse_version(node.stack.cuda))
+            found, wanted = (
+                best_code(built, gpu),
+                self.archs.code_for(gpu, parse_version(node.stack(manifest.identity.stack.provider).cuda)),
+            )
             is_exact = ARCH in inputs.get(ASKS, "") or wanted.suffix
             if found and (found.suffix != wanted.suffix or (is_exact and found.gpu != wanted.gpu)):
                 yield Obstacle.GPU, f"its code for arch {gpu} is that of {found.cubin}, and torch's is {wanted.cubin}"

@@ -15,8 +15,7 @@ from ...model.job import Observation
 from ...model.toolchain import CUDA, LIBRARIES, LOCAL, PYTHON, SEARCH_VARIABLES, SYSTEM
 from ..loading import Unservable
 from .call import Call
-from .extension import ARCH, ASKS, HEADERS
-from .places import BUILD, CONDA, ROOT, SITE, SYSTEM_FOLDERS, Places, is_toolkits, is_within, tidy
+from .places import ARCH, ASKS, BUILD, CONDA, HEADERS, ROOT, SITE, SYSTEM_FOLDERS, Places, is_toolkits, is_within, tidy
 
 # A path that goes with a line number is for an error's message, as in the macros of torch and of the C library.
 _OWN_PATH = re.compile(rb"__FILE__(?![^;]{0,80}__LINE__)|__BASE_FILE__|__builtin_FILE|source_location")

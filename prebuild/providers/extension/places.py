@@ -24,6 +24,7 @@ from ...model.toolchain import CUDA, LIBRARIES, LOCAL, PYTHON, SEARCH_VARIABLES,
 from . import flags
 from .call import Call
 
+ASKS, ARCH, HEADERS = "$asks", "arch", "headers"
 BUILD, CONDA, ROOT, SITE = "$build", "$conda", "$root", "$site"
 _TRIPLET = MACHINES[HOST].triplet
 SYSTEM_FOLDERS = {

@@ -2,50 +2,43 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
+from ...model.providers import PROVIDERS
 from ..base import Provider, ReferenceCheck
-from .call import MODULE, OP_PREFIX
+from .call import MODULE
 
 if TYPE_CHECKING:
     from ...model.document import Document
     from ...model.manifest import Identity
     from ...model.recipe import Capture, Recorded
     from ...model.request import BuildRequest
-    from ...node.environment import Environment
     from ...versions import Version
     from .extension import Extension
 
 
-@dataclass(unsafe_hash=True)
 class Extensions(Provider):
-    package: ClassVar[str] = "extension"
-    imported_as: ClassVar[str] = "torch"
-    title: ClassVar[str] = "Extensions"
-    op_prefix: ClassVar[str] = OP_PREFIX
-    extension: Extension | None = field(default=None, compare=False)  # the one to build
-
-    @property
-    def job(self) -> Extension | None:
-        return self.extension
-
-    def is_recorded(self, op: str) -> bool:
-        return True
+    kind = PROVIDERS["extension"]
+    job: Extension | None = None
 
     def record(self, call: Document, folder: Path) -> tuple[Provider, Recorded]:
         from .recipes import read_call
 
-        extension, recorded = read_call(call)
-        return Extensions(self.root, self.machine, extension), recorded
+        provider = Extensions(self.environment)
+        provider.job, recorded = read_call(call)
+        provider.recorded_op = recorded.op
+        return provider, recorded
 
-    def capture(self, environment: Environment, request: BuildRequest, cuda: Version) -> Capture:
+    def capture(self, request: BuildRequest, cuda: Version) -> Capture:
         from .recipes import capture
 
-        assert self.extension
-        return capture(self.extension, environment, request)
+        assert self.job
+        return capture(self.job, self.environment, request)
 
     def reference_check(self, identity: Identity) -> ReferenceCheck:
         kind, _, rest = identity.builder.partition(" ")
         return ReferenceCheck(None, {"run": False, "module": rest.rpartition(" ")[0] if kind == MODULE else ""})
+
+
+PROVIDER = Extensions

@@ -34,7 +34,7 @@ def serve(stock: partial[Any], cpp_extension: Any, get_loader: GetLoader) -> Any
     except TypeError:
         return stock()  # torch says what is wrong with the call.
     bound.apply_defaults()
-    name, accelerator = bound.arguments["name"], loader.node.environment.default_accelerator
+    name, accelerator = bound.arguments["name"], loader.node.environment.accelerator_for(loader.provider.kind)
     versions = cpp_extension.JIT_EXTENSION_VERSIONER
     try:
         load = _next_load(_read(bound.arguments, cpp_extension), versions.get_version(name))

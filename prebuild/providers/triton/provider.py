@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import os
-import re
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...errors import UsageError
 from ...lazy import cached_property
 from ...model.document import fingerprint
+from ...model.providers import PROVIDERS
 from ..base import Provider, ReferenceCheck
 
 if TYPE_CHECKING:
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
     from ...model.manifest import Identity
     from ...model.recipe import Capture, Recorded
     from ...model.request import BuildRequest
-    from ...node.environment import Environment
     from ...versions import Version
 
 HELPER, HELPER_MODULE = "triton_helper", "cuda_utils"
@@ -49,17 +47,7 @@ _LAYOUTS = (
 class Triton(Provider):
     """To build a recorded launcher, `root` is a folder with its source and a copy of Triton's files for it."""
 
-    package: ClassVar[str] = "triton"
-    imported_as: ClassVar[str] = "triton"
-    title: ClassVar[str] = "Triton"
-    op_prefix: ClassVar[str] = "triton_"
-
-    @cached_property
-    def version(self) -> str:
-        with suppress(OSError):
-            if found := re.search(r"__version__ = ['\"]([\w.+]+)", (self.root / "__init__.py").read_text("utf-8")):
-                return found[1]
-        return "unknown"
+    kind = PROVIDERS["triton"]
 
     @cached_property
     def _layout(self) -> Layout | None:
@@ -108,9 +96,6 @@ class Triton(Provider):
         header = (f"{self.layout.headers}/cuda.h",) if self._has_own_header else ()
         return *header, self.layout.builder
 
-    def is_recorded(self, op: str) -> bool:
-        return op.startswith(LAUNCHER_PREFIX)
-
     def reports_misses_of(self, op: str) -> bool:
         """A job has a launcher for each of its kernels, and those would crowd out all other misses."""
         return op == HELPER
@@ -122,22 +107,26 @@ class Triton(Provider):
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             (folder / file).write_bytes((self.root / file).read_bytes())
         (folder / _LAUNCHER_FILE).write_text(call["source"], "utf-8")
-        copy = Triton(folder, self.machine)
-        return copy, Recorded(copy.launcher_op(call["source"]))
+        copy = Triton(self.environment._replace(roots={self.kind.name: folder}))
+        copy.recorded_op = copy.launcher_op(call["source"])
+        return copy, Recorded(copy.recorded_op)
 
-    def capture(self, environment: Environment, request: BuildRequest, cuda: Version) -> Capture:
+    def capture(self, request: BuildRequest, cuda: Version) -> Capture:
         from ...model.recipe import Capture, Recipe
         from ..sources import python_headers, scan
 
         def recipe(op: str) -> Recipe:
             source = scan(self.root, self.layout.helper if op == HELPER else _LAUNCHER_FILE, [self.layout.headers])
-            headers = f"{self.package}/{self.layout.headers}" if self._has_own_header else "cuda/include"
+            headers = f"{self.kind.name}/{self.layout.headers}" if self._has_own_header else "cuda/include"
             flags = (*_FLAGS, f"-I{headers}", "-Ipython")
             module = HELPER_MODULE if op == HELPER else LAUNCHER_MODULE
             return Recipe(op, module, (self.layout.builder,), (), (source,), flags, (), _LINK_FLAGS, None)
 
         recipes = {op: dict.fromkeys(request.targets, recipe(op)) for op in request.ops.names}
-        return Capture(recipes, python_headers(environment))  # type: ignore[arg-type]
+        return Capture(recipes, python_headers(self.environment))  # type: ignore[arg-type]
 
     def reference_check(self, identity: Identity) -> ReferenceCheck:
         return ReferenceCheck(None, {"run": False, "module": identity.builder, "is_lazy": True})
+
+
+PROVIDER = Triton

@@ -75,7 +75,7 @@ def _arguments(call: partial[Any]) -> dict[str, Any]:
 
 
 def _triton(loader: OpLoader) -> Triton:
-    triton = loader.node.environment.provider
+    triton = loader.provider
     assert isinstance(triton, Triton)
     return triton
 
@@ -88,7 +88,7 @@ def _serve(
         return open_binary(binary)
 
     triton = _triton(loader)
-    if loader.node.environment.default_accelerator != "cuda":
+    if loader.node.environment.accelerator_for(loader.provider.kind) != "cuda":
         return stock()
     if name == HELPER_MODULE and source in (None, triton.helper_source()):
         return loader.serve(OpRequest(HELPER, "cuda"), with_driver, stock)
