@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
+from .accelerators.arch import Arch
 from .cache.reader import Cache
 from .errors import MissError, UnreachableError
 from .load.store import LocalArtifact
@@ -13,7 +14,6 @@ from .misses.advice import Advice, merged_fixes
 from .misses.origin import advise
 from .misses.reporting import report_miss
 from .model.defects import lacking_mends
-from .model.gpu import Arch
 from .model.manifest import Artifact
 from .model.ops import in_load_order
 from .model.providers import kind_of

@@ -13,6 +13,7 @@ from pathlib import Path
 import requests
 
 from benchmarks.row import Row
+from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.cache import layout
 from dsprebuild.cache.contents import wheel_metadata
 from dsprebuild.cache.index import OpIndex, dump_names, project_page
@@ -21,7 +22,6 @@ from dsprebuild.formats import v1
 from dsprebuild.load.store import content_of
 from dsprebuild.lookups import look_up, usual_ops
 from dsprebuild.model import document
-from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.manifest import Artifact, Content
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.model.wheel import Record

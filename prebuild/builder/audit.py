@@ -12,9 +12,9 @@ from elftools.elf.dynamic import DynamicSection
 from elftools.elf.elffile import ELFFile
 from elftools.elf.gnuversions import GNUVerNeedSection
 
+from ..accelerators.arch import Arch, format_archs
 from ..errors import BuildError
 from ..machines import MACHINES
-from ..model.gpu import Arch, format_archs
 from ..model.manifest import Requirements
 from ..model.selection import cuda_misfits
 from ..model.wheel import PORTABLE_SYMBOLS, is_portable

@@ -9,6 +9,7 @@ from functools import partial, reduce
 from pathlib import Path
 from typing import NamedTuple
 
+from ..accelerators.arch import format_archs
 from ..cache.own_wheel import own_wheel
 from ..cache.publisher import Publisher
 from ..cache.reader import Cache
@@ -16,7 +17,6 @@ from ..errors import BuildError, UsageError
 from ..messages import say
 from ..model import trust
 from ..model.cpu import level_name
-from ..model.gpu import format_archs
 from ..model.job import Job
 from ..model.providers import kind_of
 from ..model.recipe import Capture
@@ -36,7 +36,7 @@ from .build_folder import BuildFolder
 from .capacity import default_jobs
 from .checks import BuiltOp
 from .compile import compile_all, variables_for
-from .cuda_headers import CudaHeaders
+from .cuda.headers import CudaHeaders
 from .dependencies import Dependencies, DependencyFinder
 from .finishing import Failure, Finisher
 from .graph import Graph

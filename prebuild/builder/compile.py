@@ -14,7 +14,7 @@ import ninja
 
 from ..errors import BuildError
 from ..misses.claims import repeating
-from .cuda_headers import CudaHeaders
+from .cuda.headers import CudaHeaders
 from .graph import SECOND_TRY, Graph
 from .progress import showing_progress
 from .toolchain.tools import Compiler

@@ -19,12 +19,12 @@ from ..node import elf
 from ..node.environment import Environment
 from ..node.libraries import PACKAGED_LIBRARIES, Libraries, package_folders
 from ..versions import parse_version
-from .cuda_headers import CudaHeaders
+from .cuda.headers import CudaHeaders
+from .cuda.nvidia import NvidiaArchives
+from .tool_folders import Unavailable
 from .toolchain import Toolchain
 from .toolchain.conda import Conda
-from .toolchain.folders import Unavailable
 from .toolchain.managed import FIRST_CONDA_NVCC, for_cuda
-from .toolchain.nvidia import NvidiaArchives
 
 
 class Package(NamedTuple):

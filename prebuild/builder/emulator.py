@@ -9,8 +9,8 @@ from typing import NamedTuple
 from ..machines import MACHINES
 from ..messages import say
 from ..node.environment import Environment
+from .tool_folders import Unavailable
 from .toolchain.conda import Conda
-from .toolchain.folders import Unavailable
 from .toolchain.managed import managed_python
 
 _GLIBC = "2.28"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..model.gpu import Arch
+from ..accelerators.arch import Arch
 from ..model.recipe import Flags
 
 NAME_WORD = "TORCH_EXTENSION_NAME"

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
+from ..accelerators.arch import Arch, format_archs
 from ..backports import cache
 from ..cache.index import OpIndex
 from ..model.cpu import with_any_vectors
 from ..model.defects import lacking_mends
 from ..model.document import fingerprint
-from ..model.gpu import Arch, format_archs
 from ..model.manifest import Identity, describe_hardware
 from ..model.ops import in_load_order
 from ..model.recipe import Capture, Curable, Recipe

@@ -12,9 +12,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from ..accelerators.arch import Arch
+from ..accelerators.cuda.archs import parse_archs
 from ..errors import BuildError, DsprebuildError, UsageError
 from ..messages import say
-from ..model.gpu import Arch, parse_archs
 from ..model.ops import OpChoice
 from ..model.recipe import Recorded
 from ..model.request import BuildRequest

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from ..accelerators.cuda.archs import buildable_for, why_cuda_cannot_build
 from ..errors import UsageError
 from ..model.cpu import require_levels_of
-from ..model.gpu import buildable_for, why_cuda_cannot_build
 from ..model.request import BuildRequest
 from ..node.environment import Environment
 from ..providers.catalog import default_ops, provider_of

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 
+from ..accelerators.arch import Arch, each_once
+from ..accelerators.cuda.archs import buildable_for, parse_archs
+from ..accelerators.cuda.devices import find_gpus
 from ..errors import UsageError
 from ..machines import HOST, MACHINES
 from ..model.cpu import with_any_vectors
-from ..model.gpu import Arch, buildable_for, each_once, parse_archs
 from ..model.target import Target, combine, targets_to_build
 from ..node.cpu import level_to_assume
 from ..node.environment import Environment
-from ..node.gpus import find_gpus
 from ..versions import Version, parse_version
 
 

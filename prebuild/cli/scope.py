@@ -7,12 +7,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..accelerators.arch import Arch
+from ..accelerators.cuda.archs import parse_archs
 from ..errors import UsageError
 from ..lookups import resolvers_for
 from ..machines import HOST
 from ..messages import say
 from ..model.cpu import parse_levels, parse_machine, require_levels_of
-from ..model.gpu import Arch, parse_archs
 from ..model.ops import OpChoice
 from ..node.environment import Environment
 from ..node.finding import active_environment, find_environment

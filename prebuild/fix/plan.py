@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ..accelerators.arch import format_archs
 from ..builder.capacity import default_jobs
 from ..builder.support import check_request
 from ..builder.toolchain import ToolchainChooser
@@ -19,7 +20,6 @@ from ..machines import HOST
 from ..misses.explain import alike_stacks
 from ..model.cpu import level_name
 from ..model.defects import lacking_mends
-from ..model.gpu import format_archs
 from ..model.providers import kind_of
 from ..model.request import BuildRequest
 from ..model.wheel import Record

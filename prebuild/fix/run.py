@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ..accelerators.cuda.devices import find_gpus
 from ..builder.build import Builder, Outcome
 from ..builder.finishing import Failure
 from ..builder.packing import pack_own_wheel
@@ -30,7 +31,6 @@ from ..model.wheel import HOOK_PROJECT, Record
 from ..node.cpu import cpu_level
 from ..node.environment import Environment
 from ..node.finding import find_environment
-from ..node.gpus import find_gpus
 from ..providers.catalog import required_providers, unasked_ops
 from ..settings import Settings, builder_file, default_cache, environment_file, variable_name
 from ..settings.editing import write_settings

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..accelerators.arch import Arch
+from ..accelerators.cuda.archs import buildable_for, why_cuda_cannot_build
 from ..builder.targets import archs_here, choose_targets, default_levels
 from ..messages import say
 from ..model.cpu import runs_on
-from ..model.gpu import Arch, buildable_for, why_cuda_cannot_build
 from ..model.manifest import Artifact
 from ..model.ops import OpChoice
 from ..model.providers import kind_of

@@ -7,10 +7,11 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from ..accelerators.arch import Arch
+from ..accelerators.cuda.archs import parse_archs
 from ..backports import removeprefix
 from ..errors import UsageError
 from ..model.cpu import machine_of, parse_levels, parse_machine
-from ..model.gpu import Arch, parse_archs
 from ..settings import values
 from ..settings.textfile import known_keys, read_toml
 from ..text import split_list, suggestion

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ..accelerators.arch import Arch
 from ..builder.build_folder import mark_used
 from ..builder.support import check_request
 from ..builder.targets import with_newer_gpus
@@ -15,7 +16,6 @@ from ..errors import DsprebuildError, UsageError
 from ..lookups import Lookup, look_up, usual_ops
 from ..machines import HOST
 from ..messages import say
-from ..model.gpu import Arch
 from ..model.ops import ALL, OpChoice
 from ..model.providers import kind_of
 from ..model.request import BuildRequest

@@ -8,11 +8,12 @@ import shutil
 import sys
 from contextlib import suppress
 
+from ..accelerators.arch import Arch
+from ..accelerators.cuda.archs import buildable_for, why_cuda_cannot_build
 from ..cache.chain import why_incomplete
 from ..cache.reader import Cache
 from ..errors import CorruptError, UnreachableError
 from ..load.local import has_op_wheels
-from ..model.gpu import Arch, buildable_for, why_cuda_cannot_build
 from ..model.manifest import Artifact, Stack
 from ..model.ops import OpChoice
 from ..model.request import BuildRequest

@@ -6,12 +6,13 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from ..accelerators.arch import Arch
+from ..accelerators.cuda.archs import buildable_for, parse_archs, why_cuda_cannot_build
 from ..errors import UsageError
 from ..formats import v1, v2
 from ..model import document
 from ..model.cpu import level_name, parse_levels, require_levels_of
 from ..model.document import matching, typed
-from ..model.gpu import Arch, buildable_for, parse_archs, why_cuda_cannot_build
 from ..model.manifest import Artifact, Stack
 from ..model.ops import OpChoice
 from ..model.providers import kind_named

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from ..accelerators.arch import Arch
+from ..accelerators.cuda.archs import buildable_for, why_cuda_cannot_build
 from ..versions import Version
-from .gpu import Arch, buildable_for, why_cuda_cannot_build
 from .selection import Caller
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
+from ..accelerators.arch import SUFFIXES, Arch, format_archs
 from ..backports import removeprefix
 from ..formats import v1, v2
 from ..formats.v1 import FILE_PATTERN, OP_PATTERN
@@ -14,7 +15,6 @@ from ..formats.v1 import SHA256_PATTERN as SHA256_PATTERN
 from ..versions import Version, dotted, parse_version
 from .cpu import LEVELS_BY_NAME, level_name
 from .document import Document, beyond, dump, matching, printable, typed
-from .gpu import SUFFIXES, Arch, format_archs
 
 MENDED = "mended: "  # a check that names a defect of DeepSpeed's which the build does not have
 EDITED = "edited, so not mended: "  # one that names a defect whose lines a fork has changed

@@ -5,8 +5,8 @@ from __future__ import annotations
 import shlex
 from typing import NamedTuple
 
+from ..accelerators.arch import Arch, format_archs
 from .cpu import level_name
-from .gpu import Arch, format_archs
 from .ops import ALL, OpChoice
 from .target import Target
 

@@ -7,10 +7,10 @@ from enum import IntEnum
 from itertools import chain
 from typing import NamedTuple, Protocol
 
+from ..accelerators.arch import Arch, format_archs
 from ..versions import Version, dotted
 from .cpu import level_name, runs_on
 from .defects import lacking_mends
-from .gpu import Arch, format_archs
 from .manifest import Artifact, Identity, Manifest, Requirements, Stack
 from .providers import kind_of
 from .wheel import is_portable

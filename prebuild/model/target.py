@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ..accelerators.arch import Arch, format_archs
 from .cpu import level_name
-from .gpu import Arch, format_archs
 
 ACCELERATORS = ("cuda", "cpu")
 

@@ -7,16 +7,16 @@ import os
 from collections.abc import Collection
 from typing import NamedTuple
 
+from ..accelerators.arch import Arch
+from ..accelerators.cuda.devices import Device, Gpus, ask_driver, usable_gpus
 from ..lazy import cached_property
 from ..machines import HOST
 from ..model import trust
-from ..model.gpu import Arch
 from ..model.manifest import Artifact, Stack, describe_hardware
 from ..model.wheel import PORTABLE_SYMBOLS
 from ..versions import Version
 from .cpu import level_to_assume
 from .environment import Environment
-from .gpus import Device, Gpus, ask_driver, usable_gpus
 from .libraries import Libraries
 
 

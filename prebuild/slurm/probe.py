@@ -9,15 +9,16 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from ..accelerators.arch import format_archs
+from ..accelerators.cuda.archs import parse_archs
+from ..accelerators.cuda.devices import find_gpus
 from ..backports import removesuffix
 from ..errors import DsprebuildError, UsageError
 from ..machines import HOST, MACHINES
 from ..model import document
 from ..model.cpu import LEVELS_BY_NAME, level_name, parse_levels
-from ..model.gpu import format_archs, parse_archs
 from ..node.cpu import cpu_level
 from ..node.facts import Description
-from ..node.gpus import find_gpus
 from ..node.libraries import glibc_version
 from ..versions import dotted, parse_version
 from .commands import SlurmError, ask

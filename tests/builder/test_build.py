@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 
 import lab
+from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.builder.audit import audit
 from dsprebuild.builder.toolchain.conda import Conda
 from dsprebuild.builder.toolchain.managed import managed_compiler, managed_toolkit
 from dsprebuild.errors import BuildError
 from dsprebuild.model.cpu import level_name
-from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.manifest import BROKEN_CHECK
 from dsprebuild.node.cpu import cpu_level
 from dsprebuild.node.facts import Node

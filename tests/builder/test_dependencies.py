@@ -6,7 +6,7 @@ import pytest
 
 from dsprebuild.builder.build_folder import BuildFolder
 from dsprebuild.builder.compile import variables_for
-from dsprebuild.builder.cuda_headers import CudaHeaders
+from dsprebuild.builder.cuda.headers import CudaHeaders
 from dsprebuild.builder.dependencies import DependencyFinder
 from dsprebuild.builder.graph import Graph
 from dsprebuild.builder.plan import Build

@@ -4,9 +4,10 @@ from itertools import combinations
 
 import pytest
 
+from dsprebuild.accelerators.arch import format_archs
+from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.builder.plan import Planner
 from dsprebuild.cache.index import OpIndex
-from dsprebuild.model.gpu import format_archs, parse_archs
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.recipe import Capture, Recipe, Source
 from dsprebuild.model.request import BuildRequest

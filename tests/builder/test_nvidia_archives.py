@@ -10,10 +10,11 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
-from dsprebuild.builder.toolchain import ToolchainChooser, nvidia
+from dsprebuild.accelerators.cuda.archs import parse_archs
+from dsprebuild.builder.cuda import nvidia
+from dsprebuild.builder.tool_folders import Unavailable
+from dsprebuild.builder.toolchain import ToolchainChooser
 from dsprebuild.builder.toolchain.conda import Conda
-from dsprebuild.builder.toolchain.folders import Unavailable
-from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target
 from support.artifacts import STACK, settings, stand_in_environment

@@ -1,8 +1,8 @@
 import pytest
 
+from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.builder.plan import Planner
 from dsprebuild.cache.index import OpIndex
-from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.recipe import Capture, Curable, Recipe, Source
 from dsprebuild.model.request import BuildRequest

@@ -1,15 +1,15 @@
 import pytest
 
 import lab
+from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.builder.capacity import default_jobs
 from dsprebuild.builder.compile import first_error
 from dsprebuild.builder.dependencies import DependencyFinder
+from dsprebuild.builder.tool_folders import Unavailable
 from dsprebuild.builder.toolchain import Toolchain, ToolchainChooser, rules
 from dsprebuild.builder.toolchain.conda import Conda
-from dsprebuild.builder.toolchain.folders import Unavailable
 from dsprebuild.builder.toolchain.tools import Compiler
 from dsprebuild.errors import BuildError
-from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.recipe import Recipe, Source
 from dsprebuild.model.request import BuildRequest

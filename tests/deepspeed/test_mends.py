@@ -7,6 +7,7 @@ import zipfile
 import pytest
 
 import lab
+from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.builder.plan import Planner
 from dsprebuild.cache.index import OpIndex
 from dsprebuild.cache.pins import best_of_each_project
@@ -15,7 +16,6 @@ from dsprebuild.errors import MissError
 from dsprebuild.fix.plan import make_plan
 from dsprebuild.load.store import content_of
 from dsprebuild.lookups import look_up
-from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.manifest import Artifact
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest

@@ -1,8 +1,8 @@
 import pytest
 
 import lab
+from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.builder.flags import gencode
-from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target

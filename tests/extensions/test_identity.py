@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsprebuild.model.gpu import format_archs, parse_archs
+from dsprebuild.accelerators.arch import format_archs
+from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.model.job import AskedArchs, Observation
 from dsprebuild.model.selection import Obstacle
 from dsprebuild.providers.extension import flags

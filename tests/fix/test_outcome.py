@@ -4,6 +4,7 @@ import zipfile
 
 import pytest
 
+from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.builder.build import Outcome
 from dsprebuild.builder.finishing import Failure
 from dsprebuild.builder.plan import Plan
@@ -11,7 +12,6 @@ from dsprebuild.errors import BuildError, MissError, UntrustedError
 from dsprebuild.fix import run
 from dsprebuild.fix.plan import FixPlan
 from dsprebuild.installer.programs import Installer
-from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.cache import layout
 from dsprebuild.cli import dsprebuild
 from dsprebuild.errors import DsprebuildError, MissError, UsageError
@@ -15,7 +16,6 @@ from dsprebuild.fix.environment import environment_to_fix
 from dsprebuild.fix.plan import describe, find_earlier, make_plan
 from dsprebuild.fix.wanted import Earlier, choose_accelerator, wanted_build
 from dsprebuild.formats import v1
-from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import combine

@@ -7,6 +7,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import lab
+from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.builder.targets import choose_targets
 from dsprebuild.builder.toolchain import ToolchainChooser
 from dsprebuild.builder.toolchain.conda import Conda
@@ -19,7 +20,6 @@ from dsprebuild.fleet import matrix
 from dsprebuild.fleet.file import read_fleet
 from dsprebuild.machines import MACHINES
 from dsprebuild.model.cpu import features_of, level_name, level_of, parse_levels, required_level, runs_on
-from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.manifest import Artifact
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.recipe import Recipe, Source

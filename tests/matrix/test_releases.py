@@ -3,7 +3,7 @@
 import pytest
 
 import lab
-from dsprebuild.model.gpu import parse_archs
+from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.recipe import Recipe
 from dsprebuild.model.request import BuildRequest

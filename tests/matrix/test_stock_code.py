@@ -3,10 +3,10 @@
 import pytest
 
 import lab
+from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.model.cpu import level_name
 from dsprebuild.model.defects import DEFECTS, mended
 from dsprebuild.model.document import fingerprint
-from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.recipe import Recipe
 from dsprebuild.model.request import BuildRequest

@@ -2,9 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dsprebuild.accelerators.arch import Arch, format_archs
+from dsprebuild.accelerators.cuda.archs import buildable_for, parse_archs, why_cuda_cannot_build
 from dsprebuild.errors import UsageError
 from dsprebuild.model.cpu import features_of, level_of, parse_levels
-from dsprebuild.model.gpu import Arch, buildable_for, format_archs, parse_archs, why_cuda_cannot_build
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.misses.advice import merged_fixes
-from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.ops import OpChoice, in_load_order
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import combine

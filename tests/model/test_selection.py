@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.load.store import content_of
-from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.selection import Obstacle, OpRequest, select
 from support.artifacts import SOURCE_TEXT, STACK, make_artifact
 

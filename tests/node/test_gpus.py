@@ -5,9 +5,10 @@ import sys
 
 import pytest
 
+from dsprebuild.accelerators.arch import format_archs
+from dsprebuild.accelerators.cuda.archs import parse_archs
+from dsprebuild.accelerators.cuda.devices import Gpus
 from dsprebuild.builder import targets
-from dsprebuild.model.gpu import format_archs, parse_archs
-from dsprebuild.node.gpus import Gpus
 from support import driver
 from support.artifacts import STACK, stand_in_environment
 from support.driver import CUDA, NVML
@@ -16,8 +17,8 @@ from support.processes import run
 FINDS = """
 import ctypes, json, sys
 from dsprebuild.errors import DsprebuildError
-from dsprebuild.model.gpu import format_archs
-from dsprebuild.node.gpus import find_gpus
+from dsprebuild.accelerators.arch import format_archs
+from dsprebuild.accelerators.cuda.devices import find_gpus
 children = []
 sys.addaudithook(lambda event, _: event == "subprocess.Popen" and children.append(1))
 try:

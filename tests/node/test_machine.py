@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 
 import lab
+from dsprebuild.accelerators.arch import Arch
+from dsprebuild.accelerators.cuda.devices import Device, visible
 from dsprebuild.errors import UsageError
 from dsprebuild.model.cpu import level_of
-from dsprebuild.model.gpu import Arch
 from dsprebuild.node import elf
 from dsprebuild.node.cpu import cpu_level
 from dsprebuild.node.finding import environment_at, find_environment
-from dsprebuild.node.gpus import Device, visible
 from dsprebuild.node.libraries import Libraries
 from dsprebuild.providers.catalog import available_ops, training_set
 from support import driver
@@ -49,7 +49,7 @@ def test_visible_devices(listed, order, numbers):
 
 
 def test_gpus_come_from_the_management_library(tmp_path):
-    program = "from dsprebuild.node.gpus import find_gpus; g = find_gpus(); print(*g.archs, g.driver)"
+    program = "from dsprebuild.accelerators.cuda.devices import find_gpus; g = find_gpus(); print(*g.archs, g.driver)"
     assert run(sys.executable, "-c", program, variables=driver.gpus(tmp_path, 80, 75, 80)).stdout == "7.5 8.0 (12, 2)\n"
 
 

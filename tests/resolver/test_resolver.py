@@ -12,12 +12,12 @@ from pathlib import Path
 
 import pytest
 
+from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.cache import layout
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import CorruptError, ForbiddenError, MissError, UnreachableError
 from dsprebuild.load import store
 from dsprebuild.lookups import fetch_ops, look_up, usual_ops
-from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.manifest import Artifact
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.node.facts import Description, Node

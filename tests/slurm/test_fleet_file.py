@@ -5,11 +5,11 @@ import zipfile
 import pytest
 
 import lab
+from dsprebuild.accelerators.arch import Arch
 from dsprebuild.cli.fleet import fleet_status
 from dsprebuild.errors import UsageError
 from dsprebuild.fleet.file import NodeType, read_fleet
 from dsprebuild.fleet.matrix import coverage_of, jobs_of, lay_out
-from dsprebuild.model.gpu import Arch
 from dsprebuild.node.environment import Environment
 from support import artifacts
 from support.processes import dsprebuild, dsprebuild_json

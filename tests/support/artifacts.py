@@ -3,12 +3,12 @@
 import zipfile
 from pathlib import Path
 
+from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.cache.publisher import Publisher, describe_wheel
 from dsprebuild.cache.reader import Cache
 from dsprebuild.formats import v1
 from dsprebuild.load.store import content_of
 from dsprebuild.model import trust, wheel
-from dsprebuild.model.gpu import parse_archs
 from dsprebuild.model.manifest import Artifact, Identity, Manifest, Provenance, Requirements, Stack
 from dsprebuild.node.environment import Environment
 from dsprebuild.settings import merge_settings

@@ -9,7 +9,7 @@ import shutil
 import sys
 
 import lab
-from dsprebuild.builder.toolchain.nvidia import ARCHIVES
+from dsprebuild.builder.cuda.nvidia import ARCHIVES
 from support.debian_cuda import debian_cuda
 
 _TOOLS = "lib/nvidia-cuda-toolkit"
@@ -38,7 +38,7 @@ INCLUDES += "-I$(TOP)/include" $(_SPACE_)
 """
 _WITH_PINS = """
 import json, sys
-from dsprebuild.builder.toolchain import nvidia
+from dsprebuild.builder.cuda import nvidia
 from dsprebuild.cli import main
 nvidia.ARCHIVES = [nvidia.Archive(*row) for row in json.load(open(sys.argv.pop(1)))]
 main()

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from dsprebuild.accelerators.arch import format_archs
+from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.builder.build import Outcome
 from dsprebuild.builder.finishing import Failure
 from dsprebuild.builder.plan import Plan
@@ -20,7 +22,6 @@ from dsprebuild.misses.progress import attempts_at, next_attempt, progress_of
 from dsprebuild.misses.reporting import report_miss
 from dsprebuild.misses.wait import wait_for_worker
 from dsprebuild.model.cpu import level_name, parse_levels
-from dsprebuild.model.gpu import format_archs, parse_archs
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.node.facts import Description, Node
 from dsprebuild.resolver.resolver import Resolver

@@ -17,7 +17,7 @@ from ...node.libraries import Libraries
 from ...text import count
 from ..audit import read_binary
 from ..build_folder import BuildFolder
-from ..cuda_headers import CudaHeaders
+from ..cuda.headers import CudaHeaders
 from ..dependencies import Dependencies, DependencyFinder
 from ..plan import Build
 from ..progress import showing_progress

@@ -6,13 +6,13 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
+from ...accelerators.arch import Arch
 from ...machines import HOST, MACHINES
 from ...model import toolchain as names
-from ...model.gpu import Arch
 from ...model.recipe import Flags, Recipe, Source
 from ...model.toolchain import CUDA, LIBRARIES, LOCAL, PYTHON, SEARCH_VARIABLES, SYSTEM
 from .. import flags
-from ..cuda_headers import CudaHeaders
+from ..cuda.headers import CudaHeaders
 from ..dependencies import Dependencies, DependencyFinder
 from ..toolchain import Toolchain
 from ..toolchain.runtime import ARCHIVE

@@ -6,16 +6,17 @@ import os
 from functools import cached_property
 from typing import NamedTuple
 
+from ...accelerators.cuda.archs import why_cuda_cannot_build
 from ...errors import BuildError
 from ...machines import HOST, MACHINES
 from ...messages import say
-from ...model.gpu import why_cuda_cannot_build
 from ...model.request import BuildRequest
 from ...node.environment import Environment
 from ...versions import Version, dotted, parse_version
-from . import nvidia, rules
+from ..cuda import nvidia
+from ..tool_folders import Unavailable
+from . import rules
 from .conda import Conda
-from .folders import Unavailable
 from .managed import (
     COMPILER_BYTES,
     FIRST_CONDA_NVCC,

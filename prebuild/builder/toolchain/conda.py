@@ -16,7 +16,7 @@ from typing import Any
 from ...machines import HOST, MACHINES
 from ...settings import Settings
 from ...settings.values import shown_channel
-from .folders import INSTALL_SECONDS, ToolFolders, Unavailable
+from ..tool_folders import INSTALL_SECONDS, ToolFolders, Unavailable
 
 _SOLVE_SECONDS = 300
 

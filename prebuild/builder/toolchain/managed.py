@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ...machines import HOST, MACHINES
 from ...versions import Version, dotted
+from ..tool_folders import Unavailable
 from .conda import Conda
-from .folders import Unavailable
 from .runtime import make_runtime
 from .tools import Compiler, Toolkit, compiler_at, toolkit_at
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from ...accelerators.arch import Arch
+from ...accelerators.cuda.archs import buildable_for, parse_archs, why_cuda_cannot_build
 from ...errors import UsageError
 from ...model.cpu import parse_levels
-from ...model.gpu import Arch, buildable_for, parse_archs, why_cuda_cannot_build
 from ...model.ops import OpChoice
 from ...model.request import BuildRequest
 from ...model.support import Versions, why_unsupported

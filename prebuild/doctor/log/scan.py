@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from ...accelerators.arch import format_archs
+from ...accelerators.cuda.archs import parse_archs
 from ...backports import cache
 from ...errors import UsageError
-from ...model.gpu import format_archs, parse_archs
 from .pattern import Pattern, is_mention
 from .rule import Role, Rule
 from .rules import RULES

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from ...accelerators.arch import Arch
 from ...errors import UsageError
-from ...model.gpu import Arch
 from ...versions import parse_version
 
 OLDEST = "0.9.2"

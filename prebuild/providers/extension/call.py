@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ...accelerators.cuda.archs import parse_archs
 from ...errors import UsageError
-from ...model.gpu import parse_archs
 from ...model.toolchain import SEARCH_VARIABLES
 from ..loading import Unservable
 from . import flags

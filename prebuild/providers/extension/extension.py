@@ -8,8 +8,8 @@ import shutil
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from ...accelerators.cuda.archs import parse_archs
 from ...model.document import fingerprint
-from ...model.gpu import parse_archs
 from ...model.job import AskedArchs, Observation, best_code
 from ...model.providers import PROVIDERS
 from ...model.selection import Facts, Obstacle

@@ -9,7 +9,7 @@ import re
 import shlex
 from collections.abc import Iterable, Sequence
 
-from ...model.gpu import Arch
+from ...accelerators.arch import Arch
 from ..loading import Unservable
 
 _GPU_OPTIONS = ("-gencode", "--generate-code", "-arch", "--gpu-architecture", "-code", "--gpu-code")

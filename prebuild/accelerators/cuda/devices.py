@@ -8,9 +8,9 @@ import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..errors import DsprebuildError
-from ..model.gpu import Arch
-from ..versions import Version
+from ...errors import DsprebuildError
+from ...versions import Version
+from ..arch import Arch
 
 _NO_DRIVER = 9  # a status of the management library
 _CHILD_SECONDS = 60

@@ -18,7 +18,7 @@ from ...cache.storage.location import without_credentials
 from ...machines import HOST
 from ...node.environment import Environment
 from ...settings import Settings
-from .folders import ToolFolders, Unavailable
+from ..tool_folders import ToolFolders, Unavailable
 
 # Every CUDA 11 torch gets this release. Its code runs with the runtime and the drivers of the whole major version.
 CUDA = (11, 8)

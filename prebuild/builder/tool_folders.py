@@ -7,11 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ...cache.locks import best_effort_lock
-from ...errors import BuildError
-from ...messages import say
-from ...settings import Settings
-from ..build_folder import COMPLETE, mark_used, remove_older
+from ..cache.locks import best_effort_lock
+from ..errors import BuildError
+from ..messages import say
+from ..settings import Settings
+from .build_folder import COMPLETE, mark_used, remove_older
 
 INSTALL_SECONDS = 3600
 DRAFT_PREFIX = "dsprebuild-"

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from ..backports import cache
-from ..node.environment import Environment
-from ..node.libraries import Libraries
-from ..versions import parse_version
+from ...backports import cache
+from ...node.environment import Environment
+from ...node.libraries import Libraries
+from ...versions import parse_version
 
 # Each library states its major version in this header, in this form. Its soname ends in the same number.
 _VERSIONS = {

@@ -1,52 +1,15 @@
-"""GPU architectures: how people write them, which CUDA builds them, and where their code runs."""
+"""How people write NVIDIA's archs, and which CUDA builds them."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
-from ..backports import removesuffix
-from ..errors import UsageError
-from ..text import split_list
-from ..versions import Version, dotted
-
-
-class Arch(NamedTuple):
-    """A compute capability. As a build target it may also have a suffix or ask for PTX."""
-
-    major: int
-    minor: int
-    suffix: str = ""  # `a` adds the instructions of this GPU alone, and `f` those that its family shares.
-    ptx: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.major}.{self.minor}{self.suffix}{'+PTX' if self.ptx else ''}"
-
-    @property
-    def number(self) -> str:
-        """This is what follows `sm_` in nvcc's flags."""
-        return f"{self.major}{self.minor}{self.suffix}"
-
-    @property
-    def gpu(self) -> Arch:
-        """The GPU that this target is meant for."""
-        return Arch(self.major, self.minor)
-
-    @property
-    def cubin(self) -> Arch:
-        return self._replace(ptx=False)
-
-    def cubin_runs_on(self, gpu: Arch) -> bool:
-        if self.suffix == "a" or {str(self.gpu), str(gpu.gpu)} & _EMBEDDED:
-            return self.gpu == gpu.gpu
-        return self.major == gpu.major and self.minor <= gpu.minor
-
-    def ptx_runs_on(self, gpu: Arch) -> bool:
-        return self.cubin_runs_on(gpu) if self.suffix else self.gpu <= gpu.gpu
-
-
-SUFFIXES = ("a", "f")
+from ...backports import removesuffix
+from ...errors import UsageError
+from ...text import split_list
+from ...versions import Version, dotted
+from ..arch import Arch, each_once
 
 # The first CUDA release that builds each arch, and the first that no longer does.
 _CUDA_RANGE: dict[str, tuple[Version, Version | None]] = {
@@ -64,8 +27,6 @@ _CUDA_RANGE: dict[str, tuple[Version, Version | None]] = {
     **dict.fromkeys(["10.0f", "10.3", "10.3a", "10.3f", "12.0f", "12.1", "12.1a", "12.1f"], ((12, 9), None)),
     **dict.fromkeys(["11.0", "11.0a", "11.0f"], ((13, 0), None)),
 }
-# CUDA promises neither that their cubins run on another GPU, nor that another GPU's cubins run on them.
-_EMBEDDED = {"5.3", "6.2", "7.2", "8.7", "8.8", "10.1", "11.0"}
 
 # A name that two generations share, such as RTX 6000, is listed only with the word that tells them apart.
 _PRODUCTS = {
@@ -127,11 +88,6 @@ def parse_archs(text: str) -> tuple[Arch, ...]:
     return each_once(archs)
 
 
-def each_once(archs: Collection[Arch]) -> tuple[Arch, ...]:
-    """Sort the archs. One that is there both with and without PTX is kept with it."""
-    return tuple(sorted({arch for arch in archs if arch.ptx or arch._replace(ptx=True) not in archs}))
-
-
 def _entries(text: str) -> Iterator[str]:
     """Spaces separate entries, except inside the longest run of words that names one product."""
     words = split_list(text)
@@ -163,10 +119,6 @@ def _parse_entry(entry: str) -> list[Arch]:
             )
         archs.append(Arch(int(found[1]), int(found[2]), found[3], bool(found[4]) or name != entry.lower()))
     return archs
-
-
-def format_archs(archs: Iterable[Arch]) -> str:
-    return ";".join(map(str, archs))
 
 
 def buildable_for(cuda: Version, gpu: Arch) -> Arch | None:

@@ -1,0 +1,1 @@
+"""The accelerators that ops are built for."""

@@ -1,0 +1,1 @@
+"""What a node needs to know of NVIDIA's GPUs. `builder/cuda/` has what a build needs."""
