@@ -201,7 +201,7 @@ def wheel_like(template, artifact):
 def files_of(records):
     """For the builds of one op in one environment."""
     first = records[0].artifact
-    files = {layout.op_index(first.environment.key, first.op): OpIndex(tuple(records)).dump()}
+    files = {layout.op_index(first.stack.key, first.op): OpIndex(tuple(records)).dump()}
     for record in records:
         files[layout.manifest(record.artifact)] = document.dump(**record.to_json())
         files[layout.page(record.wheel.project)] = project_page([record.wheel])

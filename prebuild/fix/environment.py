@@ -27,8 +27,8 @@ def environment_to_fix(python: str | None, in_log: Path | None) -> Environment:
         return environment
     if in_log:
         with suppress(UsageError, OSError):
-            if _is_out_of_others_reach(environment := environment_at(in_log.resolve())):
-                return environment
+            if _is_out_of_others_reach(named := environment_at(in_log.resolve())):
+                return named
     try:
         return environment or find_environment()
     except UsageError:

@@ -33,8 +33,10 @@ print(json.dumps(dict(python=sys.executable, prefix=sys.prefix, base_prefix=sys.
 
 def find_environment(python: str | None = None) -> Environment:
     """Return the environment of a Python or of its folder, or else the one that we run in."""
-    if not python:
-        return current_environment()
+    return _probe(python) if python else current_environment()
+
+
+def _probe(python: str) -> Environment:
     python = os.path.expanduser(python)
     if os.path.isdir(python):
         python = os.path.join(python, "bin/python")

@@ -9,6 +9,7 @@ from dsprebuild.cache.publisher import Publisher
 from dsprebuild.doctor.checkup.connection import check_cache, shown_settings
 from dsprebuild.errors import CorruptError, ForbiddenError, MissError, UnreachableError, UntrustedError
 from dsprebuild.load.local import is_set_up
+from dsprebuild.model.providers import PROVIDERS
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.resolver.stores import writable_store
 from dsprebuild.settings import merge_settings
@@ -124,7 +125,7 @@ def test_upstream_alone_sets_an_environment_up_and_a_file_may_list_it(tmp_path):
     (file := tmp_path / "config.toml").write_text('upstream = ["team", "https://ops.example.org"]\n')
     settings = merge_settings({"store": str(tmp_path / "store")}, {}, [file])
     assert settings.upstream == (str(tmp_path / "team"), "https://ops.example.org")
-    assert is_set_up(settings, [])
+    assert is_set_up(settings, [], PROVIDERS["deepspeed"])
 
 
 def test_a_miss_names_every_cache_and_builds_into_the_first(cache, site, publish, resolver_from):

@@ -8,7 +8,6 @@ import pytest
 from dsprebuild.cache import layout
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import NewerFormatError
-from dsprebuild.load.store import Store
 from dsprebuild.model import document, trust
 from dsprebuild.model.manifest import EMULATED, Artifact
 from dsprebuild.model.wheel import Record
@@ -89,7 +88,7 @@ def test_it_is_published_listed_fetched_verified_copied_and_revoked(any_cache, p
     page = any_cache.storage.read(layout.page(records[1].wheel.project)).decode()
     assert records[1].wheel.project.startswith("dsprebuild2-") and 'href="../../v2/wheels/' in page
 
-    store = Store(tmp_path)
+    store = WritableStore(tmp_path)
     local = store.add(any_cache, records[1])
     assert local.folder.is_relative_to(tmp_path / "v2") and list(store.everything()) == [local]
 

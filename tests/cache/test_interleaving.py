@@ -126,7 +126,7 @@ def _has(data, record):
 
 @pytest.fixture
 def made(tmp_path):
-    traits = [{}, {"symbols": {"GLIBC": (2, 17)}}, {"op": "cpu_adam"}, {"environment": OTHER}]
+    traits = [{}, {"symbols": {"GLIBC": (2, 17)}}, {"op": "cpu_adam"}, {"stack": OTHER}]
     return [make_wheel(tmp_path / "made", make_artifact(**each)) for each in traits]
 
 

@@ -17,6 +17,7 @@ from dsprebuild.errors import CorruptError, MissError
 from dsprebuild.lookups import fetch_ops
 from dsprebuild.model import document, trust
 from dsprebuild.model.selection import OpRequest
+from dsprebuild.node import finding
 from dsprebuild.node.finding import find_environment
 from dsprebuild.resolver.stores import writable_store
 from released.stand_in import make_environment
@@ -193,7 +194,7 @@ def test_copy_passes_through_every_home(cache, make_cache, publish, publish_hook
 def far_environment(tmp_path, monkeypatch):
     """Stands in for the environment that `--python` names."""
     environment = stand_in_environment(tmp_path / "env", STACK._replace(python="cp312"))
-    monkeypatch.setattr(type(environment), "probe", lambda *_, **__: environment)
+    monkeypatch.setattr(finding, "_probe", lambda *_, **__: environment)
     return environment
 
 

@@ -19,12 +19,12 @@ from hypothesis import strategies as st
 from dsprebuild.cache.misses_folder import make_misses_folder
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import CorruptError, DiskError, ForbiddenError, MissError, NewerFormatError, UsageError
-from dsprebuild.load.store import Store
 from dsprebuild.lookups import look_up
 from dsprebuild.misses import inbox, reporting
 from dsprebuild.misses.inbox import SLOTS, open_inbox
 from dsprebuild.misses.report import MAX_BYTES, MissReport
 from dsprebuild.model.selection import OpRequest
+from dsprebuild.resolver.stores import WritableStore
 from support.artifacts import SOURCE, STACK, open_cache
 from support.misses import fail, make_report, or_raise
 
@@ -143,7 +143,7 @@ def test_a_store_that_is_full_or_slow_holds_up_neither_the_report_nor_the_job(ca
             raise DiskError("The disk is full.")
 
     writers = []
-    monkeypatch.setattr(Store, "keep_note", keep_note)
+    monkeypatch.setattr(WritableStore, "keep_note", keep_note)
     miss(resolver_from(cache))
     assert len(reports_in(cache)) == 1 and [writer.daemon for writer in writers] == [True]
 
@@ -232,7 +232,7 @@ def test_a_folder_that_is_crowded_with_other_files_is_not_listed_to_its_end(tmp_
 def test_whatever_else_lies_in_the_slots_is_neither_followed_nor_kept(tmp_path, cache, command):
     Publisher(cache).prepare()
     box, folder = open_inbox(cache.storage), tmp_path / "cache/misses"
-    box.prepare()
+    make_misses_folder(box._storage)
     (outside := tmp_path / "outside.json").write_bytes(secret := make_report("outside").dump())
     for slot in range(SLOTS):
         (folder / f"{slot:03x}-{os.geteuid()}.json").symlink_to(outside)

@@ -11,13 +11,15 @@ import pytest
 from dsprebuild.cache import layout
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.doctor.checkup.connection import check_cache
-from dsprebuild.errors import ForbiddenError, MissError
+from dsprebuild.errors import ForbiddenError
 from dsprebuild.misses import reporting
 from dsprebuild.misses.build import build_once
 from dsprebuild.misses.inbox import SLOTS, open_inbox
+from dsprebuild.misses.job import advise_job
+from dsprebuild.misses.reporting import report_miss
 from dsprebuild.model.selection import OpRequest
 from support.artifacts import STACK, open_cache, settings
-from support.misses import make_report, or_raise
+from support.misses import make_report
 from support.processes import DSPREBUILD, dsprebuild, run
 
 REQUEST = OpRequest("fused_adam", "cuda")
@@ -60,11 +62,11 @@ def on_a_small_disk(folder, script):
 
 def test_a_job_makes_no_cache_that_others_can_reach(scratch, resolver_from):
     node = resolver_from(scratch / "ops", on_miss="build")
-    with pytest.raises(MissError) as raised:
-        or_raise(node.obtain, REQUEST)
+    miss = node.obtain(REQUEST)
+    report_miss(node, miss, advice := advise_job(node, miss))
     assert os.listdir(scratch) == []
     with pytest.raises(ForbiddenError):
-        build_once(node, REQUEST, raised.value.miss, 0)
+        build_once(node, REQUEST, advice, (), 0)
     assert os.listdir(scratch) == []
 
 

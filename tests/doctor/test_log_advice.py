@@ -210,7 +210,7 @@ def request_for(python, torch, build, release, machine, accelerator, archs):
 
 
 @pytest.mark.parametrize(
-    ("stack", "archs"),
+    ("versions", "archs"),
     [
         ((11, "2.5.1", "cu124", "0.15.4", "x86_64", "cuda", ["70", "80"]), ["7.0", "8.0"]),
         ((8, "1.12.1", "cu113", "0.9.2", "x86_64", "", ["80"]), ["8.0"]),

@@ -17,7 +17,7 @@ from dsprebuild.providers.extension.call import Call, Torch
 from dsprebuild.providers.extension.extension import Extension
 from dsprebuild.providers.extension.provider import Extensions
 from dsprebuild.providers.loading import Unservable
-from support.artifacts import stand_in_environment
+from support.artifacts import STACK, stand_in_environment
 from support.extensions import write_project
 
 DEFAULTS = {
@@ -174,9 +174,9 @@ def test_a_gpu_gets_the_code_that_torchs_build_would_run_there(asked, gpu, built
 def test_other_gpu_code_than_torchs_fits_only_where_it_cannot_differ(project, listed, source, built, gpu, fits):
     write(kernel := project / "src/kernel.cu", source)
     extension = extension_in(project, KERNEL, variables={"TORCH_CUDA_ARCH_LIST": listed})
-    identity = SimpleNamespace(inputs=inputs_after(extension, kernel))
+    identity = SimpleNamespace(stack=STACK, inputs=inputs_after(extension, kernel))
     manifest = SimpleNamespace(identity=identity, requirements=SimpleNamespace(gpu_code=parse_archs(built)))
-    node = SimpleNamespace(gpus=parse_archs(gpu), stack=SimpleNamespace(cuda="12.9"))
+    node = SimpleNamespace(gpus=parse_archs(gpu), stack=lambda _: STACK._replace(cuda="12.9"))
     assert [obstacle for obstacle, _ in extension.misfits(manifest, node)] == ([] if fits else [Obstacle.GPU])
 
 

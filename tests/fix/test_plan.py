@@ -19,7 +19,7 @@ from dsprebuild.formats import v1
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import combine
-from dsprebuild.node.environment import Environment
+from dsprebuild.node import finding
 from support.artifacts import STACK, open_cache, publish, settings, stand_in_environment, with_stack, with_triton
 
 TRAINING = ["async_io", "cpu_adam", "fused_adam", "pin_memory"]
@@ -125,7 +125,7 @@ def test_an_older_hook_is_upgraded(plan, install, environment, release, is_older
 def test_a_damaged_index_of_an_op_that_it_does_not_plan_leaves_that_wheel_alone(plan, install, cache):
     install(arch="8.0")
     other = install("cpu_adam", accelerator="cpu", cpu=3).artifact
-    cache.storage.write(layout.op_index(other.environment.key, other.op), b"damaged")
+    cache.storage.write(layout.op_index(other.stack.key, other.op), b"damaged")
     assert plan(in_log=request("fused_adam", "8.0"), has_hook=True).is_empty
 
 
@@ -149,7 +149,7 @@ def test_after_an_upgrade_it_rebuilds_the_earlier_ops_and_hardware_and_removes_t
 
 def test_an_earlier_arch_that_the_new_cuda_dropped_is_left_out_aloud(plan, install, capsys):
     install(arch="7.0;8.0")
-    assert plan(stack=STACK._replace(cuda="13.0")).request.archs == list(parse_archs("8.0"))
+    assert plan(cuda="13.0").request.archs == list(parse_archs("8.0"))
     assert "also served arch 7.0" in capsys.readouterr().err
 
 
@@ -184,8 +184,8 @@ def in_log(environment, monkeypatch):
     """A log's environment, which may be read. Running its Python fails the test."""
     for name in ("VIRTUAL_ENV", "CONDA_PREFIX"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(Environment, "at", lambda *_, **__: environment)
-    monkeypatch.setattr(Environment, "probe", lambda *_, **__: pytest.fail("A Python from a log was run."))
+    monkeypatch.setattr("dsprebuild.fix.environment.environment_at", lambda *_, **__: environment)
+    monkeypatch.setattr(finding, "_probe", lambda *_, **__: pytest.fail("A Python from a log was run."))
     return environment.prefix
 
 
@@ -250,14 +250,12 @@ def test_the_plan_warns_of_ops_that_deepspeed_would_load_instead_of_ours(plan, e
 
 
 def test_an_active_environment_without_deepspeed_gives_way_to_the_logs(in_log, environment, monkeypatch):
-    def probe(python, _, *, needs_first):
+    def probe(python):
         assert python == "/opt/conda"
-        if needs_first:
-            raise UsageError("/opt/conda/bin/python has no deepspeed.")
-        return environment._replace(prefix=Path(python))
+        return environment._replace(prefix=Path(python), roots={"extension": environment.torch})
 
     monkeypatch.setenv("CONDA_PREFIX", "/opt/conda")
-    monkeypatch.setattr(Environment, "probe", probe)
+    monkeypatch.setattr(finding, "_probe", probe)
     assert environment_to_fix(None, in_log).prefix == in_log
 
 

@@ -19,7 +19,7 @@ Builder().load()
 
 @pytest.mark.parametrize("torch", ["the same", "another"])
 def test_another_environments_builds_make_no_miss_fatal(cpu_env, tmp_path, torch):
-    traits = {"environment": environment_at(cpu_env).stack} if torch == "the same" else {}
+    traits = {"stack": environment_at(cpu_env).stack("deepspeed")} if torch == "the same" else {}
     publish(open_cache(str(tmp_path / "data/dsprebuild/cache")), tmp_path, **traits)
     variables = {"DSPREBUILD_CACHE": None, "XDG_DATA_HOME": tmp_path / "data"}
     assert run(cpu_env / "bin/python", "-c", COMPILE, variables=variables).stdout.endswith("compiling\n")

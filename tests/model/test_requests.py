@@ -2,18 +2,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsprebuild.accelerators.cuda.archs import parse_archs
-from dsprebuild.misses.advice import merged_fixes
+from dsprebuild.misses.advice import Advice, merged_fixes
 from dsprebuild.model.ops import OpChoice, in_load_order
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import combine
-from dsprebuild.resolver.resolver import Miss
 
 OPS = st.sampled_from("abcde")
 
 
 def miss(op, archs, *names):
     request = BuildRequest(OpChoice.of(*names), combine((3,), parse_archs(archs)), python="/my env/python")
-    return Miss(op, "a node", "/ops", "absent", "Build", request)
+    return Advice(op, "a node", "/ops", "absent", "Build", request)
 
 
 def test_misses_share_a_command_only_where_it_builds_them_all():

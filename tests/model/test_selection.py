@@ -14,19 +14,20 @@ REQUEST = OpRequest("fused_adam", "cuda")
 
 @dataclass
 class Facts:
-    package = "deepspeed"
     archs: str = ""
     cpu_level: int = 4
     driver: tuple | None = (12, 4)
     source: bytes = SOURCE_TEXT
     untrusted: list = field(default_factory=list)
-    environment = STACK
+
+    def stack(self, provider):
+        return STACK
 
     @property
     def gpus(self):
         return parse_archs(self.archs) if self.archs else ()
 
-    def digest(self, path):
+    def digest(self, provider, path):
         return content_of(self.source).sha256
 
     def symbol_version(self, family):
@@ -80,10 +81,10 @@ def test_a_gpu_prefers_its_own_recipe_to_a_mixed_nodes():
 @pytest.mark.parametrize(
     ("traits", "node", "reason"),
     [
-        ({"environment": STACK._replace(torch="2.6.0")}, Facts(), "torch differs: it is for '2.6.0'"),
-        ({"environment": STACK._replace(cxx11_abi=True)}, Facts(), "C++11 ABI differs"),
-        ({"environment": STACK._replace(torch_build="vendor")}, Facts(), "build ID differs"),
-        ({"environment": STACK._replace(python="cp312")}, Facts(), "Python differs"),
+        ({"stack": STACK._replace(torch="2.6.0")}, Facts(), "torch differs: it is for '2.6.0'"),
+        ({"stack": STACK._replace(cxx11_abi=True)}, Facts(), "C++11 ABI differs"),
+        ({"stack": STACK._replace(torch_build="vendor")}, Facts(), "build ID differs"),
+        ({"stack": STACK._replace(python="cp312")}, Facts(), "Python differs"),
         ({"accelerator": "cpu"}, Facts(), "for the cpu accelerator"),
         ({"op": "cpu_adam"}, Facts(), "another op"),
         ({}, Facts(source=b"edited"), "deepspeed/ops/csrc/op.cpp differs"),

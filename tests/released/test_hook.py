@@ -27,17 +27,6 @@ def test_a_documented_exception_keeps_its_name_and_bases_and_can_be_pickled(name
     assert isinstance(error, errors.DsprebuildError) and isinstance(error, RuntimeError)
 
 
-def test_the_arguments_and_attributes_of_a_miss():
-    def parts(miss):
-        return str(miss), miss.reason, list(miss.arguments), miss.cure
-
-    by_position = errors.MissError("message", "reason", ["build"], "cure")
-    by_name = errors.MissError(message="message", reason="reason", arguments=["build"], cure="cure")
-    for miss in (by_position, by_name, pickle.loads(pickle.dumps(by_position))):
-        assert parts(miss) == ("message", "reason", ["build"], "cure")
-    assert parts(errors.MissError("message")) == ("message", "", [], "")
-
-
 def _flags(words):
     """Each flag with the word after it. The CPU level is this machine's."""
     pairs = zip(words, [*words[1:], ""], strict=True)
@@ -54,16 +43,15 @@ try:
     QuantizerBuilder().load()
 except MissError as error:
     miss = pickle.loads(pickle.dumps(error))
-    print(json.dumps([str(miss), miss.reason, miss.arguments, miss.cure]))
+    print(json.dumps([str(miss), miss.cause, miss.fix]))
 """
-    message, reason, arguments, cure = json.loads(site.job(code).stdout)
-    assert reason and reason in message and cure and cure in message
+    message, cause, cure = json.loads(site.job(code).stdout)
+    assert cause and cause in message and cure and cure in message
     [command] = [shlex.split(line) for line in cure.splitlines() if line.strip().startswith("dsprebuild build ")]
     flags = _flags(command)
     return {
         "first line": message.splitlines()[0],
         "labels": at_least(re.findall(r"(?m)^  (\w+): ", message)),
-        "arguments": [arguments[0], _flags(arguments), "--ops" in arguments],
         "command": flags | {"--ops": at_least(flags["--ops"].split(","))},
     }
 

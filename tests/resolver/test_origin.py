@@ -106,7 +106,7 @@ def test_neither_a_token_nor_a_password_goes_to_the_origin(tmp_path, cache, inst
 def test_an_origin_that_is_down_is_named_and_never_called_empty(install, miss_of, monkeypatch):
     monkeypatch.setattr("dsprebuild.cache.storage.base.pause", lambda *_, **__: None)
     install(url := f"http://127.0.0.1:{free_port()}")
-    assert f"{url} is unreachable" in miss_of("cpu_adam").reason
+    assert f"{url} is unreachable" in miss_of("cpu_adam").cause
 
 
 def test_a_cache_that_is_set_wins(tmp_path, cache, install, miss_of):
@@ -117,7 +117,7 @@ def test_a_cache_that_is_set_wins(tmp_path, cache, install, miss_of):
 
 def test_with_no_origin_the_miss_does_not_blame_the_default_folder(install, miss_of):
     install(None)
-    assert miss_of("cpu_adam").reason.startswith("no wheel that fits is installed, and no cache is set")
+    assert "no wheel that fits is installed, and no cache is set" in miss_of("cpu_adam").cause
 
 
 @pytest.mark.parametrize("note", ["{", "[]", '{"url": 1}', '{"url": "git+https://example.org/dsprebuild"}'])

@@ -16,12 +16,17 @@ from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.cache import layout
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import CorruptError, ForbiddenError, MissError, UnreachableError
+from dsprebuild.hook.supplier import CacheSupplier
 from dsprebuild.load import store
+from dsprebuild.load.loader import Loader
 from dsprebuild.lookups import fetch_ops, look_up, usual_ops
 from dsprebuild.model.manifest import Artifact
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.node.facts import Description, Node
+from dsprebuild.providers.deepspeed.provider import DeepSpeed
+from dsprebuild.resolver import stores
 from dsprebuild.resolver.resolver import Resolver
+from dsprebuild.resolver.stores import writable_store
 from support.artifacts import (
     STACK,
     make_artifact,
@@ -53,6 +58,19 @@ def resolver(tmp_path):
     return make
 
 
+def loader_of(resolver):
+    return Loader(DeepSpeed(resolver.environment), resolver.settings, lambda loader: CacheSupplier(loader, 0), print)
+
+
+def is_available(resolver, request):
+    return loader_of(resolver).is_available(request)
+
+
+def use_folders(monkeypatch, candidates):
+    for module in (store, stores):
+        monkeypatch.setattr(module, "store_candidates", candidates)
+
+
 def snapshot(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
 
@@ -62,7 +80,7 @@ def test_a_warm_node_neither_asks_nor_writes(tmp_path, cache, resolver):
     held, before = resolver().obtain(REQUEST), snapshot(tmp_path / "store")
     warm = resolver(cache="http://127.0.0.1:9")
     assert warm.obtain(REQUEST) == held
-    assert not warm.is_available(OpRequest("quantizer", "cuda"))
+    assert not is_available(warm, OpRequest("quantizer", "cuda"))
     assert "cache" not in vars(warm)
     assert snapshot(tmp_path / "store") == before
 
@@ -71,10 +89,10 @@ def test_a_warm_node_knows_from_its_last_fetch_what_else_the_cache_has(tmp_path,
     publish(cache, tmp_path)
     resolver().obtain(REQUEST)
     publish(cache, tmp_path, "async_io")
-    assert not resolver().is_available(OpRequest("async_io", "cuda"))
+    assert not is_available(resolver(), OpRequest("async_io", "cuda"))
     resolver().fetch(REQUEST)
     shutil.rmtree(tmp_path / "cache")
-    assert resolver().is_available(OpRequest("async_io", "cuda"))
+    assert is_available(resolver(), OpRequest("async_io", "cuda"))
 
 
 @pytest.mark.parametrize("file", ["fused_adam.so", "manifest.json"])
@@ -151,7 +169,7 @@ def test_revocations_come_before_any_download(tmp_path, cache, resolver, monkeyp
 def test_a_revoked_installed_wheel_is_no_hit_for_a_described_node(tmp_path, cache, resolver):
     record, here = publish(cache, tmp_path), resolver()
     install(tmp_path, record, resolver)
-    described = Resolver(here.settings, here.node, stores=[])
+    described = Resolver(here.settings, here.node, is_elsewhere=True)
     assert described.local(REQUEST).source == "installed wheel"
     Publisher(cache).revoke(record)
     [answer] = look_up(described, "cuda", usual_ops(described, "cuda"))
@@ -185,11 +203,13 @@ def test_a_second_cache_adds_to_the_revocations(tmp_path, revoked, resolver):
     with pytest.raises(MissError):
         or_raise(resolver(cache=other).fetch, REQUEST)
     assert not resolver().local(REQUEST)
-    assert set(json.loads(note_of_revocations(tmp_path).read_text())["words"]) == {revoked.id, second.artifact.id}
+    assert resolver().local_ops.revoked(REQUEST.op) > {revoked.id, second.artifact.id}
 
 
-def test_an_older_release_that_rewrites_the_note_undoes_no_revocation(tmp_path, revoked, resolver):
-    note_of_revocations(tmp_path).write_text('{"format": 1, "words": []}')
+def test_a_revocation_that_is_only_in_the_note_counts(tmp_path, revoked, resolver):
+    shutil.rmtree((note := note_of_revocations(tmp_path)).with_suffix(""))
+    assert resolver().local(REQUEST)
+    note.write_text(json.dumps({"format": 1, "words": [revoked.id]}))
     assert not resolver().local(REQUEST)
 
 
@@ -201,13 +221,13 @@ def test_a_stale_mirror_brings_back_no_revoked_build(tmp_path, revoked, resolver
 
 def test_a_damaged_note_bars_every_build_until_the_cache_has_been_asked(tmp_path, cache, revoked, resolver):
     note = note_of_revocations(tmp_path)
-    shutil.rmtree(note.with_suffix(""), ignore_errors=True)  # as in a store of release 0.1.0
+    shutil.rmtree(note.with_suffix(""))  # Some stores have only the note.
     note.write_text("")
     with pytest.raises(CorruptError, match="does not know which builds are revoked"):
         resolver(cache=tmp_path / "not-mounted").obtain(REQUEST)
     good = publish(cache, tmp_path, binary=b"rebuilt")
     assert resolver().obtain(REQUEST).artifact == good.artifact
-    assert revoked.id in note.read_text()
+    assert not note.exists() and revoked.id in resolver().local_ops.revoked(REQUEST.op)
 
 
 def test_a_store_that_is_refused_still_bars_what_it_knows_to_be_revoked(tmp_path, revoked, resolver):
@@ -234,9 +254,9 @@ def test_a_child_that_is_forked_while_a_thread_asks_the_cache_can_ask_too(tmp_pa
         return ["fused_adam"]
 
     needs("a fork")  # A pure run would stop at it, and leave the thread waiting.
-    parent, asking, forked, node = os.getpid(), threading.Event(), threading.Event(), resolver()
+    parent, asking, forked, loader = os.getpid(), threading.Event(), threading.Event(), loader_of(resolver())
     monkeypatch.setattr(type(cache), "ops", stall)
-    (thread := threading.Thread(target=node.is_available, args=[REQUEST])).start()
+    (thread := threading.Thread(target=loader.is_available, args=[REQUEST])).start()
     asking.wait()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # Python 3.12 warns of this very danger.
@@ -244,7 +264,7 @@ def test_a_child_that_is_forked_while_a_thread_asks_the_cache_can_ask_too(tmp_pa
     if not child:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(60)
-        os._exit(not node.is_available(REQUEST))
+        os._exit(not loader.is_available(REQUEST))
     forked.set()
     thread.join()
     assert os.waitpid(child, 0)[1] == 0
@@ -290,7 +310,7 @@ def test_a_store_that_a_tmp_cleaner_emptied_is_as_a_new_one(tmp_path, cache, res
     publish(cache, tmp_path)
     held = resolver().obtain(REQUEST)
     run("find", tmp_path / "store", "-type", "f", "-delete")
-    assert resolver().is_available(REQUEST)
+    assert is_available(resolver(), REQUEST)
     dsprebuild("gc", "--this-node", "--delete")
     assert not held.folder.exists()
 
@@ -305,7 +325,7 @@ def test_a_damaged_wheel_gives_way_to_the_next_best(tmp_path, cache, resolver, c
 def test_a_new_site_store_is_within_every_users_reach(tmp_path):
     root, previous = tmp_path / "var/cache/ops", os.umask(0o077)
     try:
-        store.writable_store(settings(store=root, site_store=root))
+        writable_store(settings(store=root, site_store=root))
     finally:
         os.umask(previous)
     assert {folder.stat().st_mode & 0o777 for folder in (root, *root.parents[:2])} == {0o755}
@@ -324,17 +344,17 @@ def test_unsafe_default_folders_are_passed_over(tmp_path, monkeypatch):
     open_to_all.mkdir()
     open_to_all.chmod(0o777)
     impossible.parent.touch()
-    monkeypatch.setattr(store, "store_candidates", lambda _: [link, open_to_all, impossible, good])
-    assert store.writable_store(settings()).root == good
+    use_folders(monkeypatch, lambda _: [link, open_to_all, impossible, good])
+    assert writable_store(settings()).root == good
     assert [each.root for each in store.readable_stores(settings(site_store=impossible))] == [good]
     assert good.stat().st_mode & 0o777 == 0o700
 
 
 def test_another_users_folder_is_never_a_store(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "store_candidates", lambda _: [tmp_path])
+    use_folders(monkeypatch, lambda _: [tmp_path])
     monkeypatch.setattr(os, "geteuid", lambda: 54321)
     with pytest.raises(ForbiddenError, match=r"belongs to another user\. Set DSPREBUILD_STORE"):
-        store.writable_store(settings())
+        writable_store(settings())
 
 
 def test_a_user_with_no_name_and_no_home_gets_a_store_past_a_noexec_folder(tmp_path):

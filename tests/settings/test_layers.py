@@ -7,6 +7,7 @@ import pytest
 
 from dsprebuild.errors import DsprebuildError
 from dsprebuild.load.local import is_set_up
+from dsprebuild.model.providers import PROVIDERS
 from dsprebuild.settings import environment_file, load_settings
 
 
@@ -24,7 +25,7 @@ def base_file(tmp_path, monkeypatch):
 def test_only_the_keys_are_kept_and_they_set_nothing_up(base_file):
     settings = load_settings(Path(sys.prefix))
     assert (settings.trusted_keys, settings.on_miss) == ((base_file.with_name("site.pub"),), "error")
-    assert not is_set_up(settings, [])
+    assert not is_set_up(settings, [], PROVIDERS["deepspeed"])
 
 
 def test_a_command_from_outside_sees_the_same_keys(base_file, tmp_path):

@@ -69,7 +69,7 @@ class Site:
         )
 
     def publish(self, *ops, **traits):
-        traits = {"environment": environment_at(self.env).stack, "accelerator": "cpu", **traits}
+        traits = {"stack": environment_at(self.env).stack("deepspeed"), "accelerator": "cpu", **traits}
         return [artifacts.publish(artifacts.open_cache(self.cache), self.folder / "dist", op, **traits) for op in ops]
 
     def dsprebuild(self, *arguments, **options):

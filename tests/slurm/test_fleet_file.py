@@ -10,7 +10,7 @@ from dsprebuild.cli.fleet import fleet_status
 from dsprebuild.errors import UsageError
 from dsprebuild.fleet.file import NodeType, read_fleet
 from dsprebuild.fleet.matrix import coverage_of, jobs_of, lay_out
-from dsprebuild.node.environment import Environment
+from dsprebuild.node import finding
 from support import artifacts
 from support.processes import dsprebuild, dsprebuild_json
 from support.relabelled import relabelled
@@ -52,7 +52,7 @@ def cuda_env(tmp_path, monkeypatch):
     environment = artifacts.stand_in_environment(tmp_path / "env")
     (environment.roots["deepspeed"] / "accelerator").mkdir()
     (environment.roots["deepspeed"] / "accelerator/cpu_accelerator.py").write_text("CpuAdamBuilder")
-    monkeypatch.setattr(Environment, "probe", lambda *_, **__: environment)
+    monkeypatch.setattr(finding, "_probe", lambda *_, **__: environment)
 
 
 def test_it_reads_what_people_type(fleet, tmp_path):
@@ -68,7 +68,7 @@ def test_it_reads_what_people_type(fleet, tmp_path):
 
 @pytest.mark.parametrize("arch", ['"NVIDIA H100 80GB HBM3, RTX 6000 Ada"', '["H100 NVL", "RTX 6000 Ada Generation"]'])
 def test_gpus_may_be_named_as_nvidia_smi_prints_them(fleet, arch):
-    [environment] = fleet(f"{TRAIN}{NODE}arch = {arch}").stacks
+    [environment] = fleet(f"{TRAIN}{NODE}arch = {arch}").environments
     assert environment.nodes[0].gpus == (Arch(8, 9), Arch(9, 0))
 
 

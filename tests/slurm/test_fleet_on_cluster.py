@@ -73,7 +73,7 @@ def test_a_refused_a_cancelled_and_an_interrupted_array(slurm, public_env):
 def test_probe_writes_a_fleet_file_and_names_nodes_that_are_down_or_busy(slurm, tmp_path, public_env):
     everyone = dsprebuild_json("slurm", "probe", "--python", public_env)
     assert [facts["hosts"] for facts in everyone["nodes"].values()] == ["n[1-3]"]
-    [environment] = read_fleet(tmp_path / "dsprebuild.toml").stacks
+    [environment] = read_fleet(tmp_path / "dsprebuild.toml").environments
     [node] = environment.nodes
     assert environment.python == f"{public_env}/bin/python"
     assert (node.cpu_level, ".".join(map(str, node.glibc))) == (cpu_level(), platform.libc_ver()[1])

@@ -126,7 +126,7 @@ def test_a_fleets_worker_builds_on_the_cluster_and_shows_a_failure_with_its_log(
     fleet = tmp_path / "dsprebuild.toml"
     fleet.write_text(f'[environments.train]\npython = "{toy_env}"\n[nodes.any]\ncpu = "x86-64-v3"\n')
     environment, cache = environment_at(toy_env), open_cache(tmp_path / "cache")
-    release = {"environment": environment.stack("deepspeed"), "version": environment.version_of("deepspeed")}
+    release = {"stack": environment.stack("deepspeed"), "version": environment.version_of("deepspeed")}
     Publisher(cache).prepare()
     for cpu, times in (("x86-64-v4", 2), ("x86-64-v3", 1)):
         open_inbox(cache.storage).add(make_report(toy.OP, accelerator="cpu", gpus=(), cpu=cpu, times=times, **release))

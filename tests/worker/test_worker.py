@@ -64,7 +64,7 @@ class Site:
         return [self._outcome(job.request, job.environment.stack("deepspeed")) for job in jobs]
 
     def _outcome(self, request, stack):
-        traits = {"arch": format_archs(request.archs), "environment": stack, "generation": len(self.builds)}
+        traits = {"arch": format_archs(request.archs), "stack": stack, "generation": len(self.builds)}
         good = [publish(self.cache, self.folder, op, **traits) for op in request.ops.names if op not in self.broken]
         bad = [Failure(op, "any hardware", "op.cpp:1: error: no") for op in request.ops.names if op in self.broken]
         return Outcome(Plan([], [], []), good, bad, self.folder / "build.log")
@@ -143,9 +143,9 @@ def test_a_node_reports_as_first_only_a_miss_that_hides_others(site):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"environment": STACK._replace(torch="2.6.0")},
-        {"environment": STACK._replace(machine="aarch64")},
-        {"environment": STACK._replace(provider="extension")},
+        {"stack": STACK._replace(torch="2.6.0")},
+        {"stack": STACK._replace(machine="aarch64")},
+        {"stack": STACK._replace(provider="extension")},
         {"version": "0.16.0"},
         {"op": "all"},
         {"op": "no_such_op"},
