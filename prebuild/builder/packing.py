@@ -14,7 +14,6 @@ from pathlib import Path
 
 from ..cache.own_wheel import own_wheel
 from ..errors import BuildError
-from ..formats import v1
 from ..model.manifest import DEEPSPEED, MANIFEST_FILE, Artifact
 
 # `build` is imported from where it is installed, because a project on PYTHONPATH may have a `build.py` too.
@@ -34,14 +33,15 @@ def pack_artifact(artifact: Artifact, folder: Path, destination: Path) -> Path:
     contents = {name: (folder / name).read_bytes() for name in artifact.manifest.files}
     contents[MANIFEST_FILE] = artifact.dump()
     owner = "DeepSpeed's " if artifact.stack.provider == DEEPSPEED else ""
+    _, version, python, abi, platform = Path(artifact.wheel_filename).stem.split("-")
     metadata = {
         "name": artifact.project,
-        "version": v1.project_version(artifact.id),
+        "version": version,
         "description": f"{owner}{artifact}, for {artifact.stack}",
     }
     files = {f"{artifact.folder_in_wheel}/{name}": data for name, data in contents.items()}
     files[artifact.marker_in_wheel] = b""
-    return pack(files, v1.wheel_tag(artifact.signed), metadata, destination)
+    return pack(files, (python, abi, platform), metadata, destination)
 
 
 def pack_own_wheel(destination: Path) -> Path:

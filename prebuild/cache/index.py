@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from ..errors import UsageError
-from ..formats import v1
+from ..formats import artifact_id
 from ..model import document
 from ..model.document import Document
 from ..model.manifest import Artifact
@@ -74,7 +74,7 @@ def id_of_entry(entry: Document) -> str:
     """Return the id of a record that may not parse. Its wheel's name still tells it when its manifest is damaged."""
     with suppress(LookupError, TypeError, AttributeError):
         return layout.owner_of(entry["wheel"]["filename"])
-    return v1.artifact_id(entry.get("manifest", {}), entry.get("signatures", {}))
+    return artifact_id(entry.get("manifest", {}), entry.get("signatures", {}))
 
 
 def _sort_out(entries: Iterable[object], parse: Callable[[Document], T]) -> tuple[list[T], list[Document]]:

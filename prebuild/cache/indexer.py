@@ -14,8 +14,8 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
 
+from .. import formats
 from ..errors import CorruptError, NewerFormatError, UnreachableError
-from ..formats import v1
 from ..model import document
 from ..model.wheel import HOOK_PROJECT, Record, Wheel
 from . import layout, marks
@@ -49,7 +49,7 @@ def _is_intact(data: bytes, artifact_id: str) -> bool:
     """An id is a digest of its manifest, which tells what a later release wrote from what was damaged."""
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         fields = json.loads(data)
-        return artifact_id == v1.artifact_id(fields["manifest"], fields["signatures"]) == id_of_entry(fields)
+        return artifact_id == formats.artifact_id(fields["manifest"], fields["signatures"]) == id_of_entry(fields)
     return False
 
 

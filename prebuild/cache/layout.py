@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import re
 
-from ..backports import removeprefix, removesuffix
-from ..formats import v1, v2
+from .. import formats
+from ..backports import removesuffix
 from ..model.manifest import Artifact
 from ..model.wheel import Record, Wheel
 
 MARKER = "dsprebuild.json"
 NAME_PATTERN = r"\w[\w.-]*"  # of an environment's or an op's folder
-KEY_PATTERN = r"(v2-[a-z0-9]+-)?cp\w+-torch[\w.]+-[0-9a-f]{12}"  # of an environment's key
+_KEY_PREFIXES = "|".join(each.key_prefix for each in formats.FORMATS if each.key_prefix)
+KEY_PATTERN = rf"(({_KEY_PREFIXES})[a-z0-9]+-)?cp\w+-torch[\w.]+-[0-9a-f]{{12}}"  # of a stack's key
 
-ROOTS = ("", v2.CACHE_FOLDER)
-ROOT_PATTERN = f"(?:{v2.CACHE_FOLDER})?"
+ROOTS = tuple(sorted(each.cache_root for each in formats.FORMATS))
+ROOT_PATTERN = f"(?:{'|'.join(ROOTS)})"
 
 # These files are published once, and never change.
 WHEELS = "wheels/"
@@ -26,7 +27,7 @@ MANIFESTS = "manifests/"
 HOOKS = "hook/"
 REVOKED_SUFFIX = ".revoked.json"
 METADATA_SUFFIX = ".metadata"
-WHEEL_PATTERN = rf"{ROOT_PATTERN}{WHEELS}[0-9a-f]{{16}}/{v1.WHEEL_PATTERN}"
+WHEEL_PATTERN = rf"{ROOT_PATTERN}{WHEELS}[0-9a-f]{{16}}/{formats.WHEEL_PATTERN}"
 
 # These files are derived from the published ones.
 INDEXES = "index/"
@@ -40,7 +41,7 @@ BUILDS = "builds/"
 
 
 def root_of(stack: str) -> str:
-    return v2.CACHE_FOLDER if stack.startswith(v2.KEY_PREFIX) else ""
+    return formats.format_of_key(stack).cache_root
 
 
 def in_every_root(path: str) -> list[str]:
@@ -50,12 +51,12 @@ def in_every_root(path: str) -> list[str]:
 
 def format_at(path: str) -> int:
     """Return the format that a record has at this path."""
-    return v2.FORMAT if path.startswith(v2.CACHE_FOLDER) else v1.FORMAT
+    return formats.format_of_path(path).number
 
 
 def wheel_folder(file: Wheel) -> str:
     """A wheel lies under its digest, so two publishers can never disagree about the bytes at a path."""
-    root = v2.CACHE_FOLDER if file.filename.startswith(f"{v2.PROJECT_PREFIX}_") else ""
+    root = formats.format_of_wheel(file.filename).cache_root
     return f"{root}{WHEELS}{file.content.sha256[:16]}/"
 
 
@@ -98,7 +99,8 @@ def id_of(path: str) -> str:
 
 def owner_of(wheel_path: str) -> str:
     """Return the artifact's id in the path of an op's wheel, or the version in that of dsprebuild's own."""
-    return removeprefix(wheel_path.split("-")[1], "1+h")
+    filename = wheel_path.rpartition("/")[2]
+    return formats.format_of_path(wheel_path).id_in_version(filename.split("-")[1])
 
 
 def project_of(wheel_path: str) -> str:

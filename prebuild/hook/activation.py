@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 from ..backports import cache
 from ..errors import DsprebuildError, UsageError, only_our_errors
+from ..formats import provider_in_key
 from ..load.journal import to_standard_error
 from ..load.loader import Loader, Supplier
 from ..load.local import is_set_up
 from ..load.store import names_in, ops_in, readable_stores
 from ..machines import HOST, MACHINES
 from ..messages import say, send_to
-from ..model.manifest import provider_in_key
 from ..model.providers import PROVIDERS, ProviderKind
 from ..node.environment import Environment, current_environment
 from ..providers.base import provider_in

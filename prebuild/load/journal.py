@@ -26,14 +26,14 @@ class Journal:
     def loaded(self, local: LocalArtifact) -> None:
         artifact = local.artifact
         if self._settings.log == "info":
-            say(f"loaded {artifact} from the {local.source} at {local.binary}")
-        sha256 = artifact.manifest.files[artifact.manifest.binary].sha256
+            say(f"loaded {artifact} from the {local.source} at {local.main_file}")
+        sha256 = artifact.manifest.files[artifact.manifest.main_file].sha256
         self._append(
             "load",
             artifact.op,
             artifact=artifact.id,
             source=local.source,
-            file=str(local.binary),
+            file=str(local.main_file),
             sha256=sha256,
         )
 

@@ -20,7 +20,6 @@ from ..lazy import cached_property
 from ..messages import say
 from ..model.document import Document
 from ..model.selection import OpRequest
-from ..model.wheel import INSTALLED_FOLDER
 from ..node.facts import Node
 from ..node.libraries import ProcessLibraries
 from ..providers.base import Provider
@@ -94,7 +93,7 @@ class Loader:
 
     def load(self, request: OpRequest, *, is_error_swallowed: bool = False) -> ModuleType | None:
         def open_binary(binary: Path) -> ModuleType:
-            return import_binary(f"{INSTALLED_FOLDER}.{request.op}", binary)  # A bare `utils` stays out of sys.modules.
+            return import_binary(f"dsprebuild_ops.{request.op}", binary)  # A bare `utils` stays out of sys.modules.
 
         self._load(request, open_binary, None, is_error_swallowed)
         return _loaded.get(request)
@@ -153,7 +152,7 @@ class Loader:
         try:
             for soname in local.artifact.manifest.requirements.libraries:
                 self._libraries.preload(soname)
-            return open_binary(local.binary)
+            return open_binary(local.main_file)
         except (ImportError, OSError) as error:
             raise CorruptError(
                 f"{local.artifact} fits this node by its manifest, but does not load: {error}.",

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from ..errors import CorruptError
-from ..model.manifest import format_of, installed_folders, provider_in_key
+from ..formats import format_for, format_of_key, provider_in_key
+from ..machines import MACHINES
 from ..model.providers import ProviderKind
 from ..model.revocation import is_revoked
 from ..model.selection import Facts, OpRequest, select
@@ -48,7 +49,7 @@ class LocalOps:
         """Return the op's builds that are not revoked. While that can't be told, there are none."""
         key = self._environment.key_of(op)
         found = [
-            each for top in self._installed(key) for each in artifacts_in(top / op, INSTALLED_WHEEL, format_of(key))
+            each for top in self._installed(key) for each in artifacts_in(top / op, INSTALLED_WHEEL, format_of_key(key))
         ]
         found += [each for store in self._stores for each in store.artifacts(key, op)]
         try:
@@ -71,7 +72,7 @@ class LocalOps:
         return all(is_recent(self._stores, seconds, "checked", self._environment.key_of(op), op) for op in self.names())
 
     def _installed(self, key: str) -> list[Path]:
-        folder = installed_folders(provider_in_key(key))[0 if format_of(key) == 1 else -1]
+        folder = format_of_key(key).installed_folder(provider_in_key(key))
         return [site / folder for site in self._environment.path]
 
 
@@ -106,5 +107,5 @@ def is_set_up(settings: Settings, python_path: Iterable[str | Path], provider: P
 
 def has_op_wheels(python_path: Iterable[str | Path], provider: ProviderKind) -> bool:
     """Tell whether any of its ops is installed, for any torch, so that a job still stops on a miss after an upgrade."""
-    folders = installed_folders(provider.name)
+    folders = {format_for(provider.name, machine).installed_folder(provider.name) for machine in MACHINES}
     return any(ops_in(Path(site, folder)) for site in python_path if site for folder in folders)

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from ..errors import CorruptError, NewerFormatError
-from ..formats import v1, v2
+from ..formats import FORMATS, Format, format_of_key
 from ..model import document
-from ..model.manifest import MANIFEST_FILE, Artifact, Content, format_of
+from ..model.manifest import MANIFEST_FILE, Artifact, Content
 from ..settings import Settings, user_folder
 
 REVOKED = "revoked"
-_UNREADABLE = (OSError, CorruptError, NewerFormatError)  # Releases share a node's stores.
+_UNREADABLE = (OSError, CorruptError, NewerFormatError)
 
 
 class LocalArtifact(NamedTuple):
@@ -28,8 +28,8 @@ class LocalArtifact(NamedTuple):
     source: str  # "installed wheel", "site store" or "store"
 
     @property
-    def binary(self) -> Path:
-        return self.folder / self.artifact.manifest.binary
+    def main_file(self) -> Path:
+        return self.folder / self.artifact.manifest.main_file
 
     def is_intact(self) -> bool:
         try:
@@ -39,11 +39,11 @@ class LocalArtifact(NamedTuple):
             return False
 
 
-def artifacts_in(folder: Path, source: str, format: int = v1.FORMAT) -> Iterator[LocalArtifact]:
+def artifacts_in(folder: Path, source: str, format: Format) -> Iterator[LocalArtifact]:
     """Yield the artifacts in one op's folder, of a store or of installed wheels."""
     for name in names_in(folder):
         file = folder / name / MANIFEST_FILE
-        with suppress(*_UNREADABLE), document.reading(file.read_bytes(), file, format) as fields:
+        with suppress(*_UNREADABLE), document.reading(file.read_bytes(), file, format.number) as fields:
             yield LocalArtifact(Artifact.parse(fields), folder / name, source)
 
 
@@ -69,16 +69,15 @@ class Store(NamedTuple):
     source: str = "store"
 
     def folder(self, *names: str) -> Path:
-        """Return the folder of an environment, or of one of its ops."""
-        is_first_format = not names or format_of(names[0]) == v1.FORMAT
-        return self.root.joinpath(v1.STORE_FOLDER if is_first_format else v2.STORE_FOLDER, *names)
+        """Return the folder of a stack, or of one of its ops. With no names, it is that of the store's own notes."""
+        return self.root.joinpath(format_of_key(names[0] if names else "").store_folder, *names)
 
     def stacks(self) -> list[str]:
-        folders = [self.root / v1.STORE_FOLDER, self.root / v2.STORE_FOLDER]
+        folders = sorted(self.root / each.store_folder for each in FORMATS)
         return [key for folder in folders for key in names_in(folder) if self.folder(key).parent == folder]
 
     def artifacts(self, stack: str, op: str) -> Iterator[LocalArtifact]:
-        return artifacts_in(self.folder(stack, op), self.source, format_of(stack))
+        return artifacts_in(self.folder(stack, op), self.source, format_of_key(stack))
 
     def everything(self) -> Iterator[LocalArtifact]:
         for stack in self.stacks():

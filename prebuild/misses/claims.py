@@ -18,7 +18,7 @@ from typing import ContextManager, NamedTuple
 from ..cache import layout
 from ..cache.storage.base import Storage
 from ..errors import BuildError, CorruptError, DsprebuildError, ForbiddenError, UnreachableError
-from ..formats.v1 import fields_of
+from ..formats import fields_of
 from ..messages import say
 from ..model import document
 

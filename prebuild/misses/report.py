@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..accelerators.arch import Arch
 from ..accelerators.cuda.archs import buildable_for, parse_archs, why_cuda_cannot_build
 from ..errors import UsageError
-from ..formats import v1, v2
+from ..formats import OP_PATTERN, PROVIDER_PATTERN, fields_of
 from ..model import document
 from ..model.cpu import level_name, parse_levels, require_levels_of
 from ..model.document import matching, typed
@@ -119,14 +119,14 @@ class MissReport(NamedTuple):
     def dump(self) -> bytes:
         names = "op accelerator version cpu gpus needs_portable is_curable is_first rejected reason host last hops"
         stack = {**self.stack.to_json(), "provider": self.stack.provider}
-        return document.dump(**v1.fields_of(self, tuple(names.split())), environment=stack, count=self.times)
+        return document.dump(**fields_of(self, tuple(names.split())), environment=stack, count=self.times)
 
     @classmethod
     def load(cls, data: bytes, origin: object) -> MissReport:
         with document.reading(data, origin) as fields:
             stack = fields["environment"]
             return cls(
-                op=matching(fields["op"], v1.OP_PATTERN),
+                op=matching(fields["op"], OP_PATTERN),
                 accelerator=matching(fields["accelerator"], r"[a-z]{1,20}"),
                 stack=Stack(
                     python=matching(stack["python"], r"[a-z0-9]{1,20}"),
@@ -135,7 +135,7 @@ class MissReport(NamedTuple):
                     cuda=_text(stack["cuda"]),
                     cxx11_abi=typed(stack["cxx11_abi"], bool),
                     torch_build=_text(stack["torch_build"]),
-                    provider=matching(stack["provider"], v2.PROVIDER_PATTERN),
+                    provider=matching(stack["provider"], PROVIDER_PATTERN),
                 ),
                 version=_text(fields["version"]),
                 cpu=_text(fields["cpu"]),

@@ -10,11 +10,11 @@ from functools import lru_cache
 from typing import TypeVar
 
 from ..errors import CorruptError, NewerFormatError, UsageError
-from ..formats.v1 import FORMAT as FORMAT
-from ..formats.v1 import Document as Document
-from ..formats.v1 import canonical as canonical
-from ..formats.v1 import fingerprint as fingerprint
+from ..formats import Document as Document
+from ..formats import canonical as canonical
+from ..formats import fingerprint as fingerprint
 
+FORMAT = 1  # of every document but a manifest, which has that of its artifact
 MAX_BYTES = 32 * 2**20
 RUN_VERIFY = "`dsprebuild verify` checks the whole cache."
 

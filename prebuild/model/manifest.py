@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
+from .. import formats
 from ..accelerators.arch import SUFFIXES, Arch, format_archs
 from ..backports import removeprefix
-from ..formats import v1, v2
-from ..formats.v1 import FILE_PATTERN, OP_PATTERN
-from ..formats.v1 import MANIFEST_FILE as MANIFEST_FILE
-from ..formats.v1 import SHA256_PATTERN as SHA256_PATTERN
+from ..formats import DEEPSPEED as DEEPSPEED
+from ..formats import FILE_PATTERN, FIRST, OP_PATTERN, Format, fields_of
+from ..formats import MANIFEST_FILE as MANIFEST_FILE
+from ..formats import SHA256_PATTERN as SHA256_PATTERN
 from ..versions import Version, dotted, parse_version
 from .cpu import LEVELS_BY_NAME, level_name
 from .document import Document, beyond, dump, matching, printable, typed
@@ -21,24 +22,8 @@ EDITED = "edited, so not mended: "  # one that names a defect whose lines a fork
 _KNOWN_DEFECT = "known defect: "  # what stored builds have in place of a mend
 BROKEN_CHECK = "its reference check broke"
 EMULATED = "under emulation"  # a check that says how the others were made
-DEEPSPEED = "deepspeed"  # the one provider of format 1
 MAX_ARTIFACT_BYTES = 2**30
 _INPUT_PATTERN = r"(\w[\w.+-]*/)*\w[\w.+-]*|\$[^\x00-\x1f\x7f-\x9f]+"
-_VERSION_FIELDS = {v1.FORMAT: "deepspeed", v2.FORMAT: "version"}  # where a provenance stores its `version`
-
-
-def format_of(key: str) -> int:
-    """Return the format of the artifacts that are kept under an environment's key."""
-    return v2.FORMAT if key.startswith(v2.KEY_PREFIX) else v1.FORMAT
-
-
-def provider_in_key(key: str) -> str:
-    return key.split("-")[1] if key.startswith(v2.KEY_PREFIX) else DEEPSPEED
-
-
-def installed_folders(provider: str) -> list[str]:
-    """Return the folders of site-packages into which wheels put a provider's ops."""
-    return [*[v1.INSTALLED_FOLDER] * (provider == DEEPSPEED), f"{v2.INSTALLED_FOLDER}/{provider}"]
 
 
 class Stack(NamedTuple):
@@ -53,9 +38,8 @@ class Stack(NamedTuple):
     provider: str = DEEPSPEED
 
     @property
-    def format(self) -> int:
-        """Format 1 has DeepSpeed's ops for x86-64, so that every release finds them. Format 2 has all others."""
-        return v1.FORMAT if (self.provider, self.machine) == (DEEPSPEED, "x86_64") else v2.FORMAT
+    def format(self) -> Format:
+        return formats.format_for(self.provider, self.machine)
 
     @property
     def key(self) -> str:
@@ -63,13 +47,14 @@ class Stack(NamedTuple):
         return _key_of(self)
 
     def to_json(self) -> Document:
-        return v1.fields_of(self, v1.ENVIRONMENT_FIELDS if self.format == v1.FORMAT else v2.ENVIRONMENT_FIELDS)
+        return fields_of(self, self.format.stack_fields)
 
     def __str__(self) -> str:
-        return f"torch {self.torch} on {self.python}" + f" for {self.machine}" * (self.machine != "x86_64")
+        machine = "" if self.machine == "x86_64" else f" for {self.machine}"
+        return f"torch {self.torch} on {self.python}{machine}"
 
     @classmethod
-    def parse(cls, fields: Document, format: int = v1.FORMAT) -> Stack:
+    def parse(cls, fields: Document, format: Format = FIRST) -> Stack:
         stack = cls(
             python=matching(fields["python"], r"[a-z0-9]{1,20}"),
             machine=matching(fields["machine"], r"[a-z0-9_]{1,20}"),
@@ -77,18 +62,17 @@ class Stack(NamedTuple):
             cuda=printable(fields["cuda"]),
             cxx11_abi=typed(fields["cxx11_abi"], bool),
             torch_build=printable(fields["torch_build"]),
-            provider=DEEPSPEED if format == v1.FORMAT else matching(fields["provider"], v2.PROVIDER_PATTERN),
+            provider=DEEPSPEED if format is FIRST else matching(fields["provider"], formats.PROVIDER_PATTERN),
         )
-        if stack.format != format:
-            raise ValueError(f"format {format} has no ops of {stack.provider} for {stack.machine}")
+        if stack.format is not format:
+            raise ValueError(f"format {format.number} has no ops of {stack.provider} for {stack.machine}")
         return stack
 
 
 @lru_cache(maxsize=256)
 def _key_of(stack: Stack) -> str:
     """A listing asks for the same key thousands of times, and each time would cost a digest."""
-    key_of = v1.environment_key if stack.format == v1.FORMAT else v2.environment_key
-    return key_of(stack.to_json())
+    return stack.format.key(stack.to_json())
 
 
 class Identity(NamedTuple):
@@ -106,13 +90,13 @@ class Identity(NamedTuple):
         return {path: digest for path, digest in self.inputs.items() if not path.startswith("$")}
 
     def to_json(self) -> Document:
-        return {**v1.fields_of(self, ("op", "accelerator", "builder", "inputs")), "environment": self.stack.to_json()}
+        return {**fields_of(self, ("op", "accelerator", "builder", "inputs")), "environment": self.stack.to_json()}
 
     @classmethod
-    def parse(cls, fields: Document, format: int = v1.FORMAT) -> Identity:
+    def parse(cls, fields: Document, format: Format = FIRST) -> Identity:
         inputs = {matching(path, _INPUT_PATTERN): typed(digest, str) for path, digest in fields["inputs"].items()}
-        if format == v1.FORMAT and (not inputs or any(path.startswith("$") for path in inputs)):
-            raise ValueError("no inputs")  # Only in format 2 may an op's sources be elsewhere than in its package.
+        if format is FIRST and (not inputs or any(path.startswith("$") for path in inputs)):
+            raise ValueError("no inputs")  # Only in later formats may an op's sources be elsewhere than in its package.
         return cls(
             op=matching(fields["op"], OP_PATTERN),
             accelerator=matching(fields["accelerator"], r"[a-z]{1,20}"),
@@ -145,8 +129,8 @@ class Requirements(NamedTuple):
     def to_json(self) -> Document:
         return {
             "cpu_level": self.cpu_level and level_name(self.cpu_level),
-            "cubins": [v1.arch_name(arch.major, arch.minor, arch.suffix) for arch in self.cubins],
-            "ptx": [v1.arch_name(arch.major, arch.minor, arch.suffix) for arch in self.ptx],
+            "cubins": [formats.arch_name(arch.major, arch.minor, arch.suffix) for arch in self.cubins],
+            "ptx": [formats.arch_name(arch.major, arch.minor, arch.suffix) for arch in self.ptx],
             "ptx_cuda": dotted(self.ptx_cuda),
             "libraries": list(self.libraries),
             "symbols": {family: dotted(version) for family, version in self.symbols.items()},
@@ -168,7 +152,7 @@ class Requirements(NamedTuple):
 
 
 def _stored_archs(names: object) -> tuple[Arch, ...]:
-    parts = map(v1.split_arch, typed(names, list))
+    parts = map(formats.split_arch, typed(names, list))
     return tuple(Arch(major, minor, suffix if suffix in SUFFIXES else "") for major, minor, suffix in parts)
 
 
@@ -199,14 +183,14 @@ class Provenance(NamedTuple):
         not_run = f"loaded{how}, not run" if "loaded" in self.checks else "not loaded"
         return "; ".join([f"ran {', '.join(ran)}{how}" if ran else not_run, *notes])
 
-    def to_json(self, format: int) -> Document:
-        fields = v1.fields_of(self, tuple(name for name in v1.PROVENANCE_FIELDS if name != _VERSION_FIELDS[v1.FORMAT]))
-        return {**fields, _VERSION_FIELDS[format]: self.version, "checks": list(self.checks)}
+    def to_json(self, format: Format) -> Document:
+        fields = fields_of(self, tuple(name for name in formats.PROVENANCE_FIELDS if name != FIRST.version_field))
+        return {**fields, format.version_field: self.version, "checks": list(self.checks)}
 
     @classmethod
-    def parse(cls, fields: Document, format: int = v1.FORMAT) -> Provenance:
+    def parse(cls, fields: Document, format: Format = FIRST) -> Provenance:
         return cls(
-            version=printable(fields[_VERSION_FIELDS[format]]),
+            version=printable(fields[format.version_field]),
             recipe=printable(fields["recipe"]),
             compiler=printable(fields["compiler"]),
             nvcc=printable(fields["nvcc"]),
@@ -224,7 +208,7 @@ class Content(NamedTuple):
     size: int
 
     def to_json(self) -> Document:
-        return v1.fields_of(self, v1.CONTENT_FIELDS)
+        return fields_of(self, formats.CONTENT_FIELDS)
 
     @classmethod
     def parse(cls, fields: Document) -> Content:
@@ -242,12 +226,19 @@ class Manifest(NamedTuple):
 
     @property
     def binary(self) -> str:
-        return v1.binary_name(self.identity.op)
+        """The shared library of an op that is compiled into one."""
+        return self.main_file
+
+    @property
+    def main_file(self) -> str:
+        """The file that every load reads, and by whose bytes a revocation goes."""
+        stack = self.identity.stack
+        return stack.format.main_file(stack.provider, self.identity.op)
 
     def to_json(self) -> Document:
         format = self.identity.stack.format
         return {
-            **({} if format == v1.FORMAT else {"format": format}),
+            **_stated(format),
             "identity": self.identity.to_json(),
             "requirements": self.requirements.to_json(),
             "provenance": self.provenance.to_json(format),
@@ -257,7 +248,10 @@ class Manifest(NamedTuple):
 
     @classmethod
     def parse(cls, fields: Document) -> Manifest:
-        format = typed(fields.get("format", v1.FORMAT), int)
+        number = typed(fields.get("format", FIRST.number), int)
+        format = next((each for each in formats.FORMATS if each.number == number), None)
+        if format is None:
+            raise ValueError(f"there is no format {number}")
         manifest = cls(
             Identity.parse(fields["identity"], format),
             Requirements.parse(fields["requirements"]),
@@ -265,11 +259,16 @@ class Manifest(NamedTuple):
             {matching(name, FILE_PATTERN): Content.parse(file) for name, file in fields["files"].items()},
             tuple(matching(op, OP_PATTERN) for op in typed(fields["loads_first"], list)),
         )
-        if manifest.binary not in manifest.files or MANIFEST_FILE in manifest.files:
+        if manifest.main_file not in manifest.files or MANIFEST_FILE in manifest.files:
             raise ValueError("the list of files is wrong")
         if sum(content.size for content in manifest.files.values()) > MAX_ARTIFACT_BYTES:
             raise ValueError("the files are larger than 1 GiB")
         return manifest
+
+
+def _stated(format: Format) -> Document:
+    """The first format's manifests and records do not state their number."""
+    return {} if format is FIRST else {"format": format.number}
 
 
 class Artifact(NamedTuple):
@@ -278,7 +277,7 @@ class Artifact(NamedTuple):
     id: str
     manifest: Manifest
     signatures: dict[str, str]  # by key id
-    signed: Document  # the manifest as it was written, with any fields that a later release added
+    signed: Document  # the manifest as it was written
 
     @classmethod
     def of(cls, manifest: Manifest) -> Artifact:
@@ -288,11 +287,10 @@ class Artifact(NamedTuple):
     def parse(cls, fields: Document) -> Artifact:
         signed = fields["manifest"]
         signatures = {printable(key): typed(value, str) for key, value in fields["signatures"].items()}
-        return cls(v1.artifact_id(signed, signatures), Manifest.parse(signed), signatures, signed)
+        return cls(formats.artifact_id(signed, signatures), Manifest.parse(signed), signatures, signed)
 
     def to_json(self) -> Document:
-        stated = {} if self._is_first_format else {"format": v2.FORMAT}
-        return {**stated, "manifest": self.signed, "signatures": self.signatures}
+        return {**_stated(self.stack.format), "manifest": self.signed, "signatures": self.signatures}
 
     def dump(self) -> bytes:
         return dump(**self.to_json())
@@ -300,29 +298,23 @@ class Artifact(NamedTuple):
     @property
     def message(self) -> bytes:
         """The bytes that a signature covers."""
-        return (v1.signed_bytes if self._is_first_format else v2.signed_bytes)(self.signed)
+        return self.stack.format.signed_bytes(self.signed)
 
     @property
     def project(self) -> str:
-        return (v1.project_name if self._is_first_format else v2.project_name)(self.signed)
+        return self.stack.format.project(self.signed)
 
     @property
     def wheel_filename(self) -> str:
-        return (v1.wheel_filename if self._is_first_format else v2.wheel_filename)(self.signed, self.id)
+        return self.stack.format.wheel_filename(self.signed, self.id)
 
     @property
     def folder_in_wheel(self) -> str:
-        if self._is_first_format:
-            return v1.folder_in_wheel(self.op, self.id)
-        return v2.folder_in_wheel(self.signed, self.id)
+        return self.stack.format.folder_in_wheel(self.signed, self.id)
 
     @property
     def marker_in_wheel(self) -> str:
-        return (v1.marker_in_wheel if self._is_first_format else v2.marker_in_wheel)(self.id)
-
-    @property
-    def _is_first_format(self) -> bool:
-        return self.stack.format == v1.FORMAT
+        return self.stack.format.marker_in_wheel(self.id)
 
     @property
     def op(self) -> str:

@@ -38,7 +38,7 @@ def ids_among(revoked: Collection[str]) -> list[str]:
 
 def _digest(artifact: Artifact) -> str:
     manifest = artifact.manifest
-    return fingerprint([manifest.files[manifest.binary].sha256, artifact.signed["requirements"]])
+    return fingerprint([manifest.files[manifest.main_file].sha256, artifact.signed["requirements"]])
 
 
 def _generation(artifact: Artifact) -> int:

@@ -6,7 +6,7 @@ import base64
 from collections.abc import Collection
 from typing import NamedTuple
 
-from ..formats.v1 import key_id as key_id
+from ..formats import key_id as key_id
 from .manifest import Artifact
 
 

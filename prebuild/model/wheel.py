@@ -5,21 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..formats import v1
-from ..formats.v1 import INSTALLED_FOLDER as INSTALLED_FOLDER
-from ..formats.v1 import WHEEL_PATTERN as WHEEL_PATTERN
+from ..formats import MANYLINUX, WHEEL_PATTERN, is_within
 from ..versions import Version
 from .document import Document, beyond, matching
 from .manifest import Artifact, Content
 
 HOOK_PROJECT = "dsprebuild"
 HOOK_FILE = "dsprebuild_hook.pth"
-PORTABLE_SYMBOLS = v1.MANYLINUX["2_28"]  # the newest version of each family that a portable binary may use
+PORTABLE_SYMBOLS = MANYLINUX["2_28"]  # the newest version of each family that a portable binary may use
 
 
 def is_portable(symbols: dict[str, Version]) -> bool:
     """Whether a binary that uses these symbol versions loads wherever a current torch does."""
-    return v1.is_within(symbols, "2_28")
+    return is_within(symbols, "2_28")
 
 
 class Wheel(NamedTuple):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 
 from ..errors import UsageError
-from ..formats.v1 import OP_PATTERN
+from ..formats import OP_PATTERN
 from ..model.ops import ALL, OpChoice, parse_ops
 from ..model.providers import kind_of
 from ..node.environment import Environment, lacking

@@ -100,7 +100,7 @@ def _is_revoked(store: WritableStore, local: LocalArtifact) -> bool:
 def _last_use(local: LocalArtifact) -> float:
     """Every load reads the binary, and most mounts record a read once a day."""
     try:
-        status = local.binary.stat()
+        status = local.main_file.stat()
     except OSError:
         return 0
     return max(status.st_atime, status.st_mtime)

@@ -77,7 +77,7 @@ def test_a_failed_download(fault, error, words, attempts, server, location, reco
 
     server.heal()
     held = resolver_from(location).fetch(REQUEST)
-    assert (held.artifact, held.binary.read_bytes()) == (record.artifact, b"binary")
+    assert (held.artifact, held.main_file.read_bytes()) == (record.artifact, b"binary")
 
 
 @pytest.mark.parametrize("fault", [500, "cut"])

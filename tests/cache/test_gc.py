@@ -218,7 +218,7 @@ def held(cache, publish, resolver_from):
         publish(cache, op)
         found.append(resolver_from(cache).fetch(OpRequest(op, "cuda")))
         backdate(found[-1].folder, 100)
-        os.utime(found[-1].binary, (time.time() - days * DAY, time.time() - 100 * DAY))
+        os.utime(found[-1].main_file, (time.time() - days * DAY, time.time() - 100 * DAY))
     return found
 
 
@@ -250,7 +250,7 @@ def test_a_stores_links_and_strangers_stay(held, command, tmp_path):
 
 
 def test_an_op_in_use_is_spared(held, command):
-    with held[2].binary.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ):
+    with held[2].main_file.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ):
         assert "the rest is in use" in command("gc", "--this-node", "--max-size", "0", "--delete").stderr
     assert surviving(held) == [False, False, True]
 

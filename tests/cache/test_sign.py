@@ -62,7 +62,7 @@ def test_a_site_starts_using_keys_with_no_compile(any_cache, publish, new, sign,
     twins = {each["from"]: each["id"] for each in sign(any_cache, new)["signed"]}
     assert twins.keys() == {record.artifact.id for record in records}
     loaded = wary.obtain(REQUEST)
-    assert (loaded.artifact.id, loaded.binary.read_bytes()) == (twins[records[0].artifact.id], b"binary")
+    assert (loaded.artifact.id, loaded.main_file.read_bytes()) == (twins[records[0].artifact.id], b"binary")
     assert {each.artifact.id for each in best_of_each_project(any_cache.records())} == set(twins.values())
     again = sign(any_cache, new)
     assert (again["signed"], again["present"]) == ([], sorted(twins.values()))

@@ -99,7 +99,7 @@ def test_a_warm_node_knows_from_its_last_fetch_what_else_the_cache_has(tmp_path,
 def test_a_damaged_copy_in_the_store_is_replaced(tmp_path, cache, resolver, file):
     publish(cache, tmp_path)
     (resolver().obtain(REQUEST).folder / file).write_bytes(b"BINARY")
-    assert resolver().obtain(REQUEST).binary.read_bytes() == b"binary"
+    assert resolver().obtain(REQUEST).main_file.read_bytes() == b"binary"
     assert resolver().local(REQUEST)
 
 

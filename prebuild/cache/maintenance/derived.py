@@ -17,7 +17,7 @@ from ..parallel import for_each
 from ..storage.base import Storage
 from .inventory import Inventory, records_named
 
-_OP_PAGE = re.compile(r"simple/(dsprebuild2?-[^/]+)/index\.html")
+_OP_PAGE = re.compile(r"simple/(dsprebuild[0-9]*-[^/]+)/index\.html")
 
 
 class Stale(NamedTuple):

@@ -14,7 +14,7 @@ from functools import partial
 from typing import TypeVar
 
 from ...errors import CorruptError, DsprebuildError, ForbiddenError, MissError, NewerFormatError, UsageError
-from ...formats.v2 import CACHE_FOLDER, stack_of
+from ...formats import stack_in_key
 from ...model.document import RUN_VERIFY
 from ...model.ops import ALL, in_load_order, parse_ops
 from ...model.revocation import binary_name, is_revoked
@@ -82,12 +82,13 @@ def stacks_in(cache: Cache, only: str | None = None) -> list[str]:
     if cache.storage.is_managed:
         names = set(cache.stacks())
     elif only:
-        names = {only, stack_of(only), *derive_stacks(cache.storage, CACHE_FOLDER)}
+        names = {only, stack_in_key(only)}  # The first format's key is known, so its folders need no listing.
+        names.update(key for root in layout.ROOTS if root for key in derive_stacks(cache.storage, root))
     else:
         names = set(derive_names(cache.storage))
         with suppress(NewerFormatError):
             names |= stored_names(cache.storage)
-    return sorted(key for key in names if not only or stack_of(key) == stack_of(only))
+    return sorted(key for key in names if not only or stack_in_key(key) == stack_in_key(only))
 
 
 def chosen_ops(cache: Cache, stacks: Iterable[str], names: str | None) -> list[str] | None:

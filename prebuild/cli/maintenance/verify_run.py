@@ -65,7 +65,7 @@ def _try(resolver: Resolver, accelerator: str, ops: list[str]) -> list[Trial]:
         if lacking := [name for name in (op, *prerequisites) if name in reasons]:
             trials.append(Trial(op, None, (), reasons[lacking[0]]))
         else:
-            binaries = [found[name].binary for name in prerequisites]
+            binaries = [found[name].main_file for name in prerequisites]
             built[op] = BuiltOp(found[op].artifact.manifest, found[op].folder, binaries)
     for op, verdict in zip_strict(built, check(resolver.node, list(built.values()))):
         trials.append(Trial(op, found[op].artifact, verdict.passed, verdict.error))
