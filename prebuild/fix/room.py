@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
 import shutil
-import sys
 from pathlib import Path
 
 from ..errors import ForbiddenError
 from ..hook import is_whole
-from ..installer.programs import find_installer, run_program
+from ..installer.programs import find_installer, pip_settings
 from ..node.environment import Environment
 from ..settings.values import YES
 
@@ -27,7 +25,8 @@ def require_room(environment: Environment) -> None:
     if any(prefix.glob(f"lib*/{_python_folder(environment)}/EXTERNALLY-MANAGED")):
         is_pip = "-m" in find_installer(environment).program
         variable = "PIP_BREAK_SYSTEM_PACKAGES" if is_pip else "UV_BREAK_SYSTEM_PACKAGES"
-        if os.environ.get(variable, "").lower() not in YES and not (is_pip and _pip_may_break()):
+        allowed = pip_settings().get("break-system-packages", "") if is_pip else os.environ.get(variable, "")
+        if allowed.lower() not in YES:
             raise ForbiddenError(
                 f"{environment.python} belongs to the system, which tells installers to leave it alone.",
                 fix=f"To install all the same, set {variable}=1. {_layering(environment)}",
@@ -36,12 +35,6 @@ def require_room(environment: Environment) -> None:
 
 def _python_folder(environment: Environment) -> str:
     return "python3." + environment.abi[len("cp3") :].replace("d", "")
-
-
-def _pip_may_break() -> bool:
-    listing = run_program("pip", [sys.executable, "-m", "pip", "config", "list"], "Check pip's configuration.")
-    values = re.findall(r"(?m)^(?:global|install)\.break-system-packages='(.*)'$", listing)
-    return any(value.lower() in YES for value in values)
 
 
 def _layering(environment: Environment) -> str:

@@ -14,18 +14,14 @@ from pathlib import Path
 
 from ..builder.build_folder import mark_used
 from ..errors import UsageError, needing_extra
-from ..installer.programs import run_program
+from ..installer.programs import run_program, uv_for
 from ..machines import HOST
 from ..model.document import fingerprint
 from ..model.support import Versions, why_unsupported
 from ..settings import Settings
 from ..versions import dotted, parse_version
-from .install import install_once, installer_variables, is_installed
+from .install import install_once, is_installed
 from .requirements import Requirements
-
-# uv does not read pip's configuration, which is where a site names its mirror.
-_FROM_PIP = {"index-url": "UV_DEFAULT_INDEX", "extra-index-url": "UV_EXTRA_INDEX_URL", "find-links": "UV_FIND_LINKS"}
-_UV_OPTIONS = {"UV_INDEX_STRATEGY": "unsafe-best-match", "UV_SYSTEM_CERTS": "1"}  # These make it behave as pip does.
 
 
 def python_version_of(text: str | None) -> str:
@@ -38,17 +34,24 @@ def python_version_of(text: str | None) -> str:
     return dotted(version)
 
 
-def version_of(python: str | None) -> str:
-    """Return `X.Y` for an interpreter of this host, or for our own."""
-    ask = [python or sys.executable, "-c", "import sys; print(*sys.version_info[:2], sep='.')"]
-    return python_version_of(run_program("python", ask, "Check 'python'.", cwd="."))
+def interpreter_of(python: str | None) -> tuple[str, Path]:
+    """Return `X.Y` and the real path of an interpreter of this host, or of our own."""
+    ask = [python or sys.executable, "-c", "import sys; print('%d.%d' % sys.version_info[:2], sys.executable)"]
+    version, _, path = run_program("python", ask, "Check 'python'.", cwd=".").rstrip("\n").partition(" ")
+    return python_version_of(version), Path(os.path.realpath(path))
 
 
 def install_described(
-    requirements: Requirements, python_version: str, machine: str, settings: Settings, *, may_install: bool = True
+    requirements: Requirements,
+    python_version: str,
+    machine: str,
+    settings: Settings,
+    *,
+    python: Path | None = None,
+    may_install: bool = True,
 ) -> Path:
-    """Return the environment's folder."""
-    python = _interpreter(python_version, machine, settings)
+    """Return the environment's folder. It is named after what it holds, so a changed version gets a new one."""
+    python = python or _interpreter(python_version, machine, settings)
     prefix = settings.build_dir / "environments" / fingerprint([requirements, str(python), machine], 12)
     if not is_installed(prefix) and may_install:
         what = " and ".join(re.sub(" @ .*", "", each) for each in requirements.wanted[:2])
@@ -69,9 +72,6 @@ def _interpreter(version: str, machine: str, settings: Settings) -> Path:
 
 
 def _make(folder: Path, requirements: Requirements, python: Path, version: str, machine: str) -> None:
-    with needing_extra("build", "--requirements"):
-        from uv import find_uv_bin
-
     site = folder / f"lib/python{version}/site-packages"
     site.mkdir(parents=True)
     (folder / "bin").mkdir()
@@ -83,15 +83,10 @@ def _make(folder: Path, requirements: Requirements, python: Path, version: str, 
     (lists / "pins.txt").write_text("\n".join(requirements.pins))
     target = ["--target", site, "--python-version", version, "--python-platform", f"{machine}-manylinux_2_28"]
     files = ["--requirement", lists / "wanted.txt", "--override", lists / "pins.txt"]
-    command = [find_uv_bin(), "--directory", lists, "pip", "install", "--python", sys.executable, *target, *files]
-    variables = {**_UV_OPTIONS, **_index_variables(), **installer_variables()}
-    fix = "Check the versions. A torch +cuXXX needs its index, on an --extra-index-url line in the file."
-    run_program("uv", command, fix, variables, cwd=".")
+    uv = uv_for(sys.executable)
+    # DeepSpeed's own installer compiles ops if DS_BUILD_* is set, and looks for nvcc if it sees a GPU.
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("DS_BUILD_")}
+    variables.update(uv.variables, CUDA_VISIBLE_DEVICES="")
+    fix = "Check the versions. A torch +cuXXX needs its index: an --extra-index-url line, or a fleet's 'index_url'."
+    run_program("uv", uv.installation(["--directory", lists, *target, *files]), fix, variables, cwd=".")
     shutil.rmtree(lists)
-
-
-def _index_variables() -> dict[str, str]:
-    listing = run_program("pip", [sys.executable, "-m", "pip", "config", "list"], "Check pip's configuration.", cwd=".")
-    found = dict(re.findall(r"(?m)^(?:global|install|:env:)\.([\w-]+)='(.*)'$", listing))
-    words = {name: value.replace("\\n", " ").split() for name, value in found.items() if name in _FROM_PIP}
-    return {_FROM_PIP[name]: ("," if name == "find-links" else " ").join(each) for name, each in words.items()}

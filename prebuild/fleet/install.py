@@ -1,45 +1,25 @@
-"""A fleet may name an environment by its versions. It is then installed once, in the build folder.
-
-For this type of machine, venv and pip install it. `described.py` covers what pip cannot do.
-"""
+"""An environment is installed once, in the build folder, however many builds ask for it at the same time."""
 
 from __future__ import annotations
 
-import os
 import shutil
-import sys
 import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from ..builder.build_folder import BEGUN, COMPLETE
 from ..cache.locks import best_effort_lock
 from ..errors import BuildError
-from ..installer.programs import INSTALL_SECONDS, run_program
-from ..machines import HOST
+from ..installer.programs import INSTALL_SECONDS
 from ..messages import say
-from ..model.document import fingerprint
-from .file import FleetEnvironment
 
 _ABANDONED_SECONDS = 24 * 3600  # far longer than an install may take
 
 
-def prefix_of(environment: FleetEnvironment, build_dir: Path) -> Path:
-    """Name the folder after what is installed in it, so that a changed version gets a new folder."""
-    contents = [environment.python or sys.version_info[:2], environment.requirements, environment.index_url]
-    contents += [HOST] if HOST != "x86_64" else []  # x86-64's folders keep the names that 0.1.0 gave them.
-    return build_dir / "environments" / fingerprint(contents, 12)
-
-
 def is_installed(prefix: Path) -> bool:
     return (prefix / COMPLETE).exists()
-
-
-def install(environment: FleetEnvironment, prefix: Path) -> None:
-    install_once(prefix, " and ".join(environment.requirements[:2]), partial(_make_environment, environment))
 
 
 def install_once(prefix: Path, what: str, make: Callable[[Path], None]) -> None:
@@ -69,24 +49,6 @@ def install_once(prefix: Path, what: str, make: Callable[[Path], None]) -> None:
         finally:
             if not is_installed(folder):
                 shutil.rmtree(folder, ignore_errors=True)
-
-
-def installer_variables() -> dict[str, str]:
-    """DeepSpeed's own installer compiles ops if DS_BUILD_* is set, and looks for nvcc if it sees a GPU."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith("DS_BUILD_")}
-    return {**kept, "CUDA_VISIBLE_DEVICES": ""}
-
-
-def _make_environment(environment: FleetEnvironment, folder: Path) -> None:
-    """The programs run in the current folder, because pip's variables may hold relative paths."""
-    variables = installer_variables()
-    if environment.index_url:  # It is passed in a variable, since it may hold a password.
-        others = variables.get("PIP_EXTRA_INDEX_URL", "")
-        variables["PIP_EXTRA_INDEX_URL"] = f"{environment.index_url} {others}".strip()
-    make = [environment.python or sys.executable, "-m", "venv", folder]
-    run_program("venv", make, "Check 'python'.", variables, cwd=".")
-    pip = [folder / "bin/python", "-m", "pip", "install", *environment.requirements]
-    run_program("pip", pip, "Check the versions; a torch +cuXXX needs 'index_url'.", variables, cwd=".")
 
 
 def _link(prefix: Path, folder: Path) -> None:

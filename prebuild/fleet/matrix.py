@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..accelerators.arch import Arch
-from ..builder.build_folder import mark_used
 from ..builder.support import check_request
 from ..builder.targets import with_newer_gpus
 from ..errors import DsprebuildError, UsageError
@@ -27,9 +26,9 @@ from ..providers.catalog import available_ops, choose_ops, require_support, trai
 from ..resolver.resolver import open_resolver
 from ..settings import Settings, load_settings, variable_name
 from ..text import suggestion
-from .described import install_described, version_of
+from .described import install_described, interpreter_of
 from .file import Fleet, FleetEnvironment, NodeType
-from .install import install, is_installed, prefix_of
+from .install import is_installed
 from .requirements import Requirements
 
 
@@ -155,19 +154,14 @@ def _environment(entry: FleetEnvironment, may_install: bool) -> Environment:
     if not entry.requirements:
         return find_environment(entry.python)
     settings, machine = load_settings(Path(sys.prefix)), entry.nodes[0].machine
-    if machine == HOST:
-        prefix = prefix_of(entry, settings.build_dir)
-    else:
-        index = (f"--extra-index-url {entry.index_url}",) if entry.index_url else ()
-        wanted = Requirements(entry.requirements, index_options=index)
-        prefix = install_described(wanted, version_of(entry.python), machine, settings, may_install=may_install)
+    version, python = interpreter_of(entry.python)
+    index = (f"--extra-index-url {entry.index_url}",) if entry.index_url else ()
+    wanted, own = Requirements(entry.requirements, index_options=index), python if machine == HOST else None
+    prefix = install_described(wanted, version, machine, settings, python=own, may_install=may_install)
     if not is_installed(prefix):
-        if not may_install:
-            raise DsprebuildError(
-                f"It is not installed in {prefix.parent} yet.", fix="`dsprebuild build --fleet` does that."
-            )
-        install(entry, prefix)
-    mark_used(prefix)
+        raise DsprebuildError(
+            f"It is not installed in {prefix.parent} yet.", fix="`dsprebuild build --fleet` does that."
+        )
     return find_environment(str(prefix))
 
 

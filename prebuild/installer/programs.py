@@ -4,20 +4,28 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import DsprebuildError
+from ..errors import DsprebuildError, needing_extra
 from ..node.environment import Environment
+from ..settings.values import YES
 
 INSTALL_SECONDS = 3600
 _QUIET_PIP = {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_INPUT": "1"}
+# uv does not read pip's configuration, which is where a site names its mirror.
+_UV_VARIABLES = {
+    "index-url": "UV_DEFAULT_INDEX",
+    "extra-index-url": "UV_EXTRA_INDEX_URL",
+    "trusted-host": "UV_INSECURE_HOST",
+    "cert": "SSL_CERT_FILE",
+    "proxy": "ALL_PROXY",
+}
+_LIKE_PIP = {"UV_INDEX_STRATEGY": "unsafe-best-match", "UV_SYSTEM_CERTS": "1"}
 _RUN_AGAIN = "Correct that, then run this command again."
 
 
@@ -26,13 +34,17 @@ class Installer(NamedTuple):
     target: tuple[str, ...] = ()  # the options that point it at the environment
     no_questions: tuple[str, ...] = ("--yes",)
     variables: Mapping[str, str] = {}  # These are added to our own.
+    sources: tuple[str, ...] = ()  # the options that say where packages come from
 
     def install(self, requirements: Sequence[str | Path]) -> None:
         """Our wheels require neither torch nor a provider's package, so no installer has a reason to change those."""
         with _readable_by_all() as is_unusual:
             # uv links to the files in its cache, which have the umask of their first install.
             variables = {**self.variables, "UV_NO_CACHE": "1"} if is_unusual else self.variables
-            self._replace(variables=variables)._run([*self.program, "install", *self.target, *requirements])
+            self._replace(variables=variables)._run(self.installation(requirements))
+
+    def installation(self, arguments: Sequence[str | Path]) -> list[str | Path]:
+        return [*self.program, "install", *self.target, *self.sources, *arguments]
 
     def removal(self, projects: Sequence[str]) -> list[str]:
         """Return the command that removes these packages."""
@@ -56,15 +68,38 @@ def _readable_by_all() -> Iterator[bool]:
 
 
 def find_installer(environment: Environment) -> Installer:
-    """The environment's own pip comes first, since it knows the site's mirror. uv's environments have none."""
-    python = environment.python
+    """Return the environment's own pip or, if it has none, the uv of the `build` extra.
+
+    uv would not do for all. It sees neither a user's own packages nor those that a venv inherits, and would hide them.
+    """
     if environment.package_folders("pip"):
-        return Installer((python, "-m", "pip"))
-    if uv := os.environ.get("UV") or shutil.which("uv"):  # uvx sets the variable.
-        return Installer((uv, "pip"), ("--python", python), no_questions=())
-    if find_spec("pip"):
-        return Installer((sys.executable, "-m", "pip", "--python", python))
-    raise DsprebuildError(f"{python} has no pip, and there is no uv.", fix=f"Run `{python} -m ensurepip`.")
+        return Installer((environment.python, "-m", "pip"))
+    return uv_for(environment.python)
+
+
+def uv_for(python: str) -> Installer:
+    """Return the uv of the `build` extra, set to behave as pip does. The user's own variables for uv win."""
+    with needing_extra("build", "Installing with uv"):
+        from uv import find_uv_bin
+
+    settings = pip_settings()
+    variables = {_UV_VARIABLES[name]: value for name, value in settings.items() if name in _UV_VARIABLES}
+    if links := settings.get("find-links", "").split():
+        variables["UV_FIND_LINKS"] = ",".join(each if "://" in each else os.path.abspath(each) for each in links)
+    if "UV_INDEX_URL" in os.environ:  # This is the older name of UV_DEFAULT_INDEX, which would outrank it.
+        variables.pop("UV_DEFAULT_INDEX", None)
+    variables = {name: value for name, value in {**_LIKE_PIP, **variables}.items() if name not in os.environ}
+    no_index = ("--no-index",) if settings.get("no-index", "").lower() in YES else ()
+    return Installer((find_uv_bin(), "pip"), ("--python", python), (), variables, no_index)
+
+
+def pip_settings() -> dict[str, str]:
+    """Return what pip's files and variables set for `pip install`."""
+    listing = run_program("pip", [sys.executable, "-m", "pip", "config", "list"], "Check pip's configuration.")
+    found = re.findall(r"(?m)^(global|install|:env:)\.([\w-]+)='(.*)'$", listing)
+    return {
+        name: value.replace("\\n", " ").strip() for _, name, value in sorted(found, key=lambda each: each[0] == ":env:")
+    }
 
 
 def run_program(

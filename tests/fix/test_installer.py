@@ -1,9 +1,11 @@
 """How a failure of pip or uv is reported."""
 
+import os
+
 import pytest
 
 from dsprebuild.errors import DsprebuildError
-from dsprebuild.installer.programs import Installer
+from dsprebuild.installer.programs import Installer, uv_for
 
 
 def test_a_failure_shows_the_last_lines_without_the_indexs_password():
@@ -18,3 +20,17 @@ def test_a_failure_shows_the_last_lines_without_the_indexs_password():
 def test_an_installer_that_is_not_there_is_named():
     with pytest.raises(DsprebuildError, match="Cannot run /no/uv: No such file"):
         Installer(("/no/uv", "pip")).remove(["op"])
+
+
+def test_uv_gets_pips_mirror_unless_the_user_has_named_one_for_uv(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
+        monkeypatch.delenv(name)
+    (tmp_path / "pip.conf").write_text("[global]\nindex-url = file:///mirror\nfind-links = /from/the/file\n")
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
+    monkeypatch.setenv("PIP_FIND_LINKS", "/one /two")
+    variables = uv_for("python").variables
+    assert (variables["UV_DEFAULT_INDEX"], variables["UV_FIND_LINKS"]) == ("file:///mirror", "/one,/two")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    assert "--no-index" in uv_for("python").installation(["op"])
+    monkeypatch.setenv("UV_DEFAULT_INDEX", "file:///own")
+    assert "UV_DEFAULT_INDEX" not in uv_for("python").variables

@@ -57,7 +57,7 @@ def test_a_failed_job_trains_after_one_command_which_can_be_undone(cpu_base, cpu
 def test_after_an_upgrade_the_misses_own_command_replaces_the_pins(cpu_base, cpu_cache, as_a_user, tmp_path):
     """This environment has no pip, as uv makes it, and is the active one."""
     prefix = toy.plant(lab.clone(cpu_base, tmp_path / "env", copy=["deepspeed"], without=["pip"]))
-    as_a_user |= {"UV": Path(sys.executable).with_name("uv"), "UV_SYSTEM_CERTS": 1, "XDG_CACHE_HOME": None}
+    as_a_user |= {"XDG_CACHE_HOME": None}
     first = fix("--ops", toy.OP, variables=as_a_user | {"VIRTUAL_ENV": prefix})
     assert "uv pip uninstall" in first["undo"]
     [old] = [name for name in packages(prefix) if toy.OP in name]

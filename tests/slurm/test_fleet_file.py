@@ -185,9 +185,9 @@ def test_versions_are_installed_by_build_once_and_a_failed_install_is_tried_agai
     wanted = f'[environments.next]\npython = "{site.env}/bin/python"\ntorch = "1.0"\ndeepspeed = "1.0"\n'
     flags = ["--fleet", fleet(f'cache = "{site.cache}"\nops = "cpu_adam"\n{wanted}{NODE}').file]
     assert "not installed" in dsprebuild("status", *flags, variables=variables, status=1).stderr
-    assert "No matching distribution" in dsprebuild("build", *flags, variables=variables, status=1).stderr
+    assert "torch==1.0" in dsprebuild("build", *flags, variables=variables, status=1).stderr
 
-    for name in ("torch", "deepspeed"):
+    for name in ("torch", "deepspeed", "setuptools"):
         pointer_wheel(tmp_path, name, site.env)
     assert "Installing torch==1.0 and deepspeed==1.0" in dsprebuild("build", *flags, variables=variables).stderr
     assert "Installing" not in dsprebuild("build", *flags, variables=variables).stderr

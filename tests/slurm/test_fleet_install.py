@@ -1,39 +1,31 @@
-"""Installing a fleet's environments where locks don't work. venv and pip are stand-ins, to set the order of events."""
+"""Installing a fleet's environments where locks don't work. The installer is a stand-in, to set the order of events."""
 
 import os
 from contextlib import nullcontext
-from pathlib import Path
 
 import pytest
 
 from dsprebuild.errors import DsprebuildError
 from dsprebuild.fleet import install
-from dsprebuild.fleet.file import FleetEnvironment
-
-WANTED = FleetEnvironment("next", None, ("torch==1.0", "deepspeed==1.0"), None, (), ())
 
 
 @pytest.fixture
 def prefix(tmp_path):
-    return install.prefix_of(WANTED, tmp_path)
+    return tmp_path / "environments" / ("0" * 12)
 
 
 @pytest.fixture
 def build(prefix, monkeypatch):
-    """Installs, and calls `meanwhile` between pip's two packages, each of which is a file with the build's name."""
+    """Installs, and calls `meanwhile` between two packages, each of which is a file with the build's name."""
     monkeypatch.setattr(install, "best_effort_lock", lambda *arguments, **options: nullcontext(True))
 
     def build(name, meanwhile=lambda: None):
-        def run(step, command, *_, **__):
-            if step == "venv":
-                return
-            folder = Path(command[0]).parent.parent
+        def make(folder):
             (folder / "torch").write_text(name)
             meanwhile()
             (folder / "deepspeed").write_text(name)
 
-        monkeypatch.setattr(install, "run_program", run)
-        install.install(WANTED, prefix)
+        install.install_once(prefix, "torch", make)
 
     return build
 
