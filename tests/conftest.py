@@ -151,7 +151,7 @@ def cpu_cache(once_a_run, cpu_base):
 @pytest.fixture(scope="session")
 def toolchains(cpu_base):
     """The lab's, with the compiler installed, for build folders to link to."""
-    torch = parse_version(environment_at(cpu_base).stack.torch)
+    torch = parse_version(environment_at(cpu_base).torch_version)
     conda = Conda(artifacts.settings(build_dir=lab.BUILD_DIR))
     managed_compiler(conda, rules.managed_gcc(()), rules.managed_glibc(torch))
     return lab.BUILD_DIR / "toolchains"
