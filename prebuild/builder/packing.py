@@ -1,75 +1,58 @@
-"""Wheels are made with setuptools, in such a way that the same input gives the same bytes."""
+"""Packing wheels, so that the same input gives the same bytes. It needs no extra, so a base install can pack itself."""
 
 from __future__ import annotations
 
-import json
-import os
-import shutil
-import subprocess
-import sys
-import tempfile
-from collections.abc import Mapping, Sequence
-from importlib.metadata import distribution
+import base64
+import csv
+import hashlib
+import io
+import stat
+from collections.abc import Mapping
 from pathlib import Path
+from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
 from ..cache.own_wheel import own_wheel
-from ..errors import BuildError
 from ..model.manifest import DEEPSPEED, MANIFEST_FILE, Artifact
-
-# `build` is imported from where it is installed, because a project on PYTHONPATH may have a `build.py` too.
-sys.path.insert(0, str(distribution("build").locate_file("")))
-try:
-    import build
-finally:
-    del sys.path[0]
-
-_PYPROJECT = '[build-system]\nrequires = ["setuptools"]\nbuild-backend = "setuptools.build_meta"\n'
-_PACKING_FIX = "Check that the build folder has room, and that setuptools is up to date."
-_EARLIEST_ZIP_TIME = "315532800"
+from ..model.wheel import HOOK_PROJECT
 
 
 def pack_artifact(artifact: Artifact, folder: Path, destination: Path) -> Path:
     """Pack a wheel that requires nothing, so that installing it cannot change torch or bring another package."""
     contents = {name: (folder / name).read_bytes() for name in artifact.manifest.files}
     contents[MANIFEST_FILE] = artifact.dump()
-    owner = "DeepSpeed's " if artifact.stack.provider == DEEPSPEED else ""
-    _, version, python, abi, platform = Path(artifact.wheel_filename).stem.split("-")
-    metadata = {
-        "name": artifact.project,
-        "version": version,
-        "description": f"{owner}{artifact}, for {artifact.stack}",
-    }
     files = {f"{artifact.folder_in_wheel}/{name}": data for name, data in contents.items()}
     files[artifact.marker_in_wheel] = b""
-    return pack(files, (python, abi, platform), metadata, destination)
+    owner = "DeepSpeed's " if artifact.stack.provider == DEEPSPEED else ""
+    return pack(destination / artifact.wheel_filename, files, f"Summary: {owner}{artifact}, for {artifact.stack}\n")
 
 
 def pack_own_wheel(destination: Path) -> Path:
     own = own_wheel()
-    return pack(own.files, ("py3", "none", "any"), own.metadata, destination)
+    return pack(destination / f"{HOOK_PROJECT}-{own.version}-py3-none-any.whl", own.files, own.metadata, own.commands)
 
 
-def pack(
-    files: Mapping[str, bytes], tag: tuple[str, str, str], metadata: Mapping[str, object], destination: Path
-) -> Path:
-    with tempfile.TemporaryDirectory(dir=destination) as scratch:
-        project = Path(scratch)
-        for name, data in files.items():
-            file = project / "tree" / name
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(data)
-            file.chmod(0o644)
-        (project / "pyproject.toml").write_text(_PYPROJECT)
-        (project / "wheel.json").write_text(json.dumps({"tag": tag, "metadata": metadata}))
-        shutil.copy(Path(__file__).parent / "scripts/wheel_setup.py", project / "setup.py")
-        try:
-            return Path(build.ProjectBuilder(project, runner=_run_backend).build("wheel", destination))
-        except build.BuildBackendException as error:
-            output = getattr(error.exception, "output", None) or str(error)
-            last = output.strip().splitlines()[-1]
-            raise BuildError(f"setuptools could not pack {metadata['name']}: {last}.", fix=_PACKING_FIX) from None
+def pack(wheel: Path, files: Mapping[str, bytes], metadata: str = "", commands: str = "") -> Path:
+    """Write a wheel for the project, version and tag in its name. `metadata` has further lines of its METADATA."""
+    project, version, tag = wheel.stem.split("-", 2)
+    is_pure = "true" if tag.endswith("-any") else "false"
+    folder = f"{project}-{version}.dist-info"
+    info = {
+        "METADATA": f"Metadata-Version: 2.1\nName: {project.replace('_', '-')}\nVersion: {version}\n{metadata}",
+        "WHEEL": f"Wheel-Version: 1.0\nGenerator: {HOOK_PROJECT}\nRoot-Is-Purelib: {is_pure}\nTag: {tag}\n",
+        "entry_points.txt": commands and f"[console_scripts]\n{commands}",
+    }
+    members = dict(sorted(files.items()))
+    members.update({f"{folder}/{name}": text.encode() for name, text in info.items() if text})
+    rows = [(name, f"sha256={_digest(data)}", len(data)) for name, data in members.items()]
+    csv.writer(record := io.StringIO(), lineterminator="\n").writerows([*rows, (f"{folder}/RECORD", "", "")])
+    members[f"{folder}/RECORD"] = record.getvalue().encode()
+    with ZipFile(wheel, "w") as archive:
+        for name, data in members.items():
+            member = ZipInfo(name)  # Its time is always the start of 1980.
+            member.external_attr = (stat.S_IFREG | 0o644) << 16
+            archive.writestr(member, data, ZIP_DEFLATED)
+    return wheel
 
 
-def _run_backend(cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None) -> None:
-    variables = {**os.environ, **(extra_environ or {}), "SOURCE_DATE_EPOCH": _EARLIEST_ZIP_TIME}
-    subprocess.check_output(cmd, cwd=cwd, env=variables, stderr=subprocess.STDOUT, errors="replace")
+def _digest(data: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import re
-from collections import defaultdict
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,13 +13,15 @@ from ..model.document import fingerprint
 from ..model.wheel import HOOK_FILE, HOOK_PROJECT
 
 _PACKAGES = ("dsprebuild", "dsprebuild_server")
+_HEADERS = ("Summary", "Requires-Python", "Provides-Extra", "Requires-Dist")
 _START_SUFFIXES = (".pth", ".start")  # Python starts the hook from either file.
 
 
 class OwnWheel(NamedTuple):
     version: str  # a local version, so that only a cache can satisfy a pin of it
     files: dict[str, bytes]
-    metadata: dict[str, object]
+    metadata: str  # lines of its METADATA
+    commands: str  # lines of its entry_points.txt
 
 
 @cache
@@ -41,17 +41,6 @@ def own_wheel() -> OwnWheel:
         files[name] = (source if source.exists() else Path(str(installed.locate_file(name)))).read_bytes()
     digest = fingerprint({name: hashlib.sha256(data).hexdigest() for name, data in files.items()}, 12)
     version = f"{installed.version.partition('+')[0]}+h{digest}"
-    requirements = defaultdict(list)
-    for line in installed.requires or ():
-        extra = re.search(r"""(;| and) *extra *== *['"](\w+)['"]""", line)
-        requirements[extra[2] if extra else ""].append(line.replace(extra[0], "") if extra else line)
-    description: dict[str, object] = {
-        "name": HOOK_PROJECT,
-        "version": version,
-        "description": installed.metadata["Summary"],
-        "python_requires": installed.metadata["Requires-Python"],
-        "install_requires": requirements.pop("", []),
-        "extras_require": requirements,
-        "entry_points": {"console_scripts": [f"{point.name} = {point.value}" for point in installed.entry_points]},
-    }
-    return OwnWheel(version, files, description)
+    lines = [f"{name}: {value}\n" for name in _HEADERS for value in installed.metadata.get_all(name) or ()]
+    commands = [f"{point.name} = {point.value}\n" for point in installed.entry_points]
+    return OwnWheel(version, files, "".join(lines), "".join(commands))

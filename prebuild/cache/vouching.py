@@ -25,7 +25,7 @@ from .contents import DAMAGE, check_wheel, wheel_metadata
 from .own_wheel import own_wheel
 from .reader import Cache
 
-_INFO_FILES = ("METADATA", "WHEEL", "RECORD", "top_level.txt", "entry_points.txt")
+_INFO_FILES = ("METADATA", "WHEEL", "RECORD", "entry_points.txt")
 _checked: set[Wheel] = set()  # A wheel's hash is part of it, so one check lasts.
 
 
@@ -77,15 +77,13 @@ def _is_this_dsprebuild(file: Path) -> bool:
     """Compare the files, the commands and the requirements. The other bytes depend on who packed it."""
     own, installed = own_wheel(), metadata.distribution(HOOK_PROJECT)
     info = f"{HOOK_PROJECT}-{own.version}.dist-info"
-    commands = "".join(f"{each.name}={each.value}" for each in installed.entry_points)
     with suppress(*DAMAGE), zipfile.ZipFile(file) as archive:
         names = [*own.files, *(f"{info}/{name}" for name in _INFO_FILES)]
         required = email.message_from_bytes(wheel_metadata(file)).get_all("Requires-Dist", [])
         return (
             sorted(archive.namelist()) == sorted(names)
             and all(_read(archive, name, len(data) + 1) == data for name, data in own.files.items())
-            and _read(archive, f"{info}/entry_points.txt", 2**20).translate(None, b" \n")
-            == f"[console_scripts]{commands}".encode()
+            and _read(archive, f"{info}/entry_points.txt", 2**20) == f"[console_scripts]\n{own.commands}".encode()
             and _packages(required) == _packages(installed.requires or ())
         )
     return False

@@ -19,16 +19,6 @@ from support.misses import or_raise
 REQUEST = OpRequest("fused_adam", "cuda")
 
 
-@pytest.fixture(autouse=True)
-def quick_packing(monkeypatch):
-    """setuptools takes a second for each wheel. The tests in tests/stored have it pack them."""
-
-    def pack(artifact, folder, destination):
-        return make_wheel(destination, artifact, (folder / artifact.manifest.binary).read_bytes())[1]
-
-    monkeypatch.setattr(packing, "pack_artifact", pack)
-
-
 @pytest.fixture
 def old(make_key):
     return make_key("old")

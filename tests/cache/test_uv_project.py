@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 import lab
-from dsprebuild.builder.packing import pack, pack_artifact
-from dsprebuild.cache.own_wheel import own_wheel
+from dsprebuild.builder.packing import pack, pack_artifact, pack_own_wheel
 from dsprebuild.cache.publisher import Publisher, describe_wheel
 from dsprebuild.load.store import content_of
 from dsprebuild.model.manifest import Artifact
@@ -58,10 +57,10 @@ def test_the_ops_outlast_uv_sync_and_an_upgrade_replaces_them(tmp_path):
     for name, version in [("torch", "2.5.1"), ("deepspeed", "0.15.4"), ("deepspeed", "0.16.0")]:
         ours = {path: data for path, data in files.items() if path.startswith(name)}
         ours |= {f"deepspeed/{SOURCE}": version.encode()} if name == "deepspeed" else {}
-        pack(ours, ("py3", "none", "any"), {"name": name, "version": version}, tmp_path)
+        pack(tmp_path / f"{name}-{version}-py3-none-any.whl", ours)
     (project / "pyproject.toml").write_text(PROJECT)
     Publisher(cache := open_cache(tmp_path / "cache")).prepare()
-    Publisher(cache).publish_hook(pack(own_wheel().files, ("py3", "none", "any"), own_wheel().metadata, tmp_path))
+    Publisher(cache).publish_hook(pack_own_wheel(tmp_path))
 
     def shell(script):
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"

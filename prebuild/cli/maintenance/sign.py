@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from ...errors import MissError, UsageError, needing_extra
+from ...errors import MissError, UsageError
 from ...messages import say
 from ...model import trust
 from ...settings.keys import read_signing_key, read_trusted_keys
@@ -43,12 +43,10 @@ def sign(
       dsprebuild sign --cache /shared/ops --signing-key ~/keys/site
       DSPREBUILD_TRUSTED_KEYS=old.pub dsprebuild sign --cache s3://bucket/ops --signing-key ~/keys/new
     """
+    from ...builder.packing import pack_artifact
     from ...cache.maintenance.inventory import find_records, inventories, require_cache
     from ...cache.maintenance.sign import Signer
     from ...cache.reader import Cache
-
-    with needing_extra("build", "`dsprebuild sign`"):
-        from ...builder.packing import pack_artifact
 
     if ids and (python or ops):
         raise UsageError("An id names its artifact by itself.", fix="Leave out the ids, or --python and --ops.")
