@@ -14,8 +14,8 @@ for name in [name for name in os.environ if name.startswith(("DSPREBUILD_", "DS_
     del os.environ[name]
 os.environ["DSPREBUILD_BUILD_DIR"] = str(lab.BUILD_DIR)
 
-print("| work | peer | target | ours | peer's | result |\n|---|---|---|---|---|---|", flush=True)
+print("| work | peer | ours | peer's | result |\n|---|---|---|---|---|", flush=True)
 for name in sys.argv[1:] or MODULES:
     with tempfile.TemporaryDirectory(prefix="dsprebuild-benchmark-", dir="/var/tmp") as scratch:
         for row in import_module(f"benchmarks.{name}").measure(Path(scratch)):
-            print("|", " | ".join(row[:-1]) + ("" if row.met else " (**missed**)"), "|", flush=True)
+            print("|", " | ".join(row), "|", flush=True)

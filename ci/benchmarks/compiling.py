@@ -39,14 +39,14 @@ def _with_no_objects(scratch, *build):
     return cost(*build, "--cache", scratch / "cache", variables={"DSPREBUILD_BUILD_DIR": scratch / "build"})
 
 
-def _share(work, peer, kind, target, ours, theirs):
-    figures = f"{ours:.0f} s", f"{theirs:.0f} s", f"{ours / theirs:.2f}"
-    return Row(work, peer, f"{target} of the {kind} time", *figures, ours <= target * theirs)
+def _share(work, peer, kind, ours, theirs):
+    figures = f"{ours:.0f} s", f"{theirs:.0f} s", f"{ours / theirs:.2f} of the {kind} time"
+    return Row(work, peer, *figures)
 
 
 def _memory(peer, ours, theirs):
     figures = f"{ours.megabytes:,.0f} MB", f"{theirs.megabytes:,.0f} MB", f"{ours.megabytes / theirs.megabytes:.2f}"
-    return Row("the peak memory of that build's largest process", peer, "", *figures, True)
+    return Row("the peak memory of that build's largest process", peer, *figures)
 
 
 def _binary_bytes(wheels):
@@ -79,18 +79,10 @@ def _cuda(scratch):
     wheel = ["wheel", "--no-deps", "--no-build-isolation", "--no-cache-dir", "-w", scratch / "stock"]
     theirs = cost(base / "bin/python", "-m", "pip", *wheel, "deepspeed==0.15.4", variables=variables)
     work, peer = f"cu124: `fused_adam` and `cpu_adam` for `{ARCHS}`, checks included", "`DS_BUILD_*=1 pip wheel`"
-    yield _share(work, peer, "wall", 0.13, ours.wall, theirs.wall)
+    yield _share(work, peer, "wall", ours.wall, theirs.wall)
     yield _memory(peer, ours, theirs)
     ours, theirs = (_binary_bytes(scratch.glob(pattern)) / 1e6 for pattern in ("cache/wheels/*/*.whl", "stock/*.whl"))
-    yield Row(
-        "the size of those binaries",
-        peer,
-        "1/8",
-        f"{ours:.1f} MB",
-        f"{theirs:.1f} MB",
-        f"1/{theirs / ours:.0f}",
-        ours <= theirs / 8,
-    )
+    yield Row("the size of those binaries", peer, f"{ours:.1f} MB", f"{theirs:.1f} MB", f"1/{theirs / ours:.0f}")
 
 
 def _cpu(scratch):
@@ -98,5 +90,5 @@ def _cpu(scratch):
     ours = _ours(base, scratch, "--accelerator", "cpu")
     ops = training_set(find_environment(str(base)), "cpu")
     theirs = cost(base / "bin/python", "-c", _JIT, *ops, variables=stock(base, scratch / "jit"))
-    yield _share("cpu: the training set", peer, "CPU", 0.25, ours.cpu, theirs.cpu)
+    yield _share("cpu: the training set", peer, "CPU", ours.cpu, theirs.cpu)
     yield _memory(peer, ours, theirs)

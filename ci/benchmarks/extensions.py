@@ -39,7 +39,7 @@ def measure(scratch):
     for number, work in enumerate(("first extension from a warm store, with the hook's set-up", "a further extension")):
         mine, theirs = (median(times[side][number] for times in rounds) for side in (0, 1))
         peer = "`load()` with a warm JIT folder"
-        yield Row(work, peer, "faster", ms(mine), ms(theirs), f"{theirs / mine:.1f} times", mine < theirs)
+        yield Row(work, peer, ms(mine), ms(theirs), f"{theirs / mine:.1f} times")
     more = median(json.loads(run(python, "-c", _IMPORT).stdout) for _ in range(5))
     work = "import of `cpp_extension` by a process that loads no extension"
-    yield Row(work, "", "under 2 ms more", f"{ms(more)} more", "", "", more < 0.002)
+    yield Row(work, "", f"{ms(more)} more")

@@ -14,9 +14,7 @@ def measure(scratch):
         (folder / "build").mkdir(parents=True)
         if number:
             (folder / "build/toolchains").symlink_to(scratch / "0/build/toolchains")
-        yield Row(
-            f"from a failed job to training with `fix --ops cpu_adam`, {how}", "", "", _journey(folder), "", "", True
-        )
+        yield Row(f"from a failed job to training with `fix --ops cpu_adam`, {how}", "", _journey(folder))
 
 
 def _journey(folder):

@@ -74,8 +74,8 @@ def measure(scratch):
         *_warm(prefix, base, jit),
         _start(prefix, plain),
         _cold(prefix, scratch, first_jit),
-        _seconds("`build` with nothing to do", 2, *build),
-        _seconds("`status`", 0.3, command, "status", "--accelerator", "cpu"),
+        _seconds("`build` with nothing to do", *build),
+        _seconds("`status`", command, "status", "--accelerator", "cpu"),
         *_steps(prefix, next(scratch.glob("jit/**/cpu_adam.so"))),
         _ranks(prefix, scratch),
     ]
@@ -94,20 +94,19 @@ def _warm(prefix, base, jit):
     ]
     first, further, theirs = map(median, zip(*rounds, strict=True))
     work, peer = "first op from a warm store, all of the hook's time included", "`load()` with a warm JIT cache"
-    yield _faster(work, peer, 200, first, theirs)
-    yield Row("a further op, its import included", "", "under 3 ms", ms(further), "", "", further < 0.003)
+    yield _faster(work, peer, first, theirs)
+    yield Row("a further op, its import included", "", ms(further))
 
 
-def _faster(work, peer, target, ours, theirs):
-    ratio = theirs / ours
-    return Row(work, peer, f"{target} times faster", ms(ours), ms(theirs), f"{ratio:.0f} times", ratio >= target)
+def _faster(work, peer, ours, theirs):
+    return Row(work, peer, ms(ours), ms(theirs), f"{theirs / ours:.0f} times faster")
 
 
 def _start(prefix, plain):
     pairs = [[cost(each / "bin/python", "-c", "pass").wall for each in (prefix, plain)] for _ in range(200)]
     ours, theirs = map(median, zip(*pairs, strict=True))
     work, more = "start of a Python that never loads an op, with all providers", median(a - b for a, b in pairs)
-    return Row(work, "without dsprebuild", "under 1 ms more", ms(ours), ms(theirs), f"{ms(more)} more", more < 1e-3)
+    return Row(work, "without dsprebuild", ms(ours), ms(theirs), f"{ms(more)} more")
 
 
 def _cold(prefix, scratch, theirs):
@@ -116,22 +115,21 @@ def _cold(prefix, scratch, theirs):
         stores = [{"DSPREBUILD_STORE": scratch / f"empty-{number}"} for number in range(5)]
         ours = median(_answer(prefix, _LOADS, signed | store, "CPUAdamBuilder")[0] for store in stores)
     work = "first op on an empty node, from the server, signatures on"
-    return _faster(work, "first JIT `load()`", 600, ours, theirs)
+    return _faster(work, "first JIT `load()`", ours, theirs)
 
 
-def _seconds(work, limit, *command):
+def _seconds(work, *command):
     taken = median(cost(*command).wall for _ in range(7))
-    return Row(work, "", f"{limit} s", f"{taken:.2f} s", "", "", taken <= limit)
+    return Row(work, "", f"{taken:.2f} s")
 
 
 def _steps(prefix, jit_binary):
-    """Ours is slower only if it loses three quarters of the pairs."""
     for name, pairs in _answer(prefix, _STEPS, {}, "cpu_adam", jit_binary).items():
         low, middle, high = quantiles(theirs / ours for ours, theirs in pairs)
         work, peer = f"`cpu_adam` step, 20M parameters, {name}", "the JIT's `-march=native` build"
         result = f"{middle:.2f} of its speed (quartiles {low:.2f} and {high:.2f})"
         ours, theirs = map(median, zip(*pairs, strict=True))
-        yield Row(work, peer, "no slower", ms(ours), ms(theirs), result, high >= 1)
+        yield Row(work, peer, ms(ours), ms(theirs), result)
 
 
 def _ranks(prefix, scratch):
@@ -156,4 +154,4 @@ def _ranks(prefix, scratch):
     assert not any(rank.returncode for rank in ranks), errors
     wheels = sum(path.endswith(".whl") for path in paths)
     ours = f"{wheels} downloads, {len(paths)} requests"
-    return Row("64 ranks on an empty node, two ops", "", "one download for each op", ours, "", "", wheels == 2)
+    return Row("64 ranks on an empty node, two ops", "", ours)

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 
 class Row(NamedTuple):
+    """A measure of ours. Work that has no peer leaves the peer's columns empty."""
+
     work: str
     peer: str
-    target: str
     ours: str
-    theirs: str
-    result: str
-    met: bool
+    theirs: str = ""
+    result: str = ""

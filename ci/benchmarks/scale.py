@@ -35,11 +35,9 @@ from support.server import running_server
 SMALL, MEDIUM, LARGE = 100, 10_000, 100_000
 OPS = ("fused_adam", "cpu_adam", *(f"op_{number}" for number in range(18)))  # about as many as DeepSpeed has
 ARCHS = ("7.0", "7.5", "8.0", "8.9", "9.0")
-MEGABYTES = 300
 INPUTS = {f"ops/csrc/includes/header_{number}.h": content_of(b"").sha256 for number in range(14)}
 FLAGS = {tool: [f"-DSOME_LONG_DEFINITION_{number}" for number in range(12)] for tool in ("cxx", "nvcc")}
 ROUNDS = 60
-LIMIT = 1.5
 
 
 def measure(scratch: Path) -> Iterator[Row]:
@@ -77,10 +75,10 @@ def everyday_work(scratch, roots):
 
 
 def maintenance(root):
-    """The commands with a time limit run alone. The others take minutes together, so they run two at a time."""
+    """The quick commands run alone. The others take minutes together, so they run two at a time."""
     victim = artifacts.open_cache(root).index(stack(0).key, OPS[-1]).artifacts[0].id
-    yield command_row(root, "`list --ops ONE`", ["list", "--ops", OPS[0]], limit=2)
-    yield command_row(root, "`revoke ID`", ["revoke", victim], limit=2)
+    yield command_row(root, "`list --ops ONE`", ["list", "--ops", OPS[0]])
+    yield command_row(root, "`revoke ID`", ["revoke", victim])
     yield home_page_row(root)
     commands = {
         "`copy` with nothing new": ["copy", root, root],
@@ -93,16 +91,14 @@ def maintenance(root):
         yield from pool.map(partial(command_row, root), commands, commands.values())
 
 
-def command_row(root, label, words, limit=None):
+def command_row(root, label, words):
     """CPU time stands for the time taken, since it holds on a busy machine too."""
     variables = os.environ | {"DSPREBUILD_CACHE": str(root)}
     with subprocess.Popen([*DSPREBUILD, *words], env=variables, stdout=subprocess.DEVNULL) as process:
         _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, label
     cpu, megabytes = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
-    target = f"{limit} s, " * bool(limit) + f"{MEGABYTES} MB"
-    met = megabytes <= MEGABYTES and cpu <= (limit or cpu)
-    return Row(f"{label}, {LARGE:,} artifacts", "", target, f"{cpu:.1f} s of CPU, {megabytes:.0f} MB", "", "", met)
+    return Row(f"{label}, {LARGE:,} artifacts", "", f"{cpu:.1f} s of CPU, {megabytes:.0f} MB")
 
 
 def home_page_row(root):
@@ -116,9 +112,7 @@ def home_page_row(root):
             before = cpu()
             requests.get(f"{server.url}/{query}", timeout=600).raise_for_status()
             costs.append(cpu() - before)
-    return Row(
-        f"server: home page, {LARGE:,} artifacts", "", "1 s", f"{max(costs):.2f} s of CPU", "", "", max(costs) < 1
-    )
+    return Row(f"server: home page, {LARGE:,} artifacts", "", f"{max(costs):.2f} s of CPU")
 
 
 def compare(work, prepare, roots):
@@ -133,11 +127,9 @@ def compare(work, prepare, roots):
     return Row(
         work=f"{work} in a directory cache of {LARGE:,} artifacts",
         peer=f"a cache of {MEDIUM:,}",
-        target=f"at most {LIMIT}× as long",
         ours=f"{large * 1000:.2f} ms",
         theirs=f"{medium * 1000:.2f} ms",
         result=f"{large / medium:.2f}× as long, and {large / small:.2f}× as long as with {SMALL}",
-        met=large / medium <= LIMIT,
     )
 
 

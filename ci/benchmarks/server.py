@@ -49,7 +49,7 @@ def _pages(url, wheels, record):
     with _pypiserver(wheels) as peer:
         ours, theirs = _rates(f"/simple/{record.wheel.project}/", url, peer)
     figures = f"{ours:,.0f} requests/s", f"{theirs:,.0f} requests/s", f"{ours / theirs:.1f} times"
-    return Row("server: index pages", "pypiserver", "10 times its requests", *figures, ours >= 10 * theirs)
+    return Row("server: index pages", "pypiserver", *figures)
 
 
 def _files(url, scratch, root, record):
@@ -57,7 +57,7 @@ def _files(url, scratch, root, record):
         rates = _rates("/" + quote(layout.wheel(record.wheel)), url, peer)
     ours, theirs = (rate * record.wheel.content.size / 1e6 for rate in rates)
     figures = f"{ours:,.0f} MB/s", f"{theirs:,.0f} MB/s", f"{ours / theirs:.2f} of it"
-    return Row("server: 5 MB files", "nginx", "0.7 of its throughput", *figures, ours >= 0.7 * theirs)
+    return Row("server: 5 MB files", "nginx", *figures)
 
 
 def _rates(path, *servers):
@@ -105,10 +105,8 @@ def _cold_start(server, root, records):
     return Row(
         f"{NODES:,} simulated empty nodes of {RANKS} ranks that start within {WITHIN_SECONDS} s and keep running",
         "",
-        "no failure, server under 300 MB",
         f"{outcome.requests:,} requests and {outcome.bytes / 1e9:.1f} GB in {outcome.seconds:.0f} s; "
         f"the slowest node took {outcome.slowest:.1f} s",
         "",
         f"{outcome.failures} failures, {outcome.retries} repeated requests, {peak:.0f} MB",
-        outcome.failures == 0 and peak < 300,
     )

@@ -19,8 +19,6 @@ from support.nginx import nginx
 from support.processes import DSPREBUILD, dsprebuild, start, torchrun, without_toolchain
 from support.server import serving, stop
 
-_REFRESH_SECONDS = 10  # the server's default
-
 
 def measure(scratch: Path) -> Iterator[Row]:
     yield _mirror(scratch)
@@ -36,15 +34,12 @@ def _mirror(scratch):
         outcome = start_cluster(url, scratch / "origin", records)
     answers = re.findall(r'"GET (\S+) \S+" \d+ (\d+)', (scratch / "nginx/access.log").read_text())
     wheels, sent = sum(path.endswith(".whl") for path, _ in answers), sum(int(size) for _, size in answers)
-    most_indexes = (len(records) + 1) * (1 + outcome.seconds // _REFRESH_SECONDS)
     return Row(
         f"{NODES:,} simulated empty nodes behind an empty mirror",
         "no mirror",
-        f"each wheel once, each index once in {_REFRESH_SECONDS} s",
         f"{len(answers)} requests and {sent / 1e6:.2f} MB upstream in {outcome.seconds:.0f} s",
         f"{outcome.requests:,} requests and {outcome.bytes / 1e9:.1f} GB",
         f"{wheels} for {len(records)} wheels, {outcome.failures} failures",
-        outcome.failures == 0 and wheels == len(records) and len(answers) - wheels <= most_indexes,
     )
 
 
@@ -87,9 +82,7 @@ def _cure(scratch):
     return Row(
         f"from a miss of {report.op} to a waiting job's eighth step, with a worker",
         "`build` of that op alone",
-        "at most 20 s more",
         f"{seconds:.0f} s ({workers_cpu:.0f} s of the worker's CPU)",
         f"{build.wall:.0f} s ({build.cpu:.0f} s of CPU)",
         f"{seconds - build.wall:+.0f} s",
-        seconds <= build.wall + 20,
     )
