@@ -184,7 +184,7 @@ def _section(records: list[Record], requirements: str) -> Section:
 
 def _rows(records: list[Record]) -> list[Row]:
     groups = defaultdict(set)
-    for artifact, *_ in records:
+    for artifact, _ in records:
         needs = artifact.manifest.requirements
         shared = artifact.op, verdict_on(artifact.manifest), tuple(sorted(artifact.signatures))
         groups[shared].add((needs.gpu_code, needs.cpu_level or 0, needs.hardware))

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, NoReturn
 
 from dsprebuild.cache import layout
-from dsprebuild.cache.chain import INCOMPLETE
-from dsprebuild.cache.index import html_page, id_of_entry
+from dsprebuild.cache.index import OpIndex, dump_names, dump_wheels, html_page, load_names, load_wheels
 from dsprebuild.cache.storage.base import Entry, Payload, Storage
 from dsprebuild.errors import DsprebuildError
-from dsprebuild.model import document
 
 from .paths import Kind, kind_of
 from .upstream import Upstream
@@ -75,7 +72,7 @@ class Mirror(Storage):
             return None
         is_incomplete = bool(fault and layout.place_of_index(path))
         if kind is Kind.INDEX and (len(copies) > 1 or is_incomplete):
-            return _merged_index(copies, self.describe(path), is_incomplete=is_incomplete)
+            return _merged_index(path, copies, self.describe(path), [_OUTAGE] if is_incomplete else [])
         return _merged_page(copies) if kind is Kind.PAGE and len(copies) > 1 else copies[0]
 
     def create(self, path: str, payload: Payload) -> bool:
@@ -95,21 +92,12 @@ def _refuse() -> NoReturn:
     raise TypeError("A mirror is only read, by known paths. Use the storage behind it.")
 
 
-def _merged_index(copies: Sequence[bytes], origin: str, *, is_incomplete: bool) -> bytes:
-    """Each index is a few lists, which are joined as they are, so later releases' entries pass through too."""
-    merged: document.Document = {}
-    for copy in copies:
-        with document.reading(copy, origin) as fields:
-            for name, value in fields.items():
-                if isinstance(value, list):
-                    items = {json.dumps(item, sort_keys=True): item for item in (*merged.get(name, ()), *value)}
-                    merged[name] = [items[text] for text in sorted(items)]
-                else:
-                    merged.setdefault(name, value)
-    if "artifacts" in merged:
-        entries = {id_of_entry(entry): entry for entry in merged["artifacts"] if isinstance(entry, dict)}
-        merged["artifacts"] = [entries[name] for name in sorted(entries) if name not in merged.get("revoked", ())]
-    return document.dump(**merged, **({INCOMPLETE: _OUTAGE} if is_incomplete and INCOMPLETE not in merged else {}))
+def _merged_index(path: str, copies: Sequence[bytes], origin: str, outages: Sequence[str]) -> bytes:
+    if layout.place_of_index(path):
+        return OpIndex.merge([OpIndex.load(copy, origin) for copy in copies], outages).dump()
+    if path == layout.HOOK_INDEX:
+        return dump_wheels(wheel for copy in copies for wheel in load_wheels(copy, origin))
+    return dump_names(name for copy in copies for name in load_names(copy, origin))
 
 
 def _merged_page(copies: Sequence[bytes]) -> bytes:

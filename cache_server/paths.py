@@ -17,7 +17,7 @@ class Kind(Enum):
 
     WHEEL = layout.WHEEL_PATTERN
     INDEX = rf"{layout.ROOT_PATTERN}{layout.INDEXES}({_NAME}/){{0,2}}{_NAME}\.json"
-    PAGE = rf"{layout.PAGES}{HOOK_PROJECT}2?(-[a-z0-9]+)*/index\.html"
+    PAGE = rf"{layout.PAGES}{HOOK_PROJECT}[0-9]?(-[a-z0-9]+)*/index\.html"
     METADATA = rf"{layout.WHEEL_PATTERN}\.metadata"
     MARKER = re.escape(layout.MARKER)
     MANIFEST = rf"{_ARTIFACT}\.json"

@@ -20,13 +20,13 @@ from dsprebuild.cache import layout
 from dsprebuild.errors import DsprebuildError, UnreachableError, UsageError
 
 from .app import Site, make_app
-from .keep_alive import IDLE_SECONDS, LimitedKeepAlive
 from .listener import Listener
 from .scratch import scratch_folder
 from .uploads import STALL_SECONDS
 
 _CONNECTIONS = 4096  # at once; as many again wait in the kernel's queue
 _BUFFER_BYTES = 2**15  # Each download in flight holds one.
+_IDLE_SECONDS = 30  # after which granian closes a connection that sends no request
 _GRACE_SECONDS = 10
 _LOGGING = {
     "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(message)s"}},
@@ -61,18 +61,17 @@ def require_servable(site: Site) -> None:
 
 
 def run(site: Site, listener: Listener, on_start: Callable[[], object]) -> None:
-    connections = _affordable_connections()
     with scratch_folder() as scratch:
         server = _Server(
-            LimitedKeepAlive(make_app(site, scratch), connections // 4),
+            make_app(site, scratch),
             address=listener.address,
             port=listener.port,
             interface=Interfaces.ASGINL,
             http=HTTPModes.http1,
-            http1_settings=HTTP1Settings(header_read_timeout=IDLE_SECONDS * 1000, max_buffer_size=_BUFFER_BYTES),
+            http1_settings=HTTP1Settings(header_read_timeout=_IDLE_SECONDS * 1000, max_buffer_size=_BUFFER_BYTES),
             websockets=False,
             backlog=_CONNECTIONS,
-            backpressure=connections,
+            backpressure=_affordable_connections(),
             ssl_cert=listener.certificate,
             ssl_key=listener.key,
             ssl_protocol_min=SSLProtocols.tls12,

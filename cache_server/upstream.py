@@ -213,5 +213,5 @@ class Upstream:
 def _wheels_in(path: str, index: bytes | None) -> set[str]:
     with suppress(DsprebuildError):
         if index and layout.place_of_index(path):
-            return set(map(layout.wheel, OpIndex.load(index, path).wheels))
+            return {layout.wheel(record.wheel) for record in OpIndex.load(index, path).records}
     return set()

@@ -1,7 +1,7 @@
 """Simulated empty nodes, which start within a minute and then keep running.
 
-Each does the worst that a released hook does, which is 0.1.0's. Every rank asks for the list of ops while it imports
-DeepSpeed, and hangs up. Then each op is fetched by another rank, which never hangs up. Later hooks do.
+Each asks as much as a hook can. Every rank asks for the list of ops while it imports DeepSpeed, and then each op is
+fetched by another rank. Each hangs up when it has its answers.
 """
 
 import asyncio
@@ -59,11 +59,10 @@ class _Cluster:
         self._listing = layout.ops_index(records[0].artifact.stack.key)
         self._fetches = [
             [layout.op_index(artifact.stack.key, artifact.op), layout.wheel(wheel), self._listing]
-            for artifact, wheel, _ in records
+            for artifact, wheel in records
         ]
         self._files = {path: (root / path).read_bytes() for paths in self._fetches for path in paths}
         self._timeout = settings().timeout
-        self._idle = set()
         self._failed, self._faults = set(), Counter()
         self._requests, self._bytes, self._slowest = 0, 0, 0.0
 
@@ -74,8 +73,6 @@ class _Cluster:
                 await asyncio.sleep(early)
             running.append(asyncio.create_task(self._node(str(_FIRST_ADDRESS + number))))
         await asyncio.gather(*running)
-        for connection in list(self._idle):
-            self._drop(connection)
         for cause, times in self._faults.items():  # One thread plays all nodes, so a busy machine causes some itself.
             print(f"{times} attempts failed with {cause}", file=sys.stderr)
         counts = len(self._failed), self._faults.total(), self._requests, self._bytes
@@ -86,8 +83,7 @@ class _Cluster:
         await asyncio.gather(*(self._probe(address) for _ in range(RANKS)))
         for paths in self._fetches:
             if connection := await self._ask(address, paths, self._timeout):
-                self._idle.add(connection)
-                asyncio.get_running_loop().add_reader(connection.fileno(), self._drop, connection)
+                connection.close()
         self._slowest = max(self._slowest, time.monotonic() - started)
 
     async def _probe(self, address):
@@ -136,12 +132,6 @@ class _Cluster:
         assert body == self._files[path], f"{path} is not whole"
         self._requests, self._bytes = self._requests + 1, self._bytes + len(head) + length
         return b"connection: close" not in head.lower()
-
-    def _drop(self, connection):
-        """The server has closed it, or the run is over. A real node keeps its end, at no cost to the server."""
-        asyncio.get_running_loop().remove_reader(connection.fileno())
-        self._idle.remove(connection)
-        connection.close()
 
 
 def _cut(connection):

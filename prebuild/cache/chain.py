@@ -9,15 +9,11 @@ from typing import TypeVar
 from ..errors import CorruptError, DsprebuildError, UnreachableError
 from ..messages import say
 from ..model import document
-from ..model.revocation import is_revoked
-from ..model.wheel import Record, Wheel
+from ..model.wheel import Wheel
 from ..settings import Settings
 from .index import OpIndex
 from .reader import Cache
 from .storage import open_storage
-
-# An index that is put together from several has this field, with the cause, while one of them is out of reach.
-INCOMPLETE = "incomplete"
 
 T = TypeVar("T")
 
@@ -33,10 +29,6 @@ def open_upstream(settings: Settings, location: str) -> Cache:
     """`token` belongs to the first cache alone, and may be one that publishes."""
     storage = open_storage(settings._replace(cache=location, upstream=(location,), token=None))
     return Cache(storage, must_be_closed=not settings.trusted_keys)
-
-
-def why_incomplete(index: OpIndex) -> str:
-    return "".join(filter(str.isprintable, str(index.other_fields.get(INCOMPLETE, ""))))[:500]
 
 
 class Chain(Cache):
@@ -66,7 +58,7 @@ class Chain(Cache):
             member.close()
 
     def exists(self) -> bool:
-        return bool(self._gather(lambda member: [member] * member.exists()))
+        return bool(self._gather(lambda member: [member] if member.exists() else []))
 
     def stacks(self) -> list[str]:
         return sorted(set(self._gather(lambda member: member.stacks())))
@@ -85,21 +77,12 @@ class Chain(Cache):
     def index(self, stack: str, op: str) -> OpIndex:
         """The first member's records stay even if another has revoked them, so that a miss can say what to do."""
         indexes = dict(self._answers(lambda member: member.index(stack, op)))
-        revoked = frozenset(name for index in indexes.values() for name in index.revoked)
-        binaries = frozenset(name for index in indexes.values() for name in index.revoked_binaries)
-        records: dict[str, Record] = {}
         for member, index in indexes.items():
             for record in index.records:
                 self._holders[record.wheel] = list(dict.fromkeys([*self._holders.get(record.wheel, ()), member]))
-                if member is self._members[0] or not is_revoked(record.artifact, revoked | binaries):
-                    records.setdefault(record.artifact.id, record)
-        unknown = tuple(entry for index in indexes.values() for entry in index.unknown)
-        causes = [
-            *(fault.cause for fault in self._faults.values()),
-            *filter(None, map(why_incomplete, indexes.values())),
-        ]
-        other_fields = {INCOMPLETE: " ".join(causes)} if causes else {}
-        return OpIndex(tuple(records.values()), revoked, unknown, other_fields, binaries)
+        merged = OpIndex.merge(indexes.values(), (fault.cause for fault in self.faults))
+        own = indexes.get(self._members[0], OpIndex()).records
+        return merged._replace(records=tuple({each.artifact.id: each for each in (*own, *merged.records)}.values()))
 
     def size_of(self, wheel: Wheel) -> int | None:
         """A whole copy in any member will do."""

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from ..errors import UsageError
-from ..formats import artifact_id
 from ..model import document
 from ..model.document import Document
 from ..model.manifest import Artifact
+from ..model.revocation import is_revoked
 from ..model.wheel import Record, Wheel
 from . import layout
 
@@ -22,8 +22,8 @@ class OpIndex(NamedTuple):
 
     records: tuple[Record, ...] = ()
     revoked: frozenset[str] = frozenset()
-    unknown: tuple[Document, ...] = ()  # entries that this release cannot parse, which it skips and writes back
-    other_fields: Mapping[str, object] = {}
+    incomplete: str = ""  # why it may lack something: it was merged while one of several caches was out of reach
+    damaged: int = 0  # how many entries could not be parsed. They are passed over, and not written back.
     revoked_binaries: frozenset[str] = frozenset()  # A reader adds them from the revocations. They are not stored.
 
     @property
@@ -40,53 +40,46 @@ class OpIndex(NamedTuple):
         """Return the records with no requirement that this release does not know."""
         return [record for record in self.records if not record.artifact.manifest.requirements.unknown]
 
-    @property
-    def wheels(self) -> list[Wheel]:
-        """Include the wheels of unknown entries where they can be parsed, so that pages keep their links."""
-        others, _ = _sort_out(self.unknown, lambda entry: Wheel.parse(entry["wheel"]))
-        return [*(record.wheel for record in self.records), *others]
-
-    def with_entries(self, records: Iterable[Record], revoked: frozenset[str]) -> OpIndex:
-        """An unknown entry stays unless it is revoked, or is a damaged copy of one of these records."""
-        index = self._replace(records=tuple(records), revoked=revoked)
-        settled = revoked.union(artifact.id for artifact in index.artifacts)
-        return index._replace(unknown=tuple(entry for entry in self.unknown if id_of_entry(entry) not in settled))
-
     def record_of(self, artifact: Artifact) -> Record:
         return next(record for record in self.records if record.artifact.id == artifact.id)
 
     def dump(self) -> bytes:
-        entries = [(record.artifact.id, record.to_json()) for record in self.records]
-        entries += [(id_of_entry(entry), entry) for entry in self.unknown]
-        artifacts = [entry for _, entry in sorted(entries, key=lambda pair: pair[0])]
-        return document.dump(**self.other_fields, artifacts=artifacts, revoked=sorted(self.revoked))
+        artifacts = [record.to_json() for record in sorted(self.records, key=lambda each: each.artifact.id)]
+        notes = {"incomplete": self.incomplete} if self.incomplete else {}
+        return document.dump(artifacts=artifacts, revoked=sorted(self.revoked), **notes)
 
     @classmethod
     def load(cls, data: bytes, origin: object) -> OpIndex:
         with document.reading(data, origin) as fields:
-            records, unknown = _sort_out(document.typed(fields["artifacts"], list), Record.parse)
-            others = {name: value for name, value in fields.items() if name not in ("format", "artifacts", "revoked")}
+            records = _parsed(fields["artifacts"], Record.parse)
             revoked = frozenset(document.typed(name, str) for name in document.typed(fields["revoked"], list))
-            return cls(tuple(records), revoked, tuple(unknown), others)
+            incomplete = "".join(filter(str.isprintable, str(fields.get("incomplete", ""))))[:500]
+            return cls(tuple(records), revoked, incomplete, len(fields["artifacts"]) - len(records))
+
+    @classmethod
+    def merge(cls, indexes: Collection[OpIndex], outages: Iterable[str] = ()) -> OpIndex:
+        """Join the indexes of several caches. What any has revoked is left out, and of two copies the first counts."""
+        causes = dict.fromkeys([*outages, *(index.incomplete for index in indexes if index.incomplete)])
+        merged = cls(
+            revoked=frozenset(name for index in indexes for name in index.revoked),
+            incomplete=" ".join(causes),
+            damaged=sum(index.damaged for index in indexes),
+            revoked_binaries=frozenset(name for index in indexes for name in index.revoked_binaries),
+        )
+        records: dict[str, Record] = {}
+        for record in (record for index in indexes for record in index.records):
+            if not is_revoked(record.artifact, merged.barred):
+                records.setdefault(record.artifact.id, record)
+        return merged._replace(records=tuple(records.values()))
 
 
-def id_of_entry(entry: Document) -> str:
-    """Return the id of a record that may not parse. Its wheel's name still tells it when its manifest is damaged."""
-    with suppress(LookupError, TypeError, AttributeError):
-        return layout.owner_of(entry["wheel"]["filename"])
-    return artifact_id(entry.get("manifest", {}), entry.get("signatures", {}))
-
-
-def _sort_out(entries: Iterable[object], parse: Callable[[Document], T]) -> tuple[list[T], list[Document]]:
-    """Return what parses and what does not. What is not even a JSON object comes from no release, and is dropped."""
-    parsed, unknown = [], []
-    for entry in entries:
-        if isinstance(entry, dict):
-            try:
-                parsed.append(parse(entry))
-            except (ValueError, LookupError, TypeError, AttributeError, UsageError):
-                unknown.append(entry)
-    return parsed, unknown
+def _parsed(entries: object, parse: Callable[[Document], T]) -> list[T]:
+    """Return the entries that parse, so that a damaged one does not hide the others."""
+    parsed = []
+    for entry in document.typed(entries, list):
+        with suppress(ValueError, LookupError, TypeError, AttributeError, UsageError):
+            parsed.append(parse(entry))
+    return parsed
 
 
 def dump_names(names: Iterable[str]) -> bytes:
@@ -98,10 +91,13 @@ def load_names(data: bytes, origin: object) -> list[str]:
         return [document.matching(name, layout.NAME_PATTERN) for name in document.typed(fields["names"], list)]
 
 
-def load_wheels(data: bytes, origin: object) -> tuple[list[Wheel], list[Document]]:
-    """Return the wheels, and the entries that this release cannot parse."""
+def dump_wheels(wheels: Iterable[Wheel]) -> bytes:
+    return document.dump(wheels=[wheel.to_json() for wheel in sorted(set(wheels))])
+
+
+def load_wheels(data: bytes, origin: object) -> list[Wheel]:
     with document.reading(data, origin) as fields:
-        return _sort_out(document.typed(fields["wheels"], list), Wheel.parse)
+        return _parsed(fields["wheels"], Wheel.parse)
 
 
 def html_page(title: str, links: Iterable[str]) -> bytes:

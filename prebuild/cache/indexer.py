@@ -7,50 +7,35 @@ when a process that has the turn to remove (see `marks.py`) names it.
 
 from __future__ import annotations
 
-import json
 import random
 import re
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 
-from .. import formats
 from ..errors import CorruptError, NewerFormatError, UnreachableError
 from ..model import document
 from ..model.wheel import HOOK_PROJECT, Record, Wheel
 from . import layout, marks
-from .index import OpIndex, dump_names, id_of_entry, load_names, load_wheels, project_page
+from .index import OpIndex, dump_names, dump_wheels, load_names, load_wheels, project_page
 from .storage.base import Storage
 
 _ROUNDS = 100
+T = TypeVar("T")
 
 
 def read_record(storage: Storage, path: str) -> Record | None:
     """Read the manifest or revocation at `path`, which must be the path that its contents give."""
     if (data := storage.read(path)) is None:
         return None
-    try:
-        with document.reading(data, storage.describe(path), layout.format_at(path)) as fields:
-            record = Record.parse(fields)
-    except CorruptError:
-        if not _is_intact(data, layout.id_of(path)):
-            raise
-        raise NewerFormatError(
-            f"{storage.describe(path)} holds values that this dsprebuild does not know.", fix="Upgrade dsprebuild."
-        ) from None
+    with document.reading(data, storage.describe(path), layout.format_at(path)) as fields:
+        record = Record.parse(fields)
     if path.replace(layout.REVOKED_SUFFIX, ".json") != layout.manifest(record.artifact):
         raise CorruptError(
             f"{storage.describe(path)} is corrupt (it is the manifest of {record.artifact}).", fix=document.RUN_VERIFY
         )
     return record
-
-
-def _is_intact(data: bytes, artifact_id: str) -> bool:
-    """An id is a digest of its manifest, which tells what a later release wrote from what was damaged."""
-    with suppress(ValueError, LookupError, TypeError, RecursionError):
-        fields = json.loads(data)
-        return artifact_id == formats.artifact_id(fields["manifest"], fields["signatures"]) == id_of_entry(fields)
-    return False
 
 
 def read_hook_wheel(storage: Storage, path: str) -> Wheel | None:
@@ -72,14 +57,14 @@ def read_derived(storage: Storage, path: str) -> bytes | None:
 
 def stored_index(storage: Storage, stack: str, op: str) -> OpIndex:
     path = layout.op_index(stack, op)
-    return _index_in(read_derived(storage, path), storage.describe(path))
+    return _loaded(OpIndex.load, read_derived(storage, path), storage.describe(path)) or OpIndex()
 
 
-def _index_in(data: bytes | None, origin: str) -> OpIndex:
+def _loaded(load: Callable[[bytes, str], T], data: bytes | None, origin: str) -> T | None:
     """An index that is missing or corrupt counts as empty."""
     with suppress(CorruptError):
-        return OpIndex.load(data or b"", origin)
-    return OpIndex()
+        return load(data or b"", origin)
+    return None
 
 
 class OpIndexer:
@@ -133,14 +118,14 @@ class OpIndexer:
         for name, path in manifests.items():
             if (name not in records or self._afresh or path == self._reread) and (record := self._record(path)):
                 records[name] = record
-        return current.with_entries(records.values(), revoked)
+        return OpIndex(tuple(records.values()), revoked)
 
     def _settle_index(self, without: Collection[str]) -> OpIndex:
         index = OpIndex()
 
         def derive(data: bytes | None) -> bytes:
             nonlocal index
-            index = self.derive(_index_in(data, self._storage.describe(self._path)), without)
+            index = self.derive(_loaded(OpIndex.load, data, self._storage.describe(self._path)) or OpIndex(), without)
             # Nobody could read a larger index. The newcomers come last, so they are the ones to be left out.
             while len(dumped := index.dump()) > document.MAX_BYTES and index.records:
                 index = index._replace(records=index.records[: len(index.records) * 99 // 100])
@@ -153,7 +138,9 @@ class OpIndexer:
         stored = stored_index(self._storage, *self._place)
         # A remover goes by the manifests alone, since another may be between its pages and its index.
         without = [record.artifact.id for record in stored.records if is_removing]
-        return project_page(wheel for wheel in self.derive(stored, without).wheels if wheel.project == project)
+        return project_page(
+            each.wheel for each in self.derive(stored, without).records if each.wheel.project == project
+        )
 
     def _revoked_projects(self) -> set[str]:
         revocations = [self._record(path) for path in self._documents() if path.endswith(layout.REVOKED_SUFFIX)]
@@ -171,18 +158,14 @@ class OpIndexer:
 
 def derive_hook_files(storage: Storage, current: bytes | None) -> tuple[bytes, bytes]:
     """Return the index and the page of dsprebuild's own wheels, given the index as it is stored."""
-    listed: list[Wheel] = []
-    unknown: list[document.Document] = []
-    with suppress(CorruptError):
-        listed, unknown = load_wheels(current or b"", storage.describe(layout.HOOK_INDEX))
+    listed = _loaded(load_wheels, current, storage.describe(layout.HOOK_INDEX)) or []
     wheels: list[Wheel] = []
     for path in storage.paths(layout.HOOKS):
         try:
             wheels += filter(None, [read_hook_wheel(storage, path)])
         except (CorruptError, NewerFormatError):
             wheels += [wheel for wheel in listed if layout.hook(wheel) == path]
-    unknown = [entry for entry in unknown if all(entry.get("filename") != wheel.filename for wheel in wheels)]
-    return document.dump(wheels=[*(wheel.to_json() for wheel in sorted(wheels)), *unknown]), project_page(wheels)
+    return dump_wheels(wheels), project_page(wheels)
 
 
 def refresh_hook(storage: Storage) -> None:
@@ -215,13 +198,7 @@ def stored_names(storage: Storage, stack: str = "") -> set[str]:
 
 
 def _stored_list(storage: Storage, path: str) -> set[str]:
-    return _names_in(read_derived(storage, path), storage.describe(path))
-
-
-def _names_in(data: bytes | None, origin: str) -> set[str]:
-    with suppress(CorruptError):
-        return set(load_names(data or b"", origin))
-    return set()
+    return set(_loaded(load_names, read_derived(storage, path), storage.describe(path)) or ())
 
 
 def refresh_names(storage: Storage, stack: str, without: Collection[str] = ()) -> set[str]:
@@ -240,7 +217,7 @@ def _refresh_list(storage: Storage, path: str, present: Callable[[], list[str]],
 
     def derive(current: bytes | None) -> bytes:
         nonlocal names
-        names = _names_in(current, storage.describe(path)).difference(without).union(present())
+        names = set(_loaded(load_names, current, storage.describe(path)) or ()).difference(without).union(present())
         return dump_names(names)
 
     _settle(storage, path, derive)

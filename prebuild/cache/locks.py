@@ -7,7 +7,7 @@ import io
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _PATIENCE = 3  # seconds before a waiter says what it waits for
@@ -19,37 +19,26 @@ def best_effort_lock(
     path: Path, *, wait: float, mode: int = 0o600, on_wait: Callable[[], None] = lambda: None
 ) -> Iterator[bool]:
     """Hold the lock, or go on without it if it can't be had. Yield False if the wait ran out."""
-    file, in_time = None, True
-    with suppress(OSError):  # Any failure but "another process holds it" means that there is nobody to wait for.
-        file = _acquire(path, mode, min(wait, _PATIENCE), pause=0.01)
-        if not file:
-            on_wait()
-            file = _acquire(path, mode, wait - _PATIENCE, pause=0.05)
-        in_time = file is not None
-    try:
+    with ExitStack() as held:
+        in_time = True
+        with suppress(OSError):  # Any failure but "another process holds it" means that there is nobody to wait for.
+            file = _open(path, mode)
+            held.callback(_release, file)
+            if not _acquire(file, min(wait, _PATIENCE), pause=0.01):
+                on_wait()
+                in_time = _acquire(file, wait - _PATIENCE, pause=0.05)
         yield in_time
-    finally:
-        if file:
-            _release(file)
 
 
-def _acquire(path: Path, mode: int, wait: float, pause: float) -> io.FileIO | None:
-    """Return the locked file, or None if another process held it all the time."""
+def _acquire(file: io.FileIO, wait: float, pause: float) -> bool:
+    """Lock the file. Return False if another process held it all the time."""
     deadline = time.monotonic() + wait
     while True:
-        file, is_ours = _open(path, mode), False
-        try:
-            with suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                # Release 0.1.0 locks through filelock, some versions of which remove the file as they let go.
-                is_ours = os.fstat(file.fileno()).st_nlink > 0
-        finally:
-            if not is_ours:
-                _release(file)
-        if is_ours:
-            return file
+        with suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
         if time.monotonic() >= deadline:
-            return None
+            return False
         time.sleep(pause)
 
 

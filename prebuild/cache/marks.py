@@ -32,8 +32,7 @@ class Mark(NamedTuple):
     entry: Entry
     updates: frozenset[str] = frozenset()  # derived files
     adds: str = ""
-    # This maps each wheel that goes to its manifest, or to "" if it has none. Release 0.1.0 leaves it out.
-    removes: Mapping[str, str] | None = None
+    removes: Mapping[str, str] = {}  # the manifest of each wheel that goes, or "" if it has none
 
     @property
     def name(self) -> str:
@@ -96,7 +95,7 @@ class Adding(Turn):
     def __init__(self, storage: Storage, name: str, updates: Collection[str], **fields: object) -> None:
         super().__init__(storage, layout.pending(name), updates, **fields)
         self._name = name
-        # Release 0.1.0 knows only the plain name. A second publisher of one artifact needs a mark of its own.
+        # Over HTTP, `verify` can find only the plain name. A second publisher of one artifact needs a mark of its own.
         if not storage.create(self._path, self._data):
             self._path = _unique_path(name)
             self._renew()
@@ -123,7 +122,7 @@ class Adding(Turn):
             self._renew()
 
     def _is_in_the_way(self, mark: Mark) -> bool:
-        return bool(mark.updates & self._contested) or self._name in map(layout.owner_of, mark.removes or ())
+        return bool(mark.updates & self._contested) or self._name in map(layout.owner_of, mark.removes)
 
 
 class Removing(Turn):
@@ -175,9 +174,9 @@ def _read(storage: Storage, entry: Entry) -> Mark | None:
         with document.reading(data, entry.path) as fields:
             # These paths are read and deleted, so they must be ours.
             manifest = rf"({layout.ROOT_PATTERN}manifests(/\w[\w.+-]*){{3}})?"
-            removes = fields.get("removes") and {
+            removes = {
                 document.matching(wheel, layout.WHEEL_PATTERN): document.matching(path, manifest)
-                for wheel, path in fields["removes"].items()
+                for wheel, path in fields.get("removes", {}).items()
             }
             adds = document.matching(fields.get("adds", ""), rf"{manifest}|hook/\w[\w.+-]*")
             return Mark(entry, frozenset(document.typed(path, str) for path in fields["updates"]), adds, removes)

@@ -98,8 +98,7 @@ class Cache:
 
     def hook_wheels(self) -> list[Wheel]:
         """Return the builds of dsprebuild itself that the cache carries."""
-        found = self._load(layout.HOOK_INDEX, load_wheels, is_listed=lambda: not self.exists())
-        return found[0] if found else []
+        return self._load(layout.HOOK_INDEX, load_wheels, is_listed=lambda: not self.exists()) or []
 
     def hook_record(self, wheel: Wheel) -> document.Document:
         path = layout.hook(wheel)

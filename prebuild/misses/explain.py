@@ -10,7 +10,6 @@ from contextlib import suppress
 
 from ..accelerators.arch import Arch
 from ..accelerators.cuda.archs import buildable_for, why_cuda_cannot_build
-from ..cache.chain import why_incomplete
 from ..cache.reader import Cache
 from ..errors import CorruptError, UnreachableError
 from ..load.local import has_op_wheels
@@ -35,7 +34,7 @@ _TRUST_IT = "Add its signer's key to DSPREBUILD_TRUSTED_KEYS, or build it again 
 def explain(resolver: Resolver, miss: Miss) -> Advice:
     """Raise instead if one of the caches was out of reach, since that one may have the op."""
     request, index, node, cache = miss.request, miss.listed, resolver.node, resolver.cache
-    if cause := why_incomplete(index):
+    if cause := index.incomplete:
         raise UnreachableError(
             f"No {request.op} within reach fits this node, and one cache could not be asked. {cause}",
             fix="Try again when it answers.",
@@ -73,8 +72,8 @@ def _reason(miss: Miss, provider: Provider, cache: Cache, nearest: Rejection | N
         return f"{nearest.artifact} fits this node, but {nearest.reason}"
     if outdated:
         return f"the cache is out of date: it lists {outdated}, which another cache has revoked"
-    if unknown := miss.listed.unknown:
-        return f"this dsprebuild cannot read {count(len(unknown), 'build')} of it: upgrade, or run `verify`"
+    if damaged := miss.listed.damaged:
+        return f"the cache's index has {count(damaged, 'damaged build')} of it: run `dsprebuild verify --repair`"
     if nearest:
         reason, built_for = nearest.reason, nearest.artifact.manifest.provenance.version
         # A changed file reads like tampering, although its usual cause is an upgrade.

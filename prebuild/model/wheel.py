@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..formats import MANYLINUX, WHEEL_PATTERN, is_within
 from ..versions import Version
-from .document import Document, beyond, matching
+from .document import Document, matching
 from .manifest import Artifact, Content
 
 HOOK_PROJECT = "dsprebuild"
@@ -51,14 +50,13 @@ class Record(NamedTuple):
 
     artifact: Artifact
     wheel: Wheel
-    unknown: Mapping[str, object] = {}  # fields that a later release added, which are written back as they were
 
     def to_json(self) -> Document:
-        return {**self.artifact.to_json(), "wheel": self.wheel.to_json(), **self.unknown}
+        return {**self.artifact.to_json(), "wheel": self.wheel.to_json()}
 
     @classmethod
     def parse(cls, fields: Document) -> Record:
         record = cls(Artifact.parse(fields), Wheel.parse(fields["wheel"]))
         if record.wheel.filename != record.artifact.wheel_filename:
             raise ValueError(f"the manifest is not that of {record.wheel.filename}")
-        return record._replace(unknown=beyond({"format": fields.get("format"), **record.to_json()}, fields))
+        return record

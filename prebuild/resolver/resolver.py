@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..cache.chain import open_chain, why_incomplete
+from ..cache.chain import open_chain
 from ..cache.index import OpIndex
 from ..cache.reader import Cache
 from ..errors import CorruptError, DiskError, DsprebuildError, ForbiddenError, NewerFormatError, UnreachableError
@@ -198,10 +198,10 @@ class Resolver:
 
     def _take_revocations(self, store: WritableStore, op: str, index: OpIndex) -> bool:
         """Note the index's revocations. Return False if the index is empty only because there is no cache."""
-        if not (index.records or index.revoked or why_incomplete(index) or self.cache.exists()):
+        if not (index.records or index.revoked or index.incomplete or self.cache.exists()):
             return False
         store.remember_revoked(self.environment.key_of(op), op, index.barred)
-        if not why_incomplete(index):
+        if not index.incomplete:
             with suppress(DiskError):
                 store.keep_note("checked", [str(int(time.time()))], self.environment.key_of(op), op)
         return True

@@ -278,16 +278,12 @@ def test_wheels_whose_manifests_were_lost_stay(cache, publish, command):
     command("verify")
 
 
-@pytest.mark.parametrize("release", ["this", "0.1.0"])
-def test_the_next_gc_finishes_one_that_was_killed(release, cache, publish, command, monkeypatch):
-    kept, doomed = publish(cache, "cpu_adam"), publish(cache)
-    if release == "this":
-        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(OpIndexer, "unlist", lambda *arguments: 1 / 0)
-            gc.clean_cache(cache, Limits(max_size=0), [kept.artifact.id], delete=True)
-    else:
-        cache.storage.write(layout.pending("gc"), document.dump(updates=layout.indexes_of(doomed)))
-        cache.storage.delete(layout.manifest(doomed.artifact))
+def test_the_next_gc_finishes_one_that_was_killed(cache, publish, command, monkeypatch):
+    kept = publish(cache, "cpu_adam")
+    publish(cache)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(OpIndexer, "unlist", lambda *arguments: 1 / 0)
+        gc.clean_cache(cache, Limits(max_size=0), [kept.artifact.id], delete=True)
     assert "Removed 2 items" in command("gc", "--delete").stdout
     assert list(cache.records()) == [kept]
     assert len(cache.storage.folders(layout.WHEELS)) == len(cache.storage.folders(layout.PAGES)) == 1

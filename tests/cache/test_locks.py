@@ -1,4 +1,4 @@
-"""A lock excludes other holders, old releases' too, and never makes a process wait for nobody."""
+"""A lock excludes other holders, and never makes a process wait for nobody."""
 
 import errno
 import os
@@ -6,7 +6,6 @@ import stat
 import subprocess
 import sys
 
-import filelock
 import pytest
 
 from dsprebuild.cache.locks import best_effort_lock
@@ -28,14 +27,6 @@ def test_a_waiter_says_so_and_gives_up(path):
     with best_effort_lock(path, wait=0), best_effort_lock(path, wait=0.05, on_wait=lambda: said.append(1)) as in_time:
         assert (in_time, said) == (False, [1])
     assert is_free(path) and path.exists()
-
-
-def test_it_excludes_and_is_excluded_by_filelock(path):
-    with best_effort_lock(path, wait=0), pytest.raises(filelock.Timeout):
-        filelock.UnixFileLock(path).acquire(0)
-    with filelock.UnixFileLock(path):
-        assert not is_free(path)
-    assert is_free(path)
 
 
 def test_other_users_may_lock_it_whatever_the_umask(path):

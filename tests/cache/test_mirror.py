@@ -94,7 +94,7 @@ def test_both_caches_are_merged_and_a_revocation_in_either_wins(mirror, cache, s
     assert len(mirror.index(STACK.key, "fused_adam").records) == 3
     Publisher(request.getfixturevalue(revoker)).revoke(shared)
     index = mirror.index(STACK.key, "fused_adam")
-    assert (set(index.wheels), index.revoked) == ({own.wheel, theirs.wheel}, {shared.artifact.id})
+    assert ({wheel for _, wheel in index.records}, index.revoked) == ({own.wheel, theirs.wheel}, {shared.artifact.id})
 
 
 def test_a_damaged_wheel_is_not_kept_and_a_revoked_one_is_dropped(tmp_path, mirror, cache, site, publish):

@@ -8,9 +8,9 @@ from packaging.utils import parse_wheel_filename
 
 from dsprebuild.errors import CorruptError, NewerFormatError
 from dsprebuild.formats import v1
-from dsprebuild.model import document, wheel
+from dsprebuild.model import document
 from dsprebuild.model.manifest import Artifact
-from support.artifacts import make_artifact, make_wheel
+from support.artifacts import make_artifact
 
 ARTIFACT = make_artifact(arch="7.5;9.0a+PTX", cpu=3, symbols={"GLIBC": (2, 17)}, libraries=("libc10.so",))
 
@@ -124,12 +124,6 @@ def test_a_requirement_of_a_later_release_is_kept_as_unknown(name, value):
     needs = load(fields).manifest.requirements
     assert needs.unknown == {name: value}
     assert needs.to_json() == fields["manifest"]["requirements"]
-
-
-def test_a_record_is_written_back_with_the_fields_that_a_later_release_added(tmp_path):
-    fields = make_wheel(tmp_path, ARTIFACT)[0].to_json() | {"published": 17}
-    fields["wheel"]["sha512"] = "ff"
-    assert wheel.Record.parse({"format": 1, **fields}).to_json() == fields
 
 
 def test_stored_names_do_not_follow_the_wording_of_messages(monkeypatch):

@@ -292,7 +292,7 @@ def test_a_miss_says_that_the_index_has_entries_that_cannot_be_read(tmp_path, ca
     publish(cache, tmp_path)
     index = tmp_path / "cache" / layout.op_index(STACK.key, "fused_adam")
     index.write_text(index.read_text().replace('"inputs"', '"sources"'))
-    with pytest.raises(MissError, match="cannot read 1 build of it: upgrade"):
+    with pytest.raises(MissError, match="1 damaged build"):
         or_raise(resolver().obtain, REQUEST)
 
 

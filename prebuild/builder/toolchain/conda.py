@@ -36,7 +36,7 @@ class Conda:
         return self._folders.has(self._folder_name(name))
 
     def _folder_name(self, name: str) -> str:
-        """Hosts of both types may share a build folder. x86-64's names are those that 0.1.0 gave."""
+        """Hosts of both types may share a build folder. Build folders hold x86-64's tools under the plain name."""
         return name if self._machine == "x86_64" else f"{name}-on-{self._machine}"
 
     def install(

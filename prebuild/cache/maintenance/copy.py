@@ -64,8 +64,8 @@ class _Copier:
         self.outcome = Outcome([], [], [], [], [])
 
     def copy(self, inventory: Inventory) -> None:
-        # What this release cannot read stays behind, and it may be a revocation, so the copy is not whole.
-        self.outcome.problems.extend(inventory.unread)
+        # What cannot be read stays behind, and it may be a revocation, so the copy is not whole.
+        self.outcome.problems.extend(map(str, inventory.unreadable))
         index_at = cache(self._destination.index)
         for record in inventory.revoked:
             with self._noting():

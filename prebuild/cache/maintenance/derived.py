@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
 from typing import NamedTuple
 
 from ...backports import removesuffix
-from ...errors import NewerFormatError
 from ...model.wheel import HOOK_PROJECT, Wheel
 from .. import layout
 from ..index import OpIndex, dump_names, project_page
@@ -17,7 +15,7 @@ from ..parallel import for_each
 from ..storage.base import Storage
 from .inventory import Inventory, records_named
 
-_OP_PAGE = re.compile(r"simple/(dsprebuild[0-9]*-[^/]+)/index\.html")
+_OP_PAGE = re.compile(r"simple/(dsprebuild[0-9]?-[^/]+)/index\.html")
 
 
 class Stale(NamedTuple):
@@ -33,20 +31,13 @@ def indexed_ops(storage: Storage, stack: str) -> set[str]:
 
 
 def compare_stack(storage: Storage, stack: str, inventory: Inventory) -> list[Stale]:
-    """`inventory` must be that of the whole environment. An index that a later release wrote is noted in it."""
+    """`inventory` must be that of the whole environment."""
     if inventory.has_links:
         return []
     ops = derive_names(storage, stack)
-
-    def compare(op: str) -> list[Stale]:
-        with suppress(NewerFormatError):
-            return _compare_op(storage, stack, op, inventory, op in ops)
-        inventory.has_later_index = True
-        return []
-
-    found = for_each(storage, compare, sorted(indexed_ops(storage, stack).union(ops)))
-    if ops or not inventory.has_later_index:
-        found.append(_difference(storage, layout.ops_index(stack), dump_names(ops) if ops else None))
+    places = sorted(indexed_ops(storage, stack).union(ops))
+    found = for_each(storage, lambda op: _compare_op(storage, stack, op, inventory, op in ops), places)
+    found.append(_difference(storage, layout.ops_index(stack), dump_names(ops) if ops else None))
     return [each for stale in found for each in stale]
 
 
@@ -56,11 +47,10 @@ def compare_top(storage: Storage) -> list[Stale]:
     for root in layout.ROOTS:
         names = derive_stacks(storage, root)
         stale += _difference(storage, root + layout.STACKS_INDEX, dump_names(names), is_needed=bool(names))
-    with suppress(NewerFormatError):
-        index, page = derive_hook_files(storage, listed)
-        has_hooks = page != project_page(())
-        stale += _difference(storage, layout.HOOK_INDEX, index, is_needed=has_hooks)
-        stale += _difference(storage, layout.page(HOOK_PROJECT), page, is_needed=has_hooks)
+    index, page = derive_hook_files(storage, listed)
+    has_hooks = page != project_page(())
+    stale += _difference(storage, layout.HOOK_INDEX, index, is_needed=has_hooks)
+    stale += _difference(storage, layout.page(HOOK_PROJECT), page, is_needed=has_hooks)
     return stale
 
 
@@ -77,7 +67,7 @@ class Pages:
         for record in inventory.records + inventory.revoked:
             self._ids.add(record.artifact.id)
             self._projects.add(record.wheel.project)
-        self._is_certain &= not (inventory.unread or inventory.has_later_index)
+        self._is_certain &= not inventory.unreadable
 
     def leftovers(self, among: Iterable[str] | None = None, keep_turn: Callable[[], None] = lambda: None) -> list[str]:
         """Return the pages with no artifact, after a second look for artifacts that were published meanwhile."""
@@ -102,22 +92,20 @@ def _compare_op(storage: Storage, stack: str, op: str, inventory: Inventory, has
     if stale or is_vacant:
         stale = _difference(storage, path, None if is_vacant else index.dump())
     wheels: dict[str, list[Wheel]] = {record.wheel.project: [] for record in revoked}
-    for wheel in index.wheels:
+    for _, wheel in index.records:
         wheels.setdefault(wheel.project, []).append(wheel)
     for project, links in wheels.items():
         stale += _difference(storage, layout.page(project), project_page(links))
-    if index.unknown:
-        inventory.has_later_index = True
     return stale
 
 
 def _with_what_is_kept(derived: OpIndex, stored: OpIndex, paths: Collection[str]) -> OpIndex:
-    """An index rightly keeps what this release cannot derive: see `OpIndexer.derive`."""
+    """An index rightly keeps the entries of damaged manifests, and its revocations: see `OpIndexer.derive`."""
     readable = {record.artifact.id for record in derived.records}
     revoked = derived.revoked | (stored.revoked - readable)
     kept = [each for each in stored.records if layout.manifest(each.artifact) in paths]
     kept = [each for each in kept if each.artifact.id not in readable | revoked]
-    return stored.with_entries((*derived.records, *kept), revoked)
+    return OpIndex((*derived.records, *kept), revoked)
 
 
 def _difference(storage: Storage, path: str, expected: bytes | None, *, is_needed: bool = True) -> list[Stale]:

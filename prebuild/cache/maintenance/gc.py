@@ -9,8 +9,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from ...backports import removesuffix
-from ...errors import CorruptError, NewerFormatError, UsageError
-from ...model import document
+from ...errors import CorruptError, UsageError
 from ...model.document import RUN_VERIFY
 from ...model.wheel import Record
 from .. import layout
@@ -52,9 +51,8 @@ class _Plan:
         self._cache, self._storage, self._now = cache, cache.storage, time.time()
         self._marks = read_marks(self._storage)
         self._in_flight = {mark.name for mark in self._marks if self._now - mark.entry.modified < GRACE_SECONDS}
-        self._begun = begun_removals(self._storage, self._marks)
-        self._has_unknown = False
-        self._require_readable(hooks := take_hooks(cache, with_all_links=True))
+        self._begun = begun_removals(self._marks)
+        _require_readable(hooks := take_hooks(cache, with_all_links=True))
         self._revoked: set[str] = set()
         self._held = dict(each for key in stacks_in(cache) for each in self._candidates_in(key))
         self._spared = {*in_use, *self._in_flight}
@@ -64,7 +62,6 @@ class _Plan:
         self._strays: dict[str, list[Removal]] = defaultdict(list)
         self._sort_wheels({layout.wheel(wheel) for wheel in hooks.hooks})
         self._refuse_links()
-        self._spare_newer_indexes()
         self._spare_listed_strays()
         leftovers = [*_abandoned(self._storage, self._now), *self._needless_notes()]
         self._leftovers = [each for each in leftovers if not self._storage.is_linked(each.what)]
@@ -100,7 +97,7 @@ class _Plan:
         removes = {wheel: self._manifest_of(wheel) for wheel in wheels if not self._storage.is_linked(wheel)}
         try:
             removed = remove_artifacts(self._storage, stack, removes, chosen)
-        except (BusyError, NewerFormatError):
+        except BusyError:
             self._keep(wheels)
             return False
         self._keep(set(wheels) - removed)
@@ -125,20 +122,12 @@ class _Plan:
     def _candidates_in(self, stack: str) -> Iterator[tuple[str, Candidate]]:
         """An artifact whose manifest was not there at first is new or half removed, and is marked as spared."""
         times = {entry.path: entry.modified for entry in self._storage.files(layout.manifests(stack))}
-        self._require_readable(inventory := take_inventory(self._cache, stack))
+        _require_readable(inventory := take_inventory(self._cache, stack))
         self._revoked.update(layout.wheel(record.wheel) for record in inventory.revoked)
-        for artifact, wheel, _ in inventory.records + inventory.revoked:
+        for artifact, wheel in inventory.records + inventory.revoked:
             size, path = wheel.content.size + wheel.metadata.size, layout.manifest(artifact)
             published = times.get(path, self._now)
             yield layout.wheel(wheel), Candidate(Brief.of(artifact), size, published, path not in times)
-
-    def _require_readable(self, inventory: Inventory) -> None:
-        self._has_unknown |= bool(inventory.unknown)
-        for error in inventory.unreadable:
-            raise CorruptError(
-                f"{error.cause} Nothing was removed, since the wheel of an unreadable manifest would look abandoned.",
-                fix=error.fix or RUN_VERIFY,
-            )
 
     def _sort_wheels(self, hooks: set[str]) -> None:
         """Find the revoked artifacts of which something is left, and the wheels that have no manifest."""
@@ -170,44 +159,26 @@ class _Plan:
                 fix="Put what the link leads to in its place, or mount it there.",
             )
 
-    def _spare_newer_indexes(self) -> None:
-        """Nothing can be taken out of an index that has a later format."""
-        by_place = defaultdict(list)
-        for wheel in self._reasons:
-            by_place[self._held[wheel].artifact.stack, self._held[wheel].artifact.op].append(wheel)
-        for place, wheels in by_place.items():
-            path = layout.op_index(*place)
-            try:
-                with suppress(CorruptError), document.reading(self._storage.read(path) or b"", path):
-                    continue
-            except NewerFormatError:
-                self._keep(wheels)
-
     def _spare_listed_strays(self) -> None:
-        """A wheel with no manifest may be a later release's, or the manifest may be lost. The indexes tell."""
+        """The manifest of a wheel may be lost, and not removed. The indexes tell, unless an entry is damaged."""
         if not (orphans := self._strays.keys() - self._begun.keys()):
             return
         for stack in derive_names(self._storage, top=layout.INDEXES):
             for op in sorted(indexed_ops(self._storage, stack)):
-                try:
-                    index = stored_index(self._storage, stack, op)
-                except NewerFormatError:
-                    self._has_unknown = True
-                    continue
-                self._has_unknown |= bool(index.unknown)
+                index = stored_index(self._storage, stack, op)
+                if index.damaged:
+                    self._keep(orphans)
                 for record in index.records:
                     if layout.wheel(record.wheel) in orphans:
                         self._refuse_lost(record)
                         self._keep([layout.wheel(record.wheel)])
-        if self._has_unknown:
-            self._keep(orphans)
 
     def _refuse_lost(self, record: Record) -> None:
         """Raise if the manifest is lost. The order of the reads keeps another `gc`'s work from looking like a loss."""
         storage, artifact = self._storage, record.artifact
         if (
             storage.read(layout.manifest(artifact)) is None
-            and layout.wheel(record.wheel) not in begun_removals(storage, read_marks(storage))
+            and layout.wheel(record.wheel) not in begun_removals(read_marks(storage))
             and record in stored_index(storage, artifact.stack.key, artifact.op).records
             and storage.read(layout.manifest(artifact)) is None
         ):
@@ -215,6 +186,14 @@ class _Plan:
                 f"Nodes still get {artifact}, but its manifest is gone. Nothing was removed.",
                 fix="`dsprebuild verify --repair` restores it.",
             )
+
+
+def _require_readable(inventory: Inventory) -> None:
+    for error in inventory.unreadable:
+        raise CorruptError(
+            f"{error.cause} Nothing was removed, since the wheel of an unreadable manifest would look abandoned.",
+            fix=error.fix or RUN_VERIFY,
+        )
 
 
 def _abandoned(storage: Storage, now: float) -> Iterator[Removal]:

@@ -19,14 +19,18 @@ from ...model.document import RUN_VERIFY
 from ...model.ops import ALL, in_load_order, parse_ops
 from ...model.revocation import binary_name, is_revoked
 from ...model.wheel import Record, Wheel
+from ...text import count
 from .. import layout
-from ..index import OpIndex, id_of_entry
+from ..index import OpIndex
 from ..indexer import derive_names, derive_stacks, read_hook_wheel, read_record, stored_names
 from ..parallel import for_each
 from ..reader import Cache
 from ..storage.base import Entry, Storage
 
 _MANIFESTS = layout.in_every_root(layout.MANIFESTS)
+_REPAIR_BEHIND = (
+    "Unless a publisher is still at work, run `dsprebuild verify --repair` on the folder or bucket behind it."
+)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -38,16 +42,9 @@ class Inventory:
     records: list[Record] = field(default_factory=list)  # less the revoked
     revoked: list[Record] = field(default_factory=list)
     hooks: list[Wheel] = field(default_factory=list)
-    unreadable: list[DsprebuildError] = field(default_factory=list)  # for each file that is damaged or out of reach
-    unknown: list[str] = field(default_factory=list)  # a message for each file that a later release wrote
+    unreadable: list[DsprebuildError] = field(default_factory=list)  # for each file that could not be read
     paths: set[str] = field(default_factory=set)  # of all manifests and revocations, if they can be listed
     has_links: bool = False  # so there may be more than was seen
-    has_later_index: bool = False  # so a later release may have written more than was seen
-
-    @property
-    def unread(self) -> list[str]:
-        """Return a message for each file that could not be read, for whatever reason."""
-        return [*map(str, self.unreadable), *self.unknown]
 
     @property
     def barred(self) -> set[str]:
@@ -60,10 +57,8 @@ class Inventory:
         def attempt(item: Item) -> Result | None:
             try:
                 return read(item)
-            except (CorruptError, ForbiddenError) as error:
+            except (CorruptError, ForbiddenError, NewerFormatError) as error:
                 self.unreadable.append(type(error)(error.cause, fix=error.fix))  # Its frames hold the file's bytes.
-            except NewerFormatError as error:
-                self.unknown.append(str(error))
             return None
 
         return [found for found in for_each(storage, attempt, sorted(items, key=str)) if found is not None]
@@ -85,9 +80,7 @@ def stacks_in(cache: Cache, only: str | None = None) -> list[str]:
         names = {only, stack_in_key(only)}  # The first format's key is known, so its folders need no listing.
         names.update(key for root in layout.ROOTS if root for key in derive_stacks(cache.storage, root))
     else:
-        names = set(derive_names(cache.storage))
-        with suppress(NewerFormatError):
-            names |= stored_names(cache.storage)
+        names = {*derive_names(cache.storage), *stored_names(cache.storage)}
     return sorted(key for key in names if not only or stack_in_key(key) == stack_in_key(only))
 
 
@@ -133,14 +126,13 @@ def records_in(parts: Iterable[Inventory], rest: Inventory) -> Iterator[list[Rec
     for part in parts:
         rest.revoked += part.revoked
         rest.unreadable += part.unreadable
-        rest.unknown += part.unknown
         yield part.records
 
 
 def prerequisites_first(records: list[Record]) -> list[Record]:
     """Return the order in which to publish, so that a node never finds an op without those that it loads first."""
     needs: dict[str, list[str]] = defaultdict(list)
-    for artifact, *_ in records:
+    for artifact, _ in records:
         needs[artifact.op] += artifact.manifest.loads_first
     order = in_load_order(list(needs), needs.__getitem__)
     return sorted(records, key=lambda record: order.index(record.artifact.op))
@@ -186,7 +178,7 @@ def find_records(cache: Cache, prefixes: Iterable[str]) -> list[Record]:
 def with_twins(cache: Cache, records: list[Record]) -> list[Record]:
     """Return these records, and those that have the same binary under another id."""
     found = {record.artifact.id: record for record in records}
-    for artifact, *_ in records:
+    for artifact, _ in records:
         for other in take_inventory(cache, artifact.stack.key, [artifact.op]).records:
             if is_revoked(other.artifact, [binary_name(artifact)]):
                 found.setdefault(other.artifact.id, other)
@@ -220,8 +212,8 @@ def wheel_files(storage: Storage) -> Iterator[Entry]:
 
 def _only(inventory: Inventory, start: str) -> Record:
     found = [record for record in inventory.records + inventory.revoked if record.artifact.id.startswith(start)]
-    if not found and inventory.unread:
-        raise CorruptError(f"No readable artifact's id starts with {start}.", fix=inventory.unread[0])
+    if not found and inventory.unreadable:
+        raise CorruptError(f"No readable artifact's id starts with {start}.", fix=str(inventory.unreadable[0]))
     if not found:
         raise MissError(f"No artifact's id starts with {start}.", fix="`dsprebuild list` shows the ids.")
     if len(found) > 1:
@@ -254,8 +246,7 @@ def _read_indexes(cache: Cache, stack: str, ops: Collection[str] | None) -> Inve
         if storage.read(path) is None:
             raise CorruptError(
                 f"{storage.describe(path)} is listed, but missing.",
-                fix="Unless a publisher is still at work, run `dsprebuild verify --repair` on the folder or bucket "
-                "behind it.",
+                fix=_REPAIR_BEHIND,
             )
 
     def ops_in(key: str) -> list[str]:
@@ -278,10 +269,8 @@ def _read_indexes(cache: Cache, stack: str, ops: Collection[str] | None) -> Inve
     for folder, index in inventory.read_all(storage, index_of, names):
         inventory.records += index.records
         revocations += [folder + name + layout.REVOKED_SUFFIX for name in index.revoked]
-        inventory.unknown += [
-            f"{storage.describe(folder)} has an entry, {id_of_entry(entry)[:40]!r}, that this dsprebuild cannot read. "
-            "Upgrade dsprebuild."
-            for entry in index.unknown
-        ]
+        if index.damaged:
+            cause = f"The index of {storage.describe(folder)} has {count(index.damaged, 'damaged record')}."
+            inventory.unreadable.append(CorruptError(cause, fix=_REPAIR_BEHIND))
     inventory.revoked += inventory.read_all(storage, revocation, revocations)
     return inventory

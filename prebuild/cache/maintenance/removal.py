@@ -7,29 +7,20 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 
 from ...backports import removeprefix, removesuffix
-from ...errors import DiskError, NewerFormatError
+from ...errors import DiskError
 from .. import layout
-from ..indexer import OpIndexer, stored_index, unlist_stack
+from ..indexer import OpIndexer, unlist_stack
 from ..marks import Mark, Removing, read_marks
 from ..storage.base import Storage
 from .inventory import records_named
 from .retention import GRACE_SECONDS
 
 
-def begun_removals(storage: Storage, marks: Iterable[Mark]) -> dict[str, str]:
+def begun_removals(marks: Iterable[Mark]) -> dict[str, str]:
     """Return the manifest of each wheel that a `gc` set out to remove. The removal has begun if that is gone."""
-    begun: dict[str, str] = {}
-    for mark in marks:
-        begun.update(mark.removes or {})
-        if mark.is_removers and mark.removes is None:  # Release 0.1.0 names only the indexes.
-            for stack, op in filter(None, map(layout.place_of_index, mark.updates)):
-                with suppress(NewerFormatError):
-                    records = stored_index(storage, stack, op).records
-                    begun.update({layout.wheel(each.wheel): layout.manifest(each.artifact) for each in records})
-    return {wheel: manifest for wheel, manifest in begun.items() if manifest}
+    return {wheel: manifest for mark in marks for wheel, manifest in mark.removes.items() if manifest}
 
 
 def remove_artifacts(storage: Storage, stack: str, removes: Mapping[str, str], chosen: Mapping[str, float]) -> set[str]:
@@ -79,8 +70,8 @@ def remove_orphans(storage: Storage, wheels: Collection[str]) -> set[str]:
         names = set(map(layout.owner_of, wheels))
         found = records_named(storage, names.__contains__, turn.keep)
         kept = {layout.wheel(record.wheel) for record in found.records}
-        kept |= begun_removals(storage, read_marks(storage)).keys()  # An index may still list those.
-        spared = turn.in_flight(GRACE_SECONDS) | (names if found.unread else set())
+        kept |= begun_removals(read_marks(storage)).keys()  # An index may still list those.
+        spared = turn.in_flight(GRACE_SECONDS) | (names if found.unreadable else set())
         spared |= {removesuffix(removeprefix(path, layout.HOOKS), ".json") for path in storage.paths(layout.HOOKS)}
         going = {wheel for wheel in wheels if wheel not in kept and layout.owner_of(wheel) not in spared}
         _delete_wheels(storage, going, turn)

@@ -43,7 +43,7 @@ def repair_stack(cache: Cache, stack: str) -> set[str]:
     """Return the paths that were wrong. Removing needs a turn of its own, and is left out if others are adding."""
     storage, contested = cache.storage, [layout.ops_index(stack), layout.stacks_index(stack)]
     turn = Adding(storage, "repair", contested)
-    begun = set(begun_removals(storage, read_marks(storage)).values())
+    begun = set(begun_removals(read_marks(storage)).values())
     restored: set[str] = set()
     for op in sorted(indexed_ops(storage, stack).union(derive_names(storage, stack))):
         turn.keep()
@@ -53,13 +53,14 @@ def repair_stack(cache: Cache, stack: str) -> set[str]:
     stale = {each.path for each in compare_stack(storage, stack, inventory)}
     projects: dict[str, set[str]] = defaultdict(set)
     for record in inventory.records + inventory.revoked:
-        projects[record.artifact.op].update([record.wheel.project] * (layout.page(record.wheel.project) in stale))
-    for op in derive_names(storage, stack):
+        if layout.page(record.wheel.project) in stale:
+            projects[record.artifact.op].add(record.wheel.project)
+    for op in (ops := derive_names(storage, stack)):
         if projects[op] or not stale.isdisjoint([layout.op_index(stack, op), layout.ops_index(stack)]):
             turn.keep()
             with suppress(NewerFormatError, ForbiddenError):
                 OpIndexer(storage, stack, op, afresh=True).refresh(*sorted(projects[op]))
-    if projects and layout.ops_index(stack) in stale:
+    if ops and layout.ops_index(stack) in stale:
         refresh_names(storage, stack)
     turn.end()
     if compare_stack(storage, stack, take_inventory(cache, stack)):
@@ -112,8 +113,6 @@ def _restore(storage: Storage, stack: str, op: str, begun: Collection[str]) -> I
         except CorruptError:
             storage.write(path, data)
             yield path
-        except NewerFormatError:
-            continue
 
 
 def _drop_what_has_no_manifest(storage: Storage, stack: str, contested: list[str]) -> None:
@@ -125,7 +124,7 @@ def _drop_what_has_no_manifest(storage: Storage, stack: str, contested: list[str
                 index = stored_index(storage, stack, op)
                 if not storage.is_linked(layout.op_index(stack, op)):
                     ids = [record.artifact.id for record in index.records]
-                    projects = sorted({wheel.project for wheel in index.wheels})
+                    projects = sorted({record.wheel.project for record in index.records})
                     OpIndexer(storage, stack, op).unlist(ids, projects)
         turn.keep()
         listed = stored_names(storage, stack)

@@ -53,7 +53,7 @@ class Signer:
         if not self._dry_run:
             Publisher(self._cache).prepare()
         for inventory in inventories:
-            if unread := inventory.unread:
+            if unread := inventory.unreadable:
                 self._outcome.problems.extend(
                     f"{each} It may be a revocation, so its stack was left." for each in unread
                 )

@@ -114,7 +114,7 @@ class Verifier:
         self._notes += [
             f"{artifact} is never loaded, since its binary is revoked under another id. `dsprebuild revoke "
             f"{artifact.id}` removes it, and `dsprebuild build` replaces it."
-            for artifact, *_ in records
+            for artifact, _ in records
             if is_revoked(artifact, revoked)
         ]
 
@@ -244,7 +244,6 @@ class Verifier:
 
     def _report_skipped(self, inventory: Inventory) -> None:
         self._problems += [_with_fix(error, _RESTORE_MANIFEST) for error in inventory.unreadable]
-        self._notes += inventory.unknown
 
     def _note_unfinished(self, problem: str) -> None:
         self._notes.append(f"{problem}, because a publisher has not finished. If it was killed, {_RUN_REPAIR}")

@@ -57,8 +57,6 @@ def list_artifacts(python: str | None, ops: tuple[str, ...], cache: str | None, 
         revoked = f"; {len(rest.revoked)} revoked" * bool(rest.revoked)
         summary = f"{count(len(rows), 'artifact')} ({size(sum(each for _, each in rows))}) in {opened}{revoked}."
         say(summary if exists or rows else f"There is no cache at {opened} yet. `dsprebuild build` makes one.")
-    for note in sorted(rest.unknown):
-        say(f"Left out: {note}")
     finish(sorted(map(str, rest.unreadable)))
 
 

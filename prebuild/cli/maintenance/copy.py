@@ -86,7 +86,7 @@ def _copy(source: str, destination: str, chosen: Filter) -> tuple[Outcome, str]:
     if chosen.environment:
         require_fitting_ops(chosen.environment, chosen.settings(source), origin)
     parts = inventories(origin, chosen.stack, chosen.ops, with_prerequisites=True)
-    first = next((each for each in parts if each.records or each.revoked or each.unread), None)
+    first = next((each for each in parts if each.records or each.revoked or each.unreadable), None)
     if (chosen.stack or chosen.ops) and not first:
         raise MissError(f"The cache at {origin} has no such builds.", fix="`dsprebuild list` shows what it has.")
     return copy_cache(origin, target, chain([take_hooks(origin)], filter(None, [first]), parts), keys), str(target)
