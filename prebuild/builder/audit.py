@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,13 +20,10 @@ from ..model.wheel import PORTABLE_SYMBOLS, is_portable
 from ..node.elf import machine_of, newest_versions
 from ..node.facts import Node
 from ..versions import Version, dotted
+from .cuda.fatbin import gpu_code_in
 
 # Every Linux with glibc has these, and symbol versions say how new they must be.
 _SYSTEM = ("libc", "libm", "libdl", "librt", "libpthread", "libmvec", "ld", "libgcc_s", "libstdc++")
-
-_FATBIN_MAGIC = struct.pack("<I", 0xBA55ED50)
-_PTX, _CUBIN = 1, 2
-_SUFFIX_FLAGS = {0x100000: "a", 0x200000: "f"}
 
 
 class Binary(NamedTuple):
@@ -52,26 +48,10 @@ def read_binary(file: Path) -> Binary:
         versions = []
         if isinstance(needs, GNUVerNeedSection):
             versions = [entry.name for _, entries in needs.iter_versions() for entry in entries]
-        fatbins = elf.get_section_by_name(".nv_fatbin")
-        code = list(_gpu_code(fatbins.data())) if fatbins else []
-        cubins, ptx = ({arch for kind, arch in code if kind == wanted} for wanted in (_CUBIN, _PTX))
+        cubins, ptx = gpu_code_in(elf)
         alignment = min(segment["p_align"] for segment in elf.iter_segments("PT_LOAD"))
         paths = tagged("rpath") + tagged("runpath")
         return Binary("".join(tagged("soname")), tagged("needed"), paths, versions, cubins, ptx, alignment)
-
-
-def _gpu_code(section: bytes) -> Iterator[tuple[int, Arch]]:
-    """Yield each entry's kind and arch. The section has a container for each source file, with entries inside."""
-    position = 0
-    while (position := section.find(_FATBIN_MAGIC, position)) >= 0:
-        header_size, size = struct.unpack_from("<HQ", section, position + 6)
-        position += header_size
-        end = position + size
-        while position < end:
-            kind, header_size, size, number, flags = struct.unpack_from("<H2xIQ12xI8xQ", section, position)
-            suffix = next((suffix for flag, suffix in _SUFFIX_FLAGS.items() if flags & flag), "")
-            yield kind, Arch(number // 10, number % 10, suffix)
-            position += header_size + size
 
 
 def audit(

@@ -21,58 +21,17 @@ from ..node.libraries import PACKAGED_LIBRARIES, Libraries, package_folders
 from ..versions import parse_version
 from .cuda.headers import CudaHeaders
 from .cuda.nvidia import NvidiaArchives
+from .cuda.packages import CCCL, CUDA_PACKAGES, INCLUDED_BY_TORCH, RUNTIME
+from .outside import Package
 from .tool_folders import Unavailable
 from .toolchain import Toolchain
 from .toolchain.conda import Conda
 from .toolchain.managed import FIRST_CONDA_NVCC, for_cuda
 
-
-class Package(NamedTuple):
-    header: str
-    library: str
-    conda: str  # the conda-forge package that has them, if one does
-    fix: str
-    travels: bool = False  # nodes often lack it, and it is small: a copy goes into the wheel
-    archive: str = ""  # the redistributable archive that has them for CUDA 11, if one does
-
-
-def _cuda_library(name: str, header: str) -> Package:
-    fix = f"install the CUDA toolkit's lib{name} development files"
-    return Package(header, name, f"lib{name}-dev", fix, archive="" if name == "cufile" else f"lib{name}")
-
-
-# torch's CUDA headers include these, whatever the op does.
-_INCLUDED_BY_TORCH = (
-    _cuda_library("cublas", "cublas_v2.h"),
-    _cuda_library("cusparse", "cusparse.h"),
-    _cuda_library("cusolver", "cusolverDn.h"),
-)
-# NVIDIA packages these apart from nvcc, so a toolkit may lack them.
-_RUNTIME = Package(
-    "cuda_runtime.h", "cudart", "", "install the CUDA toolkit's cudart development files", archive="cuda_cudart"
-)
-_CCCL = Package("thrust/complex.h", "", "", "install the CUDA toolkit's cuda-cccl package", archive="cuda_cccl")
-_CUDA_PACKAGES = (
-    _RUNTIME,
-    _CCCL,
-    *_INCLUDED_BY_TORCH,
-    _cuda_library("curand", "curand.h"),
-    _cuda_library("curand", "curand_kernel.h"),
-    _cuda_library("cufile", "cufile.h"),
-    Package("", "cuda", "cuda-driver-dev_{platform}", "install the CUDA toolkit's stub of the driver"),
-    Package(
-        "cuda_profiler_api.h",
-        "",
-        "cuda-profiler-api",
-        "install the CUDA toolkit's profiler API",
-        archive="cuda_profiler_api",
-    ),
-    Package("nccl.h", "nccl", "nccl", "install NCCL's development files"),
-)
 _CUTLASS = Package("cutlass/cutlass.h", "", "cutlass", "set CUTLASS_PATH to a checkout of CUTLASS 3.1 or newer")
 _LIBAIO = Package("libaio.h", "aio", "libaio", "install libaio-dev (Debian, Ubuntu) or libaio-devel (RHEL)", True)
 _OTHER_PACKAGES = (_CUTLASS, _LIBAIO, Package("oneapi/ccl.hpp", "ccl", "", "install oneCCL and set CCL_ROOT"))
-_PACKAGES = _CUDA_PACKAGES + _OTHER_PACKAGES
+_PACKAGES = CUDA_PACKAGES + _OTHER_PACKAGES
 
 _ROOT_VARIABLES = {_CUTLASS.header: "CUTLASS_PATH", "oneapi/ccl.hpp": "CCL_ROOT"}
 _ALWAYS_THERE = ("c10", "torch", "pthread", "rt", "dl")  # torch or the compiler has these.
@@ -109,11 +68,11 @@ class DependencyFinder:
     def find(self, recipe: Recipe) -> Dependencies:
         """Return the recipe's dependencies, or raise a BuildError that names what is missing."""
         included = {header for source in recipe.sources for header in source.outside_headers}
-        included |= {package.header for package in _INCLUDED_BY_TORCH if recipe.nvcc_flags}
+        included |= {package.header for package in INCLUDED_BY_TORCH if recipe.nvcc_flags}
         if (toolkit := self._toolchain.toolkit) and not toolkit.has_runtime:
-            included |= {_RUNTIME.header, _CCCL.header}
+            included |= {RUNTIME.header, CCCL.header}
         else:
-            included -= {_RUNTIME.header, _CCCL.header}
+            included -= {RUNTIME.header, CCCL.header}
         # Without a toolkit in the recipe, its CUDA headers are in a branch that is not compiled.
         known = _PACKAGES if recipe.uses_cuda else _OTHER_PACKAGES
         found = {package: self._header_folder(package) for package in known if package.header in included}
@@ -121,7 +80,7 @@ class DependencyFinder:
         packaged = [folder for folder in packaged if not self._cuda_headers.are_foreign(folder)]
         if toolkit and recipe.nvcc_flags and self._machine.name != HOST and (toolkit.headers / "cccl").is_dir():
             # nvcc looks for these headers in the target's folder, which it lacks.
-            found[_CCCL] = toolkit.headers / "cccl"
+            found[CCCL] = toolkit.headers / "cccl"
         folders = [folder for folder in dict.fromkeys([*found.values(), *packaged]) if folder not in self._searched]
         # libaio.h describes system calls, so all its versions give the same code.
         stamped = {*packaged, *(folder for package, folder in found.items() if package is not _LIBAIO)}
@@ -139,7 +98,7 @@ class DependencyFinder:
 
     def _header_folder(self, package: Package) -> Path:
         for folder in chain(self._searched, self._search(package, "include")):
-            if package in _CUDA_PACKAGES and self._cuda_headers.are_foreign(folder):
+            if package in CUDA_PACKAGES and self._cuda_headers.are_foreign(folder):
                 continue
             if (folder / package.header).is_file():
                 return folder
@@ -190,7 +149,7 @@ class DependencyFinder:
         if package is _CUTLASS:
             major = 4 if cuda >= (13, 0) else 3
             return conda.install(f"cutlass-{major}", [f"cutlass {major}.*"], alone=True)
-        if package not in _CUDA_PACKAGES:
+        if package not in CUDA_PACKAGES:
             return conda.install(package.conda, [package.conda], alone=True)
         # The -dev package has only the headers, and the library is a hundred times their size.
         name = package.conda if kind == "include" else removesuffix(package.conda, "-dev")

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
-from ..accelerators.arch import Arch
 from ..model.recipe import Flags
 
 NAME_WORD = "TORCH_EXTENSION_NAME"
@@ -13,12 +10,6 @@ NAME_WORD = "TORCH_EXTENSION_NAME"
 def without_name(flags: Flags) -> Flags:
     """Drop the op's name for a file that does not use it, so that ops which share the file compile it once."""
     return tuple(flag for flag in flags if not flag.startswith(f"-D{NAME_WORD}="))
-
-
-def gencode(archs: Iterable[Arch]) -> Flags:
-    """Return nvcc's arch flags. PTX must be asked for, so that an unplanned GPU is a miss and not a slow start."""
-    codes = [(arch.number, kind) for arch in archs for kind in ("sm", "compute")[: 1 + arch.ptx]]
-    return tuple(f"-gencode=arch=compute_{number},code={kind}_{number}" for number, kind in codes)
 
 
 def for_old_gcc(flags: Flags) -> Flags:

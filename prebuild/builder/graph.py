@@ -20,6 +20,7 @@ from ..model.recipe import Flags, Source
 from ..providers.sources import TORCH_HEADER, mentions
 from . import flags, shortcuts
 from .build_folder import BuildFolder
+from .cuda.nvcc import gencode, thread_flags
 from .dependencies import Dependencies
 from .plan import Build
 from .toolchain import Toolchain
@@ -30,16 +31,8 @@ SECOND_TRY = "Trying again the plain way."
 # Precompiling torch's header costs about 1.3 files and halves each, so it pays from three files.
 _FILES_PER_HEADER = 3
 
-_NVCC_WITH_THREADS = (11, 2)
-
 # gcc collects its garbage from 128 MB on. Waiting until 1.5 GB saves a fifth of the time, and changes no output.
 _LAZY_COLLECTOR = ("--param=ggc-min-heapsize=1200000", "--param=ggc-min-expand=30")
-
-
-def thread_flags(nvcc_version: tuple[int, ...], spare_jobs: int, cuda_units: int) -> Flags:
-    """nvcc reads a file anew for each arch. With threads, it compiles for several at once."""
-    threads = 1 + spare_jobs // cuda_units
-    return (f"--threads={threads}",) if threads > 1 and nvcc_version >= _NVCC_WITH_THREADS else ()
 
 
 class Edge(NamedTuple):
@@ -125,7 +118,7 @@ class Graph:
     def _compile(self, build: Build, unit: Sequence[Source], extra: Flags, stamps: Sequence[str]) -> str:
         recipe, toolchain = build.recipe, self._toolchain
         source, files = unit[-1], sorted({file for each in unit for file in each.files})
-        own = (*recipe.nvcc_flags, *flags.gencode(build.archs)) if source.is_cuda else recipe.cxx_flags
+        own = (*recipe.nvcc_flags, *gencode(build.archs)) if source.is_cuda else recipe.cxx_flags
         if not mentions(self._sources, files, flags.NAME_WORD):
             own = flags.without_name(own)
         if toolchain.compiler.version < (11,):

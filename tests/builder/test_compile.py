@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from dsprebuild.builder import compile
-from dsprebuild.builder.graph import thread_flags
+from dsprebuild.builder.cuda.nvcc import thread_flags
 from dsprebuild.errors import BuildError
 
 

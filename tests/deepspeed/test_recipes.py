@@ -2,7 +2,7 @@ import pytest
 
 import lab
 from dsprebuild.accelerators.cuda.archs import parse_archs
-from dsprebuild.builder.flags import gencode
+from dsprebuild.builder.cuda.nvcc import gencode
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.target import Target

@@ -13,6 +13,7 @@ from ...model.recipe import Flags, Recipe, Source
 from ...model.toolchain import CUDA, LIBRARIES, LOCAL, PYTHON, SEARCH_VARIABLES, SYSTEM
 from .. import flags
 from ..cuda.headers import CudaHeaders
+from ..cuda.nvcc import gencode
 from ..dependencies import Dependencies, DependencyFinder
 from ..toolchain import Toolchain
 from ..toolchain.runtime import ARCHIVE
@@ -62,7 +63,7 @@ class Tools:
         compiler, toolkit = str(self._compiler.path), self._toolkit
         start = (compiler, *self._recipe.cxx_flags)
         if source.is_cuda and toolkit:
-            start = (str(toolkit.nvcc), "-ccbin", compiler, *self._recipe.nvcc_flags, *flags.gencode(archs))
+            start = (str(toolkit.nvcc), "-ccbin", compiler, *self._recipe.nvcc_flags, *gencode(archs))
         cuda = toolkit.headers if toolkit and toolkit.headers != _USR_INCLUDE else self._lent
         folders = {PYTHON: self._python, f"{CUDA}/include": cuda}
         words = tuple(str(folders.get(word, word)) for word in start)
