@@ -73,7 +73,7 @@ def make_app(site: Site, scratch: Path) -> Starlette:
         Route("/metrics", handlers.metrics),
         Route(f"/{ROUTE}", handlers.misses),
         Route(f"/{ROUTE}", handlers.report, methods=["POST"]),
-        Route("/pins/{environment}/{name}.txt", handlers.requirements),
+        Route("/pins/{stack}/{name}.txt", handlers.requirements),
         Route("/", handlers.home),
         Route("/{path:path}", handlers.download),
         Route("/{path:path}", handlers.upload, methods=["PUT"]),

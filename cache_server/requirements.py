@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from dsprebuild.accelerators import has_gpus
 from dsprebuild.cache.pins import url_pin, wheels_to_install
 from dsprebuild.cache.reader import Cache
 from dsprebuild.model.providers import PROVIDERS, kind_named
@@ -43,7 +44,7 @@ def wheels_of(cache: Cache, trusted_keys: Collection[bytes], release: Release) -
     if not (own := [record for record in records if Release.of(record) == release]):
         return []
     identity, further = own[0].artifact.manifest.identity, []
-    if not kind_named(identity.stack.provider).is_optional and identity.accelerator == "cuda":
+    if not kind_named(identity.stack.provider).is_optional and has_gpus(identity.accelerator):
         for name, provider in PROVIDERS.items():
             further += trusted(identity.stack._replace(provider=name).key, provider.cuda_ops)
     return wheels_to_install(cache, [*own, *_inherited(own, records), *further], trusted_keys)

@@ -44,6 +44,18 @@ class Arch(NamedTuple):
         return self.cubin_runs_on(gpu) if self.suffix else self.gpu <= gpu.gpu
 
 
+class Code(NamedTuple):
+    """The code that a GPU takes from a binary. The greater is the better: any cubin beats PTX, then the newer arch."""
+
+    is_cubin: bool
+    arch: Arch
+
+
+def best_code(cubins: Iterable[Arch], ptx: Iterable[Arch], gpu: Arch) -> Code | None:
+    fits = [Code(True, arch) for arch in cubins if arch.cubin_runs_on(gpu)]
+    return max([*fits, *(Code(False, arch) for arch in ptx if arch.ptx_runs_on(gpu))], default=None)
+
+
 def each_once(archs: Collection[Arch]) -> tuple[Arch, ...]:
     """Sort the archs. One that is there both with and without PTX is kept with it."""
     return tuple(sorted({arch for arch in archs if arch.ptx or arch._replace(ptx=True) not in archs}))

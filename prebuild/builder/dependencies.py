@@ -21,7 +21,7 @@ from ..node.libraries import PACKAGED_LIBRARIES, Libraries, package_folders
 from ..versions import parse_version
 from .cuda.headers import CudaHeaders
 from .cuda.nvidia import NvidiaArchives
-from .cuda.packages import CCCL, CUDA_PACKAGES, INCLUDED_BY_TORCH, RUNTIME
+from .cuda.packages import CCCL, CUDA_PACKAGES, DRIVER, INCLUDED_BY_TORCH, RUNTIME
 from .outside import Package
 from .tool_folders import Unavailable
 from .toolchain import Toolchain
@@ -154,7 +154,7 @@ class DependencyFinder:
         # The -dev package has only the headers, and the library is a hundred times their size.
         name = package.conda if kind == "include" else removesuffix(package.conda, "-dev")
         name = name.format(platform=self._machine.conda_platform)
-        cuda = max(cuda, FIRST_CONDA_NVCC) if package.library == "cuda" else cuda  # The driver has one soname for all.
+        cuda = max(cuda, FIRST_CONDA_NVCC) if package is DRIVER else cuda  # The driver has one soname for all.
         return conda.install(f"{name}-cuda-{cuda[0]}.{cuda[1]}", *for_cuda(name, cuda), alone=True)
 
     def _python(self) -> Path:

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from ..accelerators import has_gpus
 from ..accelerators.arch import Arch
 from ..accelerators.cuda.archs import parse_archs
 from ..errors import BuildError, DsprebuildError, UsageError
@@ -124,7 +125,7 @@ class Recorder:
             levels, mixed = (question.cpu_level,), True
             archs = parse_archs(";".join(question.archs)) if question.archs else archs
         levels = (recorded.cpu_level,) if recorded.cpu_level else levels or default_levels(environment)
-        if not recorded.has_gpu_code or question.accelerator != "cuda":
+        if not recorded.has_gpu_code or not has_gpus(question.accelerator):
             return targets_to_build(levels, (), mixed=False)
         targets = choose_targets(environment, question.accelerator, levels, archs or recorded.archs.named, mixed=mixed)
         if question.call is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from ..accelerators import has_gpus
 from ..accelerators.arch import Arch, each_once
 from ..accelerators.cuda.archs import buildable_for, parse_archs
 from ..accelerators.cuda.devices import find_gpus
@@ -22,7 +23,7 @@ def choose_targets(
     """Fill in the defaults."""
     levels = levels or default_levels(environment)
     visible: tuple[Arch, ...] = ()
-    if accelerator == "cuda" and not archs:
+    if has_gpus(accelerator) and not archs:
         archs, visible = archs_here(environment), _visible_archs(environment)
         if not archs:
             raise UsageError(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
+from ..accelerators import accelerator_with
 from ..doctor.log.diagnosis import Diagnosis, diagnose
 from ..doctor.log.report import render
 from ..errors import DsprebuildError, UsageError, needing_extra
@@ -116,7 +117,9 @@ def _plan(
     environment, in_log = environment_to_fix(python, diagnosis.environment), diagnosis.request or BuildRequest()
     settings = load_settings(environment.prefix, environment.path, cache=cache)
     earlier = find_earlier(environment, settings)
-    accelerator = accelerator or ("cuda" if archs else choose_accelerator(environment, in_log, earlier))
+    accelerator = accelerator or (
+        accelerator_with(archs) if archs else choose_accelerator(environment, in_log, earlier)
+    )
     require_support(environment, accelerator)
     choice = ops_of(environment, accelerator, ops, from_config) or OpChoice()
     given = BuildRequest(choice, combine(levels or (0,), archs, mixed=mixed), accelerator, toolchain)

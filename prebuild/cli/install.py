@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..accelerators import has_gpus
 from ..errors import MissError, UnreachableError, UsageError
 from ..lookups import required_records
 from ..messages import say
@@ -73,7 +74,7 @@ def pin(hashes: bool, urls: bool, as_json: bool, **given: Any) -> None:
             for record in cache.index(scope.environment.key_of(op), op).understood:
                 require_trust(record, keys)
         build = BuildRequest(accelerator=scope.accelerator, python=scope.environment.python).command(str(cache))
-        arch = ", with --arch for your GPUs" if scope.accelerator == "cuda" else ""
+        arch = ", with --arch for your GPUs" if has_gpus(scope.accelerator) else ""
         raise MissError(f"The cache at {cache} has no ops for {scope.environment}.", fix=f"Run `{build}` first{arch}.")
     sources = _sources(cache, records, keys)
     urls = urls or bool(keys)  # For a bare name, the cache's page could offer another wheel.

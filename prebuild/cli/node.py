@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from ..accelerators import has_gpus
 from ..lookups import Lookup, fetch_ops, fixes_for, for_job_from_here, look_up, usual_ops
 from ..messages import say
 from ..model.wheel import Record
@@ -58,7 +59,7 @@ def status(fleet: Path | None, as_json: bool, **given: Any) -> None:
         unbuilt = [op for op in training_set(scope.environment, scope.accelerator) if op not in ops]
         if unbuilt and not scope.ops:
             say(f"Not built, so a job that needs one would fail: {', '.join(unbuilt)}")
-        if scope.accelerator == "cuda" and not resolvers[0].node.gpus:
+        if has_gpus(scope.accelerator) and not resolvers[0].node.gpus:
             say(
                 "No GPU is visible here, so any arch counts as a hit: name your nodes' with --arch. "
                 "A job on this very node would use the ops of --accelerator cpu."

@@ -7,8 +7,8 @@ from typing import Any, Callable, TypeVar
 
 import click
 
+from ..accelerators import ACCELERATORS
 from ..errors import UsageError
-from ..model.target import ACCELERATORS
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import click
 
+from ..accelerators import accelerator_with
 from ..errors import UsageError, needing_extra
 from ..machines import HOST
 from ..messages import say
@@ -53,7 +54,7 @@ def build_recorded(
         )
     require_levels_of(machine, levels)
     # A DeepSpeed that is not supported is no obstacle to the extensions beside it.
-    environment.require_support("cuda" if archs else "cpu")
+    environment.require_support(accelerator_with(archs))
     settings = load_settings(environment.prefix, environment.path, cache=given["cache"])
     _require_hook(environment, settings)
     recorder = Recorder(settings, Hardware(levels, archs, given["mixed"]), toolchain, jobs)

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..accelerators import accelerator_with
 from ..accelerators.arch import Arch
 from ..accelerators.cuda.archs import parse_archs
 from ..errors import UsageError
@@ -54,7 +55,7 @@ def scope_of(
     if described.get("requirements"):  # This is refused before the environment is installed.
         require_levels_of(parse_machine(described.get("machine") or HOST), levels)
     environment = find_environment(python_of(python, **described) or default_python())
-    accelerator = accelerator or ("cuda" if archs else environment.default_accelerator)
+    accelerator = accelerator or (accelerator_with(archs) if archs else environment.default_accelerator)
     require_support(environment, accelerator)
     require_levels_of(environment.machine, levels)
     choice = ops_of(environment, accelerator, ops, from_config)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ..accelerators import has_gpus
 from ..accelerators.arch import format_archs
 from ..builder.capacity import default_jobs
 from ..builder.support import check_request
@@ -117,7 +118,7 @@ def describe(plan: FixPlan) -> Iterator[tuple[str, str]]:
     yield "Cache", without_credentials(plan.settings.cache)
     if plan.to_build:
         chooser = ToolchainChooser(environment, request, Conda(plan.settings))
-        with_toolkit = request.accelerator == "cuda"
+        with_toolkit = has_gpus(request.accelerator)
         yield "Compile", f"{', '.join(plan.to_build)}, with {chooser.forecast(with_toolkit=with_toolkit)}"
         if downloads := chooser.downloads(with_toolkit=with_toolkit):
             tools = " and ".join(f"{name} (about {taken / 1e6:.0f} MB)" for name, taken in downloads.items())

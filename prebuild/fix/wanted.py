@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..accelerators import accelerator_with, has_gpus
 from ..accelerators.arch import Arch
 from ..accelerators.cuda.archs import buildable_for, why_cuda_cannot_build
 from ..builder.targets import archs_here, choose_targets, default_levels
@@ -30,14 +31,14 @@ class Earlier(NamedTuple):
 def choose_accelerator(environment: Environment, in_log: BuildRequest, earlier: Earlier) -> str:
     """Take the log's accelerator if it shows one, since a job with a CUDA torch may still run without a GPU."""
     if not environment.cuda:
-        if in_log.accelerator == "cuda" or in_log.archs:
+        if has_gpus(in_log.accelerator) or in_log.archs:
             say("Warning: the log is from a job on GPUs, but this torch has no CUDA. Is this the job's environment?")
         return environment.default_accelerator
     if in_log.accelerator or in_log.archs:
-        return in_log.accelerator or "cuda"
+        return in_log.accelerator or accelerator_with(in_log.archs)
     had = {each.manifest.identity.accelerator for each in earlier.artifacts if each.stack.cuda}
     chose_cpu = earlier.is_installed and had == {"cpu"} and not archs_here(environment)
-    only_on_cpu = set(in_log.ops.names).difference(available_ops(environment, "cuda"))
+    only_on_cpu = set(in_log.ops.names).difference(available_ops(environment, accelerator_with(environment.cuda)))
     if chose_cpu or only_on_cpu.intersection(available_ops(environment, "cpu")):
         return "cpu"
     return environment.default_accelerator
@@ -48,7 +49,7 @@ def wanted_build(environment: Environment, given: BuildRequest, in_log: BuildReq
     builds = [each for each in earlier.artifacts if each.manifest.identity.accelerator == given.accelerator]
     earlier = earlier._replace(artifacts=builds)
     ops = _ops(environment, given, in_log, earlier)
-    archs = (given.archs or _archs(environment, in_log, earlier)) if given.accelerator == "cuda" else []
+    archs = (given.archs or _archs(environment, in_log, earlier)) if has_gpus(given.accelerator) else []
     levels = given.cpu_levels or _levels(environment, earlier)
     mixed = any(each.manifest.provenance.mixed for each in builds) or given.is_mixed or in_log.is_mixed
     targets = choose_targets(environment, given.accelerator, tuple(levels), tuple(archs), mixed=mixed)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ..accelerators import ACCELERATORS, accelerator_with, has_gpus
 from ..accelerators.arch import Arch
 from ..builder.support import check_request
 from ..builder.targets import with_newer_gpus
@@ -18,7 +19,7 @@ from ..messages import say
 from ..model.ops import ALL, OpChoice
 from ..model.providers import kind_of
 from ..model.request import BuildRequest
-from ..model.target import ACCELERATORS, targets_to_build
+from ..model.target import targets_to_build
 from ..node.environment import Environment
 from ..node.facts import Description
 from ..node.finding import find_environment
@@ -166,8 +167,8 @@ def _environment(entry: FleetEnvironment, may_install: bool) -> Environment:
 
 
 def _request(environment: Environment, ops: Sequence[str], node: NodeType) -> BuildRequest:
-    accelerator = "cuda" if node.gpus and environment.cuda else "cpu"
-    targets = targets_to_build((node.cpu_level,), node.gpus if accelerator == "cuda" else (), mixed=True)
+    accelerator = accelerator_with(node.gpus and environment.cuda)
+    targets = targets_to_build((node.cpu_level,), node.gpus if has_gpus(accelerator) else (), mixed=True)
     request = BuildRequest(_offered_ops(environment, accelerator, ops), targets, accelerator)
     require_support(environment, accelerator)
     check_request(environment, request)

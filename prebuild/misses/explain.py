@@ -8,6 +8,7 @@ import shutil
 import sys
 from contextlib import suppress
 
+from ..accelerators import has_gpus
 from ..accelerators.arch import Arch
 from ..accelerators.cuda.archs import buildable_for, why_cuda_cannot_build
 from ..cache.reader import Cache
@@ -89,7 +90,7 @@ def _fix_that_is_no_build(request: OpRequest, node: Node, obstacle: Obstacle | N
     if obstacle is Obstacle.LIBRARY:
         return "Install that library on this node, or add its folder to LD_LIBRARY_PATH."
     cuda = parse_version(node.environment.cuda)
-    for gpu in node.gpus if request.accelerator == "cuda" else ():
+    for gpu in node.gpus if has_gpus(request.accelerator) else ():
         if not buildable_for(cuda, gpu):
             return f"This torch's {why_cuda_cannot_build(cuda, gpu)}. Use a torch that was built with such a CUDA."
     return ""
@@ -98,7 +99,7 @@ def _fix_that_is_no_build(request: OpRequest, node: Node, obstacle: Obstacle | N
 def _lead(request: OpRequest, node: Node, obstacle: Obstacle | None) -> str:
     if obstacle is Obstacle.TRUST:
         return _TRUST_IT
-    guess = " (no GPU is visible, so --arch is a guess)" if request.accelerator == "cuda" and not node.gpus else ""
+    guess = " (no GPU is visible, so --arch is a guess)" if has_gpus(request.accelerator) and not node.gpus else ""
     if obstacle is Obstacle.UNKNOWN_REQUIREMENT:
         return f"Upgrade dsprebuild in this environment, or build the op with this release{guess}"
     return f"Build it once, on any machine with this environment{guess}"
@@ -106,7 +107,7 @@ def _lead(request: OpRequest, node: Node, obstacle: Obstacle | None) -> str:
 
 def _build_for(request: OpRequest, node: Node, ops: OpChoice, obstacle: Obstacle | None) -> BuildRequest:
     archs: list[Arch] = []
-    if request.accelerator == "cuda":
+    if has_gpus(request.accelerator):
         # With no GPU in sight any arch will load, and every CUDA builds 8.0.
         cuda = parse_version(node.environment.cuda)
         archs = sorted({buildable_for(cuda, gpu) or gpu for gpu in node.gpus}) or [Arch(8, 0)]

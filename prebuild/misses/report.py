@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from ..accelerators import ACCELERATORS, has_gpus
 from ..accelerators.arch import Arch
 from ..accelerators.cuda.archs import buildable_for, parse_archs, why_cuda_cannot_build
 from ..errors import UsageError
@@ -18,7 +19,7 @@ from ..model.ops import OpChoice
 from ..model.providers import kind_named
 from ..model.request import BuildRequest
 from ..model.selection import OpRequest, select
-from ..model.target import ACCELERATORS, targets_to_build
+from ..model.target import targets_to_build
 from ..model.wheel import is_portable
 from ..versions import Version, parse_version
 
@@ -83,7 +84,7 @@ class MissReport(NamedTuple):
         """Return the build that cures the miss. Hardware that we do not know is a UsageError."""
         level, gpus = self._known_hardware()
         cuda, archs = parse_version(self.stack.cuda), set()
-        for gpu in (gpus or [_ANY_ARCH]) if self.accelerator == "cuda" else ():
+        for gpu in (gpus or [_ANY_ARCH]) if has_gpus(self.accelerator) else ():
             if not (arch := buildable_for(cuda, gpu)):
                 raise UsageError(f"{why_cuda_cannot_build(cuda, gpu)}." if cuda else "This torch has no CUDA.")
             archs.add(arch)

@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from functools import partial
 
+from ..accelerators import has_gpus
 from ..cache.locks import best_effort_lock
 from ..cache.misses_folder import make_misses_folder
 from ..cache.reader import Cache
@@ -51,7 +52,7 @@ def report_of(resolver: Resolver, miss: Miss, advice: Advice) -> MissReport:
         stack=provider.stack,
         version=provider.version,
         cpu=level_name(node.cpu_level),
-        gpus=tuple(map(str, node.gpus)) if accelerator == "cuda" else (),
+        gpus=tuple(map(str, node.gpus)) if has_gpus(accelerator) else (),
         needs_portable=advice.request.toolchain == "managed",
         is_curable=advice.is_curable,
         is_first=op in provider.default_ops(accelerator) and (is_new_stack or op in provider.unasked_ops(accelerator)),

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from ..accelerators.arch import Arch
+from ..accelerators.arch import Arch, best_code
 from ..accelerators.cuda.archs import buildable_for, why_cuda_cannot_build
 from ..versions import Version
 from .selection import Caller
@@ -31,13 +31,6 @@ class Job(Caller, Protocol):
         """Say how the job's files differ from a build's inputs."""
 
 
-def best_code(archs: Iterable[Arch], gpu: Arch) -> Arch | None:
-    """Return the arch whose code a GPU takes from a binary that has these. Any cubin beats PTX."""
-    fits = [(arch.cubin_runs_on(gpu), arch) for arch in archs]
-    usable = [(is_cubin, arch) for is_cubin, arch in fits if is_cubin or (arch.ptx and arch.ptx_runs_on(gpu))]
-    return max(usable)[1] if usable else None
-
-
 class AskedArchs(NamedTuple):
     """The GPU code that a job asks its own compile for."""
 
@@ -48,4 +41,6 @@ class AskedArchs(NamedTuple):
         """Return the arch whose code the job's build would run on a GPU or, if it would have none, the GPU's own."""
         own = (buildable_for(cuda, gpu.gpu) or gpu.gpu)._replace(ptx=gpu.ptx)
         archs = [arch for arch in self.named if not why_cuda_cannot_build(cuda, arch)]
-        return best_code([*archs, own] if self.has_visible else archs, gpu.gpu) or own
+        archs += [own] if self.has_visible else []
+        code = best_code(archs, [arch for arch in archs if arch.ptx], gpu.gpu)
+        return code.arch if code else own

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from .. import formats
-from ..accelerators.arch import SUFFIXES, Arch, format_archs
+from ..accelerators.arch import SUFFIXES, Arch, Code, best_code, format_archs
 from ..backports import removeprefix
 from ..formats import DEEPSPEED as DEEPSPEED
 from ..formats import FILE_PATTERN, FIRST, OP_PATTERN, Format, fields_of
@@ -121,6 +121,10 @@ class Requirements(NamedTuple):
     def gpu_code(self) -> tuple[Arch, ...]:
         """As `--arch` would ask for it."""
         return tuple(arch._replace(ptx=arch in self.ptx) for arch in sorted({*self.cubins, *self.ptx}))
+
+    def code_for(self, gpu: Arch, driver: Version | None = None) -> Code | None:
+        """Return the code that a GPU would run. A driver that is too old cannot compile the PTX."""
+        return best_code(self.cubins, self.ptx if driver is None or driver >= self.ptx_cuda else (), gpu)
 
     @property
     def hardware(self) -> str:

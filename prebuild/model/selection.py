@@ -159,9 +159,9 @@ def cuda_misfits(needs: Requirements, node: Facts) -> Iterator[tuple[Obstacle, s
 
 def _unmet(needs: Requirements, node: Facts) -> Iterator[tuple[Obstacle, str]]:
     for gpu in node.gpus if needs.gpu_code else ():
-        if _gpu_fit(needs, gpu, node.driver) is None:
+        if not needs.code_for(gpu, node.driver):
             reason = f"it has GPU code for {format_archs(needs.gpu_code)}, which does not run on arch {gpu}"
-            if node.driver and _gpu_fit(needs, gpu, None):
+            if node.driver and needs.code_for(gpu):
                 reason += f" (its PTX needs a CUDA {dotted(needs.ptx_cuda)} driver, not {dotted(node.driver)})"
             yield Obstacle.GPU, reason
     if needs.cpu_level and not runs_on(needs.cpu_level, node.cpu_level):
@@ -178,20 +178,12 @@ def _unmet(needs: Requirements, node: Facts) -> Iterator[tuple[Obstacle, str]]:
             yield Obstacle.LIBRARY, f"it needs the library {soname}, which this node lacks"
 
 
-def _gpu_fit(needs: Requirements, gpu: Arch, driver: Version | None) -> tuple[bool, Arch] | None:
-    """Return the best code for one GPU. Any cubin beats PTX, and a newer arch an older one."""
-    fits = [(True, cubin) for cubin in needs.cubins if cubin.cubin_runs_on(gpu)]
-    if driver is None or driver >= needs.ptx_cuda:
-        fits += [(False, ptx) for ptx in needs.ptx if ptx.ptx_runs_on(gpu)]
-    return max(fits, default=None)
-
-
 def _merit(artifact: Artifact, node: Facts) -> tuple[object, ...]:
     needs, provenance = artifact.manifest.requirements, artifact.manifest.provenance
-    fits = sorted(filter(None, (_gpu_fit(needs, gpu, node.driver) for gpu in needs.gpu_code and node.gpus)))
+    fits = sorted(filter(None, (needs.code_for(gpu, node.driver) for gpu in needs.gpu_code and node.gpus)))
     return (
         not lacking_mends(artifact.manifest),
-        all(is_cubin for is_cubin, _ in fits),
+        all(code.is_cubin for code in fits),
         not provenance.mixed,
         fits,
         needs.cpu_level or 0,

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ..accelerators import ACCELERATORS, KNOWN_ACCELERATORS, has_gpus
 from ..errors import UsageError
 from ..machines import MACHINES
 from ..versions import Version, dotted, parse_version
-from .target import ACCELERATORS
 
 OLDEST_PYTHON = (3, 8)
 OLDEST_TORCH = (1, 12)
@@ -29,7 +29,7 @@ class Versions(NamedTuple):
 
     system: str = ""  # It is Linux, Windows or macOS.
     machine: str = ""  # It is spelt as `uname -m` prints it.
-    accelerator: str = ""  # It is the name of an accelerator, or rocm for AMD's GPUs.
+    accelerator: str = ""
     python: Version = ()
     torch: str = ""
     cuda: Version | None = None  # This is the CUDA that torch was built with. It is empty if torch has none.
@@ -50,7 +50,7 @@ def why_unsupported(versions: Versions) -> UsageError | None:
     if () < parse_version(torch) < OLDEST_TORCH:
         version = versions.torch or f"{torch} or older, which alone has builds for this CUDA,"
         return UsageError(f"torch {version} is too old.", fix=f"Upgrade to torch {dotted(OLDEST_TORCH)} or newer.")
-    if versions.accelerator == "cuda" and versions.cuda == ():
+    if has_gpus(versions.accelerator) and versions.cuda == ():
         return UsageError(
             f"torch {versions.torch or 'here'} is CPU-only, so it has no use for GPU code.",
             fix="Leave out --arch and --accelerator, or give --python an environment with a CUDA torch.",
@@ -68,5 +68,6 @@ def _foreign_part(versions: Versions) -> str:
     if versions.system not in ("", "Linux"):
         return versions.system
     if versions.accelerator not in ("", *ACCELERATORS):
-        return "ROCm" if versions.accelerator == "rocm" else f"the {versions.accelerator} accelerator"
+        known = KNOWN_ACCELERATORS.get(versions.accelerator)
+        return known.title if known else f"the {versions.accelerator} accelerator"
     return "" if versions.machine in MACHINES else versions.machine

@@ -7,8 +7,6 @@ from typing import NamedTuple
 from ..accelerators.arch import Arch, format_archs
 from .cpu import level_name
 
-ACCELERATORS = ("cuda", "cpu")
-
 
 class Target(NamedTuple):
     """One kind of node. It has no GPUs on the cpu accelerator, and several where one node mixes them."""

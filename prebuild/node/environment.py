@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+from ..accelerators import KNOWN_ACCELERATORS, accelerator_with
 from ..errors import DsprebuildError, UsageError
 from ..model.document import fingerprint
 from ..model.manifest import Stack
@@ -40,7 +41,7 @@ class Environment(NamedTuple):
     cxx11_abi: bool
     torch_build: str  # a digest of the build IDs of torch's libraries
     roots: Mapping[str, Path]  # the folder of each provider's package that it has, by the provider's name
-    is_rocm: bool = False
+    foreign_accelerator: str = ""  # the one that torch was built for, if we do not support it
     has_hook: bool = False  # Python started it. Where the environment is only read, its start-up file is in place.
 
     @property
@@ -80,13 +81,13 @@ class Environment(NamedTuple):
     @property
     def default_accelerator(self) -> str:
         """What to build for. A CUDA torch means cuda even with no GPU in sight, as on a login node."""
-        return self.chosen_accelerator or ("cuda" if self.cuda else "cpu")
+        return self.chosen_accelerator or (accelerator_with(self.cuda))
 
     def accelerator_for(self, provider: ProviderKind, requested: str = "") -> str:
         """Return the accelerator under which a provider's ops are kept. Most have one build for all jobs."""
         if provider.accelerator_variable:
             return requested or self.default_accelerator
-        return "cuda" if parse_version(self.cuda) >= OLDEST_CUDA else "cpu"
+        return accelerator_with(parse_version(self.cuda) >= OLDEST_CUDA)
 
     @property
     def hook_problem(self) -> DsprebuildError | None:
@@ -118,7 +119,7 @@ class Environment(NamedTuple):
         versions = Versions(
             system="Linux",
             machine=self.machine,
-            accelerator="rocm" if self.is_rocm else accelerator,
+            accelerator=self.foreign_accelerator or accelerator,
             python=parse_version(self.python_version),
             torch=self.torch_version,
             cuda=parse_version(self.cuda),
@@ -170,6 +171,7 @@ def environment_of(
         torch_build = fingerprint([elf.build_id(library) for library in libraries], 16)
     except (OSError, ValueError, KeyError, struct.error) as error:
         raise UsageError(f"The torch in {torch} is incomplete ({error}).", fix="Install it again.") from None
+    foreign = [each for each in KNOWN_ACCELERATORS.values() if not each.is_supported]
     return Environment(
         python=python,
         prefix=Path(prefix),
@@ -183,7 +185,7 @@ def environment_of(
         cxx11_abi=cxx11_abi,
         torch_build=torch_build,
         roots={name: Path(root) for name, kind in PROVIDERS.items() if (root := packages[kind.imported_as])},
-        is_rocm="hip" in versions,
+        foreign_accelerator=next((each.name for each in foreign if each.torch_field in versions), ""),
         has_hook=HOOK_MODULE in finders,
     )
 

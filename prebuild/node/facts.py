@@ -5,10 +5,10 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from ..accelerators import accelerator_with, has_gpus
 from ..accelerators.arch import Arch
-from ..accelerators.cuda.devices import Device, Gpus, ask_driver, usable_gpus
 from ..lazy import cached_property
 from ..machines import HOST
 from ..model import trust
@@ -18,6 +18,9 @@ from ..versions import Version
 from .cpu import level_to_assume
 from .environment import Environment
 from .libraries import Libraries
+
+if TYPE_CHECKING:
+    from ..accelerators.cuda.devices import Device
 
 
 class Description(NamedTuple):
@@ -53,21 +56,21 @@ class Node:
 
     @property
     def gpus(self) -> tuple[Arch, ...]:
-        return self._gpus.archs
+        if self._described.gpus is not None:
+            return tuple(sorted({arch.gpu for arch in self._described.gpus}))
+        from ..accelerators.cuda.devices import usable_archs
+
+        return usable_archs(self._devices[0])
 
     @property
     def driver(self) -> Version | None:
-        return self._gpus.driver
+        return self._devices[1] if self._described.gpus is None else self._described.driver
 
     @cached_property
     def _devices(self) -> tuple[list[Device], Version | None]:
-        return ask_driver() if self.environment.machine == HOST else ([], None)
+        from ..accelerators.cuda.devices import ask_driver
 
-    @property
-    def _gpus(self) -> Gpus:
-        if self._described.gpus is None:
-            return usable_gpus(*self._devices)
-        return Gpus(tuple(sorted({arch.gpu for arch in self._described.gpus})), self._described.driver)
+        return ask_driver() if self.environment.machine == HOST else ([], None)
 
     def digest(self, provider: str, path: str) -> str | None:
         if (file := f"{self.environment.roots.get(provider, os.devnull)}/{path}") not in self._digests:
@@ -96,7 +99,7 @@ class Node:
     @property
     def likely_accelerator(self) -> str:
         """A job here uses this one by default. What to build for is `Environment.default_accelerator`."""
-        return "cuda" if self.environment.cuda and self.gpus else "cpu"
+        return accelerator_with(self.environment.cuda and self.gpus)
 
     def hardware(self, accelerator: str) -> str:
-        return describe_hardware(self.gpus if accelerator == "cuda" else (), self.cpu_level)
+        return describe_hardware(self.gpus if has_gpus(accelerator) else (), self.cpu_level)

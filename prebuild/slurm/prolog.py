@@ -14,11 +14,11 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from ..accelerators import ACCELERATORS
 from ..errors import DsprebuildError, ForbiddenError, UnreachableError, UsageError
 from ..load.store import why_unusable
 from ..lookups import usual_ops
 from ..messages import say
-from ..model.target import ACCELERATORS
 from ..node.finding import environment_at
 from ..resolver.resolver import Resolver, open_resolver
 from ..resolver.stores import WritableStore

@@ -241,7 +241,7 @@ def test_build_accepts_every_command_that_is_printed(
     cuda = f"{build[2:4]}.{build[4:]}" if build.startswith("cu") else ""
     stack = STACK._replace(python=f"cp3{python}", machine=machine, torch=f"{torch}+{build}", cuda=cuda)
     (environment.roots["deepspeed"] / "git_version_info_installed.py").write_text(f"version='{release}'")
-    there = with_stack(environment, stack)._replace(is_rocm="rocm" in build)
+    there = with_stack(environment, stack)._replace(foreign_accelerator="rocm" if "rocm" in build else "")
     # `build` chooses the accelerator so when the command names none.
     chosen = request.accelerator or accelerator or ("cuda" if request.archs else there.default_accelerator)
     require_support(there, chosen)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from dsprebuild.accelerators.arch import format_archs
 from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.model.job import AskedArchs, Observation
+from dsprebuild.model.manifest import Requirements
 from dsprebuild.model.selection import Obstacle
 from dsprebuild.providers.extension import flags
 from dsprebuild.providers.extension.call import Call, Torch
@@ -175,7 +176,7 @@ def test_other_gpu_code_than_torchs_fits_only_where_it_cannot_differ(project, li
     write(kernel := project / "src/kernel.cu", source)
     extension = extension_in(project, KERNEL, variables={"TORCH_CUDA_ARCH_LIST": listed})
     identity = SimpleNamespace(stack=STACK, inputs=inputs_after(extension, kernel))
-    manifest = SimpleNamespace(identity=identity, requirements=SimpleNamespace(gpu_code=parse_archs(built)))
+    manifest = SimpleNamespace(identity=identity, requirements=Requirements(None, parse_archs(built), (), (), (), {}))
     node = SimpleNamespace(gpus=parse_archs(gpu), stack=lambda _: STACK._replace(cuda="12.9"))
     assert [obstacle for obstacle, _ in extension.misfits(manifest, node)] == ([] if fits else [Obstacle.GPU])
 

@@ -27,13 +27,14 @@ class Device(NamedTuple):
 
 
 def find_gpus() -> Gpus:
-    return usable_gpus(*ask_driver())
+    devices, driver = ask_driver()
+    return Gpus(usable_archs(devices), driver)
 
 
-def usable_gpus(devices: list[Device], driver: Version | None) -> Gpus:
+def usable_archs(devices: list[Device]) -> tuple[Arch, ...]:
     """The answer holds only for now, since a script may set CUDA_VISIBLE_DEVICES until it starts CUDA."""
     archs = _ask_running_cuda() or {device.arch for device in visible(devices, os.environ)}
-    return Gpus(tuple(sorted(archs)), driver)
+    return tuple(sorted(archs))
 
 
 def visible(devices: list[Device], variables: Mapping[str, str]) -> list[Device]:

@@ -21,6 +21,7 @@ RUNTIME = Package(
     "cuda_runtime.h", "cudart", "", "install the CUDA toolkit's cudart development files", archive="cuda_cudart"
 )
 CCCL = Package("thrust/complex.h", "", "", "install the CUDA toolkit's cuda-cccl package", archive="cuda_cccl")
+DRIVER = Package("", "cuda", "cuda-driver-dev_{platform}", "install the CUDA toolkit's stub of the driver")
 CUDA_PACKAGES = (
     RUNTIME,
     CCCL,
@@ -28,7 +29,7 @@ CUDA_PACKAGES = (
     _cuda_library("curand", "curand.h"),
     _cuda_library("curand", "curand_kernel.h"),
     _cuda_library("cufile", "cufile.h"),
-    Package("", "cuda", "cuda-driver-dev_{platform}", "install the CUDA toolkit's stub of the driver"),
+    DRIVER,
     Package(
         "cuda_profiler_api.h",
         "",

@@ -6,6 +6,7 @@ import os
 from functools import cached_property
 from typing import NamedTuple
 
+from ...accelerators import has_gpus
 from ...accelerators.cuda.archs import why_cuda_cannot_build
 from ...errors import BuildError
 from ...machines import HOST, MACHINES
@@ -147,7 +148,7 @@ class ToolchainChooser:
     def _host_toolkit(self) -> Toolkit | None:
         # Many clusters mirror conda-forge and can't reach NVIDIA's archives, so any nvcc 11 here comes before those.
         prefers_managed = self._may_install and not self._archives
-        if self._request.accelerator != "cuda" or (self._request.toolchain == "managed" and prefers_managed):
+        if not has_gpus(self._request.accelerator) or (self._request.toolchain == "managed" and prefers_managed):
             return None
         # A whole toolkit that we install is better than an nvcc whose headers must be gathered.
         found = [toolkit for toolkit in host_toolkits() if toolkit.has_runtime or not prefers_managed]

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import click
 
+from ...accelerators import ACCELERATORS
 from ...errors import CorruptError, UntrustedError, UsageError
 from ...messages import say
 from ...misses.inbox import open_inbox
-from ...model.target import ACCELERATORS
 from ...settings.keys import read_trusted_keys
 from ...text import count
 from .. import options

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import click
 
+from ...accelerators import has_gpus
 from ...backports import zip_strict
 from ...builder.checks import BuiltOp, check
 from ...errors import UsageError
@@ -49,7 +50,7 @@ def run_ops(scope: Scope, *, as_json: bool) -> bool:
         return succeeded
     click.echo(table([("OP", "ID", "RESULT"), *map(_row, trials)]))
     if only_loaded := [trial.op for trial in trials if not trial.error and not trial.proof.startswith("ran ")]:
-        no_gpu = scope.accelerator == "cuda" and not resolver.node.gpus
+        no_gpu = has_gpus(scope.accelerator) and not resolver.node.gpus
         reason = "no GPU is visible here, or there is no check" if no_gpu else "there is no check"
         say(f"Only loaded, not run: {', '.join(only_loaded)} ({reason} that runs it).")
     return succeeded

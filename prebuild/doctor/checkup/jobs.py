@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator
 
+from ...accelerators import has_gpus
 from ...errors import BuildError, DsprebuildError, needing_extra
 from ...hook import is_whole
 from ...load.local import is_set_up
@@ -68,7 +69,7 @@ def check_ops(environment: Environment, settings: Settings, accelerator: str) ->
     if unbuilt := [op for op in training_set(environment, accelerator) if op not in ops]:
         text = f"not built, so a job that needs one would fail: {', '.join(unbuilt)}"
         yield Finding("ops", Level.WARNING, text, "`dsprebuild build` without --ops builds them.")
-    if accelerator == "cuda" and not resolver.node.gpus:
+    if has_gpus(accelerator) and not resolver.node.gpus:
         text = "no GPU is visible, so no arch was checked, and a job here would need the cpu accelerator's ops"
         yield Finding("ops", Level.WARNING, text, "Run this on a GPU node, or try `dsprebuild status --arch ARCH`.")
 
@@ -122,7 +123,7 @@ def check_toolchain(environment: Environment, settings: Settings, accelerator: s
     request = BuildRequest(targets=(Target(node.cpu_level, node.gpus),), accelerator=accelerator)
     try:
         chooser = ToolchainChooser(environment, request, Conda(settings))
-        tools = chooser.forecast(with_toolkit=accelerator == "cuda")
+        tools = chooser.forecast(with_toolkit=has_gpus(accelerator))
         yield Finding("building", Level.OK, f"this host could build with {tools}")
     except BuildError as error:
         level = Level.PROBLEM if must_build else Level.WARNING

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
+from ...accelerators import ACCELERATORS
 from ...backports import zip_strict
 from ...machines import MACHINES
 from ...model.cpu import LEVELS_BY_NAME
-from ...model.target import ACCELERATORS
 from .window import Window, squeeze
 
 # Rules match text with no white space (see `window.py`), so an op is known by its name. That also keeps the

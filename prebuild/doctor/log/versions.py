@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from ...accelerators import ACCELERATORS
 from ...backports import removeprefix
 from ...model.support import Versions
-from ...model.target import ACCELERATORS
 from ...versions import Version, parse_version
 from .scan import Hit, values
 

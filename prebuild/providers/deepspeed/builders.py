@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...accelerators import ACCELERATORS
 from ...model.selection import OpRequest
 from ...model.support import OLDEST_CUDA
-from ...model.target import ACCELERATORS
 from ...node.facts import Node
 from ...versions import parse_version
 from . import releases

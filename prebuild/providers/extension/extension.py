@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ...accelerators.cuda.archs import parse_archs
 from ...model.document import fingerprint
-from ...model.job import AskedArchs, Observation, best_code
+from ...model.job import AskedArchs, Observation
 from ...model.providers import PROVIDERS
 from ...model.selection import Facts, Obstacle
 from ...model.toolchain import SEARCH_VARIABLES
@@ -22,7 +22,6 @@ from .places import ARCH, ASKS, DEVELOPMENT, HEADERS, Places
 if TYPE_CHECKING:
     from ...model.manifest import Manifest
 
-# This input says what the extension's own code asks the compiler: which GPU it is for, and which headers exist.
 _SCHEME = 2  # Whatever changes the meaning of a name or of the inputs raises this, so that no older build fits.
 
 
@@ -56,15 +55,12 @@ class Extension:
         inputs = manifest.identity.inputs
         for difference in self.differences(inputs):
             yield Obstacle.INPUTS, difference
-        built = manifest.requirements.gpu_code
-        for gpu in node.gpus if built else ():
-            found, wanted = (
-                best_code(built, gpu),
-                self.archs.code_for(gpu, parse_version(node.stack(manifest.identity.stack.provider).cuda)),
-            )
+        needs, cuda = manifest.requirements, parse_version(node.stack(manifest.identity.stack.provider).cuda)
+        for gpu in node.gpus if needs.gpu_code else ():
+            code, wanted = needs.code_for(gpu), self.archs.code_for(gpu, cuda)
             is_exact = ARCH in inputs.get(ASKS, "") or wanted.suffix
-            if found and (found.suffix != wanted.suffix or (is_exact and found.gpu != wanted.gpu)):
-                yield Obstacle.GPU, f"its code for arch {gpu} is that of {found.cubin}, and torch's is {wanted.cubin}"
+            if code and (code.arch.suffix != wanted.suffix or (is_exact and code.arch.gpu != wanted.gpu)):
+                yield Obstacle.GPU, f"its code for arch {gpu} is that of {code.arch}, and torch's is {wanted.cubin}"
 
     def differences(self, inputs: Mapping[str, str]) -> Iterator[str]:
         """Without a system's header, torch gives no answer at all, unless it can compile and the code does without."""
