@@ -7,16 +7,18 @@ import pytest
 from dsprebuild.cache import layout
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.doctor.checkup.connection import check_cache, shown_settings
-from dsprebuild.errors import CorruptError, ForbiddenError, MissError, UnreachableError, UntrustedError
+from dsprebuild.errors import CorruptError, ForbiddenError, UnreachableError
 from dsprebuild.load.local import is_set_up
+from dsprebuild.lookups import obtain_ops
+from dsprebuild.misses.explain import explain
 from dsprebuild.model.providers import PROVIDERS
-from dsprebuild.model.selection import OpRequest
+from dsprebuild.model.selection import Obstacle, OpRequest
 from dsprebuild.resolver.stores import writable_store
 from dsprebuild.settings import merge_settings
 from dsprebuild.slurm.staging import asking_cache
 from support import artifacts
 from support.artifacts import STACK, open_cache
-from support.misses import or_raise
+from support.misses import obstacles
 from support.server import serving
 
 REQUEST = OpRequest("fused_adam", "cuda")
@@ -60,17 +62,17 @@ def test_a_revocation_anywhere_wins(tmp_path, publish, resolver_from, revoker):
     node = resolver_from(members[0], upstream=f"{members[1]},{members[2]}")
     node.obtain(REQUEST)
     Publisher(members[revoker]).revoke(record)
-    with pytest.raises(MissError, match="1 revoked"):
-        or_raise(node.fetch, REQUEST)
+    miss = node.fetch(REQUEST)
+    assert (obstacles(miss), miss.listed.revoked) == ([], {record.artifact.id})
     assert not node.local(REQUEST)
 
 
 def test_the_node_checks_the_signatures_of_upstream(cache, site, publish, resolver_from, make_key):
     ours, theirs = make_key("ours"), make_key("theirs")
     publish(site, arch="8.0", key=theirs.private)
-    with pytest.raises(UntrustedError):
-        or_raise(resolver_from(cache, upstream=site, trusted_keys=ours.public_file).obtain, REQUEST)
-    assert resolver_from(cache, upstream=site, trusted_keys=theirs.public_file).obtain(REQUEST)
+    miss = resolver_from(cache, upstream=site, trusted_keys=ours.public_file).obtain(REQUEST)
+    assert obstacles(miss) == [Obstacle.TRUST]
+    assert resolver_from(cache, upstream=site, trusted_keys=theirs.public_file).obtain(REQUEST).is_intact()
 
 
 @pytest.mark.parametrize("gone", [DOWN, "not-mounted", "mount-point"])
@@ -79,7 +81,7 @@ def test_a_cache_that_is_out_of_reach_never_counts_as_empty(tmp_path, cache, pub
     (tmp_path / "mount-point").mkdir()
     publish(cache, arch="9.0")
     with pytest.raises(UnreachableError, match=gone):
-        or_raise(resolver_from(cache, upstream=upstream).obtain, REQUEST)
+        obtain_ops(resolver_from(cache, upstream=upstream), "cuda", [REQUEST.op])
     assert not list((tmp_path / "cache/misses").glob("*"))
 
     record, node = publish(cache, arch="8.0"), resolver_from(cache, upstream=upstream)
@@ -93,7 +95,7 @@ def test_upstream_serves_while_the_first_cache_is_down(site, publish, resolver_f
     record = publish(site, arch="8.0")
     assert resolver_from(DOWN, upstream=site).obtain(REQUEST).artifact == record.artifact
     with pytest.raises(UnreachableError):
-        or_raise(resolver_from(DOWN, upstream=f"{DOWN}/other").obtain, OpRequest("cpu_adam", "cuda"))
+        obtain_ops(resolver_from(DOWN, upstream=f"{DOWN}/other"), "cuda", ["cpu_adam"])
 
 
 def test_a_damaged_wheel_gives_way_to_the_copy_upstream(tmp_path, cache, site, publish, resolver_from):
@@ -107,18 +109,18 @@ def test_a_damaged_wheel_gives_way_to_the_copy_upstream(tmp_path, cache, site, p
 
 
 def test_each_member_has_its_own_token(tmp_path, cache, site, publish, resolver_from, monkeypatch):
-    publish(site, arch="8.0")
+    record = publish(site, arch="8.0")
     with serving(site, variables={"DSPREBUILD_READ_TOKENS": "site-secret"}) as url:
-        with pytest.raises(ForbiddenError, match="a token of its own"):
+        with pytest.raises(ForbiddenError, match="its own"):
             resolver_from(cache, upstream=url, token="site-secret").published(REQUEST)
         with_token = url.replace("://", "://site-secret@")
-        assert resolver_from(cache, upstream=with_token, token="another").published(REQUEST)
+        assert resolver_from(cache, upstream=with_token, token="another").published(REQUEST) == record
         settings = artifacts.settings(cache=cache, upstream=f"{site},{with_token}")
         assert "site-secret" not in repr([shown_settings(settings), list(check_cache(settings))])
 
         (tmp_path / "netrc").write_text("machine 127.0.0.1 login anyone password site-secret\n")
         monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-        assert resolver_from(cache, upstream=url).published(REQUEST)
+        assert resolver_from(cache, upstream=url).published(REQUEST) == record
 
 
 def test_upstream_alone_sets_an_environment_up_and_a_file_may_list_it(tmp_path):
@@ -130,15 +132,16 @@ def test_upstream_alone_sets_an_environment_up_and_a_file_may_list_it(tmp_path):
 
 def test_a_miss_names_every_cache_and_builds_into_the_first(cache, site, publish, resolver_from):
     publish(site, arch="9.0")
-    with pytest.raises(MissError, match=f"cache: {cache}, and upstream {site}\n") as raised:
-        or_raise(resolver_from(cache, upstream=site).obtain, REQUEST)
-    assert raised.value.fix.endswith(f"--cache {cache}")
+    node = resolver_from(cache, upstream=site)
+    advice = explain(node, node.obtain(REQUEST))
+    assert (advice.cache, advice.upstream) == (str(cache), str(site))
+    assert str(site) in advice.error().cause and advice.fix.endswith(f"--cache {cache}")
 
 
 def test_a_prolog_pauses_after_going_on_without_a_member(tmp_path, cache, publish, resolver_from):
     publish(cache, arch="8.0")
     node = resolver_from(cache, upstream=DOWN)
     with asking_cache(node, store := writable_store(node.settings)):
-        assert node.fetch(REQUEST)
+        assert node.fetch(REQUEST).is_intact()
     with pytest.raises(UnreachableError, match="Not asking again"), asking_cache(node, store):
         pass

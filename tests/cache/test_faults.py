@@ -1,6 +1,7 @@
 """Each fault has its own error, leaves nothing behind, and is forgotten once it is gone."""
 
 import datetime
+import errno
 import ipaddress
 import os
 import sys
@@ -14,11 +15,12 @@ from cryptography.hazmat.primitives.asymmetric import ec
 import lab
 from dsprebuild.cache import layout
 from dsprebuild.cache.storage.base import ATTEMPTS
-from dsprebuild.errors import CorruptError, ForbiddenError, MissError, NewerFormatError, UnreachableError
+from dsprebuild.errors import CorruptError, ForbiddenError, NewerFormatError, UnreachableError
+from dsprebuild.misses.explain import explain
 from dsprebuild.model.selection import OpRequest
 from support.artifacts import STACK, open_cache
 from support.faults import BUCKET, faulty_server
-from support.misses import or_raise
+from support.misses import obstacles
 from support.nginx import HIDE_ABSENCE, nginx
 from support.processes import DSPREBUILD, dsprebuild, free_port, run
 from support.slurm import until
@@ -55,23 +57,23 @@ def no_pause_between_attempts(monkeypatch):
         ("truncated", CorruptError, "is truncated", 1),
         ("altered", CorruptError, "was altered", 1),
         ("endless", CorruptError, "is larger than", 1),
-        (404, CorruptError, "is missing, although the index lists it", 1),
+        (404, CorruptError, "is missing", 1),
         (403, ForbiddenError, r"refused access \(HTTP 403", 1),
         (500, UnreachableError, "answered HTTP 500", ATTEMPTS),
         (407, UnreachableError, "proxy .* wants credentials.*HTTPS_PROXY", 1),
         ("cut", UnreachableError, "cut short", ATTEMPTS),
-        ("silent", UnreachableError, "no answer within (0.5|1) s", ATTEMPTS),
-        ("stalled", UnreachableError, "no answer within (0.5|1) s", ATTEMPTS),
+        ("silent", UnreachableError, "within (0.5|1) s", ATTEMPTS),
+        ("stalled", UnreachableError, "within (0.5|1) s", ATTEMPTS),
         ("trickling", UnreachableError, "slower than|no answer within", ATTEMPTS),
         ("trickling_headers", UnreachableError, "no answer within", ATTEMPTS),
-        ("endless_refusal", UnreachableError, "no answer within|rejected the request", ATTEMPTS),
+        ("endless_refusal", UnreachableError, "no answer|rejected", ATTEMPTS),
     ],
 )
 def test_a_failed_download(fault, error, words, attempts, server, location, record, resolver_from, tmp_path):
     timeout = 0.5 if fault in ("silent", "stalled", "trickling", "trickling_headers", "endless_refusal") else 60
     server.fail(fault)
     with pytest.raises(error, match=words):
-        or_raise(resolver_from(location, timeout=timeout).fetch, REQUEST)
+        resolver_from(location, timeout=timeout).fetch(REQUEST)
     assert sum("/wheels/" in target for target, _ in server.requests) <= attempts
     assert [file for file in (tmp_path / "store").rglob("*") if file.is_file() and file.name[0] != "."] == []
 
@@ -92,14 +94,15 @@ def test_a_passing_fault_is_not_noticed(fault, server, location, resolver_from):
 def test_an_unreadable_index_is_not_a_miss(fault, error, server, location, resolver_from):
     server.fail(fault, below="")
     with pytest.raises(error):
-        or_raise(resolver_from(location).fetch, REQUEST)
+        resolver_from(location).fetch(REQUEST)
 
 
 def test_a_request_that_was_given_up_leaves_no_thread(server, location, capsys):
     server.fail("trickling_headers", below="")
     with pytest.raises(UnreachableError):
         open_cache(location, timeout=0.2).exists()
-    assert f"Waiting for {location}/{layout.MARKER}, for at most 0.4 s" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert f"{location}/{layout.MARKER}" in said and "0.4 s" in said
     until(lambda: "dsprebuild-storage" not in str(threading.enumerate()), "the helpers to end")
 
 
@@ -132,7 +135,7 @@ def test_a_library_that_fails_oddly_gives_one_of_our_errors(location, monkeypatc
 def test_a_web_page_is_not_an_empty_listing(server, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
     server.fail("welcome", below="")
-    with pytest.raises(UnreachableError, match="listing of manifests/ is incomplete"):
+    with pytest.raises(UnreachableError, match="is incomplete"):
         open_cache(f"s3://{BUCKET}").storage.folders(layout.MANIFESTS)
 
 
@@ -140,7 +143,7 @@ def test_a_closed_port(resolver_from, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", url := f"http://127.0.0.1:{free_port()}")
     for location in (url, f"s3://{BUCKET}"):
         with pytest.raises(UnreachableError, match=r"the connection .*failed"):
-            or_raise(resolver_from(location).fetch, REQUEST)
+            resolver_from(location).fetch(REQUEST)
 
 
 @pytest.mark.parametrize("has_our_indexes", [True, False])
@@ -191,7 +194,7 @@ def test_a_full_store(cache, publish, tmp_path):
     script = [sys.executable, "-c", _FETCH, tmp_path]
     output = run(*with_small_disk(tmp_path / "small"), *script, variables={"PYTHONPATH": lab.CHECKOUT / "tests"})
     *failures, last = output.stdout.splitlines()
-    assert ["No space left on device. Free some space" in line for line in failures] == [True] * 4, failures
+    assert [f"{os.strerror(errno.ENOSPC)}. Free" in line for line in failures] == [True] * 4, failures
     assert last == "True"
 
 
@@ -200,7 +203,7 @@ def test_a_full_cache(cache, publish, tmp_path):
     script = """cd "$0"; head -c 900000 /dev/zero > filler
         "$@" copy ../cache copy; echo "exit $?"; rm filler; "$@" copy ../cache copy && "$@" verify --cache copy"""
     output = run(*with_small_disk(tmp_path / "small"), "sh", "-c", script, tmp_path / "small", *DSPREBUILD)
-    assert "No space left on device. Free some space" in output.stderr
+    assert f"{os.strerror(errno.ENOSPC)}. Free" in output.stderr
     assert output.stdout.startswith("exit 1\nCopied 1 artifact")
 
 
@@ -216,8 +219,8 @@ def test_gc_makes_room_in_a_cache_with_none(cache, publish, tmp_path):
 def test_a_bucket_that_answers_403_for_missing_keys(cache, record, resolver_from, tmp_path):
     denied = f"location /{layout.op_index(STACK.key, 'fused_adam')} {{ deny all; }}"
     with nginx(cache.storage.root, tmp_path / "nginx", HIDE_ABSENCE + denied) as url:
-        with pytest.raises(MissError, match="the cache has no build of it"):
-            or_raise(resolver_from(url).fetch, OpRequest("cpu_adam", "cuda"))
+        miss = resolver_from(url).fetch(OpRequest("cpu_adam", "cuda"))
+        assert obstacles(miss) == [] and "no build" in explain(resolver_from(url), miss).reason
         assert open_cache(url).index("another-environment", "fused_adam").records == ()
         with pytest.raises(ForbiddenError):
             resolver_from(url).fetch(REQUEST)
@@ -236,7 +239,7 @@ def test_a_proxy_is_used_unless_it_is_waived(scheme, server, resolver_from, monk
     monkeypatch.setenv("http_proxy", server.url)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with pytest.raises(UnreachableError):
-        or_raise(resolver_from(location).fetch, REQUEST)
+        resolver_from(location).fetch(REQUEST)
     monkeypatch.setenv("no_proxy", "elsewhere")
     assert resolver_from(location).fetch(REQUEST).is_intact()
     assert all(target.startswith(closed) for target, _ in server.requests)

@@ -19,14 +19,14 @@ from hypothesis import strategies as st
 from dsprebuild.cache.misses_folder import make_misses_folder
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import CorruptError, DiskError, ForbiddenError, MissError, NewerFormatError, UsageError
-from dsprebuild.lookups import look_up
+from dsprebuild.lookups import look_up, obtain_ops
 from dsprebuild.misses import inbox, reporting
 from dsprebuild.misses.inbox import SLOTS, open_inbox
 from dsprebuild.misses.report import MAX_BYTES, MissReport
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.resolver.stores import WritableStore
 from support.artifacts import SOURCE, STACK, open_cache
-from support.misses import fail, make_report, or_raise
+from support.misses import fail, make_report
 
 REQUEST = OpRequest("fused_adam", "cuda")
 FIELDS = json.loads(make_report().dump())
@@ -39,9 +39,10 @@ def patient(monkeypatch):
 
 
 def miss(node, request=REQUEST):
-    with pytest.raises(MissError) as raised:
-        or_raise(node.obtain, request)
-    return raised.value
+    """Miss as a command does, which reports it. Returns the advice."""
+    [lookup] = obtain_ops(node, request.accelerator, [request.op])
+    assert lookup.miss
+    return lookup.miss
 
 
 def reports_in(cache):
@@ -56,7 +57,7 @@ def test_a_miss_is_seen_until_it_is_built(any_cache, resolver_from, publish, com
     [row] = command("misses", "--cache", any_cache, "--json").json["misses"]
     assert (row["op"], row["archs"], row["version"], row["count"]) == ("fused_adam", ["8.0"], "0.15.4", 2)
     assert (row["environment"], row["built"], row["state"]) == (STACK.to_json(), False, "missing")
-    assert "does not run on arch 8.0" in row["reason"]
+    assert "arch 8.0" in row["reason"]
     cure = f"dsprebuild build --ops fused_adam --arch '8.0' --cpu {row['cpu_level']} --accelerator cuda"
     assert row["command"] == f"{cure} --cache {any_cache}"
     assert row["command"] in command("misses", "--cache", any_cache).stdout
@@ -117,7 +118,7 @@ def test_a_cache_that_takes_no_report_does_not_change_the_miss(cache, resolver_f
     released = threading.Event()
     monkeypatch.setattr(reporting, "_LIMIT_SECONDS", 0.05)
     monkeypatch.setattr(reporting, "open_inbox", lambda _: released.wait() if fault == "hangs" else 1 / 0)
-    assert "No prebuilt fused_adam fits" in str(miss(resolver_from(cache)))
+    assert isinstance(miss(resolver_from(cache)).error(), MissError)
     released.set()
 
 

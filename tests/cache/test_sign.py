@@ -8,13 +8,12 @@ from dsprebuild.builder import packing
 from dsprebuild.cache import layout
 from dsprebuild.cache.pins import best_of_each_project
 from dsprebuild.cache.publisher import Publisher
-from dsprebuild.errors import UntrustedError
 from dsprebuild.model import trust
 from dsprebuild.model.manifest import Artifact
-from dsprebuild.model.selection import OpRequest
+from dsprebuild.model.selection import Obstacle, OpRequest
 from released.site import contents
 from support.artifacts import STACK, make_artifact, make_wheel
-from support.misses import or_raise
+from support.misses import obstacles
 
 REQUEST = OpRequest("fused_adam", "cuda")
 
@@ -47,8 +46,7 @@ def test_a_site_starts_using_keys_with_no_compile(any_cache, publish, new, sign,
     records = [publish(any_cache, arch="8.0", stack=each) for each in environments]
     resolver_from(any_cache).obtain(REQUEST)  # The node's store holds the unsigned build.
     wary = resolver_from(any_cache, trusted_keys=new.public_file)
-    with pytest.raises(UntrustedError):
-        or_raise(wary.obtain, REQUEST)
+    assert set(obstacles(wary.obtain(REQUEST))) == {Obstacle.TRUST}
     twins = {each["from"]: each["id"] for each in sign(any_cache, new)["signed"]}
     assert twins.keys() == {record.artifact.id for record in records}
     loaded = wary.obtain(REQUEST)

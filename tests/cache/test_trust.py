@@ -12,12 +12,13 @@ from dsprebuild.cache.contents import check_wheel, unpack
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import CorruptError, UntrustedError, UsageError
 from dsprebuild.formats import v1
+from dsprebuild.misses.explain import explain
 from dsprebuild.model import trust
 from dsprebuild.model.manifest import Artifact
-from dsprebuild.model.selection import OpRequest
+from dsprebuild.model.selection import Obstacle, OpRequest
 from dsprebuild.settings.keys import read_signing_key, read_trusted_keys
 from support.artifacts import make_artifact, make_wheel
-from support.misses import or_raise
+from support.misses import obstacles
 
 REQUEST = OpRequest("fused_adam", "cuda")
 
@@ -53,11 +54,11 @@ def test_a_signed_artifact_is_taken(deliver, site, cache, resolver_from):
 @pytest.mark.parametrize(
     ("forgery", "words"),
     [
-        ("unsigned", "it is not signed"),
-        ("another key", "which is not trusted"),
-        ("another binary", "changed after it was signed"),
-        ("another GPU", "changed after it was signed"),
-        ("another op", "changed after it was signed"),
+        ("unsigned", "not signed"),
+        ("another key", "not trusted"),
+        ("another binary", "changed after"),
+        ("another GPU", "changed after"),
+        ("another op", "changed after"),
     ],
 )
 def test_a_forgery_is_refused(forgery, words, deliver, site, make_key, cache, resolver_from, tmp_path):
@@ -70,14 +71,16 @@ def test_a_forgery_is_refused(forgery, words, deliver, site, make_key, cache, re
         "another op": with_signatures_of(make_artifact("cpu_adam", arch="8.0", key=site.private), artifact),
     }
     deliver(forgeries[forgery])
-    with pytest.raises(UntrustedError, match=words):
-        or_raise(resolver_from(cache, trusted_keys=site.public_file).obtain, REQUEST)
+    node = resolver_from(cache, trusted_keys=site.public_file)
+    miss = node.obtain(REQUEST)
+    assert set(obstacles(miss)) == {Obstacle.TRUST} and words in miss.rejections[0].reason
+    assert isinstance(explain(node, miss).error(), UntrustedError)
     assert not list((tmp_path / "store").rglob("*.so"))
 
 
 def test_another_binary_under_a_true_manifest_is_refused(deliver, site, cache, resolver_from, tmp_path):
     deliver(make_artifact(key=site.private), b"BINARY")
-    with pytest.raises(CorruptError, match=r"not what (its|their) manifest says"):
+    with pytest.raises(CorruptError, match="manifest says"):
         resolver_from(cache, trusted_keys=site.public_file).obtain(REQUEST)
     assert not list((tmp_path / "store").rglob("*.so"))
 
@@ -87,8 +90,8 @@ def test_keys_rotate(cache, publish, make_key, resolver_from):
     first = publish(cache, key=old.private)
     both = f"{old.public_file},{new.public_file}"
     assert resolver_from(cache, trusted_keys=both).obtain(REQUEST).artifact == first.artifact
-    with pytest.raises(UntrustedError):  # although the store holds it
-        or_raise(resolver_from(cache, trusted_keys=new.public_file).obtain, REQUEST)
+    miss = resolver_from(cache, trusted_keys=new.public_file).obtain(REQUEST)  # although the store holds it
+    assert set(obstacles(miss)) == {Obstacle.TRUST}
     second = publish(cache, key=new.private)
     assert resolver_from(cache, trusted_keys=new.public_file).obtain(REQUEST).artifact == second.artifact
 

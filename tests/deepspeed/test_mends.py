@@ -12,10 +12,10 @@ from dsprebuild.builder.plan import Planner
 from dsprebuild.cache.index import OpIndex
 from dsprebuild.cache.pins import best_of_each_project
 from dsprebuild.cache.publisher import Publisher
-from dsprebuild.errors import MissError
 from dsprebuild.fix.plan import make_plan
 from dsprebuild.load.store import content_of
 from dsprebuild.lookups import look_up
+from dsprebuild.misses.explain import explain
 from dsprebuild.model.manifest import Artifact
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest
@@ -27,7 +27,7 @@ from dsprebuild.resolver.resolver import Resolver
 from dsprebuild.resolver.stores import writable_store
 from support import toy
 from support.artifacts import make_artifact, make_wheel, open_cache, settings, stand_in_environment
-from support.misses import or_raise
+from support.misses import obstacles
 from support.processes import dsprebuild, dsprebuild_json, run
 from support.scripts import BUILDERS_ONLY
 
@@ -104,8 +104,9 @@ def test_a_wrong_build_is_not_loaded_from_anywhere(site, place):
     record = site.install(LION) if place == "wheel" else site.publish(LION)
     if place == "store":
         writable_store(site.settings).add(site.cache, record)
-    with pytest.raises(MissError, match=r"(?s)wrong steps.*dsprebuild (build|fix)"):
-        or_raise(site.job().obtain, REQUEST)
+    miss = site.job().obtain(REQUEST)
+    assert set(obstacles(miss)) == {Obstacle.WRONG}
+    assert explain(site.job(), miss).is_curable
 
 
 def test_a_wrong_build_is_still_listed_verified_and_copied(site, tmp_path):

@@ -24,6 +24,12 @@ def fail(cache, report, error, log=""):
     attempts.write(number, claim._replace(state=FAILED, error=error, log=log))
 
 
+def obstacles(miss):
+    """What keeps each build that is not revoked from fitting, the nearest first."""
+    assert isinstance(miss, Miss), miss
+    return [rejection.obstacle for rejection in miss.rejections]
+
+
 def or_raise(ask, request):
     """Return what a resolver's method gives. A miss is reported and raised, as by a command."""
     resolver, found = ask.__self__, ask(request)
