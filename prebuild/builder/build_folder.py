@@ -22,7 +22,6 @@ from ..messages import say
 from ..model.manifest import Stack
 
 COMPLETE = ".dsprebuild-complete"  # This file marks a toolchain or an environment that was installed to its end.
-BEGUN = ".dsprebuild-begun"  # This one marks an environment as ours from the start.
 _WAIT_MINUTES = 60
 _DAY = 86400
 

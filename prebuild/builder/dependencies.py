@@ -158,11 +158,10 @@ class DependencyFinder:
         return conda.install(f"{name}-cuda-{cuda[0]}.{cuda[1]}", *for_cuda(name, cuda), alone=True)
 
     def _python(self) -> Path:
-        abi = self._environment.abi
+        abi, version = self._environment.abi, self._environment.python_version
         cause, fix = f"Python.h is missing for {self._environment.python}:", "install python3-dev or python3-devel."
         if not self._conda or not abi[2:].isdigit():
             raise BuildError(cause, fix=fix)
-        version = f"3.{abi[3:]}"
         choices = [[f"python {version}.* *_{build}"] for build in (abi, "cpython")]
         try:
             conda = self._conda.for_machine(self._machine.name)

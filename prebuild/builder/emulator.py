@@ -25,7 +25,7 @@ class Emulator(NamedTuple):
 
 def find_emulator(environment: Environment, conda: Conda) -> Emulator | None:
     """The Python and the C library that QEMU runs are installed once."""
-    machine, abi = MACHINES[environment.machine], environment.abi
+    machine = MACHINES[environment.machine]
     program = f"qemu-{machine.name}"
     if not (qemu := shutil.which(program) or shutil.which(f"{program}-static")):
         say(f"There is no {program} here, so the ops are audited but not loaded.")
@@ -37,7 +37,7 @@ def find_emulator(environment: Environment, conda: Conda) -> Emulator | None:
             (folder / "cpuinfo").write_text(machine.emulated_cpuinfo)
 
     try:
-        prefix = managed_python(conda.for_machine(machine.name), f"3.{abi[3:]}")
+        prefix = managed_python(conda.for_machine(machine.name), environment.python_version)
         packages = [f"sysroot_{machine.conda_platform} {_GLIBC}.*"]
         system = conda.install(f"emulated-{_GLIBC}-for-{machine.name}", packages, finish=add_cpuinfo)
     except Unavailable as error:

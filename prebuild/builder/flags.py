@@ -5,6 +5,8 @@ from __future__ import annotations
 from ..model.recipe import Flags
 
 NAME_WORD = "TORCH_EXTENSION_NAME"
+# Before glibc 2.34 these are libraries of their own, and an unversioned call gets their oldest code.
+SYSTEM_LIBRARIES = ("-lpthread", "-lrt", "-ldl")
 
 
 def without_name(flags: Flags) -> Flags:

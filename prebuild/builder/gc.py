@@ -13,6 +13,7 @@ from ..cache.layout import KEY_PATTERN
 from ..cache.maintenance.retention import GRACE_SECONDS, Limits, Removal
 from ..files import draft_beside
 from .build_folder import COMPLETE
+from .tool_folders import DRAFT_PREFIX
 
 # Only what we write is matched, since the setting may name a folder that also holds its user's files.
 # Each row has where to look, the pattern of the name, and a glob that finds something of ours inside.
@@ -20,6 +21,7 @@ _OURS = [
     ("*", rf"{KEY_PATTERN}(-[\w.-]+)?", "trees"),
     ("toolchains/*", r"toolchains/\w[\w.+-]*", COMPLETE),
     ("environments/*", r"environments/[0-9a-f]{12}(-[0-9a-f]{8})?", ".dsprebuild-*"),
+    ("environments/.drafts/*", rf"environments/\.drafts/{DRAFT_PREFIX}\w{{8}}", "draft"),
 ]
 
 

@@ -172,10 +172,7 @@ class Graph:
 
     def _link_flags(self, build: Build, dependencies: Dependencies) -> Sequence[str]:
         compiler = self._toolchain.compiler
-        # conda's g++ has a specs file that writes its own folder into every binary. The built-in ones don't.
-        specs = self._build_folder.scratch() / "specs"
-        if not specs.exists():
-            specs.write_text(compiler.ask("-dumpspecs"))
+        compiler.write_specs(self._build_folder.scratch() / "specs")
         linking = [f"-specs={self.scratch}/specs", "-s", "-Wl,--as-needed,--gc-sections,--build-id=sha1", "-Ltorch/lib"]
         if compiler.runtime:
             linking += [f"-L{self._tree.alias(compiler.runtime)}", "-Wl,--exclude-libs,ALL"]
@@ -186,5 +183,4 @@ class Graph:
                 linking.append(self._tree.alias(dependencies.libraries[flag[2:]]))
             elif not flag.startswith("-L"):
                 linking.append(flag)
-        # Before glibc 2.34 these are libraries of their own, and an unversioned call gets their oldest code.
-        return [*linking, "-lpthread", "-lrt", "-ldl"]
+        return [*linking, *flags.SYSTEM_LIBRARIES]

@@ -112,7 +112,8 @@ class Planner:
             for target in self._targets:
                 recipe, alone = recipes[target], [recipes[single] for single in _singles(target)]
                 if record := self._covering(op, target):
-                    plan.cached.extend([record] * (record not in plan.cached))
+                    if record not in plan.cached:
+                        plan.cached.append(record)
                 elif reasons := [found for found in (recipe, *alone) if isinstance(found, str)]:
                     refused[target] = reasons[0]
                 elif isinstance(recipe, Recipe):

@@ -48,7 +48,9 @@ def stand_ins(root: Path, sources: Iterable[Source], torch: Path) -> dict[str, s
     `torch::` keeps all of ATen and autograd.
     """
     text = _text(root, sources)
-    headers = ["Config", "core/Tensor", "Dispatch", *["DeviceGuard"] * bool(re.search(r"device_of|DeviceGuard", text))]
+    headers = ["Config", "core/Tensor", "Dispatch"]
+    if re.search(r"device_of|DeviceGuard", text):
+        headers.append("DeviceGuard")
     for namespace, name in sorted(set(re.findall(r"\b(at|torch)\s*::\s*(\w+)", text))):
         if _PLAIN_NAMES.fullmatch(name):
             continue

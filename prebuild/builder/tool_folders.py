@@ -1,4 +1,4 @@
-"""Each tool that we download gets a folder of its own, which is filled once and without root."""
+"""Each tool or environment that we download gets a folder of its own, which is filled once and without root."""
 
 from __future__ import annotations
 
@@ -23,33 +23,35 @@ class Unavailable(BuildError):
 
 
 class ToolFolders:
-    def __init__(self, settings: Settings) -> None:
-        self.root = settings.build_dir / "toolchains"
+    def __init__(self, settings: Settings, kind: str = "toolchains") -> None:
+        self.root = settings.build_dir / kind
         self.drafts = self.root / ".drafts"
 
     def has(self, name: str) -> bool:
         return (self.root / name / COMPLETE).exists()
 
-    def once(self, name: str, source: str, fill: Callable[[Path], None]) -> Path:
+    def once(self, name: str, what: str, fill: Callable[[Path], None]) -> Path:
         """Return the folder `name`. If it is missing, `fill` makes a draft of it, which then appears by rename.
 
         So installs that the lock does not keep apart both succeed.
         """
         prefix = self.root / name
+        if prefix.is_symlink() and not prefix.exists():  # `gc` has removed what it led to.
+            prefix.unlink(missing_ok=True)
         is_taken = os.path.lexists(prefix)
         if self.has(name):
             mark_used(prefix)
             return prefix
         if is_taken:
             raise BuildError(
-                f"{prefix} exists, and is no toolchain that dsprebuild has installed.",
+                f"{prefix} exists, and dsprebuild has not installed it.",
                 fix="Move it, or set DSPREBUILD_BUILD_DIR to another folder.",
             )
         self.drafts.mkdir(parents=True, exist_ok=True)
-        waiting = f"Waiting for another build to install {name}, for at most {INSTALL_SECONDS // 60} minutes."
+        waiting = f"Waiting for another build to install {what}, for at most {INSTALL_SECONDS // 60} minutes."
         with best_effort_lock(self.root / f"{name}.lock", wait=INSTALL_SECONDS, on_wait=lambda: say(waiting)):
             if not self.has(name):
-                say(f"Installing {name} from {source} into {prefix}, once.")
+                say(f"Installing {what} into {prefix}, once.")
                 remove_older(self.drafts, rf"{DRAFT_PREFIX}\w{{8}}", _DRAFT_SECONDS)
                 with TemporaryDirectory(dir=self.drafts, prefix=DRAFT_PREFIX) as scratch:
                     fill(draft := Path(scratch, "draft"))

@@ -12,15 +12,14 @@ import shutil
 import sys
 from pathlib import Path
 
-from ..builder.build_folder import mark_used
-from ..errors import UsageError, needing_extra
+from ..builder.tool_folders import ToolFolders
+from ..errors import DsprebuildError, UsageError, needing_extra
 from ..installer.programs import run_program, uv_for
 from ..machines import HOST
 from ..model.document import fingerprint
 from ..model.support import Versions, why_unsupported
 from ..settings import Settings
 from ..versions import dotted, parse_version
-from .install import install_once, is_installed
 from .requirements import Requirements
 
 
@@ -52,13 +51,13 @@ def install_described(
 ) -> Path:
     """Return the environment's folder. It is named after what it holds, so a changed version gets a new one."""
     python = python or _interpreter(python_version, machine, settings)
-    prefix = settings.build_dir / "environments" / fingerprint([requirements, str(python), machine], 12)
-    if not is_installed(prefix) and may_install:
-        what = " and ".join(re.sub(" @ .*", "", each) for each in requirements.wanted[:2])
-        install_once(prefix, what, lambda folder: _make(folder, requirements, python, python_version, machine))
-    if is_installed(prefix):
-        mark_used(prefix)
-    return prefix
+    folders, name = ToolFolders(settings, "environments"), fingerprint([requirements, str(python), machine], 12)
+    if not may_install and not folders.has(name):
+        raise DsprebuildError(
+            f"It is not installed in {folders.root} yet.", fix="`dsprebuild build --fleet` does that."
+        )
+    what = " and ".join(re.sub(" @ .*", "", each) for each in requirements.wanted[:2])
+    return folders.once(name, what, lambda folder: _make(folder, requirements, python, python_version, machine))
 
 
 def _interpreter(version: str, machine: str, settings: Settings) -> Path:
@@ -72,6 +71,7 @@ def _interpreter(version: str, machine: str, settings: Settings) -> Path:
 
 
 def _make(folder: Path, requirements: Requirements, python: Path, version: str, machine: str) -> None:
+    """Unlike a venv, the folder holds no path of its own, so it can be renamed."""
     site = folder / f"lib/python{version}/site-packages"
     site.mkdir(parents=True)
     (folder / "bin").mkdir()

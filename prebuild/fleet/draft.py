@@ -40,8 +40,8 @@ def draft(environments: Sequence[Environment], types: dict[str, dict[str, str]],
     for kind, tables in (("environments", named), ("nodes", types)):
         for name, table in tables.items():
             lines += ["", f"[{kind}.{name}]", tomlkit.dumps(table).rstrip()]
-    notes = [f"# Left out {host}: {reason}" for host, reason in probed.silent.items()]
-    lines += [""] * bool(notes) + ["".join(filter(str.isprintable, note)) for note in notes]
+    if notes := [f"# Left out {host}: {reason}" for host, reason in probed.silent.items()]:
+        lines += ["", *("".join(filter(str.isprintable, note)) for note in notes)]
     return "\n".join(lines) + "\n"
 
 

@@ -29,7 +29,6 @@ from ..settings import Settings, load_settings, variable_name
 from ..text import suggestion
 from .described import install_described, interpreter_of
 from .file import Fleet, FleetEnvironment, NodeType
-from .install import is_installed
 from .requirements import Requirements
 
 
@@ -159,10 +158,6 @@ def _environment(entry: FleetEnvironment, may_install: bool) -> Environment:
     index = (f"--extra-index-url {entry.index_url}",) if entry.index_url else ()
     wanted, own = Requirements(entry.requirements, index_options=index), python if machine == HOST else None
     prefix = install_described(wanted, version, machine, settings, python=own, may_install=may_install)
-    if not is_installed(prefix):
-        raise DsprebuildError(
-            f"It is not installed in {prefix.parent} yet.", fix="`dsprebuild build --fleet` does that."
-        )
     return find_environment(str(prefix))
 
 

@@ -45,11 +45,8 @@ def level_of(features: Set[str], machine: str = "x86_64", vector_bits: int = 0) 
 
 def runs_on(needed: int, level: int) -> bool:
     """Tell whether code for the level `needed` runs on a CPU of `level`."""
-    return needed == level or (needed < level and not _LEVELS[needed].vector_bits and _are_kin(needed, level))
-
-
-def _are_kin(one: int, other: int) -> bool:
-    return machine_of(one) is machine_of(other)
+    are_kin = machine_of(needed) is machine_of(level)
+    return needed == level or (needed < level and are_kin and not _LEVELS[needed].vector_bits)
 
 
 def with_any_vectors(level: int) -> int:

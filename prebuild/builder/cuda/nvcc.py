@@ -12,7 +12,7 @@ _NVCC_WITH_THREADS = (11, 2)
 
 def gencode(archs: Iterable[Arch]) -> Flags:
     """Return nvcc's arch flags. PTX must be asked for, so that an unplanned GPU is a miss and not a slow start."""
-    codes = [(arch.number, kind) for arch in archs for kind in ("sm", "compute")[: 1 + arch.ptx]]
+    codes = [(arch.number, kind) for arch in archs for kind in (("sm", "compute") if arch.ptx else ("sm",))]
     return tuple(f"-gencode=arch=compute_{number},code={kind}_{number}" for number, kind in codes)
 
 

@@ -6,6 +6,7 @@ import hashlib
 import re
 import shutil
 import tarfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -75,14 +76,14 @@ class NvidiaArchives:
             raise Unavailable(cause, fix="Set CUDA_HOME to a whole CUDA 11 toolkit.")
         name = _folder_name(component)
         archives = [archive for archive in ARCHIVES if _folder_name(archive.component) == name]
-        return self._folders.once(name, without_credentials(self._mirror), lambda draft: self._fill(draft, archives))
+        what = f"{name} from {without_credentials(self._mirror)}"
+        return self._folders.once(name, what, lambda draft: self._fill(draft, archives))
 
     def downloads(self) -> dict[str, int]:
         """Return the folders that a build of the usual ops may have to fill, each with the bytes to download."""
-        sizes: dict[str, int] = {}
+        sizes: Counter[str] = Counter()
         for archive in self._missing():
-            name = _folder_name(archive.component)
-            sizes[name] = sizes.get(name, 0) + archive.size
+            sizes[_folder_name(archive.component)] += archive.size
         return sizes
 
     def _missing(self) -> list[Archive]:

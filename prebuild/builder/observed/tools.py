@@ -72,8 +72,7 @@ class Tools:
 
     def link_command(self, objects: Collection[Path], output: Path) -> Flags:
         compiler, libraries = self._compiler, self.dependencies.libraries
-        # conda's g++ has a specs file that writes its own folder into every binary. The built-in ones don't.
-        (specs := self._scratch / "specs").write_text(compiler.ask("-dumpspecs"))
+        compiler.write_specs(specs := self._scratch / "specs")
         words = [str(compiler.path), f"-specs={specs}", *map(str, objects)]
         if compiler.runtime:
             words += [f"-L{compiler.runtime}", f"-Wl,--exclude-libs,{ARCHIVE},--enable-new-dtags"]
@@ -83,8 +82,7 @@ class Tools:
             else:
                 words.append(str(libraries.get(word[2:], word)) if word.startswith("-l") else word)
         words += ["-Wl,-rpath,$ORIGIN"] if self.dependencies.travelling else []
-        # Before glibc 2.34 these are libraries of their own, and an unversioned call gets their oldest code.
-        return (*words, "-lpthread", "-lrt", "-ldl", "-o", str(output))
+        return (*words, *flags.SYSTEM_LIBRARIES, "-o", str(output))
 
     def folders(self) -> dict[str, str]:
         """Return the toolchain's folders, each with the place that it stands for, or with none if all in it is ours."""

@@ -60,17 +60,14 @@ class ToolchainChooser:
         """Name the tools that a build would use, or raise the error that it would raise. This downloads nothing."""
         nvcc = self.cuda_version if with_toolkit else ()
         toolkit = with_toolkit and (self._toolkit_at_hand() or f"nvcc {dotted(nvcc)} (managed)")
-        host = self._host_compiler(nvcc)
-        compiler = (
-            host if host and self._prefers(host, nvcc) else f"g++ {rules.managed_gcc(nvcc, self._machine)} (managed)"
-        )
+        compiler = self._preferred_host_compiler(nvcc) or f"g++ {rules.managed_gcc(nvcc, self._machine)} (managed)"
         return ", ".join(str(tool) for tool in (compiler, toolkit) if tool)
 
     def downloads(self, *, with_toolkit: bool) -> dict[str, int]:
         """Return the tools that a build would first install, each with its rough size in bytes."""
         nvcc = self.cuda_version if with_toolkit else ()
-        host, wanted = self._host_compiler(nvcc), {}
-        if not (host and self._prefers(host, nvcc)):
+        wanted = {}
+        if not self._preferred_host_compiler(nvcc):
             wanted[compiler_name(*self._managed_choice(nvcc))] = COMPILER_BYTES
         if with_toolkit and not self._toolkit_at_hand():
             wanted.update(self._archives.downloads() if self._archives else {toolkit_name(self._cuda): TOOLKIT_BYTES})
@@ -83,13 +80,12 @@ class ToolchainChooser:
 
     def compiler(self, toolkit: Toolkit | None) -> Compiler:
         nvcc = toolkit.version if toolkit else ()
-        host = self._host_compiler(nvcc)
-        if host and self._prefers(host, nvcc):
+        if host := self._preferred_host_compiler(nvcc):
             return host
         try:
             return managed_compiler(self._conda, *self._managed_choice(nvcc))
         except Unavailable as error:
-            if not host:
+            if not (host := self._host_compiler(nvcc)):
                 raise Unavailable(error.cause, fix=self._cross_compiler_advice or error.fix) from None
             say(f"Warning: using {host.path}, whose binaries may not load on older systems. {error}")
             return host
@@ -107,10 +103,10 @@ class ToolchainChooser:
 
     @property
     def _cross_compiler_advice(self) -> str:
-        package = f"g++-{MACHINES[self._machine].triplet}"
-        return f"Install the cross compiler: on Debian and Ubuntu, it is the package {package}." * (
-            self._machine != HOST
-        )
+        if self._machine == HOST:
+            return ""
+        triplet = MACHINES[self._machine].triplet
+        return f"Install the cross compiler: on Debian and Ubuntu, it is the package g++-{triplet}."
 
     def _toolkit_at_hand(self) -> Toolkit | None:
         """Return the host's toolkit, or None if we are to install one."""
@@ -140,9 +136,12 @@ class ToolchainChooser:
             fix=self._cross_compiler_advice or "Set CXX to one, or use --toolchain auto.",
         )
 
-    def _prefers(self, host: Compiler, nvcc: Version) -> bool:
-        is_safe = host.version[0] <= rules.safe_gcc(nvcc)
-        return self._request.toolchain == "system" or (is_safe and host.gives_portable_binaries())
+    def _preferred_host_compiler(self, nvcc: Version) -> Compiler | None:
+        """Return the host's compiler, unless a managed one would be safer or more portable."""
+        host = self._host_compiler(nvcc)
+        if not host or self._request.toolchain == "system":
+            return host
+        return host if host.version[0] <= rules.safe_gcc(nvcc) and host.gives_portable_binaries() else None
 
     @cached_property
     def _host_toolkit(self) -> Toolkit | None:

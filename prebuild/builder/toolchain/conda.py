@@ -57,7 +57,7 @@ class Conda:
                 self._install(name, draft, Path(downloads), choices, alone)
             finish(draft)
 
-        return self._folders.once(name, shown_channel(self._channel), fill)
+        return self._folders.once(name, f"{name} from {shown_channel(self._channel)}", fill)
 
     def _install(self, name: str, draft: Path, downloads: Path, choices: Sequence[Sequence[str]], alone: bool) -> None:
         import rattler

@@ -16,7 +16,7 @@ COMPILER_BYTES, TOOLKIT_BYTES = 650 * 10**6, 270 * 10**6  # roughly, once instal
 
 
 def compiler_name(major: int, glibc: str, machine: str) -> str:
-    return f"g++-{major}-glibc-{glibc}" + f"-for-{machine}" * (machine != HOST)
+    return f"g++-{major}-glibc-{glibc}" + ("" if machine == HOST else f"-for-{machine}")
 
 
 def toolkit_name(cuda: Version) -> str:

@@ -43,6 +43,11 @@ class Compiler(NamedTuple):
     def ask(self, *arguments: str) -> str:
         return output_of(self.path, *arguments, variables=self.variables)
 
+    def write_specs(self, file: Path) -> None:
+        """Write its built-in specs. conda's g++ has a specs file that puts its own folder into every binary."""
+        if not file.exists():
+            file.write_text(self.ask("-dumpspecs"))
+
     def include_folders(self, variables: Mapping[str, str] | None = None) -> list[Path]:
         """Return the folders in which the compiler looks for headers by itself."""
         printed = output_of(self.path, "-xc++", "-E", "-v", os.devnull, variables=variables or self.variables)

@@ -80,8 +80,8 @@ def check_extensions(environment: Environment, settings: Settings, accelerator: 
     ops = {*resolver.known_ops(accelerator), *available_ops(environment, accelerator)}
     lookups = look_up(resolver, accelerator, sorted(op for op in ops if kind_of(op).is_optional))
     if hits := [lookup.op for lookup in lookups if lookup.artifact]:
-        names = ", ".join(hits[:_NAMES_SHOWN]) + f" and {len(hits) - _NAMES_SHOWN} more" * (len(hits) > _NAMES_SHOWN)
-        yield Finding("extensions", Level.OK, f"this node can load {names}")
+        more = f" and {len(hits) - _NAMES_SHOWN} more" if len(hits) > _NAMES_SHOWN else ""
+        yield Finding("extensions", Level.OK, f"this node can load {', '.join(hits[:_NAMES_SHOWN])}{more}")
     if settings.on_extension_miss == "jit" and any(map(shutil.which, (os.environ.get("CC") or "gcc", "clang"))):
         return
     for miss in (lookup for lookup in lookups if not lookup.artifact):

@@ -17,12 +17,8 @@ def _before(release: str, other: str) -> bool:
     return () < parse_version(release) < parse_version(other)
 
 
-def is_supported(release: str) -> bool:
-    return not _before(release, OLDEST)
-
-
 def why_release_unsupported(release: str) -> UsageError | None:
-    if is_supported(release):
+    if not _before(release, OLDEST):
         return None
     return UsageError(f"DeepSpeed {release} is too old.", fix=f"Upgrade to {OLDEST} or newer.")
 

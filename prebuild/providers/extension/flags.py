@@ -9,7 +9,7 @@ import re
 import shlex
 from collections.abc import Iterable, Sequence
 
-from ...accelerators.arch import Arch
+from ...accelerators.arch import Arch, each_once
 from ..loading import Unservable
 
 _GPU_OPTIONS = ("-gencode", "--generate-code", "-arch", "--gpu-architecture", "-code", "--gpu-code")
@@ -93,7 +93,7 @@ def archs_in(gpu_options: Sequence[tuple[str, str]]) -> list[Arch]:
             raise Unservable(f"its flags ask for GPU code ({clause}) that is not for exactly one arch")
         _, major, minor, suffix = found[0]
         archs.add(Arch(int(major), int(minor), suffix, ptx=any(kind == "compute" for kind, *_ in found[1:])))
-    return sorted(arch for arch in archs if arch.ptx or arch._replace(ptx=True) not in archs)
+    return list(each_once(archs))
 
 
 def split_path(word: str) -> tuple[str, str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ...errors import BuildError
@@ -84,18 +84,14 @@ def capture(extension: Extension, environment: Environment, request: BuildReques
 
 
 def _words(fragments: Sequence[str]) -> Flags:
-    return tuple(_without_system_folders([word for fragment in fragments for word in shlex.split(fragment)]))
-
-
-def _without_system_folders(words: Iterable[str]) -> list[str]:
-    """The system's g++ ignores an -I of these folders, and ours would take them for its C library's."""
+    """Leave out an -I of the system's folders. Its g++ ignores that, and ours would take them for its C library's."""
     kept: list[str] = []
-    for word in words:
+    for word in (word for fragment in fragments for word in shlex.split(fragment)):
         if kept[-1:] == ["-I"] and tidy(word) in _SEARCHED_ANYWAY:
             kept.pop()
         elif not (word.startswith("-I") and tidy(word[2:]) in _SEARCHED_ANYWAY):
             kept.append(word)
-    return kept
+    return tuple(kept)
 
 
 def _for_level(words: Flags, level: int) -> Flags:

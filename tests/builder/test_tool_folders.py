@@ -1,12 +1,13 @@
-"""Installing a fleet's environments where locks don't work. The installer is a stand-in, to set the order of events."""
+"""Filling a folder once where locks don't work. The installer is a stand-in, to set the order of events."""
 
 import os
 from contextlib import nullcontext
 
 import pytest
 
+from dsprebuild.builder import tool_folders
 from dsprebuild.errors import DsprebuildError
-from dsprebuild.fleet import install
+from support.artifacts import settings
 
 
 @pytest.fixture
@@ -17,21 +18,22 @@ def prefix(tmp_path):
 @pytest.fixture
 def build(prefix, monkeypatch):
     """Installs, and calls `meanwhile` between two packages, each of which is a file with the build's name."""
-    monkeypatch.setattr(install, "best_effort_lock", lambda *arguments, **options: nullcontext(True))
+    monkeypatch.setattr(tool_folders, "best_effort_lock", lambda *arguments, **options: nullcontext(True))
 
     def build(name, meanwhile=lambda: None):
         def make(folder):
+            folder.mkdir()
             (folder / "torch").write_text(name)
             meanwhile()
             (folder / "deepspeed").write_text(name)
 
-        install.install_once(prefix, "torch", make)
+        tool_folders.ToolFolders(settings(build_dir=prefix.parents[1]), "environments").once(prefix.name, "torch", make)
 
     return build
 
 
 def installed_by(prefix):
-    assert install.is_installed(prefix)
+    assert (prefix / ".dsprebuild-complete").exists()
     return {(prefix / package).read_text() for package in ("torch", "deepspeed")}
 
 
@@ -42,7 +44,7 @@ def fail():
 def test_of_two_installs_at_once_the_first_to_end_stands_and_the_other_is_removed(build, prefix):
     build("slow", meanwhile=lambda: build("quick"))
     assert installed_by(prefix) == {"quick"}
-    assert set(prefix.parent.iterdir()) == {prefix, prefix.resolve()}
+    assert os.listdir(prefix.parent / ".drafts") == []
 
 
 def test_an_install_that_fails_takes_nothing_from_one_that_is_running(build, prefix):
@@ -52,11 +54,11 @@ def test_an_install_that_fails_takes_nothing_from_one_that_is_running(build, pre
 
     build("good", meanwhile=another_fails)
     assert installed_by(prefix) == {"good"}
-    assert set(prefix.parent.iterdir()) == {prefix, prefix.resolve()}
+    assert os.listdir(prefix.parent / ".drafts") == []
 
 
 def test_a_lock_that_is_never_released_stops_no_install(build, prefix, monkeypatch):
-    monkeypatch.setattr(install, "best_effort_lock", lambda *arguments, **options: nullcontext(False))
+    monkeypatch.setattr(tool_folders, "best_effort_lock", lambda *arguments, **options: nullcontext(False))
     build("patient")
     assert installed_by(prefix) == {"patient"}
 
@@ -83,7 +85,8 @@ def test_a_folder_that_is_in_the_way_is_never_removed(build, prefix):
 
 
 def test_the_folder_of_a_killed_install_is_removed_once_it_is_old(build, prefix):
-    old, recent, users = (prefix.with_name(f"{prefix.name}-{end}") for end in ("0" * 8, "1" * 8, "backup"))
+    names = ("dsprebuild-00000000", "dsprebuild-11111111", "backup")
+    old, recent, users = (prefix.parent / ".drafts" / name for name in names)
     for folder in (old, recent, users):
         folder.mkdir(parents=True)
     for folder in (old, users):
