@@ -142,7 +142,7 @@ class _ProviderBuilder:
         self._cache = Cache.open(settings)
         revoked = open_resolver(self._environment, settings).revoked
         self._finisher = Finisher(
-            self._host, self._cache, self._build_folder, self._signing_key, self._jobs, revoked, self._downloading
+            provider, self._host, self._cache, self._build_folder, self._signing_key, jobs, revoked, self._downloading
         )
         if not dry_run:
             Publisher(self._cache).prepare()

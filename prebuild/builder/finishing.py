@@ -22,7 +22,7 @@ from ..model.revocation import is_revoked, revoked_generation
 from ..model.selection import OpRequest, select
 from ..model.wheel import Record
 from ..node.facts import Node
-from ..providers.catalog import provider_of
+from ..providers.base import Provider
 from .build_folder import BuildFolder
 from .checks import BuiltOp, check
 from .packing import pack_artifact
@@ -42,6 +42,7 @@ class Failure(NamedTuple):
 class Finisher:
     def __init__(
         self,
+        provider: Provider,
         host: Node,
         cache: Cache,
         build_folder: BuildFolder,
@@ -51,6 +52,7 @@ class Finisher:
         conda: Conda | None = None,
     ) -> None:
         """`revoked_anywhere` tells of an op what the upstream caches and this node know to be revoked."""
+        self._provider = provider
         self._host = host
         self._cache = cache
         self._build_folder = build_folder
@@ -109,7 +111,7 @@ class Finisher:
 
     def describe(self, build: Build, folder: Path, requirements: Requirements, compiler: str, nvcc: str) -> BuiltOp:
         """Write the manifest for `folder`, which must hold an audited binary, what goes with it, and nothing else."""
-        recipe, provider = build.recipe, provider_of(self._host.environment, build.op)
+        recipe, provider = build.recipe, self._provider
         provenance = Provenance(
             version=provider.version,
             recipe=build.recipe_digest,

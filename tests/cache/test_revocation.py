@@ -91,6 +91,6 @@ def test_a_new_compile_with_the_same_bytes_replaces_what_upstream_revoked(tmp_pa
     Publisher(site).revoke(revoked := publish(site, arch="8.0", generation=3))
     node, manifest = resolver_from(cache, upstream=site), revoked.artifact.manifest
     compiled = manifest._replace(provenance=manifest.provenance._replace(generation=0))
-    artifact = Finisher(node.node, cache, None, None, 1, node.revoked)._sealed(compiled)
+    artifact = Finisher(None, node.node, cache, None, None, 1, node.revoked)._sealed(compiled)
     Publisher(cache).publish(*make_wheel(tmp_path / "made", artifact))
     assert node.obtain(REQUEST).artifact.manifest.provenance.generation == 4

@@ -1,8 +1,10 @@
 """Real extensions, from `build --record` to a job that has no compiler."""
 
 import json
+import re
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -255,3 +257,19 @@ def test_deepspeeds_ops_are_recorded_as_its_own_and_never_taken_for_extensions(t
 def test_doctor_checks_an_environment_without_deepspeed(torch_env):
     findings = dsprebuild_json("doctor", "--python", torch_env())["findings"]
     assert "active, with on_extension_miss = jit" in str(findings)
+
+
+def test_an_extension_is_compiled_file_by_file_with_torchs_own_headers(cpu_env, tmp_path):
+    script = write_project(tmp_path / "project", "tell(module(sources=['one.cpp', 'two.cpp']).answer)")
+    # The builder would join two such files of DeepSpeed's, and give them a torch/nn.h of its own. `#if 0` saves time.
+    text = "#if 0\n#include <torch/extension.h>\n#endif\n#if __INCLUDE_LEVEL__\n#error joined\n#endif\n"
+    for name in ("one.cpp", "two.cpp"):
+        (script.parent / "src" / name).write_text(text)
+    report, output = record(script, cpu_env / "bin/python", variables=STRICT)
+    assert told(output) == [42] and len(report["published"]) == 1
+    log = Path(re.search(r"Log: (.*)", output)[1]).read_text()
+    compiles = [words for words in map(shlex.split, log.splitlines()) if "-c" in words]
+    assert sorted(Path(words[words.index("-c") + 1]).name for words in compiles) == ["module.cpp", "one.cpp", "two.cpp"]
+    folders = {word[2:] for words in compiles for word in words if word.startswith("-I")}
+    assert folders == {str(script.parent / "include")}
+    assert not any("-include" in words for words in compiles)
