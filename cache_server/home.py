@@ -135,7 +135,7 @@ def read_coverage(cache: Cache, trusted_keys: Collection[bytes], query: Query) -
         for record in records:
             if not distrust(record.artifact, trusted_keys):
                 groups[Release.of(record)].append(record)
-        found = [_section(group, release.path * has_hook) for release, group in groups.items()]
+        found = [_section(group, release.path if has_hook else "") for release, group in groups.items()]
         sections += sorted(found, key=lambda each: (parse_version(each.version), each.accelerator), reverse=True)
     sections = [section for section in sections if section.matches(words)]
     return Coverage(sections, unreadable, len(stacks), query)

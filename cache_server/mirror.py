@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import BinaryIO, NoReturn
+from collections.abc import Callable, Sequence
+from typing import BinaryIO
 
 from dsprebuild.cache import layout
 from dsprebuild.cache.index import OpIndex, dump_names, dump_wheels, html_page, load_names, load_wheels
-from dsprebuild.cache.storage.base import Entry, Payload, Storage
+from dsprebuild.cache.storage.base import Payload, Storage
 from dsprebuild.errors import DsprebuildError
 
 from .paths import Kind, kind_of
@@ -76,20 +76,10 @@ class Mirror(Storage):
         return _merged_page(copies) if kind is Kind.PAGE and len(copies) > 1 else copies[0]
 
     def create(self, path: str, payload: Payload) -> bool:
-        _refuse()
+        self._refuse()
 
     def write(self, path: str, data: bytes) -> None:
-        _refuse()
-
-    def delete(self, path: str) -> None:
-        _refuse()
-
-    def files(self, folder: str) -> Iterator[Entry]:
-        _refuse()
-
-
-def _refuse() -> NoReturn:
-    raise TypeError("A mirror is only read, by known paths. Use the storage behind it.")
+        self._refuse()
 
 
 def _merged_index(path: str, copies: Sequence[bytes], origin: str, outages: Sequence[str]) -> bytes:

@@ -82,7 +82,7 @@ def task_prolog_script(
     prefix: Path | None, ops: str | None, must_hit: bool, existing: Path | None, *, is_users: bool
 ) -> str:
     """The site's own task prolog comes last, so that its exports win and its status is the script's."""
-    options = [*(["--ops", ops] if ops else []), *["--require"] * must_hit]
+    options = [*(["--ops", ops] if ops else []), *(["--require"] if must_hit else [])]
     return _header(existing) + _TASK_PROLOG.format(
         python=_words(prefix / "bin/python") if prefix else "$(command -v python || command -v python3)",
         timeout=_tool("timeout"),

@@ -92,7 +92,9 @@ def test_a_handle_that_stays_stale_is_an_error_and_replaces_nothing(storage, mon
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_a_hung_mount_is_named_and_given_up_and_nothing_is_written_late(name, storage, capsys):
+    """Nothing can take back the very call that the kernel holds, so each write hangs in the step before its rename."""
     operation, call, _ = OPERATIONS[name]
+    call = {"create": (Path, "chmod"), "update": (os, "fsync")}.get(name, call)
     impatient, healed = open_cache(storage.root, timeout=0.05).storage, threading.Event()
     with pytest.MonkeyPatch.context() as patch:
         before_each(patch, call, lambda: isinstance(threading.current_thread(), watch._Helper) and healed.wait())
@@ -102,7 +104,8 @@ def test_a_hung_mount_is_named_and_given_up_and_nothing_is_written_late(name, st
     healed.set()
     storage.close()
     until(lambda: "dsprebuild-storage" not in str(threading.enumerate()), "the helpers to end")
-    assert [(entry.path, storage.read(entry.path)) for entry in storage.files("builds/")] == [(PATH, b"old")]
+    left = [(entry.path, storage.read(entry.path)) for entry in storage.files("builds/")]
+    assert left == ([] if name == "delete" else [(PATH, b"old")])
 
 
 def test_a_command_ends_although_a_read_never_does(tmp_path):

@@ -38,7 +38,7 @@ def open_storage(settings: Settings) -> Storage:
 
         return S3Storage(url.netloc, url.path.strip("/"), settings)
     shown = without_credentials(location)
-    unshown = " It takes no ?query, and a password in it must be percent-encoded." * (shown != location)
+    unshown = "" if shown == location else " It takes no ?query, and a password in it must be percent-encoded."
     raise UsageError(
         f"{shown!r} is not a cache location.",
         fix=f"Give a directory, file:///PATH, s3://BUCKET/PREFIX or https://HOST/PATH.{unshown}",

@@ -9,9 +9,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TypeVar, Union
+from typing import BinaryIO, NamedTuple, NoReturn, TypeVar, Union
 
-from ...errors import CorruptError, DiskError, DsprebuildError, ForbiddenError, UnreachableError
+from ...errors import CorruptError, DiskError, DsprebuildError, ForbiddenError, UnreachableError, UsageError
 from ...model.document import MAX_BYTES, RUN_VERIFY
 from .watch import Silence, Watch, progress
 
@@ -55,17 +55,17 @@ class Storage(ABC):
     def write(self, path: str, data: bytes) -> None:
         """Write or replace a file."""
 
-    @abstractmethod
     def delete(self, path: str) -> None:
         """Remove a file, if it exists."""
+        self._refuse()
 
-    @abstractmethod
     def files(self, folder: str) -> Iterator[Entry]:
         """Yield every file at any depth below a folder, whose name ends in a slash."""
+        self._refuse()
 
-    @abstractmethod
     def folders(self, folder: str) -> list[str]:
         """Return the names of the folders directly in a folder."""
+        self._refuse()
 
     def paths(self, folder: str) -> Iterator[str]:
         """Yield the paths of `files`, which a directory can give several times faster without sizes and times."""
@@ -123,6 +123,12 @@ class Storage(ABC):
 
     def describe(self, path: str) -> str:
         return f"{self.location.rstrip('/')}/{path}"
+
+    def _refuse(self) -> NoReturn:
+        """What is reached by known paths alone can neither list nor delete."""
+        raise UsageError(
+            "This cannot be done over HTTP.", fix=f"Give --cache the directory or bucket behind {self.location}."
+        )
 
     def _receive(self, path: str, chunks: Iterable[bytes], sink: BinaryIO, limit: int, grace: float) -> None:
         """Copy a download to `sink`, and give up on one that is too large or only trickles."""

@@ -3,13 +3,39 @@
 from __future__ import annotations
 
 import os
+import socket
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 from urllib3 import PoolManager
 
+from .watch import on_abandon
+
 Client = TypeVar("Client")
+
+
+def interruptible(pool_classes: dict[str, Any]) -> dict[str, Any]:
+    """Return a manager's classes of pools, changed so that a call that is given up shuts its socket.
+
+    A server that trickles its headers, or an error's body, would otherwise hold a thread for as long as it likes.
+    """
+
+    def adapted(pool: Any) -> type:
+        class Connection(pool.ConnectionCls):  # type: ignore[misc]
+            def getresponse(self, *arguments: object, **options: object) -> object:
+                on_abandon(partial(_shut, self.sock))
+                return super().getresponse(*arguments, **options)
+
+        return type(pool.__name__, (pool,), {"ConnectionCls": Connection})
+
+    return {scheme: adapted(pool) for scheme, pool in pool_classes.items()}
+
+
+def _shut(connection: Any) -> None:
+    with suppress(OSError):  # TLS inside a proxy's TLS has the real socket as an attribute.
+        getattr(connection, "socket", connection).shutdown(socket.SHUT_RDWR)
 
 
 class Connections(Generic[Client]):

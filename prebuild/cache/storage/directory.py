@@ -129,6 +129,7 @@ class DirectoryStorage(Storage):
         return True
 
     def _delete(self, path: str) -> None:
+        progress()
         (self.root / path).unlink(missing_ok=True)
         with suppress(OSError):  # As in a bucket, a folder goes with its last file.
             for folder in list(Path(path).parents)[:-2]:
@@ -179,6 +180,7 @@ class DirectoryStorage(Storage):
     def _place(self, draft: Path, path: str, move: Callable[[Path, Path], T]) -> T:
         def attempt() -> T:
             self._make_folder((self.root / path).parent)
+            progress()
             return move(draft, self.root / path)
 
         for _ in range(ATTEMPTS):
@@ -266,5 +268,6 @@ def _link(draft: Path, file: Path) -> bool:
             raise
         if file.exists():  # This filesystem has no hard links.
             return False
+        progress()
         draft.replace(file)
     return True

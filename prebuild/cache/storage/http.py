@@ -7,7 +7,7 @@ import os
 import ssl
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import BinaryIO, NoReturn, TypeVar
+from typing import Any, BinaryIO, TypeVar
 from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit
 
 import requests
@@ -15,8 +15,8 @@ import urllib3
 
 from ...errors import CorruptError, DiskError, ForbiddenError, UnreachableError, UsageError
 from ...settings import Settings
-from .base import CHUNK_BYTES, PROXY_FAILED, Entry, Payload, RemoteStorage, Transient, fault_for, opened
-from .connections import Connections
+from .base import CHUNK_BYTES, PROXY_FAILED, Payload, RemoteStorage, Transient, fault_for, opened
+from .connections import Connections, interruptible
 from .location import is_loopback, token_for_cache, without_credentials
 from .watch import Silence
 
@@ -94,15 +94,6 @@ class HttpStorage(RemoteStorage):
         except (Transient, Silence) as fault:
             raise UnreachableError(f"The cache at {self.location} is unreachable: {fault}.") from None
 
-    def delete(self, path: str) -> None:
-        self._refuse()
-
-    def files(self, folder: str) -> Iterator[Entry]:
-        self._refuse()
-
-    def folders(self, folder: str) -> list[str]:
-        self._refuse()
-
     def close(self) -> None:
         super().close()
         self._connections.close()
@@ -111,6 +102,8 @@ class HttpStorage(RemoteStorage):
         session = requests.Session()
         session.headers["Accept-Encoding"] = "identity"
         session.auth = self._auth
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, _Adapter())
         session.hooks["response"].append(self._check_redirect)
         return session
 
@@ -123,11 +116,6 @@ class HttpStorage(RemoteStorage):
                 self._require_safe_transport(urljoin(response.url, response.headers["Location"]))
             except ValueError:
                 raise requests.exceptions.InvalidURL from None
-
-    def _refuse(self) -> NoReturn:
-        raise UsageError(
-            "This cannot be done over HTTP.", fix=f"Give --cache the directory or bucket behind {self.location}."
-        )
 
     def _put(self, path: str, payload: Payload, conditions: dict[str, str]) -> bool:
         def receive(response: requests.Response) -> bool:
@@ -234,6 +222,19 @@ class HttpStorage(RemoteStorage):
                 "code that jobs run.",
                 fix="Use https, set DSPREBUILD_TRUSTED_KEYS, or accept the risk with DSPREBUILD_ALLOW_HTTP=1.",
             )
+
+
+class _Adapter(requests.adapters.HTTPAdapter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.poolmanager.pool_classes_by_scheme = interruptible(self.poolmanager.pool_classes_by_scheme)
+
+    def proxy_manager_for(self, proxy: str, **options: Any) -> Any:
+        is_new = proxy not in self.proxy_manager
+        manager = super().proxy_manager_for(proxy, **options)
+        if is_new:
+            manager.pool_classes_by_scheme = interruptible(manager.pool_classes_by_scheme)
+        return manager
 
 
 def _with_token(token: str, request: requests.PreparedRequest) -> requests.PreparedRequest:

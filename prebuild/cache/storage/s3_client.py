@@ -15,6 +15,7 @@ from botocore.credentials import Credentials
 
 from ...errors import DiskError, ForbiddenError, UnreachableError, UsageError
 from .base import PROXY_FAILED, Transient, fault_for
+from .connections import interruptible
 from .location import without_credentials
 
 if TYPE_CHECKING:
@@ -33,9 +34,12 @@ class Client(NamedTuple):
     s3: S3Client
     credentials: Credentials | None
 
+    @property
+    def session(self) -> Any:
+        return self.s3._endpoint.http_session  # type: ignore[attr-defined]  # There is no public way to its pools.
+
     def pool_managers(self) -> list[urllib3.PoolManager]:
-        session: Any = self.s3._endpoint.http_session  # type: ignore[attr-defined]  # There is no public way to them.
-        return [session._manager, *session._proxy_managers.values()]
+        return [self.session._manager, *self.session._proxy_managers.values()]
 
 
 def new_session(timeout: float) -> botocore.session.Session:
@@ -59,12 +63,15 @@ def new_client(location: str, timeout: float) -> Client:
     )
     try:
         session = new_session(timeout)
-        client = boto3.session.Session(botocore_session=session).client("s3", config=config)
+        s3 = boto3.session.Session(botocore_session=session).client("s3", config=config)
         # Asking the session would repeat a search that found nothing, and wait for it again.
-        return Client(client, client._get_credentials())  # type: ignore[attr-defined]
+        client = Client(s3, s3._get_credentials())  # type: ignore[attr-defined]
     except (exceptions.BotoCoreError, ValueError, OSError) as error:
         reason = without_credentials(str(error))  # It can quote the endpoint.
         raise UsageError(f"Cannot open {location}: {reason}.", fix="Check your AWS settings.") from None
+    pool_classes = client.session._pool_classes_by_scheme  # All of its managers share this table.
+    pool_classes.update(interruptible(pool_classes))
+    return client
 
 
 @contextmanager
@@ -97,7 +104,7 @@ def explaining(location: str, url: str, path: str, timeout: float) -> Iterator[N
 
 def _explain_answer(error: exceptions.ClientError, location: str, url: str, path: str) -> Exception:
     status, code = status_of(error), code_of(error)
-    answer = f"HTTP {status}{f' {code}' * code.isalpha()} for {path}"
+    answer = f"HTTP {status} {code} for {path}" if code.isalpha() else f"HTTP {status} for {path}"
     if code == "NoSuchBucket":
         return UnreachableError(f"The bucket of {location} does not exist.", fix="Check its name, or create it.")
     if status == 507:

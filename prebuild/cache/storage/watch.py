@@ -29,6 +29,10 @@ class Silence(Exception):
         super().__init__(f"no answer within {seconds:g} s")
 
 
+class _Abandoned(BaseException):
+    """This ends a call that nobody waits for any more. No library takes it for an error to try again after."""
+
+
 class Watch:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
@@ -56,7 +60,9 @@ class Watch:
             self._wait_for(call, what)
         except BaseException:
             self._stuck.append(helper)
-            helper.abandon()
+            call.abandon()
+            helper.calls.put(None)
+            helper.join(0.2)
             raise
         idle.append(helper)
         return call.outcome()
@@ -80,11 +86,28 @@ class Watch:
 
 
 def progress(timeouts: float | None = None) -> None:
-    """Tell the waiting caller that its call goes on, and how many timeouts the next steps may take, if that changes."""
+    """Tell the waiting caller that its call goes on, and how many timeouts the next steps may take, if that changes.
+
+    If the caller has given up, this ends the call. So it comes before each step that must not happen late.
+    """
+    if call := _current_call():
+        if call.is_abandoned:
+            raise _Abandoned
+        call.silent_seconds = 0
+        call.timeouts = timeouts or call.timeouts
+
+
+def on_abandon(wake: Callable[[], None]) -> None:
+    """Give the caller a way to end the step that comes next, if that may go on for ever with no `progress`."""
+    if call := _current_call():
+        call.wake = wake
+        if call.is_abandoned:
+            raise _Abandoned
+
+
+def _current_call() -> _Call[Any] | None:
     helper = threading.current_thread()
-    if isinstance(helper, _Helper) and helper.call:
-        helper.call.silent_seconds = 0
-        helper.call.timeouts = timeouts or helper.call.timeouts
+    return helper.call if isinstance(helper, _Helper) else None
 
 
 class _Call(Generic[T]):
@@ -93,6 +116,8 @@ class _Call(Generic[T]):
         self._errors: list[BaseException] = []
         self.timeouts = timeouts
         self.silent_seconds = 0.0
+        self.is_abandoned = False
+        self.wake: Callable[[], None] = lambda: None
         self.finished = threading.Lock()
         self.finished.acquire()
 
@@ -102,6 +127,10 @@ class _Call(Generic[T]):
         except BaseException as error:
             self._errors.append(error)
         self.finished.release()
+
+    def abandon(self) -> None:
+        self.is_abandoned = True
+        self.wake()
 
     def outcome(self) -> T:
         if self._errors:
@@ -131,11 +160,3 @@ class _Helper(threading.Thread):
                 return
             self.call.make()
             self.call = None
-
-    def abandon(self) -> None:
-        """Make the call fail when it next wakes up, so that it closes its connection and writes nothing late."""
-        import ctypes
-
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.ident or 0), ctypes.py_object(SystemExit))
-        self.calls.put(None)
-        self.join(0.2)
