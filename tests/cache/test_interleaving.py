@@ -71,7 +71,8 @@ class World:
         try:
             Publisher(cache).publish(record, file)
         except CorruptError as error:  # A server gets the wheel before the manifest, and `gc` can come in between.
-            assert cache.storage.is_managed and re.search("Publish again|Upload .* first", str(error))
+            if not (cache.storage.is_managed and re.search("Publish again|Upload .* first", str(error))):
+                raise
         else:
             self._accept(record, removals)
 
@@ -90,34 +91,44 @@ class World:
         if data is not None:
             self.files[path] = data
         if path.startswith(layout.MANIFESTS) and before and not data:
-            assert actor.name == "gc" and not path.endswith(layout.REVOKED_SUFFIX)
             self.accepted.pop(layout.id_of(path), None)
             self.removals[layout.id_of(path)] += 1
-        elif path.startswith(layout.MANIFESTS) and data and not before:
-            assert actor.name in ("publish", "copy", "revoke"), f"{actor.name} brought {path} back"
-        for record, _ in self.made:
-            if path == layout.indexes_of(record)[0] and _has(data, record) and not _has(before, record):
-                assert layout.manifest(record.artifact) in self.files, f"{actor.name} listed {record.artifact} again"
-        self.check(f"after {actor.name} wrote {path}")
+        faults = [*self.faults_of_write(actor, path, before, data), *self.faults()]
+        assert faults == [], f"after {actor.name} wrote {path}"
 
-    def check(self, moment):
+    def faults_of_write(self, actor, path, before, data):
+        if path.startswith(layout.MANIFESTS):
+            if before and not data and (actor.name != "gc" or path.endswith(layout.REVOKED_SUFFIX)):
+                yield "it was removed"
+            if data and not before and actor.name not in ("publish", "copy", "revoke"):
+                yield "it was brought back"
         for record, _ in self.made:
-            index, page, ops, environments = (self.files.get(path) for path in layout.indexes_of(record))
-            artifact, wheel = record.artifact, record.wheel
-            if _has(index, record) or _has(page, record):
-                assert {layout.wheel(wheel), layout.wheel_metadata(wheel)} <= self.files.keys(), moment
+            is_added = path == layout.indexes_of(record)[0] and _has(data, record) and not _has(before, record)
+            if is_added and layout.manifest(record.artifact) not in self.files:
+                yield f"{record.artifact} is listed again"
+
+    def faults(self):
+        for record, _ in self.made:
+            index, page, ops, stacks = (self.files.get(path) for path in layout.indexes_of(record))
+            artifact, downloads = record.artifact, {layout.wheel(record.wheel), layout.wheel_metadata(record.wheel)}
+            is_revoked = artifact.id in self.revoked
             is_wanted = artifact.id in self.accepted and layout.revocation(artifact) not in self.files
-            if is_wanted or artifact.id in self.revoked:
-                assert artifact.stack.key in json.loads(environments)["names"], moment
-                assert artifact.op in json.loads(ops)["names"], moment
-            if is_wanted:
-                assert _has(index, record) and _has(page, record), moment
-            if artifact.id in self.revoked:
-                assert artifact.id in json.loads(index)["revoked"] and not _has(index, record), moment
+            if (_has(index, record) or _has(page, record)) and not downloads <= self.files.keys():
+                yield f"{artifact} is listed without its wheel"
+            if (is_wanted or is_revoked) and not (_names(stacks, artifact.stack.key) and _names(ops, artifact.op)):
+                yield f"no list leads to {artifact}"
+            if is_wanted and not (_has(index, record) and _has(page, record)):
+                yield f"{artifact} is lost"
+            if is_revoked and (_has(index, record) or artifact.id not in json.loads(index)["revoked"]):
+                yield f"{artifact} is no longer revoked"
 
     def _accept(self, record, removals):
         if self.removals[record.artifact.id] == removals:  # Otherwise `gc` has chosen it already.
             self.accepted[record.artifact.id] = record
+
+
+def _names(data, name):
+    return name in json.loads(data)["names"]
 
 
 def _has(data, record):
@@ -165,6 +176,7 @@ def serve(scheduler, tmp_path):
 @pytest.mark.parametrize(("kind", "seeds"), [("directory", 30), ("s3", 3), ("server", 10)])
 def test_nothing_is_lost_or_brought_back_in_any_order(kind, seeds, scheduler, made, make_cache, request, tmp_path):
     connect = request.getfixturevalue("serve") if kind == "server" else lambda cache: cache
+    removed = kept = 0
     for seed in range(SEEDS or seeds):
         print("seed", seed)
         random = Random(f"{kind} {seed}")
@@ -175,7 +187,7 @@ def test_nothing_is_lost_or_brought_back_in_any_order(kind, seeds, scheduler, ma
         for actor in actors:
             if actor.error:
                 raise actor.error
-        world.check("at the end")
+        assert list(world.faults()) == []
 
         # Whatever the killed ones left is no damage, and the next commands finish it.
         Publisher(cache).prepare()
@@ -185,3 +197,5 @@ def test_nothing_is_lost_or_brought_back_in_any_order(kind, seeds, scheduler, ma
         revoked = {each.artifact.id for each, _ in made if layout.revocation(each.artifact) in world.files}
         assert world.accepted.keys() - revoked <= listed and not listed & revoked
         cache.storage.close()
+        removed, kept = removed + world.removals.total(), kept + len(listed)
+    assert removed and kept, "The seeds have tried too little."
