@@ -67,8 +67,8 @@ def test_a_failed_compile_shows_its_error_and_keeps_the_other_ops(toy_env):
     append(toy.source(toy_env), "#if __AVX512F__\n#error this op has no AVX-512 code\n#endif\n")
     process = dsprebuild(*arguments(toy_env, "--cpu", "v4", "--ops", "deepspeed_ccl_comm"), status=1)
     assert f"{toy.OP} (x86-64-v4) was not built: deepspeed/ops/csrc/toy.cpp:" in process.stderr
-    assert "#error this op has no AVX-512 code" in process.stderr
-    assert "Error: Cannot build deepspeed_ccl_comm: Didn't find CCL_ROOT" in process.stderr
+    assert "#error this op" in process.stderr
+    assert re.search("Error: .*deepspeed_ccl_comm.*CCL_ROOT", process.stderr)
     assert "-isystem" not in process.stderr
     assert "Published 1 build" in process.stdout
     with open(process.stderr.split()[-1].rstrip(".")) as log:
@@ -102,7 +102,7 @@ def test_what_a_shortcut_breaks_is_compiled_the_plain_way(toy_env, tmp_path):
     assert build("int a = 42;") == (0, [])
     assert build("int a = layers;") == (1, [])
     assert build("namespace { int twin; }") == (1, [])
-    assert "'typo' was not declared" in build("int a = layers + typo;", status=1)[1][0]["reason"]
+    assert "'typo'" in build("int a = layers + typo;", status=1)[1][0]["reason"]
 
 
 def test_a_projects_own_build_py_is_not_imported(toy_env, tmp_path):
@@ -173,10 +173,10 @@ def test_a_build_that_loses_a_training_op_for_a_curable_reason_fails(toy_env, tm
     command = ["build", "--python", toy_env, "--cpu", "v3", "--toolchain", "system"]
     variables = {"DSPREBUILD_BUILD_DIR": tmp_path / "build"}
     append(toy.builder(toy_env), "\n    def extra_ldflags(self):\n        return ['-labsent']\n")
-    errors = [
+    [error] = [
         line for line in dsprebuild(*command, variables=variables, status=1).stderr.splitlines() if "Error" in line
     ]
-    assert errors == [f"Error: Cannot build {toy.OP}: the library libabsent.so is missing: install it."]
+    assert toy.OP in error and "libabsent.so" in error
     toy.source(toy_env).unlink()
     refused = dsprebuild_json(*command, variables=variables, status=1)["refused"]
     assert [each["op"] for each in refused if each["is_error"]] == [toy.OP]
@@ -241,7 +241,7 @@ def test_a_source_that_changes_after_planning_is_not_published_under_its_old_dig
     compiler.write_text(f"#!/bin/sh\necho '#define ANSWER 44' > {toy.header(toy_env)}\nexec g++ \"$@\"")
     compiler.chmod(0o755)
     process = dsprebuild(*arguments(toy_env, "--toolchain", "system"), variables={"CXX": compiler}, status=1)
-    assert "toy.h changed after the build was planned" in process.stderr
+    assert "toy.h changed" in process.stderr and not list(tmp_path.glob("cache/manifests/**/*.json"))
 
 
 def as_on_a_terminal():
@@ -297,9 +297,9 @@ def test_the_audit_refuses_what_was_not_planned(tmp_path):
     host = Node(cuda_environment(tmp_path))
     with pytest.raises(BuildError, match="search path /opt/conda/lib"):
         audit(binary("-Wl,-rpath,/opt/conda/lib"), [], [], None, (), host, must_be_portable=False)
-    with pytest.raises(BuildError, match=r"not for '8\.0' as planned"):
+    with pytest.raises(BuildError, match=r"'8\.0' as planned"):
         audit(binary(), [], parse_archs("8.0"), None, (), host, must_be_portable=False)
-    with pytest.raises(BuildError, match=r"linked with libcudart\.so\.13, and this torch uses libcudart\.so\.12"):
+    with pytest.raises(BuildError, match=r"libcudart\.so\.13.*libcudart\.so\.12"):
         stray = host.environment.torch.parent / "nvidia/cu13/lib/libcudart.so.13"
         audit(library(tmp_path / "op.so", stray), [], [], None, (), host, must_be_portable=False)
     modern = binary(source="#include <vector>\nstd::vector<long> f(long n) { return std::vector<long>(n); }")

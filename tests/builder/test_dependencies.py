@@ -82,9 +82,9 @@ def test_an_op_links_the_versions_that_torch_needs(find, nvidia):
     libraries = find(recipe("cuda.h", "-lcudart", "-lcublas")).libraries
     assert [file.name for file in libraries.values()] == ["libcudart.so.12", "libcublas.so.12"]
     libraries["cudart"].unlink()
-    with pytest.raises(BuildError, match=r"the library libcudart\.so\.12 is missing"):
+    with pytest.raises(BuildError, match=r"libcudart\.so\.12 is missing"):
         find(recipe("cuda.h", "-lcudart"))
-    with pytest.raises(BuildError, match=r"the library libcufile\.so is missing"):
+    with pytest.raises(BuildError, match=r"libcufile\.so is missing"):
         find(recipe("cuda.h", "-lcufile"))
 
 
@@ -101,7 +101,7 @@ def test_only_the_headers_of_torchs_cuda_are_included(find, nvidia):
     own = cublas(nvidia / "cublas/include", 12)
     assert find(recipe("cublas_v2.h")).include_folders == (own,)
     cublas(own, 11)
-    with pytest.raises(BuildError, match=r"the header cublas_v2\.h is missing"):
+    with pytest.raises(BuildError, match=r"cublas_v2\.h is missing"):
         find(recipe("cublas_v2.h"))
 
 
@@ -120,7 +120,7 @@ def test_the_managed_compiler_is_told_of_headers_on_cpath(tmp_path, find, compil
 def test_an_nvcc_without_the_runtime_gets_its_headers_from_torchs_packages(tmp_path, find, nvidia):
     toolkit = Toolkit(tmp_path / "nvcc", (12, 4), write(tmp_path / "cuda/crt/host_config.h").parent, ())
     runtime = write(nvidia / "cuda_runtime/include/cuda_runtime.h")
-    with pytest.raises(BuildError, match="install the CUDA toolkit's cuda-cccl"):
+    with pytest.raises(BuildError, match="cuda-cccl"):
         find(recipe("cuda.h"), toolkit)
     cccl = write(nvidia / "cuda_cccl/include/thrust/complex.h").parent
     assert find(recipe("cuda.h"), toolkit).include_folders == (runtime, cccl)

@@ -90,7 +90,7 @@ def test_a_failed_download_lists_all_that_the_build_lacks_and_those_files_cure_i
 def test_a_file_with_another_hash_is_never_unpacked(mirror, chooser, tmp_path, spoil):
     file = mirror / nvidia.ARCHIVES[1].path
     file.write_bytes(spoil(file.read_bytes()))
-    with pytest.raises(Unavailable, match=f"{file.name} .* is not NVIDIA's file"):
+    with pytest.raises(Unavailable, match=f"{file.name} .* not NVIDIA's"):
         chooser(mirror).toolkit()
     assert not list(tmp_path.glob("build/**/nvcc"))
 

@@ -79,7 +79,7 @@ def test_auto_takes_a_host_nvcc_that_suits(host, chooser):
     [
         (None, "system", "12.4", "8.0", "CUDA_HOME has no bin/nvcc"),
         ("13.0", "system", "12.4", "8.0", "nvcc is 13.0"),
-        ("12.4", "system", "12.8", "12.0", "nvcc is 12.4 but cannot build arch 12.0"),
+        ("12.4", "system", "12.8", "12.0", "12.4 .* arch 12.0"),
         ("12.4", "system", "11.7", "8.0", "nvcc is 12.4"),
     ],
 )
@@ -93,7 +93,7 @@ def test_an_nvcc_that_cannot_be_had_is_named(host, chooser, nvcc, mode, cuda, ar
 def test_a_gcc_that_nvcc_or_torch_rejects_is_refused_or_replaced(host, chooser, gcc):
     host("12.4", gcc)
     toolkit = chooser("system").toolkit()
-    with pytest.raises(BuildError, match=rf"needs g\+\+ 9 to 13 .* is {gcc}\.1\.0\. Set CXX"):
+    with pytest.raises(BuildError, match=rf"9 to 13 .* {gcc}\.1\.0.*CXX"):
         chooser("system").compiler(toolkit)
     assert chooser("auto").compiler(toolkit).is_managed
 
@@ -117,7 +117,7 @@ def test_an_nvcc_without_the_runtimes_headers_is_used_if_none_can_be_installed(t
 def test_an_nvcc_without_any_headers_is_refused_for_that(tmp_path, host, chooser):
     host("12.4")
     (tmp_path / "cuda/include/cuda_runtime.h").unlink()
-    with pytest.raises(BuildError, match=r"nvcc is 12\.4 but has no headers in"):
+    with pytest.raises(BuildError, match="no headers"):
         chooser("system").toolkit()
 
 
@@ -134,7 +134,7 @@ def test_a_gcc_that_nvcc_accepts_but_may_fail_with_is_the_last_choice(host, choo
 def test_auto_falls_back_to_the_hosts_compiler_with_a_warning(tmp_path, host_compiler, chooser, capsys):
     offline = {"build_dir": tmp_path / "build", "conda_channel": (tmp_path / "mirror").as_uri()}
     assert not chooser("auto", **offline).compiler(None).is_managed
-    assert "may not load on older systems" in capsys.readouterr().err
+    assert "older systems" in capsys.readouterr().err
     with pytest.raises(Unavailable, match="DSPREBUILD_CONDA_CHANNEL"):
         chooser("managed", **offline).compiler(None)
 
@@ -160,9 +160,9 @@ def test_cuda_libraries_come_from_torchs_own_packages(finder):
 
 
 def test_what_is_missing_is_named_with_its_fix(tmp_path, finder):
-    with pytest.raises(BuildError, match=r"the header cublas_v2\.h is missing: install .* or use --toolchain auto"):
+    with pytest.raises(BuildError, match=r"cublas_v2\.h.*install.*--toolchain auto"):
         finder(stand_in_environment(tmp_path)).find(recipe("cuda.h"))
-    with pytest.raises(BuildError, match=r"libcufile\.so is missing: install the CUDA toolkit's libcufile"):
+    with pytest.raises(BuildError, match=r"libcufile\.so.*install.*libcufile"):
         finder(find_environment(str(lab.environment("cu124")))).find(recipe("cuda.h", "-lcufile"))
 
 

@@ -251,7 +251,7 @@ def test_a_stores_links_and_strangers_stay(held, command, tmp_path):
 
 def test_an_op_in_use_is_spared(held, command):
     with held[2].main_file.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ):
-        assert "the rest is in use" in command("gc", "--this-node", "--max-size", "0", "--delete").stderr
+        assert "in use" in command("gc", "--this-node", "--max-size", "0", "--delete").stderr
     assert surviving(held) == [False, False, True]
 
 

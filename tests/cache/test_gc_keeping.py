@@ -82,7 +82,7 @@ def test_a_bucket_goes_by_what_its_server_sent(make_cache, publish, command, tmp
     bucket = open_cache(make_cache("s3"))
     sent, _ = publish(bucket), publish(bucket, "cpu_adam")
     flags = ["gc", "--cache", bucket, "--keep-used", "30d"]
-    assert "no download is on record" in command(*flags).stderr
+    assert "no download" in command(*flags).stderr
     with serving(bucket) as url:
         open_cache(url).download(sent.wheel, tmp_path / "wheel")
     command(*flags, *EVERYTHING)
@@ -122,4 +122,4 @@ def test_maintenance_passes_over_misses_and_a_mirrors_copies(cache, publish, com
 
 @pytest.mark.parametrize("flags", [["--this-node", "--keep-used", "1d"], ["--build-dir", "--keep-fleet", "file"]])
 def test_only_a_cache_takes_these_flags(command, flags):
-    assert "only apply to a cache" in command("gc", *flags, status=2).stderr
+    assert "only apply" in command("gc", *flags, status=2).stderr

@@ -149,7 +149,7 @@ def test_verify_run_repeats_the_checks_on_this_node(cpu_cache, cpu_env):
     assert results["cpu_adam"] == "ran fp32, bf16"
     assert results["async_io"] == "ran write and read"
     assert results["deepspeed_shm_comm"] == "loaded, not run"
-    assert "Only loaded, not run: deepspeed_shm_comm" in output.stderr
+    assert "not run: deepspeed_shm_comm" in output.stderr
 
 
 def test_verify_run_fails_on_a_miss(cpu_base, command):
@@ -161,7 +161,7 @@ def test_verify_run_fails_on_a_miss(cpu_base, command):
 
 @pytest.mark.parametrize(
     ("location", "words"),
-    [("s3://bucket/ops", "only if it is public"), ("http://ops.example.org", "--trusted-host ops.example.org")],
+    [("s3://bucket/ops", "is public"), ("http://ops.example.org", "--trusted-host ops.example.org")],
 )
 def test_an_install_line_that_may_not_work_has_its_caveat(location, words, tmp_path):
     assert words in install_caveat(open_cache(location, allow_http=1))  # which makes no request

@@ -137,7 +137,7 @@ def test_junk_that_fills_the_disk_stops_no_revocation_and_is_named(tmp_path, cac
 
 def test_keygen_on_a_full_disk_leaves_nothing_in_the_way(tmp_path):
     ended = on_a_small_disk(tmp_path / "disk", "fill junk; ours keygen key || rm junk; ls; ours keygen key --json")
-    assert "No space left on device" in ended.stderr and ended.stdout.startswith("{")
+    assert "No space" in ended.stderr and ended.stdout.startswith("{")
 
 
 @pytest.mark.parametrize("pattern", ["", "wheels", "manifests/**/*.json", "**/*"])

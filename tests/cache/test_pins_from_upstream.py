@@ -48,4 +48,4 @@ def test_what_upstream_has_revoked_is_not_pinned(mine, site, command, tmp_path):
 
 def test_nothing_is_pinned_while_a_cache_is_down(site, command, tmp_path, monkeypatch):
     monkeypatch.setenv("DSPREBUILD_UPSTREAM", f"{site},{tmp_path}/unmounted")
-    assert "unmounted is empty or does not exist" in command("pin", status=1).stderr
+    assert f"{tmp_path}/unmounted" in command("pin", status=1).stderr

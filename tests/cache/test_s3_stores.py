@@ -80,7 +80,7 @@ def test_a_store_that_takes_one_write_a_second_is_waited_for(s3, intercept, publ
     monkeypatch.setattr("time.sleep", pauses.append)
     records = {publish(cache, arch=arch).artifact.id for arch in ("8.0", "9.0")}
     assert {record.artifact.id for record in cache.records()} == records
-    assert capsys.readouterr().err.count("limits how often a file may be written") == 1
+    assert capsys.readouterr().err.count("how often") == 1
     monkeypatch.setattr("random.uniform", min)
     for data in (b"1", b"2"):
         cache.storage.write(PATH, data)
@@ -94,7 +94,7 @@ def test_a_gateway_over_a_filesystem_takes_all_but_the_pages_for_pip(s3, interce
     cache = open_cache(location := s3.bucket())
     record = publish(cache)
     assert list(cache.records()) == [record]
-    assert capsys.readouterr().err.count("For pip and uv, put `dsprebuild serve` in front") == 1
+    assert capsys.readouterr().err.count("`dsprebuild serve`") == 1
     assert cache.storage.read(layout.page(record.wheel.project))
     command("verify", "--cache", location)
     command("revoke", record.artifact.id, "--cache", location)

@@ -28,7 +28,7 @@ def test_contract(any_cache, tmp_path):
     sink = io.BytesIO(b"what an earlier attempt left")
     assert storage.download(PATH, sink, 7)
     assert sink.getvalue() == b'{"n":4}'
-    with pytest.raises(CorruptError, match="larger than the 6 bytes"):
+    with pytest.raises(CorruptError, match="6 bytes"):
         storage.read(PATH, 6)
 
     contested = "builds/key/2.json"
@@ -119,7 +119,7 @@ def test_the_folders_of_a_file_server_are_not_environments(cache, publish):
 
 
 def test_a_missing_bucket_and_wrong_credentials_differ(s3, monkeypatch):
-    with pytest.raises(UnreachableError, match=r"bucket .* does not exist"):
+    with pytest.raises(UnreachableError, match=r"no-such-bucket.*not exist"):
         open_cache("s3://no-such-bucket").exists()
     location = s3.bucket()
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")

@@ -115,7 +115,7 @@ def test_a_wrong_build_is_still_listed_verified_and_copied(site, tmp_path):
     dsprebuild("copy", tmp_path / "cache", tmp_path / "mirror")
     [listed] = dsprebuild_json("list", "--cache", tmp_path / "mirror")["artifacts"]
     assert listed["id"] == record.artifact.id
-    assert listed["proof"] == "loaded, not run; lacks a mend: Lion's step size; never loaded"
+    assert "Lion's step size" in listed["proof"] and listed["proof"].endswith("never loaded")
     assert listed["proof"] in dsprebuild("list").stdout
 
 

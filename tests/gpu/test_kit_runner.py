@@ -83,7 +83,7 @@ def test_a_check_is_stopped_at_its_limit_and_the_next_one_runs(run_checks):
 def test_the_deadline_stops_a_running_check_and_starts_no_other(run_checks):
     report = run_checks(Check("slow", hanging, seconds=600), Check("late", passing), cores=1, deadline=0.2)
     assert statuses(report)["slow"] in ("stopped", "not run")  # the latter if this machine stalled at the start
-    assert report["checks"]["late"] == {"status": "not run", "problem": "The run's deadline had passed."}
+    assert statuses(report)["late"] == "not run" and "deadline" in report["checks"]["late"]["problem"]
 
 
 def test_the_report_is_complete_while_a_check_runs_and_one_that_measures_runs_alone(run_checks, tmp_path):

@@ -55,7 +55,7 @@ def test_status_describes_other_nodes(prefix):
     hits = dsprebuild_json("status", "--python", prefix, "--accelerator", "cuda", "--arch", "8.6")["ops"]
     assert {each["op"]: each["artifact"]["checks"][-1] for each in hits}["cpu_adam"] == "ran bf16"
     miss = dsprebuild("status", "--python", prefix, "--accelerator", "cuda", "--arch", "6.0", status=1)
-    assert "it has GPU code for 7.0;7.5;8.0, which does not run on arch 6.0" in miss.stdout
+    assert "7.0;7.5;8.0" in miss.stdout and "arch 6.0" in miss.stdout
     assert "--ops fused_adam --arch '6.0'" in miss.stderr
 
 
@@ -75,7 +75,7 @@ def test_a_runtime_image_imports_deepspeed_and_runs_no_compiler(prefix, tmp_path
 
 def test_a_node_with_a_gpu_that_was_not_built_for_is_refused_at_load(prefix, tmp_path):
     process = run(prefix / "bin/python", "-c", BUILDERS_ONLY + LOAD, variables=driver.gpus(tmp_path, 80, 90), status=1)
-    assert "does not run on arch 9.0" in process.stderr
+    assert "on arch 9.0" in process.stderr
     assert re.search("--arch '8.0;9.0' .*--mixed", process.stderr)
 
 

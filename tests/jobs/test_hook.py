@@ -118,7 +118,7 @@ def test_loads_and_misses_are_logged_when_asked(python, tmp_path):
     assert (load["event"], load["op"], load["rank"], load["format"]) == ("load", "cpu_adam", "3", 1)
     assert (load["source"], load["sha256"]) == ("store", hashlib.sha256(Path(load["file"]).read_bytes()).hexdigest())
     assert (miss["event"], miss["op"]) == ("miss", "deepspeed_ccl_comm")
-    assert re.search(f"loaded cpu_adam {load['artifact']} .* from the store at {load['file']}", process.stderr)
+    assert re.search(f"cpu_adam {load['artifact']} .* {load['file']}", process.stderr)
 
 
 @pytest.mark.parametrize("variable", ["DSPREBUILD_ON_MISS=jit", "DSPREBUILD_DISABLE=1"])

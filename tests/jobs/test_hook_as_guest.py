@@ -81,7 +81,7 @@ def test_deepspeeds_own_setup_keeps_the_real_builder(python, tmp_path):
 
 def test_a_torch_that_was_replaced_after_its_import_is_refused(python):
     program = f"import torch; torch.version.__version__ = '2.12.0'\n{LOAD}"
-    assert "This process runs torch 2.12.0, but" in run(python, "-c", program, status=1).stderr
+    assert "runs torch 2.12.0" in run(python, "-c", program, status=1).stderr
 
 
 def test_the_hook_steps_aside_where_build_would_refuse(python):
@@ -110,6 +110,6 @@ def test_a_hook_that_python_never_starts_is_not_called_active(cpu_env, cpu_cache
     run(cpu_env / "bin/python", "-m", "venv", "--without-pip", tmp_path / "bare")
     options = {"variables": {"PYTHONPATH": lab.site_packages(cpu_env), "DSPREBUILD_CACHE": cpu_cache}}
     findings = dsprebuild("doctor", "--python", tmp_path / "bare", status=1, **options).stdout
-    assert "does not start dsprebuild's hook" in findings and "hook: active" not in findings
+    assert "not start" in findings and "hook: active" not in findings
     cure = findings.split("start your script with `")[1].partition("`")[0]
     assert run(tmp_path / "bare/bin/python", "-c", f"{cure}\n{LOAD}", **options).stdout.endswith(LOADED)

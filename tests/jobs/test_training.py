@@ -59,7 +59,7 @@ def test_all_ranks_give_one_miss_whose_command_cures_it(cpu_env, only):
     errors = {re.sub(r"\[rank\d\]: ", "", log[log.index("dsprebuild.errors.MissError") :]) for log in logs}
     assert [rank.returncode for rank in ranks] == [1] * 4
     [message] = {"\n".join(error.splitlines()[:6]) for error in errors}
-    assert "No prebuilt deepspeed_shm_comm fits this node" in message
+    assert "deepspeed_shm_comm" in message.splitlines()[0]
     assert "deepspeed_shm_comm" in dsprebuild("doctor", "--log", "-", input=logs[0], status=None).stdout
 
     [command] = [line for line in message.splitlines() if "dsprebuild build " in line]

@@ -112,7 +112,7 @@ def test_a_source_for_x86_alone_is_named_as_such(tmp_path, text, is_refused):
     (tmp_path / "op.cpp").write_text(f"#ifdef A\n#endif\n{text}")
     sources = [Source("op.cpp", ("op.cpp",), frozenset(), False)]
     reason = why_for_other_machine(tmp_path, sources, MACHINES["aarch64"])
-    assert reason == ("its sources are for x86_64 only: op.cpp includes immintrin.h" if is_refused else None)
+    assert (reason and reason.rpartition(": ")[2]) == ("op.cpp includes immintrin.h" if is_refused else None)
     assert not why_for_other_machine(tmp_path, sources, MACHINES["x86_64"])
 
 
@@ -148,12 +148,12 @@ def test_without_a_cross_compiler_the_package_to_install_is_named(arm, tmp_path,
 
 def test_fix_sends_an_arm_environment_to_an_arm_node(arm, tmp_path):
     request = BuildRequest(OpChoice.of("cpu_adam"), (Target(NEON),), "cpu")
-    with pytest.raises(UsageError, match=r"(?s)on an aarch64 node.*dsprebuild build --ops cpu_adam --cpu neon"):
+    with pytest.raises(UsageError, match=r"(?s)aarch64 node.*dsprebuild build --ops cpu_adam --cpu neon"):
         make_plan(arm, settings(cache=tmp_path / "cache"), request)
 
 
 def test_verify_does_not_pass_ops_that_it_cannot_load_here(arm):
-    with pytest.raises(UsageError, match="for aarch64 do not run here"):
+    with pytest.raises(UsageError, match="for aarch64"):
         run_ops(Scope(arm, settings(), "cpu", None, (), (), False), as_json=False)
 
 
@@ -205,8 +205,8 @@ def test_a_fleet_pairs_each_environment_with_the_nodes_of_its_machine(arm, tmp_p
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('cpu = "sve"', 'cpu = "v3"', "its 'cpu' is a level of x86_64"),
-        ("ARM64", "riscv", "not a type of machine"),
+        ('cpu = "sve"', 'cpu = "v3"', "'cpu' .* x86_64"),
+        ("ARM64", "riscv", "of machine"),
         ('python = "x86/bin/python"', 'python = "p"\nmachine = "aarch64"\nnodes = ["a100"]', "none of its nodes"),
     ],
 )

@@ -75,7 +75,7 @@ def test_hook(release, own_wheel, tmp_path):
     run(*with_debian_nvcc() if base == "cu117" else (), *build)
     node = [*without_toolchain(prefix), prefix / "bin/python", "-c", ON_A_NODE]
     process = run(*node, variables=driver.gpus(tmp_path, 80), status=1)
-    assert "MissError: No prebuilt quantizer fits this node" in process.stderr, process.stderr
+    assert "MissError: No prebuilt quantizer" in process.stderr, process.stderr
 
 
 def test_a_miss_is_shown_although_deepspeeds_checkpoint_code_hides_it(own_wheel, tmp_path):

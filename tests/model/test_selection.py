@@ -79,27 +79,27 @@ def test_a_gpu_prefers_its_own_recipe_to_a_mixed_nodes():
 
 
 @pytest.mark.parametrize(
-    ("traits", "node", "reason"),
+    ("traits", "node", "obstacle", "value"),
     [
-        ({"stack": STACK._replace(torch="2.6.0")}, Facts(), "torch differs: it is for '2.6.0'"),
-        ({"stack": STACK._replace(cxx11_abi=True)}, Facts(), "C++11 ABI differs"),
-        ({"stack": STACK._replace(torch_build="vendor")}, Facts(), "build ID differs"),
-        ({"stack": STACK._replace(python="cp312")}, Facts(), "Python differs"),
-        ({"accelerator": "cpu"}, Facts(), "for the cpu accelerator"),
-        ({"op": "cpu_adam"}, Facts(), "another op"),
-        ({}, Facts(source=b"edited"), "deepspeed/ops/csrc/op.cpp differs"),
-        ({"arch": "8.0"}, Facts("7.5;8.0"), "does not run on arch 7.5"),
-        ({"arch": "8.0+PTX"}, Facts("9.0", driver=(12, 2)), "needs a CUDA 12.4 driver, not 12.2"),
-        ({"cpu": 4}, Facts(cpu_level=3), "needs CPU level x86-64-v4"),
-        ({"symbols": {"GLIBCXX": (3, 4, 30)}}, Facts(), "needs GLIBCXX_3.4.30, and this node stops at 3.4.25"),
-        ({"symbols": {"GLIBC": (2, 34)}}, Facts(), "needs GLIBC_2.34"),
-        ({"libraries": ("libc10.so", "libcufile.so.0")}, Facts(), "needs the library libcufile.so.0"),
+        ({"stack": STACK._replace(torch="2.6.0")}, Facts(), Obstacle.ENVIRONMENT, "'2.6.0'"),
+        ({"stack": STACK._replace(cxx11_abi=True)}, Facts(), Obstacle.ENVIRONMENT, "C++11 ABI"),
+        ({"stack": STACK._replace(torch_build="vendor")}, Facts(), Obstacle.ENVIRONMENT, "'vendor'"),
+        ({"stack": STACK._replace(python="cp312")}, Facts(), Obstacle.ENVIRONMENT, "'cp312'"),
+        ({"accelerator": "cpu"}, Facts(), Obstacle.BUILDER, "cpu accelerator"),
+        ({"op": "cpu_adam"}, Facts(), Obstacle.BUILDER, "cpu_adam"),
+        ({}, Facts(source=b"edited"), Obstacle.INPUTS, "deepspeed/ops/csrc/op.cpp"),
+        ({"arch": "8.0"}, Facts("7.5;8.0"), Obstacle.GPU, "arch 7.5"),
+        ({"arch": "8.0+PTX"}, Facts("9.0", driver=(12, 2)), Obstacle.GPU, "12.4 driver"),
+        ({"cpu": 4}, Facts(cpu_level=3), Obstacle.CPU, "x86-64-v4"),
+        ({"symbols": {"GLIBCXX": (3, 4, 30)}}, Facts(), Obstacle.SYMBOLS, "GLIBCXX_3.4.30"),
+        ({"symbols": {"GLIBC": (2, 34)}}, Facts(), Obstacle.SYMBOLS, "GLIBC_2.34"),
+        ({"libraries": ("libc10.so", "libcufile.so.0")}, Facts(), Obstacle.LIBRARY, "libcufile.so.0"),
     ],
 )
-def test_a_rejection_names_what_differs(traits, node, reason):
+def test_a_rejection_names_what_differs(traits, node, obstacle, value):
     choice, [rejection] = select(REQUEST, node, [make_artifact(**traits)])
-    assert choice is None
-    assert reason in rejection.reason
+    assert (choice, rejection.obstacle) == (None, obstacle)
+    assert value in rejection.reason
 
 
 def test_another_builder_of_the_same_name_is_rejected():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from dsprebuild.builder.audit import read_binary
 from dsprebuild.cache.index import OpIndex
 from dsprebuild.misses.explain import explain
-from dsprebuild.model.selection import OpRequest, select
+from dsprebuild.model.selection import Obstacle, OpRequest, select
 from dsprebuild.node import elf
 from dsprebuild.node.facts import Description, Node
 from dsprebuild.node.libraries import Libraries
@@ -30,9 +30,10 @@ def test_a_build_for_another_cuda_is_never_chosen_and_its_cure_is_a_build(node, 
     assert select(REQUEST, node, [wrong, right]).choice == right
     assert select(REQUEST, node, [wrong]).choice is None
     rejections = select(REQUEST, node, [wrong]).rejections
-    miss = str(explain(Resolver(settings(cache=tmp_path), node), Miss(REQUEST, OpIndex(), rejections)).error())
-    assert f"it was linked with {stray}, and this torch uses {stray.partition('.')[0]}.so.12" in miss
-    assert " build --arch " in miss and "Install that library" not in miss
+    assert [rejection.obstacle for rejection in rejections] == [Obstacle.CUDA]
+    advice = explain(Resolver(settings(cache=tmp_path), node), Miss(REQUEST, OpIndex(), rejections))
+    assert stray in advice.reason and f"{stray.partition('.')[0]}.so.12" in advice.reason
+    assert advice.is_curable
 
 
 def test_a_library_that_torch_does_not_need_is_not_taken_from_another_cudas_folder(node):

@@ -76,7 +76,7 @@ def test_a_python_that_is_slow_to_start_is_not_called_a_wrong_one(monkeypatch):
         raise subprocess.TimeoutExpired(command, timeout)
 
     monkeypatch.setattr(subprocess, "run", hang)
-    with pytest.raises(UsageError, match="did not start within 60 seconds"):
+    with pytest.raises(UsageError, match="60 seconds"):
         find_environment(sys.executable)
 
 

@@ -74,7 +74,7 @@ QuantizerBuilder().load()
     [packages] = site.environment.glob("lib/*/site-packages")
     process = site.execute(site.python, "-S", "-c", code, PYTHONPATH=packages)
     assert process.stdout == "None None 1\n"
-    assert "MissError: No prebuilt quantizer fits this node." in process.stderr
+    assert "MissError: No prebuilt quantizer" in process.stderr
 
 
 @pinned

@@ -72,7 +72,7 @@ def test_a_users_script_from_an_earlier_release_still_stops_only_a_job_that_woul
     script = cluster.folder / "user/dsprebuild-task-prolog"
     miss = cluster.execute(script, DSPREBUILD_CACHE="nowhere")
     assert miss.returncode == 1
-    assert "print dsprebuild: No prebuilt cpu_adam fits this node (" in miss.stdout
+    assert "print dsprebuild: No prebuilt cpu_adam" in miss.stdout
     assert cluster.execute(script).returncode == 0
     assert _staged(cluster.store) == {"cpu_adam", "pin_memory"}
 

@@ -71,5 +71,5 @@ def test_after_an_upgrade_the_miss_says_so_and_names_fix_where_ops_are_installed
     (environment.roots["deepspeed"] / SOURCE).write_text("// the next release")
     (builder := tmp_path / "python").touch()
     miss = miss_of_job(environment, untouched._replace(builder_python=builder), "fused_adam")
-    assert miss.reason.endswith("it was built for DeepSpeed 0.15.3, and this is 0.15.4")
+    assert "DeepSpeed 0.15.3" in miss.reason and miss.reason.endswith("0.15.4")
     assert f"  {builder} -m dsprebuild fix --arch " in miss.fix

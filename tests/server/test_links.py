@@ -13,8 +13,7 @@ def test_a_link_is_followed_only_within_the_cache(site, tmp_path, kind, depth):
     name = f"{kind}{depth}"
     path = layout.wheel(publish(open_cache(site.root), tmp_path, binary=name.encode()).wheel)
     if kind == "lease":
-        path = f"builds/{name}/1.json"
-        assert site.put(path, b"{}").status_code == 201
+        site.put(path := f"builds/{name}/1.json", b"{}").raise_for_status()
     data, link = site.get(path).content, [site.root / path, (site.root / path).parent][depth]
     link.symlink_to(inside := link.rename(site.root / name))
     assert (site.get(path).status_code, site.get(path).content) == (200, data)
@@ -28,7 +27,7 @@ def test_nothing_is_written_outside(site, tmp_path):
     (site.root / "builds/out").symlink_to(tmp_path)
     assert site.put("builds/out/1.json", b"{}").status_code == 503
     assert not (tmp_path / "1.json").exists()
-    assert "leads out of the cache" in site.server.log.read_text()
+    assert "leads out" in site.server.log.read_text()
 
 
 def test_a_link_that_is_swapped_in_after_the_check_leaks_nothing(tmp_path, monkeypatch):

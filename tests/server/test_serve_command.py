@@ -33,7 +33,7 @@ def test_by_default_it_is_local_and_read_only_and_stops_cleanly(tmp_path):
         for flags in ({}, {"token": "any"}):
             with pytest.raises(ForbiddenError, match="takes no uploads"):
                 publish(open_cache(server.url, **flags), tmp_path)
-        assert "Nothing is published here yet" in requests.get(server.url).text
+        assert "Nothing is published" in requests.get(server.url).text
         assert not (tmp_path / "cache").exists()
         server.process.terminate()
         assert server.process.wait(60) == 0

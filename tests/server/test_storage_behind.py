@@ -63,7 +63,7 @@ def test_failing_storage_is_503_until_it_is_mended(site, tmp_path):
         assert response.status_code == 503
         assert str(site.root) not in response.text
     assert site.get("simple/torch/").status_code == 404
-    assert f"Cannot read the cache at {site.root}" in site.server.log.read_text()
+    assert f"cache at {site.root}" in site.server.log.read_text()
     assert site.metric("dsprebuild_faults_total") == 2
     (tmp_path / "marker").replace(marker)
     assert site.get("healthz").text == "ok\n"

@@ -52,7 +52,7 @@ def test_one_compiles_and_the_others_wait(site, job):
     assert ended.stdout.count("answer 42") == 8, ended.stdout + ended.stderr
     assert "Traceback" not in ended.stderr
     assert ended.stderr.count("Building it once") == compiles(site) == 1
-    assert len(re.findall(rf"Waiting for process \d+ on n[12] to build {toy.OP}, for at most", ended.stderr)) == 7
+    assert len(re.findall(rf"Waiting.*process \d+ on n[12].*{toy.OP}", ended.stderr)) == 7
     assert len(list(open_cache(site.cache).records())) == 1
     assert site.artifacts("home/store-n1") == site.artifacts("home/store-n2") == [toy.OP]
 

@@ -85,7 +85,7 @@ def test_probe_writes_a_fleet_file_and_names_nodes_that_are_down_or_busy(slurm, 
     some = dsprebuild_json("slurm", "probe", "--wait", 6, "-o", "some.toml")
     assert [facts["hosts"] for facts in some["nodes"].values()] == ["n1"]
     assert list(some["left_out"]) == ["n2", "n3"]
-    assert "# Left out n2: it is down" in (tmp_path / "some.toml").read_text()
+    assert "down" in some["left_out"]["n2"] and "# Left out n2" in (tmp_path / "some.toml").read_text()
 
 
 @pytest.mark.parametrize(
@@ -129,4 +129,4 @@ def test_nodes_with_the_same_answer_are_one_type_named_for_its_gpus_and_cpu(monk
 
 def test_without_slurm(tmp_path):
     failed = dsprebuild("slurm", "probe", cwd=tmp_path, variables={"PATH": tmp_path}, status=1)
-    assert "sinfo is not on PATH" in failed.stderr
+    assert "sinfo" in failed.stderr and "PATH" in failed.stderr

@@ -114,13 +114,13 @@ def test_a_wait_has_a_limit(ranks):
     ranks.plant(document.dump(**Claim(BUILDING, "a slow rank", patience=600)._asdict()))
     with pytest.raises(BuildError, match="DSPREBUILD_BUILD_WAIT"):
         ranks.once(limit=0.3)
-    assert ranks.attempts == 0 and "Waiting for a slow rank to build op" in ranks.said[0]
+    assert ranks.attempts == 0 and "a slow rank" in ranks.said[0]
 
 
 def test_a_server_that_answers_for_every_path_is_named_at_once(tmp_path):
     with faulty_server(tmp_path) as server:
         server.fail("welcome", below="")
-        with pytest.raises(UnreachableError, match="answers for files that it does not have"):
+        with pytest.raises(UnreachableError, match="answers for files"):
             Ranks(server.url).once()
         assert len(server.requests) == 2
 

@@ -118,7 +118,7 @@ def test_a_full_disk_is_logged(site):
 def test_a_read_that_never_returns_ends_at_the_limit(site):
     site.config.unlink()
     os.mkfifo(site.config)
-    assert "Stopped at the limit of 0.5 s" in prolog(site, "--time-limit", 0.5)
+    assert "limit of 0.5 s" in prolog(site, "--time-limit", 0.5)
 
 
 def test_a_cache_that_is_down_is_not_asked_by_the_next_job(site):

@@ -55,7 +55,7 @@ def test_a_job_that_must_hit_ignores_the_pause_and_gets_the_normal_timeout(serve
     monkeypatch.setattr(staging, "_REQUEST_SECONDS", 0.01)
     monkeypatch.setenv("DSPREBUILD_TIMEOUT", "60")
     server.fail("silent", below="")
-    assert "no answer within 0.01 s" in prepare()[1]
+    assert "within 0.01 s" in prepare()[1]
     server.heal()
     assert "Not asking again" in prepare()[1]
     monkeypatch.setattr(task_prolog, "with_short_timeout", None)

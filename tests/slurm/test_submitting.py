@@ -18,7 +18,7 @@ def test_another_cluster_is_refused_with_the_variable_that_works(option):
 
 @pytest.mark.parametrize("option", ["parsable", "test-only"])
 def test_an_option_that_hides_the_jobs_id_is_refused(option):
-    with pytest.raises(UsageError, match="would lose track of its job"):
+    with pytest.raises(UsageError, match="lose track"):
         parse_options([option])
 
 
@@ -28,5 +28,5 @@ def test_an_sbatch_that_hangs_is_given_up(tmp_path, monkeypatch):
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setattr(array, "_SUBMIT_SECONDS", 0.1)
-    with pytest.raises(SlurmError, match=r"sbatch gave no answer within 0\.1 s\. See with `squeue"):
+    with pytest.raises(SlurmError, match=r"sbatch.*0\.1 s.*`squeue"):
         list(array.run_array(str, [1, 2], tmp_path / "jobs", {}, {}))

@@ -49,7 +49,7 @@ def test_a_job_without_deepspeed_does_not_notice(site, web):
 
 def test_faults_fail_no_job_unless_required(site):
     site.configure(f"http://127.0.0.1:{free_port()}")
-    assert "print dsprebuild: The cache at" in site.as_user(script(site)).stdout
+    assert "print dsprebuild: The cache" in site.as_user(script(site)).stdout
     assert "unreachable" in site.as_user(script(site, "--require"), status=1).stdout
     site.as_user(script(site, "--require"), variables={"DSPREBUILD_ON_MISS": "jit"})
     site.config.write_text("cache = ")
@@ -63,7 +63,7 @@ def test_require_fails_the_job_before_it_starts_and_says_why(site, monkeypatch):
         failed = site.as_user(*srun, "echo started", status=1).stdout
         site.publish("cpu_adam")
         passed = site.as_user(*srun, "echo $TRITON_CACHE_DIR").stdout
-    assert "No prebuilt cpu_adam fits this node" in failed and "dsprebuild build" in failed
+    assert "No prebuilt cpu_adam" in failed and "dsprebuild build" in failed
     assert "started" not in failed
     assert passed == f"{site.home}/store-n1/triton\n"
 

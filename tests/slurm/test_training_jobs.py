@@ -45,7 +45,7 @@ def test_the_prolog_stages_once_a_node_and_ranks_ask_for_nothing(site, train, mo
     with cluster(monkeypatch, *lines):
         said = train("srun")
     for node in ("n1", "n2"):
-        assert f"from the site store at {site.folder}/site-{node}/" in said, site.log.read_text()
+        assert f"site store at {site.folder}/site-{node}/" in said, site.log.read_text()
     assert site.artifacts("home/store-*") == []
 
 

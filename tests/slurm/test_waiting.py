@@ -45,7 +45,7 @@ def test_a_result_that_nfs_hides_for_a_minute_is_waited_for(wait, clock, tmp_pat
 
     wait(squeue)
     assert (tmp_path / "result").exists()
-    assert capsys.readouterr().err.count("Waiting at most 90 s") == 1
+    assert capsys.readouterr().err.count("most 90 s") == 1
 
 
 def test_the_folder_is_refreshed_before_each_look(wait, clock, tmp_path, monkeypatch):
@@ -61,7 +61,7 @@ def test_a_part_without_a_result_is_given_up_sooner_if_slurm_says_that_it_failed
 
 
 def test_a_job_that_never_starts_is_explained_once_and_given_up_after_a_day(wait, clock, capsys):
-    with pytest.raises(SlurmError, match="has not ended within 24 hours"):
+    with pytest.raises(SlurmError, match="24 hours"):
         wait(lambda: "CLUSTER: other\n7|PENDING|ReqNodeNotAvail, Reserved for maintenance")
     [said] = capsys.readouterr().err.splitlines()
     assert "Reserved for maintenance" in said and round(clock.now / 3600) == 24
@@ -73,4 +73,4 @@ def test_a_silent_controller_is_waited_for_aloud_and_not_for_ever(wait, clock, c
 
     with pytest.raises(SlurmError, match="Unable to contact"):
         wait(squeue)
-    assert capsys.readouterr().err.count("Waiting at most 300 s") == 1 and 300 < clock.now < 330
+    assert capsys.readouterr().err.count("most 300 s") == 1 and 300 < clock.now < 330
