@@ -43,7 +43,7 @@ class Installer(NamedTuple):
             variables = {**self.variables, "UV_NO_CACHE": "1"} if is_unusual else self.variables
             self._replace(variables=variables)._run(self.installation(requirements))
 
-    def installation(self, arguments: Sequence[str | Path]) -> list[str | Path]:
+    def installation(self, arguments: Sequence[object]) -> list[object]:
         return [*self.program, "install", *self.target, *self.sources, *arguments]
 
     def removal(self, projects: Sequence[str]) -> list[str]:
