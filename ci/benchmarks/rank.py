@@ -2,10 +2,11 @@
 
 from dsprebuild.hook.activation import loader_for
 from dsprebuild.model.selection import OpRequest
-from dsprebuild.resolver.resolver import Resolver
+from dsprebuild.resolver.resolver import Miss, Resolver
 
 input()
 hook = loader_for("deepspeed")
 assert hook
 for op in ("cpu_adam", "cpu_lion"):
-    Resolver(hook.settings, hook.node).obtain(OpRequest(op, "cpu"))
+    found = Resolver(hook.settings, hook.node).obtain(OpRequest(op, "cpu"))
+    assert not isinstance(found, Miss), found

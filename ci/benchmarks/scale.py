@@ -26,7 +26,7 @@ from dsprebuild.model.manifest import Artifact, Content
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.model.wheel import Record
 from dsprebuild.node.facts import Description, Node
-from dsprebuild.resolver.resolver import Resolver
+from dsprebuild.resolver.resolver import Miss, Resolver
 from dsprebuild.resolver.stores import WritableStore
 from support import artifacts
 from support.processes import DSPREBUILD
@@ -61,7 +61,8 @@ def everyday_work(scratch, roots):
         return lambda: all(each.found for each in look_up(resolver, "cuda", usual_ops(resolver, "cuda")))
 
     def load(root, turn):
-        return partial(empty_node(root).obtain, OpRequest(OPS[0], "cuda"))
+        resolver = empty_node(root)
+        return lambda: not isinstance(resolver.obtain(OpRequest(OPS[0], "cuda")), Miss)
 
     def publish(root, turn):
         binary = str(turn).encode()
