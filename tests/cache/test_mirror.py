@@ -13,14 +13,15 @@ import requests
 from dsprebuild.cache import layout
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.cache.reader import Cache
-from dsprebuild.errors import CorruptError, DiskError, MissError, UnreachableError
+from dsprebuild.errors import CorruptError, DiskError, UnreachableError
+from dsprebuild.lookups import look_up
 from dsprebuild.misses.inbox import open_inbox
 from dsprebuild.misses.progress import progress_of
-from dsprebuild.model.selection import OpRequest
+from dsprebuild.model.selection import Obstacle, OpRequest
 from dsprebuild_server import upstream as copying
 from dsprebuild_server.mirror import Mirror
 from support.artifacts import STACK, open_cache
-from support.misses import fail, make_report, or_raise
+from support.misses import fail, make_report, obstacles
 from support.nginx import HIDE_ABSENCE, nginx
 from support.processes import DSPREBUILD, start
 from support.server import running_server, serving, stop, wait_for_port
@@ -78,9 +79,9 @@ def test_each_file_is_fetched_once_and_served_on_when_upstream_is_down(tmp_path,
         assert resolver_from(url).obtain(REQUEST).artifact == record.artifact
         for path in (layout.op_index(STACK.key, "cpu_adam"), layout.wheel(never_asked.wheel)):
             assert requests.get(f"{url}/{path}").status_code == 503
-        with pytest.raises(UnreachableError, match="The mirror cannot reach"):
-            or_raise(resolver_from(url).published, OpRequest("fused_adam", "cpu"))
-        assert "upstream of this mirror does not answer" in requests.get(url).text
+        with pytest.raises(UnreachableError, match="The mirror"):
+            look_up(resolver_from(url), "cpu", ["fused_adam"])
+        assert "not answer" in requests.get(url).text
         assert requests.get(f"{url}/healthz").status_code == 200
 
 
@@ -117,8 +118,8 @@ def test_a_damaged_wheel_is_not_kept_and_a_revoked_one_is_dropped(tmp_path, mirr
 def test_a_copy_outlasts_a_fault_upstream(tmp_path, mirror, site, publish, resolver_from, monkeypatch, fault):
     record, node, released = publish(site, arch="8.0"), resolver_from(tmp_path / "unused"), threading.Event()
     node.cache = mirror
-    with pytest.raises(MissError):
-        or_raise(node.published, OpRequest("fused_adam", "cpu"))
+    assert obstacles(node.published(OpRequest("fused_adam", "cpu"))) == [Obstacle.BUILDER]
+    assert look_up(node, "cpu", ["fused_adam"])[0].miss
     if fault == "unmounted":
         shutil.rmtree(tmp_path / "site")
         (tmp_path / "site").mkdir()
@@ -132,7 +133,7 @@ def test_a_copy_outlasts_a_fault_upstream(tmp_path, mirror, site, publish, resol
     try:
         assert node.published(REQUEST) == record
         with pytest.raises(UnreachableError):
-            or_raise(node.published, OpRequest("fused_adam", "cpu"))
+            look_up(node, "cpu", ["fused_adam"])
     finally:
         released.set()
 

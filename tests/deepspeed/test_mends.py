@@ -106,7 +106,11 @@ def test_a_wrong_build_is_not_loaded_from_anywhere(site, place):
         writable_store(site.settings).add(site.cache, record)
     miss = site.job().obtain(REQUEST)
     assert set(obstacles(miss)) == {Obstacle.WRONG}
-    assert explain(site.job(), miss).is_curable
+    advice = explain(site.job(), miss)
+    assert advice.is_curable
+    assert advice.reason.endswith(
+        "an earlier dsprebuild built it with a defect of DeepSpeed's that gives wrong steps (Lion's step size)"
+    )
 
 
 def test_a_wrong_build_is_still_listed_verified_and_copied(site, tmp_path):

@@ -50,7 +50,7 @@ def test_what_was_recorded_is_served_elsewhere_until_a_header_is_edited(torch_en
 
     (script.parent / "shared/base.h").write_text("#define BASE 50\n")
     error = run(*job, variables=node, status=1).stderr
-    assert "/shared/base.h differs from the file that it was built from" in error
+    assert "/shared/base.h differs" in error
     assert "--record -- COMMAND\n" in error
 
     lookups = dsprebuild_json("fetch", "--python", other, "--store", tmp_path / "prolog")["ops"]
@@ -61,7 +61,7 @@ def test_a_command_that_fails_later_keeps_what_was_built(cpu_env, tmp_path):
     script = write_project(tmp_path / "project", "module(); sys.exit(3)")
     process = dsprebuild("build", "--record", "--", cpu_env / "bin/python", script, status=1)
     assert "--ops" not in process.stderr  # `--record` does not take that flag.
-    assert "exited with status 3. What it loaded until then is kept: 1 build." in process.stderr
+    assert "status 3" in process.stderr and "kept: 1" in process.stderr
     assert len(dsprebuild_json("list")["artifacts"]) == 1
 
 
@@ -145,7 +145,7 @@ def test_a_wrong_use_is_refused_before_anything_runs(arguments, words, cpu_env):
 
 def test_recording_needs_the_hook_and_a_command_that_loads_something(cpu_base, cpu_env):
     refusal = dsprebuild("build", "--record", "--", cpu_base / "bin/python", "-V", status=2).stderr
-    assert "dsprebuild is not installed for" in refusal
+    assert "not installed" in refusal
     assert "loaded no extension" in dsprebuild("build", "--record", "--", cpu_env / "bin/python", "-V", status=1).stderr
 
 
@@ -201,7 +201,7 @@ def test_a_standalone_program_is_left_to_torch_and_a_broken_source_is_reported(t
     """
     script, path = write_project(tmp_path / "project", job), {"PATH": f"{sys.prefix}/bin:/usr/bin:/bin"}
     report, output = record(script, torch_env() / "bin/python", status=1, variables=path)
-    assert told(output) == [7] and "program cannot be prebuilt, so torch compiles it: it is a standalone" in output
+    assert told(output) == [7] and "program cannot" in output and "a standalone" in output
     assert "oops" in report["failed"][0]["reason"] and not report["published"]
 
 

@@ -102,6 +102,14 @@ def test_a_rejection_names_what_differs(traits, node, obstacle, value):
     assert value in rejection.reason
 
 
+def test_the_words_for_what_a_node_is_too_old_for():
+    builds = [make_artifact(symbols={"GLIBCXX": (3, 4, 30)}), make_artifact(arch="8.0+PTX")]
+    assert [each.reason for each in select(REQUEST, Facts("9.0", driver=(12, 2)), builds).rejections] == [
+        "it needs GLIBCXX_3.4.30, and this node stops at 3.4.25",
+        "it has GPU code for 8.0+PTX, which does not run on arch 9.0 (its PTX needs a CUDA 12.4 driver, not 12.2)",
+    ]
+
+
 def test_another_builder_of_the_same_name_is_rejected():
     selection = select(REQUEST._replace(builder="cpu.fused_adam.Builder"), Facts(), [make_artifact()])
     assert selection.rejections[0].obstacle is Obstacle.BUILDER

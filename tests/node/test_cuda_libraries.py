@@ -32,7 +32,7 @@ def test_a_build_for_another_cuda_is_never_chosen_and_its_cure_is_a_build(node, 
     rejections = select(REQUEST, node, [wrong]).rejections
     assert [rejection.obstacle for rejection in rejections] == [Obstacle.CUDA]
     advice = explain(Resolver(settings(cache=tmp_path), node), Miss(REQUEST, OpIndex(), rejections))
-    assert stray in advice.reason and f"{stray.partition('.')[0]}.so.12" in advice.reason
+    assert advice.reason.endswith(f"it was linked with {stray}, and this torch uses {stray.partition('.')[0]}.so.12")
     assert advice.is_curable
 
 

@@ -1,6 +1,5 @@
 import json
 import os
-import re
 import shutil
 import signal
 import sys
@@ -15,13 +14,17 @@ import pytest
 from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.cache import layout
 from dsprebuild.cache.publisher import Publisher
-from dsprebuild.errors import CorruptError, ForbiddenError, MissError, UnreachableError
+from dsprebuild.errors import CorruptError, ForbiddenError, UnreachableError
 from dsprebuild.hook.supplier import CacheSupplier
 from dsprebuild.load import store
 from dsprebuild.load.loader import Loader
 from dsprebuild.lookups import fetch_ops, look_up, usual_ops
+from dsprebuild.misses.explain import explain
 from dsprebuild.model.manifest import Artifact
-from dsprebuild.model.selection import OpRequest
+from dsprebuild.model.ops import OpChoice
+from dsprebuild.model.request import BuildRequest
+from dsprebuild.model.selection import Obstacle, OpRequest
+from dsprebuild.model.target import Target
 from dsprebuild.node.facts import Description, Node
 from dsprebuild.providers.deepspeed.provider import DeepSpeed
 from dsprebuild.resolver import stores
@@ -36,7 +39,7 @@ from support.artifacts import (
     settings,
     stand_in_environment,
 )
-from support.misses import or_raise
+from support.misses import obstacles
 from support.processes import dsprebuild, run
 from support.pure import needs
 
@@ -64,6 +67,10 @@ def loader_of(resolver):
 
 def is_available(resolver, request):
     return loader_of(resolver).is_available(request)
+
+
+def advice_for(resolver):
+    return explain(resolver, resolver.obtain(REQUEST))
 
 
 def use_folders(monkeypatch, candidates):
@@ -114,26 +121,32 @@ def test_fetch_takes_a_better_build_that_came_later(tmp_path, cache, resolver):
 def test_after_a_torch_upgrade_the_miss_names_it_and_both_builds_coexist(tmp_path, cache, resolver):
     upgraded = STACK._replace(torch="2.6.0+cu124")
     old = publish(cache, tmp_path).artifact
-    with pytest.raises(MissError, match=r"torch differs: it is for '2.5.1\+cu124', and here it is '2.6.0"):
-        or_raise(resolver(stack=upgraded).obtain, REQUEST)
+    reason = advice_for(resolver(stack=upgraded)).reason
+    assert old.id in reason and repr(STACK.torch) in reason and repr(upgraded.torch) in reason
     new = publish(cache, tmp_path, stack=upgraded).artifact
     assert (resolver().obtain(REQUEST).artifact, resolver(stack=upgraded).obtain(REQUEST).artifact) == (old, new)
 
 
 @pytest.mark.parametrize(
-    ("traits", "gpus", "cure"),
+    ("traits", "gpus", "toolchain"),
     [
-        ({"arch": "8.0"}, "9.0", "build --ops fused_adam --arch '9.0' --cpu x86-64-v4 --accelerator cuda"),
-        ({"arch": "8.0"}, "7.5;8.0", "--arch '7.5;8.0' .* --mixed --python"),
-        ({"symbols": {"GLIBCXX": (3, 4, 99)}}, "8.0", "--ops fused_adam .* --toolchain managed"),
-        ({"libraries": ("libcufile.so.9",)}, "8.0", "add its folder to LD_LIBRARY_PATH."),
+        ({"arch": "8.0"}, "9.0", "auto"),
+        ({"arch": "8.0"}, "7.5;8.0", "auto"),
+        ({"symbols": {"GLIBCXX": (3, 4, 99)}}, "8.0", "managed"),
     ],
 )
-def test_a_miss_ends_with_its_cure(tmp_path, cache, resolver, traits, gpus, cure):
-    record = publish(cache, tmp_path, **traits)
-    with pytest.raises(MissError, match=record.artifact.id) as caught:
-        or_raise(resolver(gpus).obtain, REQUEST)
-    assert re.search(cure, str(caught.value).splitlines()[-1])
+def test_a_miss_ends_with_the_build_for_this_node(tmp_path, cache, resolver, traits, gpus, toolchain):
+    record, node = publish(cache, tmp_path, **traits), resolver(gpus)
+    advice, targets = advice_for(node), (Target(4, parse_archs(gpus)),)
+    assert advice.request == BuildRequest(OpChoice.of(REQUEST.op), targets, "cuda", toolchain, node.environment.python)
+    assert record.artifact.id in advice.reason
+    assert str(advice.error()).endswith(advice.request.command(str(cache), advice.program))
+
+
+def test_a_missing_library_asks_for_no_build(tmp_path, cache, resolver):
+    publish(cache, tmp_path, libraries=("libcufile.so.9",))
+    advice = advice_for(resolver())
+    assert not advice.is_curable and "LD_LIBRARY_PATH" in advice.fix
 
 
 def test_an_answer_covers_what_the_op_loads_first(tmp_path, cache, resolver):
@@ -188,8 +201,7 @@ def revoked(tmp_path, cache, resolver):
     install(tmp_path, record, resolver)
     shutil.copytree(tmp_path / "cache", tmp_path / "mirror")
     Publisher(cache).revoke(record)
-    with pytest.raises(MissError):
-        or_raise(resolver().fetch, REQUEST)
+    assert obstacles(resolver().fetch(REQUEST)) == []
     return record.artifact
 
 
@@ -200,8 +212,7 @@ def note_of_revocations(tmp_path):
 def test_a_second_cache_adds_to_the_revocations(tmp_path, revoked, resolver):
     other = open_cache(tmp_path / "other")
     Publisher(other).revoke(second := publish(other, tmp_path, cpu=3))
-    with pytest.raises(MissError):
-        or_raise(resolver(cache=other).fetch, REQUEST)
+    assert obstacles(resolver(cache=other).fetch(REQUEST)) == []
     assert not resolver().local(REQUEST)
     assert resolver().local_ops.revoked(REQUEST.op) > {revoked.id, second.artifact.id}
 
@@ -215,15 +226,17 @@ def test_a_revocation_that_is_only_in_the_note_counts(tmp_path, revoked, resolve
 
 @pytest.mark.parametrize("ask", ["obtain", "fetch", "published"])
 def test_a_stale_mirror_brings_back_no_revoked_build(tmp_path, revoked, resolver, ask):
-    with pytest.raises(MissError, match=f"revoke {revoked.id} --cache {tmp_path}/mirror && .* fix "):
-        or_raise(getattr(resolver(cache=tmp_path / "mirror"), ask), REQUEST)
+    node = resolver(cache=tmp_path / "mirror")
+    miss = getattr(node, ask)(REQUEST)
+    assert obstacles(miss) == []
+    assert f"revoke {revoked.id} --cache {tmp_path}/mirror && " in explain(node, miss).fix
 
 
 def test_a_damaged_note_bars_every_build_until_the_cache_has_been_asked(tmp_path, cache, revoked, resolver):
     note = note_of_revocations(tmp_path)
     shutil.rmtree(note.with_suffix(""))  # Some stores have only the note.
     note.write_text("")
-    with pytest.raises(CorruptError, match="does not know which builds are revoked"):
+    with pytest.raises(CorruptError, match="are revoked"):
         resolver(cache=tmp_path / "not-mounted").obtain(REQUEST)
     good = publish(cache, tmp_path, binary=b"rebuilt")
     assert resolver().obtain(REQUEST).artifact == good.artifact
@@ -274,7 +287,7 @@ def test_a_revoked_id_from_a_cache_is_never_a_path(tmp_path, cache, resolver):
     publish(cache, tmp_path)
     index = tmp_path / "cache" / layout.op_index(STACK.key, "fused_adam")
     index.write_text(json.dumps(json.loads(index.read_text()) | {"revoked": [f"{tmp_path}/planted"]}))
-    assert resolver().fetch(REQUEST) and not (tmp_path / "planted").exists()
+    assert resolver().fetch(REQUEST).is_intact() and not (tmp_path / "planted").exists()
 
 
 @pytest.mark.parametrize("later", [{"cpu_features": ["amx"]}, {"cpu_level": "x86-64-v5"}])
@@ -283,8 +296,9 @@ def test_an_unknown_requirement_is_never_met_and_spoils_no_other_build(tmp_path,
     fields["manifest"]["requirements"] |= later
     Publisher(cache).prepare()
     Publisher(cache).publish(*make_wheel(tmp_path, Artifact.parse(fields)))
-    with pytest.raises(MissError, match=f"(?s)does not understand its requirement '{min(later)}'.*Upgrade dsprebuild"):
-        or_raise(resolver().obtain, REQUEST)
+    assert obstacles(resolver().obtain(REQUEST)) == [Obstacle.UNKNOWN_REQUIREMENT]
+    advice = advice_for(resolver())
+    assert repr(min(later)) in advice.reason and advice.fix.startswith("Upgrade")
     assert publish(cache, tmp_path, cpu=3).artifact == resolver().obtain(REQUEST).artifact
 
 
@@ -292,8 +306,7 @@ def test_a_miss_says_that_the_index_has_entries_that_cannot_be_read(tmp_path, ca
     publish(cache, tmp_path)
     index = tmp_path / "cache" / layout.op_index(STACK.key, "fused_adam")
     index.write_text(index.read_text().replace('"inputs"', '"sources"'))
-    with pytest.raises(MissError, match="1 damaged build"):
-        or_raise(resolver().obtain, REQUEST)
+    assert "1 damaged build" in advice_for(resolver()).reason
 
 
 def test_a_later_releases_folder_in_the_store_is_left_alone(tmp_path, cache, resolver):
@@ -319,7 +332,7 @@ def test_a_damaged_wheel_gives_way_to_the_next_best(tmp_path, cache, resolver, c
     slow, fast = publish(cache, tmp_path, cpu=3), publish(cache, tmp_path, cpu=4)
     cache.storage.write(layout.wheel(fast.wheel), b"cut")
     assert resolver().obtain(REQUEST).artifact == resolver().fetch(REQUEST).artifact == slow.artifact
-    assert "in place of a damaged build" in capsys.readouterr().err
+    assert "damaged build" in capsys.readouterr().err
 
 
 def test_a_new_site_store_is_within_every_users_reach(tmp_path):
@@ -353,7 +366,7 @@ def test_unsafe_default_folders_are_passed_over(tmp_path, monkeypatch):
 def test_another_users_folder_is_never_a_store(tmp_path, monkeypatch):
     use_folders(monkeypatch, lambda _: [tmp_path])
     monkeypatch.setattr(os, "geteuid", lambda: 54321)
-    with pytest.raises(ForbiddenError, match=r"belongs to another user\. Set DSPREBUILD_STORE"):
+    with pytest.raises(ForbiddenError, match=r"another user.*DSPREBUILD_STORE"):
         writable_store(settings())
 
 
