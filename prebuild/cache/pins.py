@@ -23,10 +23,6 @@ def index_url(cache: Cache) -> str:
     return f"{cache.storage.url}/simple"
 
 
-def hook_pin(cache: Cache) -> str:
-    return hook_wheel(cache, ()).pin
-
-
 def hook_wheel(cache: Cache, trusted_keys: Collection[bytes]) -> Wheel:
     """Take this very dsprebuild if the cache has it, or else the latest build of the newest release."""
     if not (wheels := cache.hook_wheels()):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import signal
 import sys
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 
 import click
@@ -71,12 +73,16 @@ def dsprebuild() -> None:
 
 
 def main() -> None:
+    run(partial(dsprebuild, prog_name="dsprebuild"))
+
+
+def run(command: Callable[[], object]) -> None:
     """Exit with 0 when done, 1 on a failure or a miss, and 2 on bad usage."""
     # A scheduler's SIGTERM then cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with only_our_errors("Please report it, with the traceback that DSPREBUILD_LOG=info adds."):
-            _run()
+            _explaining_disk_faults(command)
     except DsprebuildError as error:
         if error.__cause__ and os.environ.get("DSPREBUILD_LOG") == "info":
             sys.excepthook(type(error.__cause__), error.__cause__, error.__cause__.__traceback__)
@@ -84,9 +90,9 @@ def main() -> None:
         sys.exit(error.exit_status)
 
 
-def _run() -> None:
+def _explaining_disk_faults(command: Callable[[], object]) -> None:
     try:
-        dsprebuild(prog_name="dsprebuild")
+        command()
     except OSError as error:
         where = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, (str, bytes, os.PathLike)) else ""
         fix = "Check the path, its rights and the free space."

@@ -13,12 +13,10 @@ from ..bundle.installing import install_bundle, ops_to_install
 from ..bundle.label import SCRIPT, Label
 from ..bundle.seal import require_sealed
 from ..cache.reader import Cache
-from ..errors import DsprebuildError, only_our_errors
-from ..messages import say
 from ..node.finding import find_environment
 from ..settings.keys import read_trusted_keys
 from ..text import count
-from . import options
+from . import options, run
 from .output import warn_of_missing_hook
 from .scope import scope_of
 
@@ -55,9 +53,4 @@ def install(place: tuple[Path, str], /, accelerator: str | None, **given: Any) -
 def main() -> None:
     """The script passes the bundle's folder and the environment's Python, and then the user's options."""
     bundle, python, *arguments = sys.argv[1:]
-    try:
-        with only_our_errors("Please report it."):
-            install(arguments, prog_name=SCRIPT, obj=(Path(bundle), python))
-    except DsprebuildError as error:
-        say(f"Error: {error}")
-        sys.exit(error.exit_status)
+    run(lambda: install(arguments, prog_name=SCRIPT, obj=(Path(bundle), python)))

@@ -46,7 +46,6 @@ def doctor(
 
 
 def _diagnose(logs: tuple[BinaryIO, ...], python: str | None, as_json: bool) -> None:
-
     diagnosis = diagnose(*logs, python=python)
     if as_json:
         print_json(**to_json(diagnosis))

@@ -78,10 +78,9 @@ def pin(hashes: bool, urls: bool, as_json: bool, **given: Any) -> None:
         raise MissError(f"The cache at {cache} has no ops for {scope.environment}.", fix=f"Run `{build}` first{arch}.")
     sources = _sources(cache, records, keys)
     urls = urls or bool(keys)  # For a bare name, the cache's page could offer another wheel.
-    pins = [
-        (url_pin(source.storage.url, wheel) if urls else wheel.pin) + f" --hash=sha256:{wheel.content.sha256}" * hashes
-        for wheel, source in sources.items()
-    ]
+    pins = [url_pin(source.storage.url, wheel) if urls else wheel.pin for wheel, source in sources.items()]
+    if hashes:
+        pins = [f"{pin} --hash=sha256:{wheel.content.sha256}" for pin, wheel in zip(pins, sources)]
     used = [member for member in cache.members if member in sources.values()]
     indexes = list(map(index_url, used))
     if as_json:

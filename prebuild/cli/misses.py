@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from textwrap import indent
-from typing import TYPE_CHECKING
 
 import click
 
+from ..cache.reader import Cache
 from ..messages import say
+from ..misses.inbox import open_inbox
+from ..misses.progress import Progress, progress_of_all
+from ..settings.keys import read_trusted_keys
 from ..text import table
 from . import options
 from .json_output import print_json, progress_json, utc
 from .scope import default_python, settings_of
-
-if TYPE_CHECKING:
-    from ..misses.progress import Progress
 
 
 @click.command()
@@ -29,11 +29,6 @@ def misses(cache: str | None, python: str | None, as_json: bool) -> None:
       dsprebuild misses --cache /shared/ops
       dsprebuild misses --cache https://ops.example.org --json
     """
-    from ..cache.reader import Cache
-    from ..misses.inbox import open_inbox
-    from ..misses.progress import progress_of_all
-    from ..settings.keys import read_trusted_keys
-
     settings = settings_of(python or default_python(), cache=cache)
     opened = Cache.open(settings)
     inbox = open_inbox(opened.storage)
@@ -65,7 +60,9 @@ def _details(progress: Progress, cache: str) -> list[str]:
     ]
     if failure:
         lines.append(f"  Its build by {failure.holder} failed. The next is due at {utc(progress.next_attempt)}.")
-        lines += [indent(failure.error, "    "), *[f"  The log is {failure.log}."] * bool(failure.log)]
+        lines.append(indent(failure.error, "    "))
+        if failure.log:
+            lines.append(f"  The log is {failure.log}.")
     if not command:
         return [*lines, "  No build can cure this."]
     return [*lines, f"  {progress.advice}:", f"    {command}"]

@@ -64,7 +64,7 @@ def print_outcome(outcome: Outcome, install: str | None, *, dry_run: bool) -> No
     if install and outcome.succeeded:
         click.echo(f"To put them into an environment, whose jobs then need no cache:\n{install}")
     for problem in outcome.plan.refusals:
-        say("Error: " * problem.is_error + str(problem))
+        say(f"Error: {problem}" if problem.is_error else str(problem))
     for failure in outcome.failures:
         say(f"Error: {failure}")
     if outcome.failures and outcome.log:

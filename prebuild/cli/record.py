@@ -13,6 +13,8 @@ from typing import Any
 import click
 
 from ..accelerators import accelerator_with
+from ..cache.publisher import Publisher
+from ..cache.reader import Cache
 from ..errors import UsageError, needing_extra
 from ..machines import HOST
 from ..messages import say
@@ -21,6 +23,7 @@ from ..model.request import BuildRequest
 from ..node.environment import Environment
 from ..node.finding import find_environment
 from ..settings import Settings, load_settings
+from ..settings.keys import read_signing_key, read_trusted_keys
 from ..text import count
 from . import options
 from .json_output import outcome_json, print_json
@@ -107,9 +110,6 @@ def _require_hook(environment: Environment, settings: Settings) -> None:
     """The hook is what asks for each extension. Our own wheel is published, so that one command installs it."""
     from ..builder.build import publish_own_wheel
     from ..cache.pins import hook_wheel, url_pin
-    from ..cache.publisher import Publisher
-    from ..cache.reader import Cache
-    from ..settings.keys import read_signing_key, read_trusted_keys
 
     if environment.has_hook:
         return

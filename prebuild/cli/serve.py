@@ -9,9 +9,13 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ..cache.chain import open_upstream
+from ..cache.reader import Cache
+from ..cache.storage.location import is_loopback
 from ..errors import UsageError, needing_extra
 from ..messages import say
 from ..model.manifest import MAX_ARTIFACT_BYTES
+from ..settings.keys import read_trusted_keys
 from . import options
 from .scope import settings_of
 
@@ -81,10 +85,6 @@ def serve(
       dsprebuild serve --cache /srv/mirror --upstream https://ops.example.org
       dsprebuild serve --cache s3://bucket/ops --host 0.0.0.0 --tls-cert cert.pem --tls-key key.pem
     """
-    from ..cache.chain import open_upstream
-    from ..cache.reader import Cache
-    from ..settings.keys import read_trusted_keys
-
     with needing_extra("server", "`dsprebuild serve`"):
         from dsprebuild_server.access import READ_TOKENS_VARIABLE, Access, read_tokens
         from dsprebuild_server.app import Site
@@ -116,8 +116,6 @@ def serve(
 
 
 def _announce(site: Site, listener: Listener) -> None:
-    from ..cache.storage.location import is_loopback
-
     readers = "needs a token" if site.access.is_private else "is open to all who can connect"
     publishers = "needs the token" if site.access.takes_uploads else "is off, since DSPREBUILD_TOKEN is not set"
     say(f"Serving {site.cache}. Reading {readers}. Publishing {publishers}.")

@@ -5,7 +5,7 @@ import os
 import zipfile
 
 from dsprebuild.cache import layout
-from dsprebuild.cache.pins import hook_pin
+from dsprebuild.cache.pins import hook_wheel
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.model import document
 from dsprebuild.model.selection import OpRequest
@@ -68,4 +68,4 @@ def test_the_latest_build_of_the_newest_release_is_pinned_also_in_a_copy(cache, 
             wheel.writestr(f"dsprebuild-{version}.dist-info/METADATA", "Name: dsprebuild\n")
         Publisher(cache).publish_hook(file)
     command("copy", cache, url := make_cache("server"))
-    assert hook_pin(cache) == hook_pin(open_cache(url)) == "dsprebuild==0.1.0+h88"
+    assert hook_wheel(cache, ()).pin == hook_wheel(open_cache(url), ()).pin == "dsprebuild==0.1.0+h88"

@@ -6,11 +6,13 @@ import json
 import shlex
 import sys
 from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING
 
 import click
 
 from ...backports import removeprefix
+from ...cache.maintenance.inventory import Inventory, find_records, inventories, records_in, require_cache, with_twins
+from ...cache.publisher import Publisher
+from ...cache.reader import Cache
 from ...messages import say
 from ...model import trust
 from ...model.wheel import Record
@@ -22,9 +24,6 @@ from ..json_output import print_json, record_json
 from ..options import filters
 from ..output import finish
 from ..scope import Filter, settings_of
-
-if TYPE_CHECKING:
-    from ...cache.maintenance.inventory import Inventory
 
 _COLUMNS = ("ID", "ENVIRONMENT", "VERSION", "OP", "HARDWARE", "PROVEN", "SIGNER", "SIZE")
 
@@ -41,20 +40,18 @@ def list_artifacts(python: str | None, ops: tuple[str, ...], cache: str | None, 
       dsprebuild list --cache s3://bucket/ops
       dsprebuild list --python /opt/train/bin/python --ops fused_adam
     """
-    from ...cache.maintenance.inventory import Inventory, inventories, records_in
-    from ...cache.reader import Cache
-
     chosen = Filter.of(python, ops)
     settings = chosen.settings(cache)
     keys, opened = read_trusted_keys(settings.trusted_keys), Cache.open(settings)
     exists, rest = opened.exists(), Inventory()
     parts = records_in(inventories(opened, chosen.stack, chosen.ops), rest)
+    records = (each for part in parts for each in sorted(part, key=_place_in_list))
     if as_json:
-        _print_listing_json((each for part in parts for each in sorted(part, key=_row_without_id)), rest, keys)
+        _print_listing_json(records, rest, keys)
     else:
-        if rows := [row for part in parts for row in _rows_with_sizes(part, keys)]:
+        if rows := [(_row(each, keys), each.wheel.content.size) for each in records]:
             click.echo(table([_COLUMNS, *(row for row, _ in rows)]))
-        revoked = f"; {len(rest.revoked)} revoked" * bool(rest.revoked)
+        revoked = f"; {len(rest.revoked)} revoked" if rest.revoked else ""
         summary = f"{count(len(rows), 'artifact')} ({size(sum(each for _, each in rows))}) in {opened}{revoked}."
         say(summary if exists or rows else f"There is no cache at {opened} yet. `dsprebuild build` makes one.")
     finish(sorted(map(str, rest.unreadable)))
@@ -64,7 +61,7 @@ def _print_listing_json(records: Iterable[Record], rest: Inventory, keys: Collec
     """Print one artifact at a time, each on a line of its own, since all at once would not fit into memory."""
     click.echo('{\n  "artifacts": [', nl=False)
     for number, record in enumerate(records):
-        sys.stdout.write(f"{',' * bool(number)}\n    {json.dumps(record_json(record, keys), default=str)}")
+        sys.stdout.write(f"{',' if number else ''}\n    {json.dumps(record_json(record, keys), default=str)}")
     revoked, unreadable = sorted(record.artifact.id for record in rest.revoked), sorted(map(str, rest.unreadable))
     click.echo("\n  ]," + removeprefix(json.dumps({"revoked": revoked, "unreadable": unreadable}, indent=2), "{"))
 
@@ -84,10 +81,6 @@ def revoke(ids: tuple[str, ...], cache: str | None, python: str | None, as_json:
     Example:
       dsprebuild revoke 3f2a9c --cache /shared/ops
     """
-    from ...cache.maintenance.inventory import find_records, require_cache, with_twins
-    from ...cache.publisher import Publisher
-    from ...cache.reader import Cache
-
     settings = settings_of(python, cache=cache)
     opened = Cache.open(settings)
     require_cache(opened)
@@ -106,11 +99,7 @@ def revoke(ids: tuple[str, ...], cache: str | None, python: str | None, as_json:
         say(f"and everybody's once root has run this for each environment:\n  {for_all} --python PATH")
 
 
-def _rows_with_sizes(records: list[Record], keys: Collection[bytes]) -> list[tuple[tuple[str, ...], int]]:
-    return sorted(((_row(each, keys), each.wheel.content.size) for each in records), key=lambda pair: pair[0][1:])
-
-
-def _row_without_id(record: Record) -> tuple[str, ...]:
+def _place_in_list(record: Record) -> tuple[str, ...]:
     return _row(record, ())[1:]
 
 
@@ -124,6 +113,6 @@ def _row(record: Record, keys: Collection[bytes]) -> tuple[str, ...]:
         artifact.op,
         manifest.requirements.hardware,
         verdict_on(manifest),
-        signer + " (not trusted)" * bool(trust.distrust(artifact, keys)),
+        f"{signer} (not trusted)" if trust.distrust(artifact, keys) else signer,
         size(record.wheel.content.size),
     )

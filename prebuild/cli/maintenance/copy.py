@@ -6,10 +6,12 @@ import shlex
 import sys
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from ...cache.maintenance.copy import Outcome, copy_cache, open_both
+from ...cache.maintenance.inventory import inventories, require_cache, take_hooks
 from ...errors import MissError, UsageError, needing_extra
 from ...lookups import require_fitting_ops
 from ...settings.keys import read_trusted_keys
@@ -18,9 +20,6 @@ from .. import options
 from ..json_output import print_json
 from ..output import finish
 from ..scope import Filter, python_of, scope_of, settings_of
-
-if TYPE_CHECKING:
-    from ...cache.maintenance.copy import Outcome
 
 
 @click.command()
@@ -55,12 +54,9 @@ def copy(source: str, destination: str, bundle: bool, as_json: bool, **given: An
         lists = {name: sorted(getattr(outcome, name)) for name in ("copied", "present", "withheld", "revoked")}
         print_json(**lists, problems=outcome.problems, install=install)
     else:
-        click.echo(
-            f"Copied {count(len(outcome.copied), 'artifact')} and {count(len(outcome.revoked), 'revocation')} to "
-            f"{target}, which already had {len(outcome.present)}"
-            + f" and has revoked {len(outcome.withheld)}" * bool(outcome.withheld)
-            + "."
-        )
+        copied = f"{count(len(outcome.copied), 'artifact')} and {count(len(outcome.revoked), 'revocation')}"
+        withheld = f" and has revoked {len(outcome.withheld)}" if outcome.withheld else ""
+        click.echo(f"Copied {copied} to {target}, which already had {len(outcome.present)}{withheld}.")
         if install:
             click.echo(f"Carry that folder in. There, with the training environment's Python, run:\n  {install}")
     finish(outcome.problems)
@@ -76,9 +72,6 @@ def _filter_of(python: str | None, ops: tuple[str, ...], **given: Any) -> Filter
 
 def _copy(source: str, destination: str, chosen: Filter) -> tuple[Outcome, str]:
     """Also return the destination's name, which holds no credentials."""
-    from ...cache.maintenance.copy import copy_cache, open_both
-    from ...cache.maintenance.inventory import inventories, require_cache, take_hooks
-
     settings = chosen.settings(destination)
     keys = read_trusted_keys(settings.trusted_keys)
     origin, target = open_both(chosen.settings(source), settings)

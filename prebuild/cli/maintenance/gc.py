@@ -8,22 +8,24 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from ...cache.maintenance.gc import clean_cache
+from ...cache.maintenance.inventory import require_cache
+from ...cache.maintenance.retention import GcReport, Limits, parse_age, parse_size
+from ...cache.maintenance.use import used_since
+from ...cache.reader import Cache
 from ...errors import UsageError, needing_extra
 from ...load.store import readable_stores
 from ...messages import say
+from ...resolver.gc import clean_store, ids_in_use
 from ...resolver.stores import WritableStore
 from ...settings import Settings
 from ...text import count, size, table
 from .. import options
 from ..json_output import fields, gc_json, print_json
 from ..scope import settings_of
-
-if TYPE_CHECKING:
-    from ...cache.maintenance.retention import GcReport, Limits
 
 _DRY_RUN = "This was a dry run. Add --delete to remove them."
 
@@ -68,9 +70,6 @@ def gc(
       dsprebuild gc --this-node --max-size 2G --delete
       dsprebuild gc --build-dir --older-than 30d --delete
     """
-    from ...cache.maintenance.retention import Limits, parse_age, parse_size
-    from ...resolver.gc import clean_store, ids_in_use
-
     if (cache is not None) + (store is not None) + this_node + build_dir > 1:
         raise UsageError("Give only one of --cache, --store, --this-node and --build-dir.")
     if (keep_used is not None or keep_fleet) and (store is not None or this_node or build_dir):
@@ -109,12 +108,6 @@ def gc(
 def _clean_cache(
     settings: Settings, limits: Limits, spared: set[str], keep_used: str | None, fleets: Sequence[Path], *, delete: bool
 ) -> GcReport:
-    from ...cache.maintenance.gc import clean_cache
-    from ...cache.maintenance.inventory import require_cache
-    from ...cache.maintenance.retention import parse_age
-    from ...cache.maintenance.use import used_since
-    from ...cache.reader import Cache
-
     since = None if keep_used is None else time.time() - parse_age(keep_used)
     require_cache(cache := Cache.open(settings))
     if since is not None:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import click
 
+from ...cache.maintenance.inventory import find_records, inventories, require_cache
+from ...cache.maintenance.sign import Signer
+from ...cache.reader import Cache
 from ...errors import MissError, UsageError
 from ...messages import say
 from ...model import trust
@@ -44,9 +47,6 @@ def sign(
       DSPREBUILD_TRUSTED_KEYS=old.pub dsprebuild sign --cache s3://bucket/ops --signing-key ~/keys/new
     """
     from ...builder.packing import pack_artifact
-    from ...cache.maintenance.inventory import find_records, inventories, require_cache
-    from ...cache.maintenance.sign import Signer
-    from ...cache.reader import Cache
 
     if ids and (python or ops):
         raise UsageError("An id names its artifact by itself.", fix="Leave out the ids, or --python and --ops.")

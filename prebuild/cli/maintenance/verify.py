@@ -7,6 +7,10 @@ from pathlib import Path
 import click
 
 from ...accelerators import ACCELERATORS
+from ...bundle.seal import require_sealed
+from ...cache.maintenance.rights import why_open
+from ...cache.maintenance.verify import Verifier
+from ...cache.reader import Cache
 from ...errors import CorruptError, UntrustedError, UsageError
 from ...messages import say
 from ...misses.inbox import open_inbox
@@ -63,11 +67,6 @@ def verify(
 
 
 def _verify_cache(chosen: Filter, location: str | None, *, repair: bool, as_json: bool) -> bool:
-    from ...bundle.seal import require_sealed
-    from ...cache.maintenance.rights import why_open
-    from ...cache.maintenance.verify import Verifier
-    from ...cache.reader import Cache
-
     settings = chosen.settings(location)
     cache, keys = Cache.open(settings), read_trusted_keys(settings.trusted_keys)
     report = Verifier(cache, keys, repair=repair).run(chosen.stack, chosen.ops, open_inbox(cache.storage).strays())
