@@ -1,9 +1,10 @@
-"""Attributes that are computed when they are first asked for."""
+"""Two tools of the standard library, in forms that suit the hook, which runs in every rank."""
 
 from __future__ import annotations
 
+from collections import namedtuple
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -20,3 +21,21 @@ class cached_property(Generic[T]):
     def __get__(self, instance: object, owner: type | None = None) -> T:
         value: T = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
         return value
+
+
+if TYPE_CHECKING:
+    from typing import NamedTuple as NamedTuple
+else:
+
+    class _MakeNamedTuple(type):
+        """`typing.NamedTuple` compiles each field's annotation, which would take a fifth of a warm load."""
+
+        def __new__(cls, name, bases, namespace):
+            fields = namespace["__annotations__"]
+            defaults = [namespace.pop(field) for field in fields if field in namespace]
+            made = namedtuple(name, fields, defaults=defaults)
+            for key, value in namespace.items():
+                setattr(made, key, value)
+            return made
+
+    NamedTuple = type.__new__(_MakeNamedTuple, "NamedTuple", (), {})

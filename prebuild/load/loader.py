@@ -19,13 +19,12 @@ from ..errors import (
 from ..lazy import cached_property
 from ..messages import say
 from ..model.document import Document
-from ..model.selection import OpRequest
+from ..model.selection import OpRequest, select
 from ..node.facts import Node
 from ..node.libraries import ProcessLibraries
 from ..providers.base import Provider
 from ..providers.loading import RECORDER, WAY_OUT, T, import_binary
 from ..settings import Settings
-from ..settings.keys import read_trusted_keys
 from .journal import Journal
 from .local import LocalOps, best
 from .store import LocalArtifact
@@ -73,10 +72,11 @@ class Loader:
         self.settings = settings
         self.may_compile = settings.on_miss != "error"
         self._libraries = ProcessLibraries(provider.environment)
-        self.node = Node(provider.environment, read_trusted_keys(settings.trusted_keys), libraries=self._libraries)
+        self.node = Node(provider.environment, settings.read_keys(), libraries=self._libraries)
         self._supplier_for = supplier_for
         self._on_failure = on_failure
         self._journal = Journal(settings)
+        self._warm: LocalOps | None = None  # where probes look, once they have found any op there
 
     @cached_property
     def _supplier(self) -> Supplier:
@@ -85,10 +85,13 @@ class Loader:
     def is_available(self, request: OpRequest) -> bool:
         """Answer a package's probes, which run in every process. Only a node with no ops at all asks the cache."""
         with suppress(Exception):  # A load reports the fault. A probe must not fail an import.
-            local = LocalOps.of(self.node.environment, self.settings)
-            if not local.names(self.provider.kind):
+            local = self._warm or LocalOps.of(self.node.environment, self.settings)
+            if not self._warm and not local.names(self.provider.kind):
                 return self._supplier.is_listed(request.op)
-            return bool(best(request, self.node, local.artifacts(request.op))) or local.was_listed(request.op)
+            self._warm = local
+            if local.was_listed(request.op):
+                return True
+            return bool(select(request, self.node, [each.artifact for each in local.artifacts(request.op)]).choice)
         return False
 
     def load(self, request: OpRequest, *, is_error_swallowed: bool = False) -> ModuleType | None:

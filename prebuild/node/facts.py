@@ -5,13 +5,12 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Collection
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ..accelerators import accelerator_with, has_gpus
 from ..accelerators.arch import Arch
-from ..lazy import cached_property
+from ..lazy import NamedTuple, cached_property
 from ..machines import HOST
-from ..model import trust
 from ..model.manifest import Artifact, Stack, describe_hardware
 from ..model.wheel import PORTABLE_SYMBOLS
 from ..versions import Version
@@ -94,7 +93,11 @@ class Node:
         return self.libraries.torchs_soname(soname)
 
     def distrust(self, artifact: Artifact) -> str | None:
-        return trust.distrust(artifact, self._trusted_keys)
+        if not self._trusted_keys:
+            return None
+        from ..model.trust import distrust
+
+        return distrust(artifact, self._trusted_keys)
 
     @property
     def likely_accelerator(self) -> str:

@@ -7,10 +7,11 @@ import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..backports import cache
 from ..errors import UsageError
+from ..lazy import NamedTuple
 from ..messages import say
 from . import values
 from .textfile import known_keys, our_spelling, read_toml
@@ -48,6 +49,14 @@ class Settings(NamedTuple):
     def python_that_builds(self) -> str | None:
         """`builder_python` counts while it exists. uvx's environments come and go."""
         return str(self.builder_python) if self.builder_python and os.path.exists(self.builder_python) else None
+
+    def read_keys(self) -> list[bytes]:
+        """Return the trusted keys. A job that has none imports nothing for them."""
+        if not self.trusted_keys:
+            return []
+        from .keys import read_trusted_keys
+
+        return read_trusted_keys(self.trusted_keys)
 
     def __repr__(self) -> str:
         return "Settings(...)"  # This keeps credentials out of tracebacks that show variables.

@@ -70,6 +70,8 @@ def paths(value: object, base: Path) -> tuple[Path, ...]:
 def location(value: object, base: Path) -> str:
     """Keep a URL as it is, and make a directory's path absolute."""
     given = text(value, base)
+    if given.startswith("/") and "://" not in given:
+        return str(path(given, base))
     if unset_variable(given):
         return given  # It fails only when the cache is opened, which a warm node never does.
     given = os.path.expandvars(given) if given.startswith("$") else given
