@@ -15,6 +15,7 @@ import lab
 from dsprebuild.bundle.label import Label
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.load.store import content_of
+from dsprebuild.model.providers import kind_of
 from dsprebuild.model.trust import signatures_on
 from dsprebuild.node.finding import find_environment
 from released.stand_in import make_environment
@@ -45,7 +46,7 @@ def far_environment(prefix, version):
 
 
 def publish_for(prefix, cache, op, **traits):
-    environment = find_environment(str(prefix)).for_op(op).stack
+    environment = find_environment(str(prefix)).stack(kind_of(op).name)
     return publish(open_cache(cache), cache.parent / "made", op, stack=environment, **traits)
 
 
