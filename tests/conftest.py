@@ -1,5 +1,6 @@
 """Real environments and real builds. The costly ones are made once for all of a run's workers."""
 
+import gc
 import os
 import re
 import shutil
@@ -45,6 +46,10 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if item.path.parent.name == "matrix":
         item.add_marker("matrix")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection of garbage goes through all the modules and tests again.
 
 
 def _isolate(patch, folder):
@@ -94,6 +99,7 @@ def isolated(monkeypatch, tmp_path, request):
     _isolate(monkeypatch, tmp_path)
     if "cpu_base" in request.fixturenames:
         monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # No test cuts the power, and each would take 5 ms.
     send_to(None)
 
 

@@ -3,8 +3,10 @@
 import io
 import json
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from functools import lru_cache
 from typing import NamedTuple
 
+import botocore.session
 import pytest
 
 from dsprebuild.cli import dsprebuild
@@ -17,6 +19,14 @@ from support.minio import minio
 from support.server import serving
 
 TOKEN = "a-token-that-may-publish"
+
+
+@pytest.fixture(scope="package", autouse=True)
+def one_model_of_s3():
+    """Each of boto3's sessions would parse the description of the service again, which takes most of a test's time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(botocore.session, "create_loader", lru_cache(botocore.session.create_loader))
+        yield
 
 
 @pytest.fixture(scope="package")

@@ -27,6 +27,13 @@ from support.slurm import until
 
 REQUEST = OpRequest("fused_adam", "cuda")
 SECRET = "hunter2hunter2"
+WAITS = {  # the faults that only a time-out ends, and the words for each
+    "silent": "within (0.5|1) s",
+    "stalled": "within (0.5|1) s",
+    "trickling": "slower than|no answer within",
+    "trickling_headers": "no answer within",
+    "endless_refusal": "no answer|rejected",
+}
 
 
 @pytest.fixture
@@ -62,15 +69,11 @@ def no_pause_between_attempts(monkeypatch):
         (500, UnreachableError, "answered HTTP 500", ATTEMPTS),
         (407, UnreachableError, "proxy .* wants credentials.*HTTPS_PROXY", 1),
         ("cut", UnreachableError, "cut short", ATTEMPTS),
-        ("silent", UnreachableError, "within (0.5|1) s", ATTEMPTS),
-        ("stalled", UnreachableError, "within (0.5|1) s", ATTEMPTS),
-        ("trickling", UnreachableError, "slower than|no answer within", ATTEMPTS),
-        ("trickling_headers", UnreachableError, "no answer within", ATTEMPTS),
-        ("endless_refusal", UnreachableError, "no answer|rejected", ATTEMPTS),
+        *(pytest.param(fault, UnreachableError, WAITS[fault], ATTEMPTS, marks=pytest.mark.slow) for fault in WAITS),
     ],
 )
 def test_a_failed_download(fault, error, words, attempts, server, location, record, resolver_from, tmp_path):
-    timeout = 0.5 if fault in ("silent", "stalled", "trickling", "trickling_headers", "endless_refusal") else 60
+    timeout = 0.5 if fault in WAITS else 60
     server.fail(fault)
     with pytest.raises(error, match=words):
         resolver_from(location, timeout=timeout).fetch(REQUEST)
@@ -97,6 +100,7 @@ def test_an_unreadable_index_is_not_a_miss(fault, error, server, location, resol
         resolver_from(location).fetch(REQUEST)
 
 
+@pytest.mark.slow
 def test_a_request_that_was_given_up_leaves_no_thread(server, location, capsys):
     server.fail("trickling_headers", below="")
     with pytest.raises(UnreachableError):

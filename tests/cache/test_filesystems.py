@@ -17,7 +17,6 @@ from dsprebuild.errors import UnreachableError
 from dsprebuild.model.document import fingerprint
 from support.artifacts import open_cache
 from support.processes import dsprebuild
-from support.slurm import until
 
 PATH = "builds/key/1.json"
 # Each operation, a call to the filesystem that it makes, and what it gives.
@@ -95,6 +94,7 @@ def test_a_hung_mount_is_named_and_given_up_and_nothing_is_written_late(name, st
     """Nothing can take back the very call that the kernel holds, so each write hangs in the step before its rename."""
     operation, call, _ = OPERATIONS[name]
     call = {"create": (Path, "chmod"), "update": (os, "fsync")}.get(name, call)
+    other_threads = set(threading.enumerate())
     impatient, healed = open_cache(storage.root, timeout=0.05).storage, threading.Event()
     with pytest.MonkeyPatch.context() as patch:
         before_each(patch, call, lambda: isinstance(threading.current_thread(), watch._Helper) and healed.wait())
@@ -102,8 +102,8 @@ def test_a_hung_mount_is_named_and_given_up_and_nothing_is_written_late(name, st
             operation(impatient)
     assert f"Waiting for {storage.root}/" in capsys.readouterr().err
     healed.set()
-    storage.close()
-    until(lambda: "dsprebuild-storage" not in str(threading.enumerate()), "the helpers to end")
+    for helper in set(threading.enumerate()) - other_threads:
+        helper.join()
     left = [(entry.path, storage.read(entry.path)) for entry in storage.files("builds/")]
     assert left == ([] if name == "delete" else [(PATH, b"old")])
 
@@ -115,6 +115,7 @@ def test_a_command_ends_although_a_read_never_does(tmp_path):
     assert f"Waiting for {tmp_path}/cache/{layout.MARKER}" in said and "within 1 s" in said
 
 
+@pytest.mark.slow
 def test_a_long_transfer_is_not_silence(tmp_path):
     def trickle():
         with open(tmp_path / "slow", "wb", buffering=0) as pipe:
@@ -137,6 +138,7 @@ def test_a_process_that_may_start_no_thread_still_reads(storage, monkeypatch):
     assert storage.read(PATH) == b"old"
 
 
+@pytest.mark.slow
 def test_a_publisher_says_whose_lock_it_waits_for_and_then_goes_on(storage, monkeypatch, capsys):
     monkeypatch.setattr(watch, "_QUIET_SECONDS", 0)
     monkeypatch.setattr(directory, "_LOCK_SECONDS", 1.5)

@@ -143,7 +143,6 @@ def made(tmp_path):
 
 @pytest.fixture
 def scheduler(monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # No kill here loses what was not synced.
     return Scheduler(monkeypatch)
 
 
@@ -173,6 +172,7 @@ def serve(scheduler, tmp_path):
     loop.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "seeds"), [("directory", 30), ("s3", 3), ("server", 10)])
 def test_nothing_is_lost_or_brought_back_in_any_order(kind, seeds, scheduler, made, make_cache, request, tmp_path):
     connect = request.getfixturevalue("serve") if kind == "server" else lambda cache: cache

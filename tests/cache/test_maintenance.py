@@ -405,6 +405,7 @@ def test_a_record_is_refused_when_its_index_is_full(cache, publish, command, mon
     assert command("verify", "--json").json["artifacts"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cure", [["verify", "--repair"], ["gc", "--max-size", "0", "--delete"]], ids=["repair", "gc"])
 def test_an_index_that_is_too_large_to_read_is_replaced(cure, cache, publish, command):
     publish(cache)

@@ -190,8 +190,8 @@ def test_a_node_that_may_put_only_reports_into_a_bucket_reports(s3, resolver_fro
     assert [report.op for report in reports_in(bucket)] == ["fused_adam"]
 
 
-def test_a_flood_fills_only_the_slots_and_a_real_miss_still_gets_in(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda _: None)
+@pytest.mark.slow
+def test_a_flood_fills_only_the_slots_and_a_real_miss_still_gets_in(tmp_path, cache):
     Publisher(cache).prepare()
     box = open_inbox(cache.storage)
     for number in range(3 * SLOTS):

@@ -30,7 +30,6 @@ NOBODY = 65534
 def scratch(monkeypatch):
     """A folder like /tmp."""
     monkeypatch.setattr(reporting, "_LIMIT_SECONDS", 120)
-    monkeypatch.setattr(os, "fsync", lambda _: None)
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         os.chmod(folder, 0o1777)
         yield Path(folder)
@@ -119,6 +118,7 @@ def test_a_user_who_takes_anothers_names_does_not_silence_them(shared_cache):
     assert len(open_inbox(shared_cache.storage).reports()) == 1
 
 
+@pytest.mark.slow
 def test_failed_extensions_push_out_no_miss_that_a_worker_can_build(scratch):
     Publisher(cache := open_cache(scratch)).prepare()
     (inbox := open_inbox(cache.storage)).add(make_report())

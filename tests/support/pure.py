@@ -2,6 +2,7 @@
 
 No list says which they are, so none can go stale. A test is left out at the moment when it starts a process, gives
 a file to another user, or asks for something real: an environment, a toolchain, or what it names to `needs`.
+The run has one minute, so it also leaves out the tests that are marked `slow`.
 
 PYTEST_DONT_REWRITE: conftest.py imports this module before pytest loads it as a plugin.
 """
@@ -14,6 +15,7 @@ import pytest
 import lab
 
 _IMPURE_EVENTS = {"subprocess.Popen", "os.fork", "os.posix_spawn", "os.system", lab.USE_EVENT}
+_WATCHED_EVENTS = {*_IMPURE_EVENTS, "os.chown", "os.mkdir"}
 _REASON = "not pure"
 
 
@@ -27,6 +29,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: --pure leaves it out, because it takes over a second")
     if config.getoption("pure"):
         config.pluginmanager.register(guard := _Guard())
         sys.addaudithook(guard.watch)
@@ -43,8 +46,12 @@ def _is_impure(event, arguments):
 class _Guard:
     is_watching = has_stopped_the_test = False
 
+    def pytest_itemcollected(self, item):
+        if item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.skip(_REASON))
+
     def watch(self, event, arguments):
-        if self.is_watching and _is_impure(event, arguments):
+        if event in _WATCHED_EVENTS and self.is_watching and _is_impure(event, arguments):
             self.has_stopped_the_test = True
             pytest.skip(_REASON)
 
