@@ -60,7 +60,7 @@ def test_files_tell_what_torch_itself_would(name):
     found = environment.stack("deepspeed")
     program = "import torch; print(torch.__version__, torch.version.cuda or '', torch._C._GLIBCXX_USE_CXX11_ABI)"
     assert run(prefix / "bin/python", "-c", program).stdout == f"{found.torch} {found.cuda} {found.cxx11_abi}\n"
-    assert environment_at(prefix).stack == found
+    assert environment_at(prefix).stack("deepspeed") == found
     c10 = environment.torch / "lib/libc10.so"
     assert f"Build ID: {elf.build_id(c10)}" in run("readelf", "-n", c10, status=None).stdout
 
