@@ -1,5 +1,7 @@
 """The hook in odd processes, and what it leaves behind in a job."""
 
+import json
+
 import pytest
 
 import lab
@@ -33,6 +35,19 @@ print(held() == before)
 """
     with serving(cpu_cache) as url:
         assert run(python, "-c", program, variables={"DSPREBUILD_CACHE": url}).stdout.endswith("True\n")
+
+
+def test_a_warm_load_imports_only_the_warm_path(python):
+    program = f"""{LOAD}
+import json
+ours = {{name: module.__file__ for name, module in sys.modules.items() if name.partition(".")[0] == "dsprebuild"}}
+print(json.dumps({{name: len(open(file).readlines()) for name, file in ours.items()}}))
+"""
+    dsprebuild("fetch", "--python", python)
+    lines = json.loads(run(python, "-c", program).stdout.splitlines()[-1])
+    folders = {name.split(".")[1] for name in lines if "." in name}
+    assert "load" in folders and folders.isdisjoint({"cache", "resolver", "misses", "builder"})
+    assert len(lines) <= 56 and sum(lines.values()) <= 4700
 
 
 def test_a_child_that_is_forked_during_a_download_loads_too(python, cpu_cache):
