@@ -16,11 +16,11 @@ from starlette.responses import HTMLResponse
 from dsprebuild.cache.reader import Cache
 from dsprebuild.errors import CorruptError, NewerFormatError
 from dsprebuild.misses.progress import Progress
+from dsprebuild.model.defects import verdict_on
 from dsprebuild.model.manifest import Stack
 from dsprebuild.model.providers import kind_named
 from dsprebuild.model.trust import distrust
 from dsprebuild.model.wheel import Record
-from dsprebuild.model.wrong import verdict_on
 from dsprebuild.text import count
 from dsprebuild.versions import Version, parse_version
 

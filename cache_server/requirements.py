@@ -9,10 +9,10 @@ from typing import NamedTuple
 from dsprebuild.accelerators import has_gpus
 from dsprebuild.cache.pins import url_pin, wheels_to_install
 from dsprebuild.cache.reader import Cache
+from dsprebuild.model.defects import why_wrong
 from dsprebuild.model.providers import PROVIDERS, kind_named
 from dsprebuild.model.trust import distrust
 from dsprebuild.model.wheel import Record, Wheel
-from dsprebuild.model.wrong import why_wrong
 
 
 class Release(NamedTuple):

@@ -17,8 +17,8 @@ from .model.defects import lacking_mends
 from .model.manifest import Artifact
 from .model.ops import in_load_order
 from .model.providers import kind_of
+from .model.request import combine
 from .model.selection import OpRequest, identity_misfits
-from .model.target import combine
 from .model.wheel import Record
 from .node.environment import Environment
 from .node.facts import Description

@@ -18,7 +18,7 @@ from dsprebuild.builder.toolchain.managed import managed_compiler
 from dsprebuild.builder.toolchain.tools import host_compilers
 from dsprebuild.messages import send_to
 from dsprebuild.model.cpu import level_name
-from dsprebuild.node.cpu import cpu_level
+from dsprebuild.node.facts import cpu_level
 from dsprebuild.node.finding import environment_at
 from dsprebuild.versions import parse_version
 from released import stand_in

@@ -7,7 +7,7 @@ import lab
 from benchmarks.row import Row
 from benchmarks.timing import cost, stock
 from dsprebuild.model.cpu import level_name
-from dsprebuild.node.cpu import cpu_level
+from dsprebuild.node.facts import cpu_level
 from dsprebuild.node.finding import find_environment
 from dsprebuild.providers.catalog import training_set
 from support.processes import DSPREBUILD, run

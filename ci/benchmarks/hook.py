@@ -10,7 +10,7 @@ import lab
 from benchmarks.row import Row
 from benchmarks.timing import cost, ms, stock
 from dsprebuild.model.cpu import level_name
-from dsprebuild.node.cpu import cpu_level
+from dsprebuild.node.facts import cpu_level
 from support.processes import run, start
 from support.server import serving
 

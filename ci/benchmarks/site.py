@@ -13,7 +13,7 @@ from benchmarks.row import Row
 from benchmarks.timing import cost
 from dsprebuild.misses.inbox import open_inbox
 from dsprebuild.model.cpu import level_name
-from dsprebuild.node.cpu import cpu_level
+from dsprebuild.node.facts import cpu_level
 from support.artifacts import open_cache
 from support.nginx import nginx
 from support.processes import DSPREBUILD, dsprebuild, start, torchrun, without_toolchain

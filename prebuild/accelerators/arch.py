@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-
-from ..lazy import NamedTuple
+from typing import NamedTuple
 
 SUFFIXES = ("a", "f")
 # CUDA promises neither that their cubins run on another GPU, nor that another GPU's cubins run on them.

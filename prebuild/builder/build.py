@@ -17,9 +17,8 @@ from ..errors import BuildError, UsageError
 from ..messages import say
 from ..model import trust
 from ..model.cpu import level_name
-from ..model.job import Job
 from ..model.providers import kind_of
-from ..model.recipe import Capture
+from ..model.recipe import Capture, Job
 from ..model.request import BuildRequest
 from ..model.wheel import Record
 from ..node.environment import Environment

@@ -15,9 +15,8 @@ from ..model.document import fingerprint
 from ..model.manifest import Identity, describe_hardware
 from ..model.ops import in_load_order
 from ..model.recipe import Capture, Curable, Recipe
-from ..model.request import BuildRequest
+from ..model.request import BuildRequest, Target
 from ..model.selection import OpRequest, cuda_misfits, identity_misfits
-from ..model.target import Target
 from ..model.wheel import Record, is_portable
 from ..node.facts import Node
 from ..providers.base import Provider

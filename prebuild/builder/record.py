@@ -19,8 +19,7 @@ from ..errors import BuildError, DsprebuildError, UsageError
 from ..messages import say
 from ..model.ops import OpChoice
 from ..model.recipe import Recorded
-from ..model.request import BuildRequest
-from ..model.target import Target, targets_to_build
+from ..model.request import BuildRequest, Target, targets_to_build
 from ..model.toolchain import SEARCH_VARIABLES
 from ..node.environment import Environment
 from ..node.finding import find_environment

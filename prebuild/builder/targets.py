@@ -11,9 +11,9 @@ from ..accelerators.cuda.devices import find_gpus
 from ..errors import UsageError
 from ..machines import HOST, MACHINES
 from ..model.cpu import with_any_vectors
-from ..model.target import Target, combine, targets_to_build
-from ..node.cpu import level_to_assume
+from ..model.request import Target, combine, targets_to_build
 from ..node.environment import Environment
+from ..node.facts import Node
 from ..versions import Version, parse_version
 
 
@@ -37,7 +37,7 @@ def choose_targets(
 
 def default_levels(environment: Environment) -> tuple[int, ...]:
     machine = environment.machine
-    return tuple(sorted({*MACHINES[machine].default_levels, with_any_vectors(level_to_assume(machine))}))
+    return tuple(sorted({*MACHINES[machine].default_levels, with_any_vectors(Node(environment).cpu_level)}))
 
 
 def archs_here(environment: Environment) -> tuple[Arch, ...]:

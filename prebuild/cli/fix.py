@@ -12,8 +12,7 @@ from ..doctor.log.report import render
 from ..errors import DsprebuildError, UsageError, needing_extra
 from ..messages import say
 from ..model.ops import OpChoice
-from ..model.request import BuildRequest
-from ..model.target import combine
+from ..model.request import BuildRequest, combine
 from ..providers.catalog import require_support, warnings_about
 from ..settings import load_settings
 from ..text import count, table

@@ -14,9 +14,9 @@ from ..errors import DsprebuildError
 from ..lookups import Lookup
 from ..model import trust
 from ..model.cpu import level_name
+from ..model.defects import verdict_on
 from ..model.manifest import DEEPSPEED, Artifact
 from ..model.wheel import Record
-from ..model.wrong import verdict_on
 
 if TYPE_CHECKING:
     from ..builder.build import Outcome

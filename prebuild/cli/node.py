@@ -10,8 +10,8 @@ import click
 from ..accelerators import has_gpus
 from ..lookups import Lookup, fetch_ops, fixes_for, for_job_from_here, look_up, usual_ops
 from ..messages import say
+from ..model.defects import verdict_on
 from ..model.wheel import Record
-from ..model.wrong import verdict_on
 from ..providers.catalog import training_set, warnings_about
 from ..resolver.resolver import Resolver
 from ..text import table

@@ -28,8 +28,8 @@ from ..model.ops import OpChoice
 from ..model.providers import kind_of
 from ..model.request import BuildRequest
 from ..model.wheel import HOOK_PROJECT, Record
-from ..node.cpu import cpu_level
 from ..node.environment import Environment
+from ..node.facts import cpu_level
 from ..node.finding import find_environment
 from ..providers.catalog import required_providers, unasked_ops
 from ..settings import Settings, builder_file, default_cache, environment_file, variable_name

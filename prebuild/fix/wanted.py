@@ -15,8 +15,8 @@ from ..model.manifest import Artifact
 from ..model.ops import OpChoice
 from ..model.providers import kind_of
 from ..model.request import BuildRequest
-from ..node.cpu import cpu_level
 from ..node.environment import Environment
+from ..node.facts import cpu_level
 from ..providers.catalog import available_ops, default_ops, training_set, unasked_ops
 from ..versions import parse_version
 

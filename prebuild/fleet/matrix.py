@@ -18,8 +18,7 @@ from ..machines import HOST
 from ..messages import say
 from ..model.ops import ALL, OpChoice
 from ..model.providers import kind_of
-from ..model.request import BuildRequest
-from ..model.target import targets_to_build
+from ..model.request import BuildRequest, targets_to_build
 from ..node.environment import Environment
 from ..node.facts import Description
 from ..node.finding import find_environment

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..lazy import NamedTuple
+from typing import NamedTuple
 
 
 class Level(NamedTuple):

@@ -16,10 +16,9 @@ from ..errors import CorruptError, UnreachableError
 from ..load.local import has_op_wheels
 from ..model.manifest import Artifact, Stack
 from ..model.ops import OpChoice
-from ..model.request import BuildRequest
+from ..model.request import BuildRequest, Target
 from ..model.revocation import ids_among, is_revoked
 from ..model.selection import Obstacle, OpRequest, Rejection, select
-from ..model.target import Target
 from ..node.facts import Node
 from ..providers.base import Provider
 from ..providers.catalog import provider_of, required_providers

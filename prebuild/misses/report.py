@@ -17,9 +17,8 @@ from ..model.document import matching, typed
 from ..model.manifest import Artifact, Stack
 from ..model.ops import OpChoice
 from ..model.providers import kind_named
-from ..model.request import BuildRequest
+from ..model.request import BuildRequest, targets_to_build
 from ..model.selection import OpRequest, select
-from ..model.target import targets_to_build
 from ..model.wheel import is_portable
 from ..versions import Version, parse_version
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-from ..lazy import NamedTuple
 from ..versions import parse_version
 from .manifest import EDITED, MENDED, Identity, Manifest
 
@@ -196,3 +196,19 @@ def lacking_mends(manifest: Manifest) -> list[Defect]:
 def _suspected(identity: Identity, version: str) -> list[Defect]:
     machine = identity.stack.machine
     return [defect for defect in DEFECTS if defect.concerns(identity.inputs, machine) and defect.may_be_in(version)]
+
+
+def why_wrong(manifest: Manifest) -> str | None:
+    """Return why no node may load a build of an earlier release, or None. It is still listed, verified and copied."""
+    identity = manifest.identity
+    if identity.stack.provider == "extension" and not identity.inputs:
+        return "dsprebuild 0.2.0 recorded it, and may have compiled it otherwise than torch does"
+    if spoiling := [defect.name for defect in lacking_mends(manifest) if defect.is_ordinary]:
+        return f"an earlier dsprebuild built it with a defect of DeepSpeed's that gives wrong steps ({spoiling[0]})"
+    return None
+
+
+def verdict_on(manifest: Manifest) -> str:
+    """Return what a build has passed, and what is known against it."""
+    notes = [f"lacks a mend: {defect.name}" for defect in lacking_mends(manifest)]
+    return "; ".join([manifest.provenance.proof, *notes, *(["never loaded"] if why_wrong(manifest) else [])])

@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from itertools import chain
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ..accelerators.arch import Arch, format_archs
-from ..lazy import NamedTuple
 from ..versions import Version, dotted
 from .cpu import level_name, runs_on
-from .defects import lacking_mends
+from .defects import lacking_mends, why_wrong
 from .manifest import Artifact, Identity, Manifest, Requirements, Stack
 from .providers import kind_of
 from .wheel import is_portable
-from .wrong import why_wrong
 
 
 class Caller(Protocol):

@@ -5,16 +5,17 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Collection
-from typing import TYPE_CHECKING
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..accelerators import accelerator_with, has_gpus
 from ..accelerators.arch import Arch
-from ..lazy import NamedTuple, cached_property
-from ..machines import HOST
+from ..lazy import cached_property
+from ..machines import HOST, MACHINES
+from ..model.cpu import level_of
 from ..model.manifest import Artifact, Stack, describe_hardware
 from ..model.wheel import PORTABLE_SYMBOLS
 from ..versions import Version
-from .cpu import level_to_assume
 from .environment import Environment
 from .libraries import Libraries
 
@@ -51,7 +52,9 @@ class Node:
 
     @cached_property
     def cpu_level(self) -> int:
-        return self._described.cpu_level or level_to_assume(self.environment.machine)
+        """For another type of machine, this is the level that all of its CPUs have."""
+        machine = self.environment.machine
+        return self._described.cpu_level or (cpu_level() if machine == HOST else MACHINES[machine].levels[0].number)
 
     @property
     def gpus(self) -> tuple[Arch, ...]:
@@ -106,3 +109,8 @@ class Node:
 
     def hardware(self, accelerator: str) -> str:
         return describe_hardware(self.gpus if has_gpus(accelerator) else (), self.cpu_level)
+
+
+def cpu_level() -> int:
+    features, vector_bits = import_module(f".{HOST}.detect", "dsprebuild.machines").detect()
+    return level_of(features, HOST, vector_bits)

@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
-from ..lazy import NamedTuple, cached_property
+from ..lazy import cached_property
 from ..model.providers import ProviderKind
 from ..node.environment import Environment, lacking
 
 if TYPE_CHECKING:
     from ..model.document import Document
-    from ..model.job import Job
     from ..model.manifest import Identity, Stack
-    from ..model.recipe import Capture, Recorded
+    from ..model.recipe import Capture, Job, Recorded
     from ..model.request import BuildRequest
     from ..versions import Version
 

@@ -23,8 +23,7 @@ from ..node.environment import Environment
 from ..node.facts import Description, Node
 from ..settings import Settings
 from ..settings.keys import read_trusted_keys
-from .stores import WritableStore, writable_store
-from .turns import turn_to_fetch
+from .stores import WritableStore, turn_to_fetch, writable_store
 
 FAULTS_OF_ONE_OP = (CorruptError, NewerFormatError)  # They say nothing about the other ops.
 

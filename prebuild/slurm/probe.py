@@ -17,8 +17,7 @@ from ..errors import DsprebuildError, UsageError
 from ..machines import HOST, MACHINES
 from ..model import document
 from ..model.cpu import LEVELS_BY_NAME, level_name, parse_levels
-from ..node.cpu import cpu_level
-from ..node.facts import Description
+from ..node.facts import Description, cpu_level
 from ..node.libraries import glibc_version
 from ..versions import dotted, parse_version
 from .commands import SlurmError, ask

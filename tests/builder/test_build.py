@@ -19,8 +19,7 @@ from dsprebuild.builder.toolchain.managed import managed_compiler, managed_toolk
 from dsprebuild.errors import BuildError
 from dsprebuild.model.cpu import level_name
 from dsprebuild.model.manifest import BROKEN_CHECK
-from dsprebuild.node.cpu import cpu_level
-from dsprebuild.node.facts import Node
+from dsprebuild.node.facts import Node, cpu_level
 from support import toy
 from support.artifacts import settings
 from support.libraries import cuda_environment, library

@@ -10,9 +10,8 @@ from dsprebuild.builder.plan import Planner
 from dsprebuild.cache.index import OpIndex
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.recipe import Capture, Recipe, Source
-from dsprebuild.model.request import BuildRequest
+from dsprebuild.model.request import BuildRequest, targets_to_build
 from dsprebuild.model.selection import OpRequest, select
-from dsprebuild.model.target import targets_to_build
 from dsprebuild.model.wheel import Record
 from dsprebuild.node.facts import Node
 from dsprebuild.providers.deepspeed.provider import DeepSpeed

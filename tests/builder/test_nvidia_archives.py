@@ -15,8 +15,7 @@ from dsprebuild.builder.cuda import nvidia
 from dsprebuild.builder.tool_folders import Unavailable
 from dsprebuild.builder.toolchain import ToolchainChooser
 from dsprebuild.builder.toolchain.conda import Conda
-from dsprebuild.model.request import BuildRequest
-from dsprebuild.model.target import Target
+from dsprebuild.model.request import BuildRequest, Target
 from support.artifacts import STACK, settings, stand_in_environment
 
 NVCC = b"#!/bin/sh\necho 'release 11.8, V11.8.89'\n"

@@ -5,8 +5,7 @@ from dsprebuild.builder.plan import Planner
 from dsprebuild.cache.index import OpIndex
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.recipe import Capture, Curable, Recipe, Source
-from dsprebuild.model.request import BuildRequest
-from dsprebuild.model.target import combine
+from dsprebuild.model.request import BuildRequest, combine
 from dsprebuild.model.wheel import Record
 from dsprebuild.node.facts import Node
 from dsprebuild.providers.deepspeed.provider import DeepSpeed

@@ -11,7 +11,7 @@ from dsprebuild.errors import UsageError
 from dsprebuild.fleet.described import python_version_of
 from dsprebuild.fleet.requirements import read_requirements
 from dsprebuild.model.cpu import level_name
-from dsprebuild.node.cpu import cpu_level
+from dsprebuild.node.facts import cpu_level
 from support.processes import dsprebuild, dsprebuild_json, run
 
 BOTH = "torch==2.5.1\ndeepspeed==0.15.4\n"

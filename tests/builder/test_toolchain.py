@@ -12,8 +12,7 @@ from dsprebuild.builder.toolchain.tools import Compiler
 from dsprebuild.errors import BuildError
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.recipe import Recipe, Source
-from dsprebuild.model.request import BuildRequest
-from dsprebuild.model.target import Target
+from dsprebuild.model.request import BuildRequest, Target
 from dsprebuild.node.finding import find_environment
 from support.artifacts import STACK, settings, stand_in_environment
 

@@ -18,9 +18,8 @@ from dsprebuild.lookups import look_up
 from dsprebuild.misses.explain import explain
 from dsprebuild.model.manifest import Artifact
 from dsprebuild.model.ops import OpChoice
-from dsprebuild.model.request import BuildRequest
+from dsprebuild.model.request import BuildRequest, Target
 from dsprebuild.model.selection import Obstacle, OpRequest, select
-from dsprebuild.model.target import Target
 from dsprebuild.node.facts import Description, Node
 from dsprebuild.providers.deepspeed.provider import DeepSpeed
 from dsprebuild.resolver.resolver import Resolver

@@ -3,7 +3,7 @@
 import pytest
 
 from dsprebuild.model.recipe import Curable
-from dsprebuild.model.target import Target
+from dsprebuild.model.request import Target
 from dsprebuild.providers.deepspeed.recipes import _Reader
 
 

@@ -4,8 +4,7 @@ import lab
 from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.builder.cuda.nvcc import gencode
 from dsprebuild.model.ops import OpChoice
-from dsprebuild.model.request import BuildRequest
-from dsprebuild.model.target import Target
+from dsprebuild.model.request import BuildRequest, Target
 from dsprebuild.node.finding import find_environment
 from dsprebuild.providers.deepspeed import flags
 from dsprebuild.providers.deepspeed.provider import DeepSpeed

@@ -1,5 +1,6 @@
 """An environment needs only torch, and a recorded op is named like any other."""
 
+import json
 import sys
 
 import lab
@@ -9,7 +10,9 @@ from support.processes import dsprebuild, dsprebuild_json, run, without_toolchai
 
 def test_a_recorded_op_is_checked_pinned_built_and_fixed_by_its_name(cpu_base, env_from, tmp_path):
     prefix, job = env_from(cpu_base, "env", without=["deepspeed"]), write_project(tmp_path, "tell(module().answer)")
-    [built] = dsprebuild_json("build", "--record", "--", prefix / "bin/python", job)["published"]
+    [built] = json.loads(dsprebuild("build", "--json", "--record", "--", prefix / "bin/python", job).stdout)[
+        "published"
+    ]
     named = ["--ops", built["op"]]
 
     [found] = dsprebuild_json("status", "--python", prefix, *named)["ops"]

@@ -16,8 +16,7 @@ from dsprebuild.fix.run import carry_out
 from dsprebuild.hook import is_whole
 from dsprebuild.installer.programs import Installer
 from dsprebuild.model.ops import OpChoice
-from dsprebuild.model.request import BuildRequest
-from dsprebuild.model.target import Target
+from dsprebuild.model.request import BuildRequest, Target
 from dsprebuild.node.finding import find_environment
 from dsprebuild.settings import builder_file
 from support.artifacts import settings, stand_in_environment

@@ -13,8 +13,7 @@ from dsprebuild.fix import run
 from dsprebuild.fix.plan import FixPlan
 from dsprebuild.installer.programs import Installer
 from dsprebuild.model.ops import OpChoice
-from dsprebuild.model.request import BuildRequest
-from dsprebuild.model.target import Target
+from dsprebuild.model.request import BuildRequest, Target
 from dsprebuild.settings.keys import generate_keys
 from support.artifacts import (
     STACK,

@@ -17,8 +17,7 @@ from dsprebuild.fix.plan import describe, find_earlier, make_plan
 from dsprebuild.fix.wanted import Earlier, choose_accelerator, wanted_build
 from dsprebuild.formats import v1
 from dsprebuild.model.ops import OpChoice
-from dsprebuild.model.request import BuildRequest
-from dsprebuild.model.target import combine
+from dsprebuild.model.request import BuildRequest, combine
 from dsprebuild.node import finding
 from support.artifacts import STACK, open_cache, publish, settings, stand_in_environment, with_stack, with_triton
 

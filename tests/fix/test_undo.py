@@ -7,8 +7,7 @@ from dsprebuild.fix import run
 from dsprebuild.fix.plan import FixPlan
 from dsprebuild.installer.programs import Installer
 from dsprebuild.model.ops import OpChoice
-from dsprebuild.model.request import BuildRequest
-from dsprebuild.model.target import Target
+from dsprebuild.model.request import BuildRequest, Target
 from dsprebuild.providers.deepspeed.provider import DeepSpeed
 from dsprebuild.settings import builder_file, environment_file
 from support.artifacts import open_cache, publish, settings, stand_in_environment

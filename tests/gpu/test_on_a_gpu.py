@@ -8,7 +8,7 @@ import pytest
 import lab
 from dsprebuild.accelerators.cuda.devices import find_gpus
 from dsprebuild.model.cpu import level_name
-from dsprebuild.node.cpu import cpu_level
+from dsprebuild.node.facts import cpu_level
 from support.processes import dsprebuild, dsprebuild_json, losses, run, torchrun
 
 pytestmark = pytest.mark.skipif(not find_gpus().archs, reason="no GPU is visible")

@@ -23,9 +23,8 @@ from dsprebuild.model.cpu import features_of, level_name, level_of, parse_levels
 from dsprebuild.model.manifest import Artifact
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.recipe import Recipe, Source
-from dsprebuild.model.request import BuildRequest
+from dsprebuild.model.request import BuildRequest, Target
 from dsprebuild.model.selection import OpRequest, select
-from dsprebuild.model.target import Target
 from dsprebuild.node.facts import Description, Node
 from dsprebuild.node.finding import find_environment
 from dsprebuild.providers.deepspeed import flags, recipes

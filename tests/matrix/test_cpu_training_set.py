@@ -6,7 +6,7 @@ import pytest
 
 import lab
 from dsprebuild.model.cpu import level_name
-from dsprebuild.node.cpu import cpu_level
+from dsprebuild.node.facts import cpu_level
 from support.portability import assert_portable
 from support.processes import dsprebuild, dsprebuild_json, losses, run, torchrun, without_toolchain
 

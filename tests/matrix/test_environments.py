@@ -7,7 +7,7 @@ import pytest
 import lab
 from dsprebuild.model.cpu import level_name
 from dsprebuild.model.manifest import BROKEN_CHECK
-from dsprebuild.node.cpu import cpu_level
+from dsprebuild.node.facts import cpu_level
 from support.debian_cuda import with_debian_nvcc
 from support.processes import run, second_tries, without_toolchain
 

@@ -11,7 +11,7 @@ from dsprebuild.builder.toolchain.managed import managed_compiler
 from dsprebuild.model.cpu import level_name
 from dsprebuild.model.defects import mended
 from dsprebuild.model.manifest import BROKEN_CHECK
-from dsprebuild.node.cpu import cpu_level
+from dsprebuild.node.facts import cpu_level
 from support.artifacts import settings
 from support.processes import dsprebuild, dsprebuild_json, run
 

@@ -11,7 +11,7 @@ import lab
 from dsprebuild.builder.toolchain.conda import Conda
 from dsprebuild.builder.toolchain.managed import managed_toolkit
 from dsprebuild.model.cpu import level_name
-from dsprebuild.node.cpu import cpu_level
+from dsprebuild.node.facts import cpu_level
 from support import cuda_mirror, driver
 from support.artifacts import settings
 from support.processes import as_a_user, dsprebuild, run, without_toolchain

@@ -6,8 +6,7 @@ import lab
 from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.recipe import Recipe
-from dsprebuild.model.request import BuildRequest
-from dsprebuild.model.target import Target
+from dsprebuild.model.request import BuildRequest, Target
 from dsprebuild.node.finding import find_environment
 from dsprebuild.providers.catalog import available_ops
 from dsprebuild.providers.deepspeed.provider import DeepSpeed

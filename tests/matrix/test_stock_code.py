@@ -9,9 +9,8 @@ from dsprebuild.model.defects import DEFECTS, mended
 from dsprebuild.model.document import fingerprint
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.recipe import Recipe
-from dsprebuild.model.request import BuildRequest
-from dsprebuild.model.target import Target
-from dsprebuild.node.cpu import cpu_level
+from dsprebuild.model.request import BuildRequest, Target
+from dsprebuild.node.facts import cpu_level
 from dsprebuild.node.finding import find_environment
 from dsprebuild.providers.deepspeed.catalog import TRAINING
 from dsprebuild.providers.deepspeed.provider import DeepSpeed

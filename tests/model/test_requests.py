@@ -4,8 +4,7 @@ from hypothesis import strategies as st
 from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.misses.advice import Advice, merged_fixes
 from dsprebuild.model.ops import OpChoice, in_load_order
-from dsprebuild.model.request import BuildRequest
-from dsprebuild.model.target import combine
+from dsprebuild.model.request import BuildRequest, combine
 
 OPS = st.sampled_from("abcde")
 

@@ -11,7 +11,7 @@ from dsprebuild.accelerators.cuda.devices import Device, visible
 from dsprebuild.errors import UsageError
 from dsprebuild.model.cpu import level_of
 from dsprebuild.node import elf
-from dsprebuild.node.cpu import cpu_level
+from dsprebuild.node.facts import cpu_level
 from dsprebuild.node.finding import environment_at, find_environment
 from dsprebuild.node.libraries import Libraries
 from dsprebuild.providers.catalog import available_ops, training_set
@@ -27,7 +27,7 @@ def test_cpuid_agrees_with_the_kernel():
 
 @pytest.mark.parametrize(("model", "level"), [("Nehalem", 2), ("Haswell-v4", 3)])
 def test_cpuid_sees_an_emulated_cpu(model, level):
-    program = "from dsprebuild.node.cpu import cpu_level; print(cpu_level())"
+    program = "from dsprebuild.node.facts import cpu_level; print(cpu_level())"
     assert int(run("qemu-x86_64", "-cpu", model, sys.executable, "-c", program).stdout) == level
 
 

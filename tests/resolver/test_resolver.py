@@ -22,9 +22,8 @@ from dsprebuild.lookups import fetch_ops, look_up, usual_ops
 from dsprebuild.misses.explain import explain
 from dsprebuild.model.manifest import Artifact
 from dsprebuild.model.ops import OpChoice
-from dsprebuild.model.request import BuildRequest
+from dsprebuild.model.request import BuildRequest, Target
 from dsprebuild.model.selection import Obstacle, OpRequest
-from dsprebuild.model.target import Target
 from dsprebuild.node.facts import Description, Node
 from dsprebuild.providers.deepspeed.provider import DeepSpeed
 from dsprebuild.resolver import stores

@@ -9,8 +9,7 @@ import pytest
 from dsprebuild.fleet import draft
 from dsprebuild.fleet.file import read_fleet
 from dsprebuild.model import document
-from dsprebuild.node.cpu import cpu_level
-from dsprebuild.node.facts import Description
+from dsprebuild.node.facts import Description, cpu_level
 from dsprebuild.slurm import probe as probed
 from dsprebuild.slurm.probe import Host
 from support import toy

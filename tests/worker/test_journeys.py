@@ -10,7 +10,7 @@ import lab
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.misses.inbox import open_inbox
 from dsprebuild.model.cpu import level_name
-from dsprebuild.node.cpu import cpu_level
+from dsprebuild.node.facts import cpu_level
 from dsprebuild.node.finding import environment_at
 from dsprebuild.settings.keys import generate_keys
 from support import toy

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ...errors import BuildError
 from ...messages import say
-from ...model.job import Job, Observation
+from ...model.recipe import Job, Observation
 from ...model.toolchain import CUDA, is_cuda_header
 from ...node.environment import Environment
 from ...node.libraries import Libraries

@@ -15,8 +15,8 @@ from ...cache.publisher import Publisher
 from ...cache.reader import Cache
 from ...messages import say
 from ...model import trust
+from ...model.defects import verdict_on
 from ...model.wheel import Record
-from ...model.wrong import verdict_on
 from ...settings.keys import read_trusted_keys
 from ...text import count, size, table
 from .. import options

@@ -13,8 +13,7 @@ from ...load.local import is_set_up
 from ...lookups import fixes_for, for_job_from_here, look_up, usual_ops
 from ...machines import HOST
 from ...model.providers import kind_of
-from ...model.request import BuildRequest
-from ...model.target import Target
+from ...model.request import BuildRequest, Target
 from ...node.environment import Environment
 from ...node.facts import Node
 from ...providers.catalog import available_ops, required_providers, training_set, unasked_ops, warnings_about

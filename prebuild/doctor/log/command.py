@@ -9,9 +9,8 @@ from ...accelerators.cuda.archs import buildable_for, parse_archs, why_cuda_cann
 from ...errors import UsageError
 from ...model.cpu import parse_levels
 from ...model.ops import OpChoice
-from ...model.request import BuildRequest
+from ...model.request import BuildRequest, combine
 from ...model.support import Versions, why_unsupported
-from ...model.target import combine
 from ...providers.catalog import why_release_unsupported
 from .recording import PLACEHOLDER, TRITON_HELPER, TRITON_RULES, needs_recording
 from .rule import Role

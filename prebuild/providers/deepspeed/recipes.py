@@ -22,8 +22,7 @@ from ...machines import HOST, MACHINES
 from ...model import cpu
 from ...model.defects import DEFECTS, Defect
 from ...model.recipe import Capture, Curable, Recipe, Source
-from ...model.request import BuildRequest
-from ...model.target import Target
+from ...model.request import BuildRequest, Target
 from ...node.scripts import run_script
 from ...versions import Version
 from ..base import Provider

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from ...accelerators.cuda.archs import parse_archs
 from ...model.document import fingerprint
-from ...model.job import AskedArchs, Observation
 from ...model.providers import PROVIDERS
+from ...model.recipe import AskedArchs, Observation
 from ...model.selection import Facts, Obstacle
 from ...model.toolchain import SEARCH_VARIABLES
 from ...versions import parse_version

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ...messages import say
 from ...model import toolchain
-from ...model.job import Observation
+from ...model.recipe import Observation
 from ...model.toolchain import CUDA, LIBRARIES, LOCAL, PYTHON, SEARCH_VARIABLES, SYSTEM
 from ..loading import Unservable
 from .call import Call
