@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,13 +15,14 @@ from ..installer.programs import Installer
 from ..installer.wheels import download_checked, unwanted_projects
 from ..lookups import required_records
 from ..misses.advice import Advice
+from ..misses.origin import advise
 from ..model.ops import OpChoice
 from ..model.providers import kind_of
 from ..model.wheel import HOOK_PROJECT, Record
 from ..node.environment import Environment
 from ..providers.catalog import available_ops, unasked_ops
+from ..resolver.records import records_for
 from ..resolver.resolver import Resolver
-from .fit import misses_in_cache, reasons
 from .label import FOLDER, Label, pip_in
 
 # Older releases of DeepSpeed can't be imported with the newest of these, and a build has to import it.
@@ -94,3 +95,23 @@ def _requirements(environment: Environment) -> Iterator[str]:
     for package in dict.fromkeys(["torch", *providers, *_ALSO_DESCRIBED]):
         for folder in environment.package_folders(f"{package}-*.dist-info")[:1]:
             yield folder.stem.replace("-", "==")
+
+
+def misses_in_cache(
+    resolvers: Sequence[Resolver], accelerator: str, ops: Sequence[str], *, any_hardware: bool = False
+) -> list[Advice]:
+    """What the environment or this node has already does not count, since only the cache travels."""
+    misses = [
+        advise(resolver, miss)
+        for resolver in resolvers
+        for miss in records_for(resolver, accelerator, ops, any_hardware=any_hardware)[1]
+    ]
+    for miss in misses:
+        if miss.is_untrusted or not miss.is_curable:
+            raise miss.error()
+    return misses
+
+
+def reasons(misses: Iterable[Advice]) -> str:
+    """Return a line for each op and reason."""
+    return "".join(dict.fromkeys(f"\n  {miss.op}: {miss.reason}" for miss in misses)) + "\n"

@@ -26,7 +26,7 @@ from ..providers.catalog import training_set, unasked_ops
 from ..resolver.records import records_for
 from ..resolver.resolver import Resolver
 from ..settings.keys import read_signing_key
-from .fit import misses_in_cache, reasons
+from .installing import misses_in_cache, reasons
 from .label import FOLDER, LABEL, SCRIPT, Label, pip_in
 
 _SCRIPT_SOURCE = Path(__file__).parent / "scripts" / SCRIPT

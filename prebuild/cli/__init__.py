@@ -25,7 +25,15 @@ _TASKS = {
         "pin": "install",
     },
     "Serve a team or a cluster": {"serve": "serve", "misses": "misses", "worker": "worker", "slurm": "slurm"},
-    "Look after a cache": dict.fromkeys(["list", "verify", "copy", "revoke", "gc", "keygen", "sign"], "maintenance"),
+    "Look after a cache": {
+        "list": "maintenance.artifacts",
+        "verify": "maintenance.verify",
+        "copy": "maintenance.copy",
+        "revoke": "maintenance.artifacts",
+        "gc": "maintenance.gc",
+        "keygen": "maintenance.sign",
+        "sign": "maintenance.sign",
+    },
 }
 _COMMANDS = {name: module for commands in _TASKS.values() for name, module in commands.items()}
 

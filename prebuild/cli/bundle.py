@@ -10,11 +10,9 @@ from typing import Any
 import click
 
 from ..bundle.installing import install_bundle, ops_to_install
-from ..bundle.label import SCRIPT, Label
-from ..bundle.seal import require_sealed
+from ..bundle.label import SCRIPT, Label, require_sealed
 from ..cache.reader import Cache
 from ..node.finding import find_environment
-from ..settings.keys import read_trusted_keys
 from ..text import count
 from . import options, run
 from .output import warn_of_missing_hook
@@ -35,7 +33,7 @@ def install(place: tuple[Path, str], /, accelerator: str | None, **given: Any) -
     label = Label.read(bundle)
     scope = scope_of(python=python, cache=str(bundle), accelerator=accelerator or label.accelerator, **given)
     scope = scope._replace(settings=scope.settings._replace(upstream=()))
-    require_sealed(bundle, read_trusted_keys(scope.settings.trusted_keys))
+    require_sealed(bundle, scope.settings.read_keys())
     ops = ops_to_install(label, scope.environment, scope.accelerator, scope.ops)
     resolvers = scope.resolvers()
     for resolver in resolvers:  # A removable disk may show every file as writable by all.

@@ -10,7 +10,6 @@ from ..cache.reader import Cache
 from ..messages import say
 from ..misses.inbox import open_inbox
 from ..misses.progress import Progress, progress_of_all
-from ..settings.keys import read_trusted_keys
 from ..text import table
 from . import options
 from .json_output import print_json, progress_json, utc
@@ -32,7 +31,7 @@ def misses(cache: str | None, python: str | None, as_json: bool) -> None:
     settings = settings_of(python or default_python(), cache=cache)
     opened = Cache.open(settings)
     inbox = open_inbox(opened.storage)
-    found = progress_of_all(opened, inbox.reports(), read_trusted_keys(settings.trusted_keys))
+    found = progress_of_all(opened, inbox.reports(), settings.read_keys())
     if advice := inbox.how_to_open():
         say(advice)
     if as_json:

@@ -9,6 +9,7 @@ import click
 
 from ..accelerators import ACCELERATORS
 from ..errors import UsageError
+from ..slurm.commands import parse_options
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -93,8 +94,6 @@ filters = together(
 
 def sbatch_options_of(executor: str, sbatch: tuple[str, ...]) -> dict[str, str] | None:
     """Return the job array's options, or None if the compiling is to happen here."""
-    from ..slurm.commands import parse_options
-
     if sbatch and executor != "slurm":
         raise UsageError("--sbatch is for builds on the cluster.", fix="Add --executor slurm.")
     return parse_options(sbatch) if executor == "slurm" else None

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ..cache.pins import index_url, install_command, url_pin, wheels_to_install
 from ..errors import CorruptError, UntrustedError
 from ..messages import say
 from ..model.trust import distrust
 from ..node.environment import Environment
 from ..resolver.records import records_for
 from ..resolver.resolver import open_resolver
-from ..settings.keys import read_trusted_keys
 from ..text import count, table
 
 if TYPE_CHECKING:
@@ -28,8 +28,6 @@ def warn_of_missing_hook(environment: Environment) -> None:
 
 def install_line(job: Job, outcome: Outcome, *, dry_run: bool, by_url: bool = False) -> str | None:
     """With `by_url`, the hook is named by its URL, so that the environment remembers the cache."""
-    from ..cache.pins import index_url, install_command, url_pin, wheels_to_install
-
     if dry_run or not (records := [*outcome.plan.cached, *outcome.published]):
         return None
     # A new environment needs the ops of earlier builds too, as `pin` gives them.
@@ -37,7 +35,7 @@ def install_line(job: Job, outcome: Outcome, *, dry_run: bool, by_url: bool = Fa
     resolver, accelerator = open_resolver(job.environment, settings), job.request.accelerator
     records += records_for(resolver, accelerator, resolver.known_ops(accelerator), any_hardware=True)[0]
     cache = resolver.cache
-    keys = read_trusted_keys(settings.trusted_keys)
+    keys = settings.read_keys()
     try:
         hook, *ops = wheels_to_install(cache, [each for each in records if not distrust(each.artifact, keys)], keys)
     except (CorruptError, UntrustedError) as error:

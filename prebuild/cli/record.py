@@ -23,7 +23,7 @@ from ..model.request import BuildRequest
 from ..node.environment import Environment
 from ..node.finding import find_environment
 from ..settings import Settings, load_settings
-from ..settings.keys import read_signing_key, read_trusted_keys
+from ..settings.keys import read_signing_key
 from ..text import count
 from . import options
 from .json_output import outcome_json, print_json
@@ -115,7 +115,7 @@ def _require_hook(environment: Environment, settings: Settings) -> None:
         return
     Publisher(cache := Cache.open(settings)).prepare()
     publish_own_wheel(cache, read_signing_key(settings.signing_key) if settings.signing_key else None)
-    wheel = hook_wheel(cache, read_trusted_keys(settings.trusted_keys))
+    wheel = hook_wheel(cache, settings.read_keys())
     install = [environment.python, "-m", "pip", "install", url_pin(cache.storage.url, wheel)]
     raise UsageError(
         f"dsprebuild is not installed for {environment.python}, so its jobs can be neither recorded nor served.",

@@ -15,7 +15,6 @@ from ..cache.storage.location import is_loopback
 from ..errors import UsageError, needing_extra
 from ..messages import say
 from ..model.manifest import MAX_ARTIFACT_BYTES
-from ..settings.keys import read_trusted_keys
 from . import options
 from .scope import settings_of
 
@@ -103,7 +102,7 @@ def serve(
     site = Site(
         Cache.open(settings),
         Access(settings.token, read_tokens(read_tokens_file, os.environ.get(READ_TOKENS_VARIABLE))),
-        read_trusted_keys(settings.trusted_keys),
+        settings.read_keys(),
         max_upload * _MB,
         public_url and public_url.rstrip("/"),
         [open_upstream(settings, location) for location in dict.fromkeys(settings.upstream)],

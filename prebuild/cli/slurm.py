@@ -18,6 +18,9 @@ from ..providers.catalog import choose_ops
 from ..settings import SITE_FILE
 from ..slurm import scripts
 from ..slurm.commands import parse_options
+from ..slurm.prolog import log_line, run_prolog
+from ..slurm.setup import Setup, set_up_for_site, set_up_for_user
+from ..slurm.task_prolog import Task, run_task_prolog
 from ..text import count, table
 from . import options
 from .json_output import print_json
@@ -91,8 +94,6 @@ def setup(
       dsprebuild slurm setup /etc/slurm/dsprebuild --env /opt/train --existing-prolog /etc/slurm/prolog.sh
       dsprebuild slurm setup ~/bin --user --require --ops fused_adam
     """
-    from ..slurm.setup import Setup, set_up_for_site, set_up_for_user
-
     if is_user and (len(prefixes) > 1 or existing_prolog):
         raise UsageError(
             "--user writes only a task prolog.", fix="Give it at most one --env, and no --existing-prolog."
@@ -141,7 +142,6 @@ def prolog(prefixes: tuple[Path, ...], config: Path, log: Path, time_limit: floa
     Example:
       dsprebuild slurm prolog --env /opt/train
     """
-    from ..slurm.prolog import log_line, run_prolog
 
     def tell(message: str) -> None:
         log_line(log, message)
@@ -162,8 +162,6 @@ def task_prolog(python: str | None, ops: str | None, must_hit: bool, time_limit:
     Example:
       dsprebuild slurm task-prolog --require --ops fused_adam
     """
-    from ..slurm.task_prolog import Task, run_task_prolog
-
     raise SystemExit(not run_task_prolog(Task(python, ops, must_hit, time_limit), click.echo))
 
 
@@ -195,7 +193,7 @@ def probe(
       dsprebuild slurm probe --python /opt/train/bin/python --partition gpu
       dsprebuild build --fleet dsprebuild.toml
     """
-    from ..fleet.draft import draft, node_types
+    from ..fleet.file import draft, node_types
     from ..slurm.probe import probe_nodes
 
     if os.path.lexists(output):

@@ -12,6 +12,7 @@ from ..accelerators import ACCELERATORS, accelerator_with, has_gpus
 from ..accelerators.arch import Arch
 from ..builder.support import check_request
 from ..builder.targets import with_newer_gpus
+from ..cache.reader import Cache
 from ..errors import DsprebuildError, UsageError
 from ..lookups import Lookup, look_up, usual_ops
 from ..machines import HOST
@@ -27,7 +28,7 @@ from ..resolver.resolver import open_resolver
 from ..settings import Settings, load_settings, variable_name
 from ..text import suggestion
 from .described import install_described, interpreter_of
-from .file import Fleet, FleetEnvironment, NodeType
+from .file import Fleet, FleetEnvironment, NodeType, read_fleet
 from .requirements import Requirements
 
 
@@ -183,3 +184,25 @@ def _check_op_names(fleet: Fleet, environments: Sequence[Environment]) -> None:
     for op in (op for entry in fleet.environments for op in entry.ops):
         if op != ALL and op not in known:
             raise UsageError(f"{fleet.file}: no environment has an op {op[:64]!r}.", fix=suggestion(op, known))
+
+
+def ids_needed(file: Path, cache: str) -> set[str]:
+    """Return what each type of node would load from this cache, also for a job that gets only some of its GPUs."""
+    cells, gaps = lay_out(read_fleet(file), cache, may_install=False)
+    if gaps:
+        gap = gaps[0]
+        raise DsprebuildError(
+            f"Nothing was removed, since it can't be told what {gap.environment} needs on {gap.node}. {gap.reason}",
+            fix=f"Correct that, or take it out of {file}.",
+        )
+    ids = set()
+    for cell in cells:
+        for target in with_newer_gpus(cell.request.targets):
+            for lookup in coverage_of(cell._replace(request=cell.request._replace(targets=(target,)))):
+                if lookup.artifact:
+                    ids.add(lookup.artifact.id)
+                else:  # This host may just lack a library that the nodes have, so every build of the op stays.
+                    key = cell.environment.key_of(lookup.op)
+                    index = Cache.open(cell.settings).index(key, lookup.op)
+                    ids.update(artifact.id for artifact in index.artifacts)
+    return ids

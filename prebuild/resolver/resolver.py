@@ -22,7 +22,6 @@ from ..model.wheel import Record
 from ..node.environment import Environment
 from ..node.facts import Description, Node
 from ..settings import Settings
-from ..settings.keys import read_trusted_keys
 from .stores import WritableStore, turn_to_fetch, writable_store
 
 FAULTS_OF_ONE_OP = (CorruptError, NewerFormatError)  # They say nothing about the other ops.
@@ -44,7 +43,7 @@ def open_resolver(
     store: WritableStore | None = None,
 ) -> Resolver:
     """Return the resolver for this node or for another. `store` replaces the stores that the settings give."""
-    node = Node(environment, read_trusted_keys(settings.trusted_keys), other_node)
+    node = Node(environment, settings.read_keys(), other_node)
     return Resolver(settings, node, store, is_elsewhere=other_node is not None)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -13,12 +14,11 @@ from unittest.mock import patch
 
 import submitit
 
+from ..backports import cache
 from ..errors import DsprebuildError
 from ..messages import say
 from ..text import count
-from .commands import SlurmError, ask
-from .variables import variables_for_slurm
-from .waiting import wait_for_tasks
+from .commands import SlurmError, ask, variables_for_slurm
 
 _SUBMIT_SECONDS = 300
 _TIMED_OUT = 124  # the exit status of `timeout`
@@ -28,6 +28,17 @@ _DEFAULTS = {"time": "240", "deadline": f"now+{_HOURS}hours", "export": "ALL"}
 # Without a minimum, a partition whose limit is under `time` accepts the job and never starts it.
 _LEAST_TIME = {"time-min": "30"}
 _SET_BY_SUBMITIT = ("array", "error", "job-name", "open-mode", "output", "signal")
+_QUIET_SECONDS = 10  # A shorter wait needs no explanation.
+_RESULT_SECONDS = 90  # NFS can go on denying for 60 s that a new file exists.
+_REQUEUE_SECONDS = 15  # Slurm may put an array task that it ended back into the queue.
+_SILENT_SECONDS = 300  # A controller may be restarting.
+_SLOWEST_POLL_SECONDS = 15
+
+_FAILED = ("BOOT_FAIL", "CANCELLED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT")
+_TOO_LONG = ("PartitionTimeLimit", "QOSMaxWallDurationPerJobLimit", "AssocMaxWallDurationPerJobLimit")
+# Slurm lowers a job's time towards `time-min` only in a backfill pass, so these reasons may pass by themselves.
+_ASK_FOR_LESS = " If that lasts for minutes, interrupt this and ask for less with --sbatch time=MINUTES."
+_FORGOTTEN = ""  # Slurm lists a job for only a few minutes after its end.
 
 
 class Ended(NamedTuple):
@@ -112,3 +123,59 @@ def _result(job: submitit.Job[tuple[object, str]], state: str) -> tuple[object, 
         return job.result()
     last = job.paths.stdout.read_text(errors="replace").strip().rpartition("\n")[2]
     return None, f"{name} ended without a result. Its last line: {last[:300]}"
+
+
+def wait_for_tasks(array: str, results: Mapping[str, Path], hours: int) -> Iterator[tuple[str, str]]:
+    """Yield each array task's ID and last state, once its file in `results` exists or can no longer be expected.
+
+    submitit's own wait asks `sacct`, and so would never end for a killed job on a cluster without accounting.
+    """
+    say_once, started = cache(say), time.monotonic()
+    last_active = dict.fromkeys(results, started)
+    while last_active:
+        if (waited := time.monotonic() - started) > hours * 3600:
+            raise SlurmError(
+                f"Job {array} has not ended within {hours} hours.",
+                fix="Run the same command again to build what is left, perhaps with another --sbatch partition=NAME.",
+            )
+        time.sleep(min(0.5 + waited / 20, _SLOWEST_POLL_SECONDS))
+        statuses, now = _statuses(array, say_once), time.monotonic()
+        for folder in {results[job].parent for job in last_active}:
+            _refresh(folder)
+        for job in list(last_active):
+            state, reason = statuses.get(job, (_FORGOTTEN, "None"))
+            if state not in (*_FAILED, "COMPLETED", _FORGOTTEN):
+                last_active[job] = now
+            since_end = now - last_active[job]
+            if results[job].exists() or since_end > (_REQUEUE_SECONDS if state in _FAILED else _RESULT_SECONDS):
+                del last_active[job]
+                yield job, state
+            elif state == "PENDING" and reason != "None" and waited >= _QUIET_SECONDS:
+                fix = _ASK_FOR_LESS if reason in _TOO_LONG else ""
+                say_once(f"Job {array} is waiting in the queue. Slurm's reason: {reason}.{fix}")
+            elif state not in _FAILED and since_end > _QUIET_SECONDS:
+                say_once(f"Job {job} has ended. Waiting at most {_RESULT_SECONDS} s for {results[job]} to appear.")
+
+
+def _refresh(folder: Path) -> None:
+    """An NFS client forgets which files a folder lacked when the folder's attributes are set."""
+    with suppress(OSError):
+        folder.chmod(folder.stat().st_mode)
+
+
+def _statuses(array: str, say_once: Callable[[str], None]) -> dict[str, tuple[str, str]]:
+    """Return the state of each array task, and the reason why it is pending."""
+    deadline = time.monotonic() + _SILENT_SECONDS
+    while True:
+        try:
+            listing = ask("squeue", "--noheader", "--array", "--states=all", "--format=%i|%T|%r", f"--jobs={array}")
+        except SlurmError as error:
+            if "Invalid job id" in str(error):
+                return {}
+            if time.monotonic() > deadline:
+                raise
+            say_once(f"Waiting at most {_SILENT_SECONDS} s for Slurm to answer again: {error}")
+            time.sleep(_SLOWEST_POLL_SECONDS)
+        else:
+            rows = (line.split("|", 2) for line in listing.splitlines() if line.count("|") >= 2)
+            return {job: (state, reason) for job, state, reason in rows}

@@ -14,8 +14,7 @@ from ..errors import UsageError
 from ..messages import say
 from ..settings import Settings
 from . import scripts
-from .ownership import open_to_others
-from .prolog import site_settings
+from .prolog import open_to_others, site_settings
 
 _PROLOG_ADVICE = """\
 Add the Prolog line below to slurm.conf, then run `scontrol reconfigure`. If slurm.conf already has

@@ -1,14 +1,19 @@
-"""Both prologs use this module to fill a store ahead of a job, and to remember that it was done."""
+"""What both prologs use to fill a store ahead of a job: within a time limit, and remembering that it was done."""
 
 from __future__ import annotations
 
+import os
+import select
+import signal
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Callable, NoReturn
 
-from ..errors import DiskError, UnreachableError
+from ..errors import DiskError, DsprebuildError, UnreachableError
 from ..load.store import Store
 from ..lookups import Lookup, fetch_ops
+from ..messages import say, send_to
 from ..model.document import fingerprint
 from ..node.facts import Node
 from ..resolver.resolver import Resolver
@@ -17,6 +22,9 @@ from ..settings import Settings
 
 _REQUEST_SECONDS = 2
 _PAUSE_SECONDS = 60
+Tell = Callable[[str], None]
+
+_TIDYING_SECONDS = 1
 
 
 def with_short_timeout(settings: Settings) -> Settings:
@@ -66,3 +74,52 @@ def asking_cache(resolver: Resolver, store: WritableStore, *, insist: bool = Fal
         raise
     if faults := resolver.cache.faults:  # A chain goes on without a member, but has waited for it just as long.
         pause_for(faults[0])
+
+
+def run_limited(work: Callable[[], bool], seconds: float, tell: Tell) -> bool | None:
+    """Run `work` in a child, and pass each line that it says to `tell`, its exception included.
+
+    Return what `work` returned, False if it raised, and None if the time ran out. The limit holds even when the work
+    is stuck in the kernel, as it is on a dead NFS mount.
+    """
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        _be_child(work, writer)
+    os.close(writer)
+    try:
+        if _relay(reader, seconds, tell):
+            return os.waitpid(child, 0)[1] == 0
+        # SIGTERM lets it remove a half-written download. It is never waited for: it may be beyond killing.
+        os.kill(child, signal.SIGTERM)
+        _relay(reader, _TIDYING_SECONDS, tell)
+        os.kill(child, signal.SIGKILL)
+        return None
+    finally:
+        os.close(reader)
+
+
+def _be_child(work: Callable[[], bool], pipe: int) -> NoReturn:
+    send_to(lambda message: os.write(pipe, f"{message}\n".encode(errors="replace")))
+    succeeded = False
+    try:
+        # Slurm waits for whoever holds the script's output.
+        for stream in (0, 1, 2):
+            os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+        succeeded = work()
+    except Exception as error:
+        with suppress(OSError):
+            say(str(error) if isinstance(error, DsprebuildError) else f"{type(error).__name__}: {error}")
+    finally:
+        os._exit(not succeeded)
+
+
+def _relay(pipe: int, seconds: float, tell: Tell) -> bool:
+    """Pass the pipe's lines to `tell`, and return whether the pipe was closed within `seconds`."""
+    deadline, pending = time.monotonic() + seconds, b""
+    while (left := deadline - time.monotonic()) > 0 and select.select([pipe], [], [], left)[0]:
+        if not (data := os.read(pipe, 2**16)):
+            return True
+        *lines, pending = (pending + data).split(b"\n")
+        for line in lines:
+            tell(line.decode(errors="replace"))
+    return False

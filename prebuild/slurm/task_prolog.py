@@ -22,8 +22,7 @@ from ..providers.catalog import choose_ops, require_support, required_providers
 from ..resolver.resolver import Resolver, open_resolver
 from ..resolver.stores import WritableStore, writable_store
 from ..settings import is_disabled_by_variable, load_settings, variable_name
-from .limit import run_limited
-from .staging import asking_cache, last_staged, stage, with_short_timeout
+from .staging import asking_cache, last_staged, run_limited, stage, with_short_timeout
 
 # This variable names the store that our exports point to. Tasks inherit those of the batch script's node.
 _MARK = "DSPREBUILD_EXPORTED_FOR"

@@ -12,7 +12,7 @@ from dsprebuild.builder.targets import choose_targets
 from dsprebuild.builder.toolchain import ToolchainChooser
 from dsprebuild.builder.toolchain.conda import Conda
 from dsprebuild.cache.pins import index_url
-from dsprebuild.cli.maintenance.verify_run import run_ops
+from dsprebuild.cli.maintenance import verify
 from dsprebuild.cli.scope import Scope
 from dsprebuild.errors import BuildError, UsageError
 from dsprebuild.fix.plan import make_plan
@@ -153,7 +153,7 @@ def test_fix_sends_an_arm_environment_to_an_arm_node(arm, tmp_path):
 
 def test_verify_does_not_pass_ops_that_it_cannot_load_here(arm):
     with pytest.raises(UsageError, match="for aarch64"):
-        run_ops(Scope(arm, settings(), "cpu", None, (), (), False), as_json=False)
+        verify._run_ops(Scope(arm, settings(), "cpu", None, (), (), False), as_json=False)
 
 
 @pytest.mark.parametrize("machine", MACHINES)

@@ -6,8 +6,7 @@ import signal
 
 import pytest
 
-from dsprebuild.fleet import draft
-from dsprebuild.fleet.file import read_fleet
+from dsprebuild.fleet.file import draft, read_fleet
 from dsprebuild.model import document
 from dsprebuild.node.facts import Description, cpu_level
 from dsprebuild.slurm import probe as probed

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from dsprebuild.slurm.limit import run_limited
+from dsprebuild.slurm.staging import run_limited
 from support.processes import free_port, run
 from support.slurm import NODES, USER, cluster, node_states, wait_for_jobs
 

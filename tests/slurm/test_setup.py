@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from dsprebuild.cli import dsprebuild, slurm
 from dsprebuild.slurm import scripts, setup
-from dsprebuild.slurm.ownership import open_to_others
+from dsprebuild.slurm.prolog import open_to_others
 from support.processes import run
 from support.slurm import USER, cluster
 

@@ -64,7 +64,7 @@ def test_variables_change_no_option_that_we_set_and_a_sites_other_defaults_stay(
 def test_a_waiting_job_is_seen_explained_and_cancelled_whatever_the_users_filters(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(Heard, match="JobHeld"):
         inherit(patch, SQUEUE_PARTITION="other", SQUEUE_STATES="R", SCANCEL_PARTITION="other", SBATCH_WAIT="1")
-        patch.setattr("dsprebuild.slurm.waiting._QUIET_SECONDS", 0)
+        patch.setattr("dsprebuild.slurm.array._QUIET_SECONDS", 0)
         in_a_job("true", tmp_path, {"hold": ""}, stop_at("Held"))
     wait_for_jobs()
 
@@ -76,7 +76,7 @@ def test_a_partition_with_a_short_time_limit_runs_the_job(tmp_path):
 
 
 def test_a_time_that_the_partition_does_not_allow_is_named_with_its_cure(tmp_path, monkeypatch):
-    monkeypatch.setattr("dsprebuild.slurm.waiting._QUIET_SECONDS", 0)
+    monkeypatch.setattr("dsprebuild.slurm.array._QUIET_SECONDS", 0)
     with pytest.raises(Heard, match="--sbatch time=MINUTES"):
         in_a_job("true", tmp_path, {"partition": "short", "time": "90"}, stop_at("PartitionTimeLimit"))
 

@@ -1,6 +1,6 @@
 """Which of the user's variables Slurm's programs get."""
 
-from dsprebuild.slurm.variables import variables_for_slurm
+from dsprebuild.slurm.commands import variables_for_slurm
 
 
 def kept(names, options=()):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from dsprebuild.slurm import waiting
+from dsprebuild.slurm import array
 from dsprebuild.slurm.commands import SlurmError
 
 
@@ -20,8 +20,8 @@ class Clock:
 
 @pytest.fixture
 def clock(monkeypatch):
-    monkeypatch.setattr(waiting, "time", Clock())
-    return waiting.time
+    monkeypatch.setattr(array, "time", Clock())
+    return array.time
 
 
 @pytest.fixture
@@ -29,8 +29,8 @@ def wait(clock, tmp_path, monkeypatch):
     """Waits for job 7, of which `squeue()` gives the listing. Returns the part's last state."""
 
     def wait(squeue):
-        monkeypatch.setattr(waiting, "ask", lambda *command: squeue())
-        [(_, state)] = waiting.wait_for_tasks("7", {"7": tmp_path / "result"}, 24)
+        monkeypatch.setattr(array, "ask", lambda *command: squeue())
+        [(_, state)] = array.wait_for_tasks("7", {"7": tmp_path / "result"}, 24)
         return state
 
     return wait

@@ -17,11 +17,9 @@ from ...messages import say
 from ...model import trust
 from ...model.defects import verdict_on
 from ...model.wheel import Record
-from ...settings.keys import read_trusted_keys
 from ...text import count, size, table
 from .. import options
 from ..json_output import print_json, record_json
-from ..options import filters
 from ..output import finish
 from ..scope import Filter, settings_of
 
@@ -29,7 +27,7 @@ _COLUMNS = ("ID", "ENVIRONMENT", "VERSION", "OP", "HARDWARE", "PROVEN", "SIGNER"
 
 
 @click.command("list")
-@filters
+@options.filters
 @options.cache
 @options.as_json
 def list_artifacts(python: str | None, ops: tuple[str, ...], cache: str | None, as_json: bool) -> None:
@@ -42,7 +40,7 @@ def list_artifacts(python: str | None, ops: tuple[str, ...], cache: str | None, 
     """
     chosen = Filter.of(python, ops)
     settings = chosen.settings(cache)
-    keys, opened = read_trusted_keys(settings.trusted_keys), Cache.open(settings)
+    keys, opened = settings.read_keys(), Cache.open(settings)
     exists, rest = opened.exists(), Inventory()
     parts = records_in(inventories(opened, chosen.stack, chosen.ops), rest)
     records = (each for part in parts for each in sorted(part, key=_place_in_list))

@@ -14,7 +14,6 @@ from ...cache.maintenance.copy import Outcome, copy_cache, open_both
 from ...cache.maintenance.inventory import inventories, require_cache, take_hooks
 from ...errors import MissError, UsageError, needing_extra
 from ...lookups import require_fitting_ops
-from ...settings.keys import read_trusted_keys
 from ...text import count
 from .. import options
 from ..json_output import print_json
@@ -73,7 +72,7 @@ def _filter_of(python: str | None, ops: tuple[str, ...], **given: Any) -> Filter
 def _copy(source: str, destination: str, chosen: Filter) -> tuple[Outcome, str]:
     """Also return the destination's name, which holds no credentials."""
     settings = chosen.settings(destination)
-    keys = read_trusted_keys(settings.trusted_keys)
+    keys = settings.read_keys()
     origin, target = open_both(chosen.settings(source), settings)
     require_cache(origin)
     if chosen.environment:

@@ -116,7 +116,7 @@ def _clean_cache(
             say("Warning: no download is on record. A bucket knows only of those that `dsprebuild serve` has sent.")
     if fleets:
         with needing_extra("build", "--keep-fleet"):
-            from ...fleet.needs import ids_needed
+            from ...fleet.matrix import ids_needed
 
         spared = spared.union(*(ids_needed(file, settings.cache) for file in fleets))
     return clean_cache(cache, limits, spared, delete=delete)

@@ -1,27 +1,53 @@
-"""`dsprebuild sign` signs the artifacts that a cache holds."""
+"""`dsprebuild keygen` makes the keys with which `build` and `dsprebuild sign` sign artifacts."""
 
 from __future__ import annotations
 
+import shlex
+from pathlib import Path
+
 import click
 
+from ...builder.packing import pack_artifact
 from ...cache.maintenance.inventory import find_records, inventories, require_cache
 from ...cache.maintenance.sign import Signer
 from ...cache.reader import Cache
 from ...errors import MissError, UsageError
 from ...messages import say
 from ...model import trust
-from ...settings.keys import read_signing_key, read_trusted_keys
+from ...model.trust import key_id
+from ...settings.keys import generate_keys, read_signing_key
 from ...text import count
 from .. import options
 from ..json_output import print_json
-from ..options import filters
 from ..output import finish
 from ..scope import Filter
 
 
 @click.command()
+@click.argument("path", type=click.Path(dir_okay=False, path_type=Path))
+@options.as_json
+def keygen(path: Path, as_json: bool) -> None:
+    """Make an ed25519 key pair: PATH signs builds, and nodes that trust PATH.pub load nothing else.
+
+    \b
+    Example:
+      dsprebuild keygen ~/.config/dsprebuild/site
+    """
+    private = path.expanduser().absolute()
+    name, public = key_id(generate_keys(private)), f"{private}.pub"
+    if as_json:
+        print_json(key_id=name, signing_key=private, public_key=public)
+        return
+    click.echo(
+        f"Made key {name}. Keep {private} secret.\n"
+        f"Where you build:       export DSPREBUILD_SIGNING_KEY={shlex.quote(str(private))}\n"
+        f"In each environment:   dsprebuild init --trusted-keys {shlex.quote(public)}"
+    )
+
+
+@click.command()
 @click.argument("ids", metavar="[ID]...", nargs=-1)
-@filters
+@options.filters
 @options.cache
 @click.option("--signing-key", metavar="FILE", type=options.LOCATION, help="The secret key that `keygen` wrote.")
 @click.option("--untrusted", is_flag=True, help="With trusted_keys set, also sign what none of them has signed.")
@@ -46,8 +72,6 @@ def sign(
       dsprebuild sign --cache /shared/ops --signing-key ~/keys/site
       DSPREBUILD_TRUSTED_KEYS=old.pub dsprebuild sign --cache s3://bucket/ops --signing-key ~/keys/new
     """
-    from ...builder.packing import pack_artifact
-
     if ids and (python or ops):
         raise UsageError("An id names its artifact by itself.", fix="Leave out the ids, or --python and --ops.")
     chosen = Filter.of(python, ops)
@@ -58,9 +82,7 @@ def sign(
         )
     key, cache = read_signing_key(settings.signing_key), Cache.open(settings)
     require_cache(cache)
-    signer = Signer(
-        cache, key, () if untrusted else read_trusted_keys(settings.trusted_keys), pack_artifact, dry_run=dry_run
-    )
+    signer = Signer(cache, key, () if untrusted else settings.read_keys(), pack_artifact, dry_run=dry_run)
     named = find_records(cache, ids) if ids else []
     parts = inventories(cache, chosen.stack, chosen.ops, with_prerequisites=True)
     outcome = signer.run(parts, {record.artifact.id for record in named})
