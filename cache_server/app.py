@@ -30,15 +30,13 @@ from .batching import Batched
 from .confined import confined
 from .downloads import Downloads, body_response
 from .home import Query, home_page, read_coverage
-from .intake import Intake
 from .metrics import Metrics
-from .mirror import Mirror
+from .mirror import Mirror, Upstream
 from .paths import Kind, kind_of
 from .reports import Reports
 from .requirements import Release, requirements_text, wheels_of
-from .scratch import draft_folder
-from .uploads import Upload
-from .upstream import Upstream
+from .spool import draft_folder
+from .uploads import Intake, Upload
 
 log = logging.getLogger(__package__)
 

@@ -10,7 +10,7 @@ from dsprebuild.cache.reader import Cache
 from dsprebuild.cache.storage.directory import DirectoryStorage
 from dsprebuild.errors import ForbiddenError
 
-from .wheels import HeldFile, LocalFile
+from .spool import HeldFile, LocalFile
 
 log = logging.getLogger(__package__)
 

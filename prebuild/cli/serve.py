@@ -20,7 +20,7 @@ from .scope import settings_of
 
 if TYPE_CHECKING:
     from dsprebuild_server.app import Site
-    from dsprebuild_server.listener import Listener
+    from dsprebuild_server.running import Listener
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _MB = 10**6
@@ -87,8 +87,7 @@ def serve(
     with needing_extra("server", "`dsprebuild serve`"):
         from dsprebuild_server.access import READ_TOKENS_VARIABLE, Access, read_tokens
         from dsprebuild_server.app import Site
-        from dsprebuild_server.listener import plan_listener
-        from dsprebuild_server.running import require_servable, run
+        from dsprebuild_server.running import plan_listener, require_servable, run
 
     if public_url and not re.fullmatch(r"https?://[^\s@?#/]+(/[^\s@?#]*)?", public_url):
         raise UsageError("--public-url must look like https://ops.example.org/PATH, with no password or query.")

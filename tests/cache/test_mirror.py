@@ -18,7 +18,7 @@ from dsprebuild.lookups import look_up
 from dsprebuild.misses.inbox import open_inbox
 from dsprebuild.misses.progress import progress_of
 from dsprebuild.model.selection import Obstacle, OpRequest
-from dsprebuild_server import upstream as copying
+from dsprebuild_server import mirror as copying
 from dsprebuild_server.mirror import Mirror
 from support.artifacts import STACK, open_cache
 from support.misses import fail, make_report, obstacles

@@ -12,7 +12,7 @@ from dsprebuild.cache import layout
 from dsprebuild.errors import CorruptError, ForbiddenError, UnreachableError, UsageError
 from dsprebuild.settings.keys import generate_keys, read_signing_key
 from dsprebuild_server.access import Access, read_tokens
-from dsprebuild_server.listener import plan_listener
+from dsprebuild_server.running import plan_listener
 from support.artifacts import STACK, open_cache, publish
 from support.processes import dsprebuild, run, start
 from support.server import running_server, serving, wait_for_port

@@ -14,8 +14,8 @@ from dsprebuild.cache import layout
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import CorruptError, DiskError, UnreachableError
 from dsprebuild.model import document
-from dsprebuild_server import wheels
 from dsprebuild_server.batching import Batched
+from dsprebuild_server.spool import Spool
 from support.artifacts import open_cache, publish
 from support.minio import minio
 from support.processes import dsprebuild
@@ -83,12 +83,12 @@ def test_a_full_disk_is_named_and_the_next_upload_works(site, tmp_path):
 
 
 def test_the_spool_keeps_good_copies_within_its_capacity(tmp_path, monkeypatch):
-    monkeypatch.setattr(wheels, "_IN_USE_SECONDS", 0)
+    monkeypatch.setattr("dsprebuild_server.spool._IN_USE_SECONDS", 0)
     cache, folder = open_cache(tmp_path / "bucket"), tmp_path / "spool"
     folder.mkdir()
     paths = [layout.wheel(publish(cache, tmp_path, recipe=str(n)).wheel) for n in range(4)]
     stored = [tmp_path / "bucket" / path for path in paths]
-    spool = wheels.Spool(cache.storage, folder, capacity=stored[0].stat().st_size * 5 // 2)
+    spool = Spool(cache.storage, folder, capacity=stored[0].stat().st_size * 5 // 2)
     copies = [spool.find(paths[n]).path for n in (0, 1, 0, 2)]
     assert set(folder.iterdir()) == {copies[0], copies[3]}
 
