@@ -2,6 +2,9 @@
 
 import asyncio
 import hashlib
+import re
+import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import ClassVar, NamedTuple
@@ -10,8 +13,10 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from dsprebuild.cache.maintenance.use import DownloadNotes
+from dsprebuild.cache import layout
 from dsprebuild.cache.storage.base import Storage
+from dsprebuild.errors import DsprebuildError
+from dsprebuild.model import document
 
 from .batching import Batched
 from .confined import ConfinedDirectory
@@ -33,6 +38,25 @@ class Body(NamedTuple):
     @classmethod
     def of(cls, data: bytes) -> "Body":
         return cls(data, f'"{hashlib.sha256(data).hexdigest()[:16]}"')
+
+
+class DownloadNotes:
+    """A server notes each wheel that it sends. Only a note's time counts, and it is renewed once a day."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._noted: dict[str, float] = {}
+
+    def is_due(self, wheel_path: str) -> bool:
+        return time.time() - self._noted.get(wheel_path, 0) >= layout.SECONDS_BETWEEN_NOTES
+
+    def note(self, wheel_path: str) -> None:
+        """Call it only for a wheel that exists. A cache that the server may not write stays without notes."""
+        if self.is_due(wheel_path):
+            self._noted[wheel_path] = time.time()
+            if re.fullmatch(layout.NOTE_PATTERN, path := f"{layout.NOTES}{layout.owner_of(wheel_path)}.json"):
+                with suppress(DsprebuildError):
+                    self._storage.write(path, document.dump())
 
 
 class Downloads:

@@ -14,8 +14,8 @@ from prometheus_client import Counter
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from dsprebuild.cache.misses_folder import make_misses_folder
 from dsprebuild.cache.reader import Cache
+from dsprebuild.cache.storage.directory import make_misses_folder
 from dsprebuild.errors import CorruptError, DsprebuildError, ForbiddenError, NewerFormatError
 from dsprebuild.misses.inbox import MOST_SERVED, open_inbox
 from dsprebuild.misses.progress import Progress, progress_of_all

@@ -39,6 +39,11 @@ HOOK_INDEX = "index/hook.json"
 PENDING = "pending/"
 BUILDS = "builds/"
 
+# A server notes here which artifacts it sends.
+NOTES = "used/"
+NOTE_PATTERN = rf"{NOTES}[0-9a-f]{{20}}\.json"
+SECONDS_BETWEEN_NOTES = 24 * 3600
+
 
 def root_of(stack: str) -> str:
     return formats.format_of_key(stack).cache_root

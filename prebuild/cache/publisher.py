@@ -17,9 +17,9 @@ from . import layout
 from .contents import wheel_metadata
 from .indexer import OpIndexer, read_derived, read_record, refresh_hook, refresh_names, refresh_stacks
 from .marks import Adding, Mark, read_marks
-from .misses_folder import make_misses_folder
 from .reader import Cache
 from .storage.base import Payload, Storage
+from .storage.directory import make_misses_folder
 from .vouching import hook_message
 
 _HOOK_INDEXES = [layout.HOOK_INDEX, layout.page(HOOK_PROJECT)]

@@ -20,9 +20,9 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from ..cache.misses_folder import MISSES, pinned
 from ..cache.parallel import for_each
 from ..cache.storage.base import Entry, Storage
+from ..cache.storage.directory import MISSES, pinned
 from ..cache.storage.watch import progress
 from ..errors import CorruptError, ForbiddenError, NewerFormatError, UsageError
 from ..files import draft_beside, replacing

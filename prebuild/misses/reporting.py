@@ -9,8 +9,8 @@ from functools import partial
 
 from ..accelerators import has_gpus
 from ..cache.locks import best_effort_lock
-from ..cache.misses_folder import make_misses_folder
 from ..cache.reader import Cache
+from ..cache.storage.directory import make_misses_folder
 from ..errors import DsprebuildError
 from ..messages import say
 from ..model.cpu import level_name

@@ -6,8 +6,9 @@ import time
 import pytest
 
 from dsprebuild.cache import layout
-from dsprebuild.cache.maintenance import use
+from dsprebuild.cache.maintenance.gc import used_since
 from dsprebuild.node.finding import find_environment
+from dsprebuild_server.downloads import DownloadNotes
 from released.site import age
 from released.stand_in import make_environment
 from support.artifacts import STACK, open_cache
@@ -90,16 +91,16 @@ def test_a_bucket_goes_by_what_its_server_sent(make_cache, publish, command, tmp
 
 
 def test_a_wheel_is_noted_once_a_day_and_its_note_goes_after_it(cache, publish, command, tmp_path):
-    downloads, path = use.DownloadNotes(cache.storage), layout.wheel(publish(cache).wheel)
+    downloads, path = DownloadNotes(cache.storage), layout.wheel(publish(cache).wheel)
     downloads.note(path)
     age(tmp_path / "cache", days=100)
     downloads.note(path)
-    assert use.used_since(cache.storage, time.time() - 86400) == set()
+    assert used_since(cache.storage, time.time() - 86400) == set()
     command("gc", "--delete")
-    assert len(list(cache.storage.files(use.NOTES))) == 1
+    assert len(list(cache.storage.files(layout.NOTES))) == 1
     for _ in range(2):
         command("gc", "--keep-used", "30d", *EVERYTHING)
-    assert list(cache.storage.files(use.NOTES)) == [] and left(cache) == set()
+    assert list(cache.storage.files(layout.NOTES)) == [] and left(cache) == set()
 
 
 def test_a_revoked_artifact_goes_although_it_was_used(cache, publish, command, tmp_path):

@@ -16,8 +16,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsprebuild.cache.misses_folder import make_misses_folder
 from dsprebuild.cache.publisher import Publisher
+from dsprebuild.cache.storage.directory import make_misses_folder
 from dsprebuild.errors import CorruptError, DiskError, ForbiddenError, MissError, NewerFormatError, UsageError
 from dsprebuild.lookups import look_up, obtain_ops
 from dsprebuild.misses import inbox, reporting

@@ -11,8 +11,8 @@ from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.builder.build import Outcome
 from dsprebuild.builder.finishing import Failure
 from dsprebuild.builder.plan import Plan
-from dsprebuild.cache.misses_folder import make_misses_folder
 from dsprebuild.cache.publisher import Publisher
+from dsprebuild.cache.storage.directory import make_misses_folder
 from dsprebuild.errors import BuildError, MissError, UsageError
 from dsprebuild.misses import progress, reporting
 from dsprebuild.misses.claims import BUILDING, DONE, FAILED, Claim, Claimant, Claims

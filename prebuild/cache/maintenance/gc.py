@@ -19,7 +19,6 @@ from ..publisher import Publisher
 from ..reader import Cache
 from ..storage.base import Storage
 from ..storage.directory import DRAFT_PATTERN, DRAFTS
-from . import use
 from .derived import indexed_ops
 from .inventory import Inventory, require_cache, stacks_in, take_hooks, take_inventory, wheel_files
 from .removal import begun_removals, remove_artifacts, remove_orphans
@@ -42,6 +41,19 @@ def clean_cache(cache: Cache, limits: Limits, in_use: Collection[str] = (), *, d
     if delete:
         plan.carry_out()
     return plan.report()
+
+
+def used_since(storage: Storage, since: float) -> set[str]:
+    """Return the ids of the artifacts that may have been downloaded since then. A cache sees no other use.
+
+    A directory has its files' access times. A server also leaves a note, which works for a bucket and on `noatime` too.
+    Either sign can lag by a day.
+    """
+    since -= layout.SECONDS_BETWEEN_NOTES
+    wheels = wheel_files(storage)
+    read = [each.path for each in wheels if each.accessed >= since and re.fullmatch(layout.WHEEL_PATTERN, each.path)]
+    noted = [entry.path for entry in storage.files(layout.NOTES) if entry.modified >= since]
+    return {*map(layout.owner_of, read), *map(layout.id_of, noted)}
 
 
 class _Plan:
@@ -146,9 +158,9 @@ class _Plan:
 
     def _needless_notes(self) -> Iterator[Removal]:
         held = {each.artifact.id for each in self._held.values()}
-        for entry in self._storage.files(use.NOTES):
+        for entry in self._storage.files(layout.NOTES):
             is_old = self._now - entry.modified >= GRACE_SECONDS
-            if is_old and re.fullmatch(use.NOTE_PATTERN, entry.path) and layout.id_of(entry.path) not in held:
+            if is_old and re.fullmatch(layout.NOTE_PATTERN, entry.path) and layout.id_of(entry.path) not in held:
                 yield Removal(entry.path, entry.size, "note on a removed artifact")
 
     def _refuse_links(self) -> None:

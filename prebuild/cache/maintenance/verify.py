@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import os
+import shlex
+import stat
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +32,7 @@ from ..indexer import derive_names, read_record
 from ..marks import Adding, read_marks
 from ..parallel import for_each
 from ..reader import Cache
+from ..storage.directory import MISSES
 from ..vouching import downloaded, is_vouched_hook
 from .derived import Pages, Stale, compare_stack, compare_top
 from .inventory import Inventory, chosen_ops, require_cache, stacks_in, take_hooks, take_inventory
@@ -267,3 +272,26 @@ def _fault_of(stale: Stale) -> str:
     if stale.found is None:
         return "is missing"
     return "is left over" if stale.expected is None else "does not match the manifests"
+
+
+def why_open(root: Path) -> str:
+    """Say what every user can write in a directory cache. An owner may open the folder of reports on purpose."""
+    parts = [each for each in sorted(root.glob("*")) if each != root / MISSES]
+    found = [root] if _is_open(root.resolve()) else [each for each in parts if _holds_open(each)]
+    if not found:
+        return ""
+    command = shlex.join(["chmod", "-R", "o-w", *map(str, found)])
+    return f"Every user can change files of the cache at {root}. Have their owners run `{command}`."
+
+
+def _holds_open(path: Path) -> bool:
+    below = (Path(parent, name) for parent, folders, files in os.walk(path) for name in (*folders, *files))
+    return any(map(_is_open, chain([path], below)))
+
+
+def _is_open(path: Path) -> bool:
+    try:
+        mode = path.lstat().st_mode
+    except OSError:  # It was removed meanwhile, or the checks of its content report it.
+        return False
+    return bool(mode & stat.S_IWOTH) and not stat.S_ISLNK(mode)

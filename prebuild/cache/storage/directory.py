@@ -8,7 +8,7 @@ import shlex
 import stat
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -22,9 +22,10 @@ from ..locks import best_effort_lock
 from .base import ATTEMPTS, CHUNK_BYTES, Entry, Payload, Storage, opened
 from .watch import Silence, progress
 
+MISSES = "misses/"
 DRAFTS = ".drafts/"
 DRAFT_PATTERN = r"\.drafts/[0-9a-f]{24}"
-_FILE_RIGHTS, FOLDER_RIGHTS = 0o664, 0o2775  # the most that they take from the cache's own folder
+_FILE_RIGHTS, _FOLDER_RIGHTS = 0o664, 0o2775  # the most that they take from the cache's own folder
 _LOCKS = ".locks/"
 _LOCK_SECONDS = 30
 _STALE_PAUSES = (0, 0.05, 0.2, 0.8)  # seconds before each new attempt after ESTALE
@@ -194,7 +195,7 @@ class DirectoryStorage(Storage):
         elif not folder.is_dir():
             self._make_folder(folder.parent)
             folder.mkdir(exist_ok=True)
-            self._share(folder, FOLDER_RIGHTS)
+            self._share(folder, _FOLDER_RIGHTS)
 
     def _share(self, path: Path, mask: int) -> None:
         """The cache's own rights decide who reads and publishes, not each publisher's umask or group."""
@@ -218,6 +219,35 @@ class DirectoryStorage(Storage):
         if error.errno in _FILESYSTEM_FAULTS:
             return UnreachableError(problem, fix="Check its filesystem, then try again.")
         return ForbiddenError(problem, fix="Check its rights, or choose another with --cache.")
+
+
+def make_misses_folder(storage: Storage) -> None:
+    """Make the folder in which a directory takes reports of misses. `misses/inbox.py` fills it.
+
+    Only publishers may write a new folder, since a writer can fill the disk. An old one keeps its rights.
+    """
+
+    def make() -> None:
+        (root := Path(storage.location)).mkdir(exist_ok=True)
+        (root / MISSES).mkdir(0o700)
+        with pinned(root / MISSES) as folder:
+            with suppress(OSError):
+                os.chown(folder, root.stat().st_uid if os.geteuid() == 0 else -1, root.stat().st_gid)
+            folder.chmod(root.stat().st_mode & _FOLDER_RIGHTS | stat.S_ISVTX)
+
+    if not storage.is_remote:
+        with suppress(ForbiddenError):
+            storage.batched(MISSES, make)
+
+
+@contextmanager
+def pinned(folder: Path) -> Iterator[Path]:
+    """Yield a path to the folder that nobody can lead elsewhere by putting a link in its place."""
+    descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        yield Path(f"/proc/self/fd/{descriptor}")
+    finally:
+        os.close(descriptor)
 
 
 def _is_private(folder: Path) -> bool:

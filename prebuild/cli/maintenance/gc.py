@@ -11,10 +11,9 @@ from pathlib import Path
 
 import click
 
-from ...cache.maintenance.gc import clean_cache
+from ...cache.maintenance.gc import clean_cache, used_since
 from ...cache.maintenance.inventory import require_cache
 from ...cache.maintenance.retention import GcReport, Limits, parse_age, parse_size
-from ...cache.maintenance.use import used_since
 from ...cache.reader import Cache
 from ...errors import UsageError, needing_extra
 from ...load.store import readable_stores

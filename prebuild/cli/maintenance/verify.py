@@ -11,8 +11,7 @@ from ...accelerators import ACCELERATORS, has_gpus
 from ...backports import zip_strict
 from ...builder.checks import BuiltOp, check
 from ...bundle.label import require_sealed
-from ...cache.maintenance.rights import why_open
-from ...cache.maintenance.verify import Verifier
+from ...cache.maintenance.verify import Verifier, why_open
 from ...cache.reader import Cache
 from ...errors import CorruptError, UntrustedError, UsageError
 from ...load.store import LocalArtifact
