@@ -3,8 +3,6 @@
 The server keeps a copy of each upstream file, so that it is fetched once and outlasts an outage.
 """
 
-from __future__ import annotations
-
 import logging
 import os
 import re

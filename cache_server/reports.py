@@ -1,7 +1,5 @@
 """Take the nodes' reports of misses, and list them. Whoever may read the cache may report."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import time

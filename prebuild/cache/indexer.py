@@ -208,8 +208,7 @@ def refresh_names(storage: Storage, stack: str, without: Collection[str] = ()) -
 
 def refresh_stacks(storage: Storage, root: str, without: Collection[str] = ()) -> set[str]:
     """Do for one format's list of environments what `refresh_names` does for a list of ops."""
-    present = partial(derive_stacks, storage, root)
-    return _refresh_list(storage, root + layout.STACKS_INDEX, present, without)
+    return _refresh_list(storage, root + layout.STACKS_INDEX, partial(derive_stacks, storage, root), without)
 
 
 def _refresh_list(storage: Storage, path: str, present: Callable[[], list[str]], without: Collection[str]) -> set[str]:

@@ -20,7 +20,6 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from ..cache.parallel import for_each
 from ..cache.storage.base import Entry, Storage
 from ..cache.storage.directory import MISSES, pinned
 from ..cache.storage.watch import progress
@@ -135,7 +134,7 @@ class _BucketInbox(Inbox):
             return report and report._replace(last=min(report.last, entry.modified + 1))
 
         entries = [entry for entry in self._entries() if _is_ours(entry.path)]
-        contents = dict(zip(entries, for_each(self._storage, report_in, entries)))
+        contents = dict(zip(entries, self._storage.for_each(report_in, entries)))
         self._known = {entry: each for entry, each in contents.items() if now - entry.modified > _SETTLED_SECONDS}
         return contents
 

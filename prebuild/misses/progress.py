@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ..cache import layout
-from ..cache.parallel import for_each
 from ..cache.reader import Cache
 from ..cache.storage.base import Storage
 from ..errors import CorruptError, ForbiddenError, NewerFormatError, UsageError
@@ -114,7 +113,7 @@ def progress_of_all(
     cache: Cache, reports: Iterable[MissReport], trusted_keys: Collection[bytes] = ()
 ) -> list[Progress]:
     """Those that are still open come first."""
-    found = for_each(cache.storage, lambda report: progress_of(cache, report, trusted_keys), reports)
+    found = cache.storage.for_each(lambda report: progress_of(cache, report, trusted_keys), reports)
     return sorted(found, key=lambda each: each.state == BUILT)
 
 

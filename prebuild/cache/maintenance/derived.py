@@ -11,7 +11,6 @@ from ...model.wheel import HOOK_PROJECT, Wheel
 from .. import layout
 from ..index import OpIndex, dump_names, project_page
 from ..indexer import derive_hook_files, derive_names, derive_stacks, read_derived, stored_index
-from ..parallel import for_each
 from ..storage.base import Storage
 from .inventory import Inventory, records_named
 
@@ -36,7 +35,7 @@ def compare_stack(storage: Storage, stack: str, inventory: Inventory) -> list[St
         return []
     ops = derive_names(storage, stack)
     places = sorted(indexed_ops(storage, stack).union(ops))
-    found = for_each(storage, lambda op: _compare_op(storage, stack, op, inventory, op in ops), places)
+    found = storage.for_each(lambda op: _compare_op(storage, stack, op, inventory, op in ops), places)
     found.append(_difference(storage, layout.ops_index(stack), dump_names(ops) if ops else None))
     return [each for stale in found for each in stale]
 

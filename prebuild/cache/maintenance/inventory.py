@@ -23,7 +23,6 @@ from ...text import count
 from .. import layout
 from ..index import OpIndex
 from ..indexer import derive_names, derive_stacks, read_hook_wheel, read_record, stored_names
-from ..parallel import for_each
 from ..reader import Cache
 from ..storage.base import Entry, Storage
 
@@ -61,7 +60,7 @@ class Inventory:
                 self.unreadable.append(type(error)(error.cause, fix=error.fix))  # Its frames hold the file's bytes.
             return None
 
-        return [found for found in for_each(storage, attempt, sorted(items, key=str)) if found is not None]
+        return [found for found in storage.for_each(attempt, sorted(items, key=str)) if found is not None]
 
 
 def require_cache(cache: Cache) -> None:
@@ -244,10 +243,7 @@ def _read_indexes(cache: Cache, stack: str, ops: Collection[str] | None) -> Inve
 
     def require(path: str) -> None:
         if storage.read(path) is None:
-            raise CorruptError(
-                f"{storage.describe(path)} is listed, but missing.",
-                fix=_REPAIR_BEHIND,
-            )
+            raise CorruptError(f"{storage.describe(path)} is listed, but missing.", fix=_REPAIR_BEHIND)
 
     def ops_in(key: str) -> list[str]:
         if not (names := cache.ops(key)):

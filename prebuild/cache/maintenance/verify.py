@@ -30,7 +30,6 @@ from .. import layout
 from ..contents import check_wheel, wheel_metadata
 from ..indexer import derive_names, read_record
 from ..marks import Adding, read_marks
-from ..parallel import for_each
 from ..reader import Cache
 from ..storage.directory import MISSES
 from ..vouching import downloaded, is_vouched_hook
@@ -108,7 +107,7 @@ class Verifier:
             records = [each for each in inventory.records if ops is None or each.artifact.op in ops]
             if not stack or key in chosen:
                 vouched = vouched_for(records, self._trusted_keys)
-                for_each(self._storage, partial(self._check_artifact, vouched), records)
+                self._storage.for_each(partial(self._check_artifact, vouched), records)
                 checked += len(records)
                 self._note_revoked_twins(records, inventory.barred)
         self._check_top()
@@ -143,7 +142,7 @@ class Verifier:
             return compare_top(self._storage) + [Stale(path, b"", None) for path in self._pages.leftovers()]
 
         inventory = take_hooks(self._cache, with_all_links=True)
-        for_each(self._storage, self._check_hook, inventory.hooks)
+        self._storage.for_each(self._check_hook, inventory.hooks)
         if self._storage.is_managed:
             self._note_missing_list()
         else:

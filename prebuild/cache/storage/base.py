@@ -19,8 +19,10 @@ CHUNK_BYTES = 2**18
 ATTEMPTS = 3
 PROXY_FAILED = "the proxy failed or refused its credentials (see HTTPS_PROXY, HTTP_PROXY and NO_PROXY)"
 _SLOWEST_BYTES_PER_SECOND = 50_000
+_REQUESTS_AT_ONCE = 8
 
 Payload = Union[bytes, Path]
+Item = TypeVar("Item")
 T = TypeVar("T")
 
 
@@ -92,6 +94,15 @@ class Storage(ABC):
     def batched(self, folder: str, reads: Callable[[], T]) -> T:
         """Run many small reads of one folder. A directory makes them all in one trip to its helper thread."""
         return reads()
+
+    def for_each(self, action: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
+        """Work on several files. Threads pay only where the storage is remote, and most time goes to waiting."""
+        if not self.is_remote:
+            return list(map(action, items))
+        from concurrent.futures import ThreadPoolExecutor  # It is slow to import, and a job has no use for it.
+
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            return list(pool.map(action, items))
 
     def close(self) -> None:
         """Give up every connection and helper thread. The storage can be used again afterwards."""
