@@ -24,11 +24,10 @@ from dsprebuild.misses.inbox import ROUTE
 from dsprebuild.misses.progress import Progress
 from dsprebuild.model import document
 
-from . import simple
 from .access import Access
 from .batching import Batched
 from .confined import confined
-from .downloads import Downloads, body_response
+from .downloads import Downloads, body_response, negotiate, project_page, root_page
 from .home import Query, home_page, read_coverage
 from .metrics import Metrics
 from .mirror import Mirror, Upstream
@@ -159,8 +158,8 @@ class _Handlers:
     async def projects(self, request: Request) -> Response:
         self._site.access.require_reader(request)
         names = [name for name in await self._folders(layout.PAGES) if kind_of(layout.page(name))]
-        media_type = simple.negotiate(request.headers.get("Accept", ""))
-        return body_response(request, simple.root_page(names, media_type), Kind.PAGE, media_type)
+        media_type = negotiate(request.headers.get("Accept", ""))
+        return body_response(request, root_page(names, media_type), Kind.PAGE, media_type)
 
     async def project(self, request: Request) -> Response:
         name = canonicalize_name(request.path_params["name"])
@@ -170,8 +169,8 @@ class _Handlers:
         self._site.access.require_reader(request)
         if not (stored := await self._downloads.document(layout.page(name))):
             return self._counted(Kind.PAGE, None)
-        media_type = simple.negotiate(request.headers.get("Accept", ""))
-        page = simple.project_page(name, stored, media_type)
+        media_type = negotiate(request.headers.get("Accept", ""))
+        page = project_page(name, stored, media_type)
         return self._counted(Kind.PAGE, body_response(request, page, Kind.PAGE, media_type))
 
     async def download(self, request: Request) -> Response:

@@ -1,19 +1,25 @@
-"""Answer a GET of one of the cache's files."""
+"""Answer a GET of the cache's files, and of its pages in HTML and in JSON (PEPs 503, 691 and 714)."""
 
 import asyncio
 import hashlib
+import html
+import json
 import re
 import time
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
+from html.parser import HTMLParser
 from pathlib import Path
 from typing import ClassVar, NamedTuple
+from urllib.parse import unquote
 
+import mimeparse
 from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from dsprebuild.cache import layout
+from dsprebuild.cache.index import html_page
 from dsprebuild.cache.storage.base import Storage
 from dsprebuild.errors import DsprebuildError
 from dsprebuild.model import document
@@ -29,6 +35,10 @@ _FOREVER = "max-age=31536000, immutable"
 _LIFETIMES = {Kind.WHEEL: _FOREVER, Kind.METADATA: _FOREVER, Kind.BUILD: "no-store"}
 _SHARED_BYTES = 6 * 2**20
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 2**14, 2**18
+HTML = "text/html"
+JSON = "application/vnd.pypi.simple.v1+json"
+# Where a client likes several equally, it gets the last: `*/*` comes from curl and from old clients.
+_OFFERS = (JSON, "application/vnd.pypi.simple.v1+html", HTML)
 
 
 class Body(NamedTuple):
@@ -130,3 +140,44 @@ class LowMemoryFileResponse(FileResponse):
             while chunk := file.read(max(_SMALLEST_CHUNK, min(_LARGEST_CHUNK, _SHARED_BYTES // self._in_flight))):
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
             await send({"type": "http.response.body", "body": b""})
+
+
+@lru_cache(maxsize=64)
+def negotiate(accept: str) -> str:
+    """Return the media type that an Accept header likes best, or HTML if it likes none."""
+    with suppress(ValueError):
+        return mimeparse.best_match(_OFFERS, accept.lower().replace(".latest+", ".v1+")) or HTML
+    return HTML
+
+
+def root_page(projects: list[str], media_type: str) -> Body:
+    if media_type == JSON:
+        return _json(projects=[{"name": name} for name in projects])
+    return Body.of(html_page("Projects", (f'<a href="{name}/">{name}</a>' for name in map(html.escape, projects))))
+
+
+def project_page(project: str, stored: Body, media_type: str) -> Body:
+    """The JSON is read from the stored HTML page, because no other file lists the wheels of one project."""
+    if media_type != JSON:
+        return stored
+    reader = _PageReader()
+    reader.feed(stored.data.decode(errors="replace"))
+    return _json(name=project, files=reader.files)
+
+
+class _PageReader(HTMLParser):
+    def __init__(self) -> None:
+        super().__init__()
+        self.files: list[dict[str, object]] = []
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        link = {name: value or "" for name, value in attrs}
+        url, _, digest = link.get("href", "").partition("#sha256=")
+        metadata = link.get("data-core-metadata", "").removeprefix("sha256=")
+        if tag == "a" and digest and metadata:
+            hashes = {"hashes": {"sha256": digest}, "core-metadata": {"sha256": metadata}}
+            self.files.append({"filename": unquote(url.rpartition("/")[2]), "url": url, **hashes})
+
+
+def _json(**fields: object) -> Body:
+    return Body.of(json.dumps({"meta": {"api-version": "1.0"}, **fields}).encode())

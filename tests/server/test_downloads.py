@@ -10,11 +10,11 @@ import pytest
 import requests
 
 from dsprebuild.cache import layout
-from dsprebuild_server import simple
+from dsprebuild_server import downloads
 from support.artifacts import open_cache, publish
 from support.processes import run
 
-PIP_ACCEPTS = f"{simple.JSON}, application/vnd.pypi.simple.v1+html; q=0.1, text/html; q=0.01"
+PIP_ACCEPTS = f"{downloads.JSON}, application/vnd.pypi.simple.v1+html; q=0.1, text/html; q=0.01"
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +88,7 @@ def test_unknown_projects_are_404(site, name):
 def test_a_project_in_html_and_json(site, record):
     wheel = record.wheel
     page = site.get(f"simple/{wheel.project}/", accept=PIP_ACCEPTS)
-    assert (page.headers["Content-Type"], page.headers["Vary"]) == (simple.JSON, "Accept")
+    assert (page.headers["Content-Type"], page.headers["Vary"]) == (downloads.JSON, "Accept")
     [file] = page.json()["files"]
     assert (file["filename"], file["hashes"]) == (wheel.filename, {"sha256": wheel.content.sha256})
     metadata = requests.get(urljoin(page.url, file["url"]) + ".metadata").content
@@ -110,16 +110,16 @@ def test_the_list_of_projects(site, record):
         ("", "text/html"),
         ("*/*", "text/html"),
         ("image/png;q=x", "text/html"),
-        (PIP_ACCEPTS, simple.JSON),
-        (f"{simple.JSON}, */*", simple.JSON),
-        (f"{simple.JSON};q=0.2, text/html", "text/html"),
-        (f"{simple.JSON};q=0", "text/html"),
-        ("application/vnd.pypi.simple.latest+json", simple.JSON),
+        (PIP_ACCEPTS, downloads.JSON),
+        (f"{downloads.JSON}, */*", downloads.JSON),
+        (f"{downloads.JSON};q=0.2, text/html", "text/html"),
+        (f"{downloads.JSON};q=0", "text/html"),
+        ("application/vnd.pypi.simple.latest+json", downloads.JSON),
         ("application/vnd.pypi.simple.v1+html", "application/vnd.pypi.simple.v1+html"),
     ],
 )
 def test_negotiation(accept, chosen):
-    assert simple.negotiate(accept) == chosen
+    assert downloads.negotiate(accept) == chosen
 
 
 def test_metrics_count_hits_and_misses_but_not_other_packages(site, record):
