@@ -12,7 +12,7 @@ import pytest
 from hypothesis import settings
 
 import lab
-from dsprebuild.builder.toolchain import rules
+from dsprebuild.builder.toolchain import managed_gcc, managed_glibc
 from dsprebuild.builder.toolchain.conda import Conda
 from dsprebuild.builder.toolchain.managed import managed_compiler
 from dsprebuild.builder.toolchain.tools import host_compilers
@@ -159,7 +159,7 @@ def toolchains(cpu_base):
     """The lab's, with the compiler installed, for build folders to link to."""
     torch = parse_version(environment_at(cpu_base).torch_version)
     conda = Conda(artifacts.settings(build_dir=lab.BUILD_DIR))
-    managed_compiler(conda, rules.managed_gcc(()), rules.managed_glibc(torch))
+    managed_compiler(conda, managed_gcc(()), managed_glibc(torch))
     return lab.BUILD_DIR / "toolchains"
 
 

@@ -20,7 +20,7 @@ from ..model.wheel import PORTABLE_SYMBOLS, is_portable
 from ..node.elf import machine_of, newest_versions
 from ..node.facts import Node
 from ..versions import Version, dotted
-from .cuda.fatbin import gpu_code_in
+from .cuda.nvcc import gpu_code_in
 
 # Every Linux with glibc has these, and symbol versions say how new they must be.
 _SYSTEM = ("libc", "libm", "libdl", "librt", "libpthread", "libmvec", "ld", "libgcc_s", "libstdc++")

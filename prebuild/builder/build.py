@@ -39,11 +39,9 @@ from .cuda.headers import CudaHeaders
 from .dependencies import Dependencies, DependencyFinder
 from .finishing import Failure, Finisher
 from .graph import Graph
-from .licences import add_licence
 from .observed.compile import ObservedCompiler
-from .packing import pack_own_wheel
-from .plan import Build, Plan, Planner, Refusal
-from .progress import plan_table
+from .packing import add_licence, pack_own_wheel
+from .plan import Build, Plan, Planner, Refusal, plan_table
 from .support import check_request, required_ops
 from .toolchain import Toolchain, ToolchainChooser
 from .toolchain.conda import Conda

@@ -1,7 +1,8 @@
 """One environment's ops are compiled in its build folder. Objects stay there from one run to the next.
 
 Several runs may be in it at once, since its lock may do nothing. Each writes into a scratch folder of its own. What
-they share is named after its content and appears by rename.
+they share is named after its content and appears by rename. Whatever `gc` removes is installed or compiled again
+when it is needed.
 """
 
 from __future__ import annotations
@@ -15,15 +16,29 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
+from ..cache.layout import KEY_PATTERN
 from ..cache.locks import best_effort_lock
+from ..cache.maintenance.retention import GRACE_SECONDS, Limits, Removal
 from ..errors import DiskError
+from ..files import draft_beside
 from ..messages import say
 from ..model.manifest import Stack
 
 COMPLETE = ".dsprebuild-complete"  # This file marks a toolchain or an environment that was installed to its end.
+DRAFT_PREFIX = "dsprebuild-"
 _WAIT_MINUTES = 60
 _DAY = 86400
+
+# Only what we write is matched, since the setting may name a folder that also holds its user's files.
+# Each row has where to look, the pattern of the name, and a glob that finds something of ours inside.
+_OURS = [
+    ("*", rf"{KEY_PATTERN}(-[\w.-]+)?", "trees"),
+    ("toolchains/*", r"toolchains/\w[\w.+-]*", COMPLETE),
+    ("environments/*", r"environments/[0-9a-f]{12}(-[0-9a-f]{8})?", ".dsprebuild-*"),
+    ("environments/.drafts/*", rf"environments/\.drafts/{DRAFT_PREFIX}\w{{8}}", "draft"),
+]
 
 
 class BuildFolder:
@@ -89,3 +104,41 @@ def remove_older(folder: Path, pattern: str, seconds: float) -> None:
         with suppress(OSError):  # Other runs remove them too.
             if re.fullmatch(pattern, entry.name) and entry.lstat().st_mtime < time.time() - seconds:
                 (shutil.rmtree if entry.is_dir() else os.unlink)(entry)
+
+
+class Item(NamedTuple):
+    """One stack's objects, one toolchain, or one environment that a fleet installed."""
+
+    name: str
+    size: int
+    last_used: float
+
+
+def clean_build_dir(root: Path, limits: Limits, *, delete: bool) -> tuple[list[Removal], list[Item]]:
+    """Returns what goes and what stays. The least recently used go first, and none goes while a build is running."""
+    now, removals, kept = time.time(), [], []
+    folders = [folder for glob, *signs in _OURS for folder in root.glob(glob) if _is_ours(folder, root, *signs)]
+    items = sorted((_measure(folder, root) for folder in folders), key=lambda item: item.last_used)
+    is_building = any(now - run.lstat().st_mtime < GRACE_SECONDS for run in root.glob("*/runs/*"))
+    total = sum(item.size for item in items)
+    for item in items:
+        is_old = limits.older_than is not None and now - item.last_used >= limits.older_than
+        if is_building or not (is_old or (limits.max_size is not None and total > limits.max_size)):
+            kept.append(item)
+            continue
+        removals.append(Removal(item.name, item.size, "too old" if is_old else "over the size limit"))
+        total -= item.size
+        if delete:  # Half a toolchain would pass for a whole one, so it is renamed first.
+            shutil.rmtree((root / item.name).rename(draft_beside(root / item.name)), ignore_errors=True)
+    return removals, kept
+
+
+def _is_ours(folder: Path, root: Path, pattern: str, marker: str) -> bool:
+    is_real = folder.is_dir() and folder.resolve() == root.resolve() / folder.relative_to(root)
+    return is_real and bool(re.fullmatch(pattern, str(folder.relative_to(root)))) and any(folder.glob(marker))
+
+
+def _measure(folder: Path, root: Path) -> Item:
+    """A build touches the top of each folder that it uses, or a folder directly in it."""
+    size = sum(os.lstat(Path(parent, name)).st_size for parent, _, names in os.walk(folder) for name in names)
+    return Item(str(folder.relative_to(root)), size, max(each.lstat().st_mtime for each in (folder, *folder.iterdir())))

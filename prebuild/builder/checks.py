@@ -55,7 +55,7 @@ def check(node: Node, all_built: Sequence[BuiltOp], conda: Conda | None = None) 
     variables = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
     python, emulator = node.environment.python, None
     if node.environment.machine != HOST:
-        from .emulator import find_emulator  # It needs the `build` extra, which a node that checks its own ops lacks.
+        from .toolchain.managed import find_emulator  # A node that checks its own ops lacks the `build` extra.
 
         if not (emulator := conda and find_emulator(node.environment, conda)):
             return [Verdict((), "")] * len(all_built)

@@ -1,4 +1,4 @@
-"""This module runs ninja, and finds the line that matters when a compiler fails."""
+"""This module runs ninja, shows its progress, and finds the line that matters when a compiler fails."""
 
 from __future__ import annotations
 
@@ -6,17 +6,21 @@ import ctypes
 import re
 import signal
 import subprocess
+import sys
+import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Callable
 
 import ninja
 
 from ..errors import BuildError
+from ..messages import say
 from ..misses.claims import repeating
 from .cuda.headers import CudaHeaders
 from .graph import SECOND_TRY, Graph
-from .progress import showing_progress
 from .toolchain.tools import Compiler
 
 _STATUS = re.compile(r"\[(\d+)/(\d+)\] (\.\./\S+)")
@@ -27,6 +31,8 @@ _FIXED_VARIABLES = {"NINJA_STATUS": "[%f/%t] ", "LC_ALL": "C", "SOURCE_DATE_EPOC
 _PR_SET_PDEATHSIG = 1
 # Four hours are far more than any one file takes, even under emulation.
 _LOOK_SECONDS, _SILENT_LOOKS = 60.0, 240
+
+Step = Callable[[int, int, str], None]  # It is given the number of finished steps, their total, and a label.
 
 
 def variables_for(compiler: Compiler, cuda_headers: CudaHeaders) -> dict[str, str]:
@@ -112,3 +118,23 @@ def first_error(lines: Sequence[str]) -> str:
 def end_with_parent() -> None:
     """Have the kernel stop a child when we die, so that a killed run leaves no compilers running."""
     ctypes.pythonapi.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+@contextmanager
+def showing_progress() -> Iterator[Step]:
+    """Show a bar on a terminal, and plain lines anywhere else."""
+    if not sys.stderr.isatty():
+        started = time.monotonic()
+        yield lambda done, total, label: say(f"[{done}/{total}] {time.monotonic() - started:.0f} s: {label}")
+        return
+    from rich import console, progress
+
+    columns = (
+        progress.TimeElapsedColumn(),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+    )
+    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("compiling", total=None)
+        yield lambda done, total, label: bar.update(task, completed=done, total=total, description=label)

@@ -1,4 +1,7 @@
-"""Packing wheels, so that the same input gives the same bytes. It needs no extra, so a base install can pack itself."""
+"""Packing wheels, so that the same input gives the same bytes. It needs no extra, so a base install can pack itself.
+
+A library that is copied into a wheel takes its licence along.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +9,21 @@ import base64
 import csv
 import hashlib
 import io
+import json
+import re
 import stat
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
 from ..cache.own_wheel import own_wheel
+from ..messages import say
 from ..model.manifest import DEEPSPEED, MANIFEST_FILE, Artifact
 from ..model.wheel import HOOK_PROJECT
+
+# Our own conda installs and RHEL use the first place, Debian the second, and older RHEL the third.
+_PLACES = ("share/licenses/{}/*", "share/doc/{}[0-9]*/copyright", "share/doc/{}*/COPYING")
 
 
 def pack_artifact(artifact: Artifact, folder: Path, destination: Path) -> Path:
@@ -56,3 +66,28 @@ def pack(wheel: Path, files: Mapping[str, bytes], metadata: str = "", commands: 
 
 def _digest(data: bytes) -> str:
     return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
+
+
+def add_licence(library: Path, folder: Path) -> None:
+    """Copy the licence from the package that installed `library` into `folder`, or warn that there is none."""
+    name = library.name.partition(".")[0]
+    if not (text := b"\n".join(file.read_bytes() for file in _licence_files(library, name) if file.is_file())):
+        say(f"Warning: the package of {library} has no licence file. Add one if you pass the wheel on to others.")
+        return
+    # Debian's file only names the licence, whose text all of its packages share.
+    shared = sorted(Path(path.decode()) for path in re.findall(rb"/usr/share/common-licenses/[\w.-]*\w", text))
+    (folder / f"{name}.LICENSE").write_bytes(b"\n".join([text, *map(Path.read_bytes, filter(Path.is_file, shared))]))
+
+
+def has_licences(files: Collection[str]) -> bool:
+    return all(f"{name.partition('.')[0]}.LICENSE" in files for name in files if ".so." in name)
+
+
+def _licence_files(library: Path, name: str) -> list[Path]:
+    prefix = next((folder.parent for folder in library.parents if folder.name in ("lib", "lib64")), library.parent)
+    prefix = Path("/usr") if prefix == Path("/") else prefix
+    found = [sorted(prefix.glob(place.format(name))) for place in _PLACES]
+    for record in prefix.glob(f"conda-meta/{name}-[0-9]*.json"):  # conda leaves licences in its package cache.
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            found.append(sorted(Path(json.loads(record.read_bytes())["extracted_package_dir"]).glob("info/licenses/*")))
+    return next(filter(None, found), [])

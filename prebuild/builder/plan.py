@@ -20,7 +20,8 @@ from ..model.selection import OpRequest, cuda_misfits, identity_misfits
 from ..model.wheel import Record, is_portable
 from ..node.facts import Node
 from ..providers.base import Provider
-from .licences import has_licences
+from ..text import table
+from .packing import has_licences
 from .support import required_ops
 from .targets import with_newer_gpus
 
@@ -205,3 +206,14 @@ def _suits_oldest(record: Record, gpus: Collection[Arch]) -> bool:
 def _has(record: Record, arch: Arch) -> bool:
     needs = record.artifact.manifest.requirements
     return arch.cubin in needs.cubins and (not arch.ptx or arch.cubin in needs.ptx)
+
+
+def plan_table(plan: Plan) -> str:
+    rows = [(build.op, build.hardware, _work(build)) for build in plan.builds]
+    rows += [(each.artifact.op, each.artifact.manifest.requirements.hardware, "in the cache") for each in plan.cached]
+    return table(sorted(rows), indent="  ")
+
+
+def _work(build: Build) -> str:
+    mends = [f"mend: {defect.name}" for defect in build.recipe.mends]
+    return "; ".join(["republish" if build.reused else "compile", *mends])

@@ -11,10 +11,9 @@ from ..cache.locks import best_effort_lock
 from ..errors import BuildError
 from ..messages import say
 from ..settings import Settings
-from .build_folder import COMPLETE, mark_used, remove_older
+from .build_folder import COMPLETE, DRAFT_PREFIX, mark_used, remove_older
 
 INSTALL_SECONDS = 3600
-DRAFT_PREFIX = "dsprebuild-"
 _DRAFT_SECONDS = 86400  # An older draft was left by a run that was killed.
 
 

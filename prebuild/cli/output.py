@@ -48,7 +48,7 @@ def install_line(job: Job, outcome: Outcome, *, dry_run: bool, by_url: bool = Fa
 
 
 def print_outcome(outcome: Outcome, install: str | None, *, dry_run: bool) -> None:
-    from ..builder.progress import plan_table
+    from ..builder.plan import plan_table
 
     if dry_run:
         click.echo(plan_table(outcome.plan) or "There is nothing to build.")

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ..backports import cache
+from ..machines import MACHINES, Machine
 from ..model.recipe import Source
 from ..node.environment import Environment
 
@@ -63,3 +64,15 @@ def roots_of(environment: Environment) -> dict[str, Path]:
 def python_headers(environment: Environment) -> Path:
     """Return the folder where the environment's Python has its headers, if they are installed."""
     return environment.base_prefix / f"include/python3.{environment.abi[len('cp3') :]}"
+
+
+def why_for_other_machine(root: Path, sources: Iterable[Source], machine: Machine) -> str | None:
+    """Find a source that includes another machine's intrinsics outside any `#if`."""
+    owners = {header: each.name for each in MACHINES.values() if each != machine for header in each.own_headers}
+    for source in sources:
+        depth = 0
+        for word, header in re.findall(r"(?m)^\s*#\s*(if|endif|include)(?:\s*<(.*?)>)?", text_of(root / source.path)):
+            depth += {"if": 1, "endif": -1}.get(word, 0)
+            if not depth and header in owners:
+                return f"its sources are for {owners[header]} only: {source.path} includes {header}"
+    return None

@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 
-from dsprebuild.builder.licences import add_licence, has_licences
+from dsprebuild.builder.packing import add_licence, has_licences
 from dsprebuild.builder.toolchain.conda import Conda
 from support.artifacts import settings
 

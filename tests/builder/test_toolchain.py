@@ -6,7 +6,7 @@ from dsprebuild.builder.capacity import default_jobs
 from dsprebuild.builder.compile import first_error
 from dsprebuild.builder.dependencies import DependencyFinder
 from dsprebuild.builder.tool_folders import Unavailable
-from dsprebuild.builder.toolchain import Toolchain, ToolchainChooser, rules
+from dsprebuild.builder.toolchain import Toolchain, ToolchainChooser, managed_gcc
 from dsprebuild.builder.toolchain.conda import Conda
 from dsprebuild.builder.toolchain.tools import Compiler
 from dsprebuild.errors import BuildError
@@ -102,7 +102,7 @@ def test_a_gcc_that_nvcc_or_torch_rejects_is_refused_or_replaced(host, chooser, 
     [((11, 1), 10), ((11, 5), 10), ((11, 6), 10), ((11, 8), 11), ((12, 1), 11), ((13, 0), 12), ((), 12)],
 )
 def test_the_managed_gcc_suits_the_nvcc(nvcc, gcc):
-    assert rules.managed_gcc(nvcc) == gcc
+    assert managed_gcc(nvcc) == gcc
 
 
 def test_an_nvcc_without_the_runtimes_headers_is_used_if_none_can_be_installed(tmp_path, host, chooser):

@@ -6,9 +6,8 @@ from dsprebuild.builder.cuda.nvcc import gencode
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest, Target
 from dsprebuild.node.finding import find_environment
-from dsprebuild.providers.deepspeed import flags
 from dsprebuild.providers.deepspeed.provider import DeepSpeed
-from dsprebuild.providers.deepspeed.recipes import capture
+from dsprebuild.providers.deepspeed.recipes import capture, for_compiling
 from dsprebuild.providers.sources import scan
 
 V100, A100, B200 = (Target(level, parse_archs(arch)) for level, arch in [(3, "7.0"), (4, "8.0"), (4, "10.0")])
@@ -85,9 +84,9 @@ def test_conda_forges_torch_gets_the_toolkits_headers_and_no_local_path(tmp_path
 
 def test_the_newer_cxx_standard_wins():
     host = ["-std=c++20", "-O3", "-std=c++17", "-g", "-lcudart", "-march=native"]
-    assert flags.for_compiling(host, host, 3, reads_bf16=True) == ("-O3", "-march=x86-64-v3", "-std=c++20")
+    assert for_compiling(host, host, 3, reads_bf16=True) == ("-O3", "-march=x86-64-v3", "-std=c++20")
     device = ["-lineinfo", "--threads=8", "-gencode=arch=compute_1.,code=sm_1.", "-std=c++20"]
-    assert flags.for_compiling(device, ["-std=c++17"], 3, reads_bf16=True) == ("-lineinfo", "-std=c++20")
+    assert for_compiling(device, ["-std=c++17"], 3, reads_bf16=True) == ("-lineinfo", "-std=c++20")
 
 
 def test_gencode():

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from dsprebuild.cli import dsprebuild, scope
 from dsprebuild.doctor.checkup.jobs import check_ops
-from dsprebuild.providers.deepspeed.variables import why_other_code
+from dsprebuild.providers.deepspeed.provider import why_other_code
 from support.artifacts import open_cache, publish, settings, stand_in_environment
 
 

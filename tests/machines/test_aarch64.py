@@ -27,9 +27,9 @@ from dsprebuild.model.request import BuildRequest, Target
 from dsprebuild.model.selection import OpRequest, select
 from dsprebuild.node.facts import Description, Node
 from dsprebuild.node.finding import find_environment
-from dsprebuild.providers.deepspeed import flags, recipes
+from dsprebuild.providers.deepspeed import recipes
 from dsprebuild.providers.deepspeed.provider import DeepSpeed
-from dsprebuild.providers.foreign import why_for_other_machine
+from dsprebuild.providers.sources import why_for_other_machine
 from dsprebuild.versions import parse_version
 from support.artifacts import STACK, make_artifact, open_cache, publish, settings, stand_in_environment
 from support.processes import run
@@ -91,7 +91,7 @@ def test_only_a_flag_fixes_the_vectors_length():
 @pytest.mark.parametrize(("level", "march"), [(NEON, "armv8-a"), (SVE256, "armv8.2-a+sve")])
 def test_every_native_flag_is_replaced(level, march):
     given = ["-std=c++17", "-march=native", "-mcpu=native", "-mtune=native"]
-    assert set(flags.for_compiling(given, given, level, reads_bf16=False)) == {
+    assert set(recipes.for_compiling(given, given, level, reads_bf16=False)) == {
         f"-march={march}",
         "-mtune=generic",
         "-std=c++17",

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import lab
-from dsprebuild.builder.emulator import find_emulator
 from dsprebuild.builder.toolchain.conda import Conda
+from dsprebuild.builder.toolchain.managed import find_emulator
 from dsprebuild.cli.scope import python_of
 from dsprebuild.node.finding import environment_at
 from support import toy

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import lab
-from dsprebuild.builder.toolchain import rules
+from dsprebuild.builder.toolchain import managed_gcc, managed_glibc
 from dsprebuild.builder.toolchain.conda import Conda
 from dsprebuild.builder.toolchain.managed import managed_compiler
 from dsprebuild.model.cpu import level_name
@@ -87,7 +87,7 @@ def test_async_io_stops_at_a_failed_or_short_write_but_not_at_the_end_of_a_file(
 def test_a_nan_spoils_no_other_element_on_arm(cpu_base, tmp_path):
     """This runs under QEMU."""
     conda = Conda(settings(build_dir=lab.BUILD_DIR))
-    compiler = managed_compiler(conda, rules.managed_gcc((), "aarch64"), rules.managed_glibc((2, 13)), "aarch64")
+    compiler = managed_compiler(conda, managed_gcc((), "aarch64"), managed_glibc((2, 13)), "aarch64")
     name = "ops/csrc/cpu/comm/arm64/shm.h"
     stock = {name: (lab.site_packages(cpu_base) / "deepspeed" / name).read_bytes()}
     (tmp_path / "main.cpp").write_text(NAN_AMONG_NUMBERS)

@@ -17,10 +17,10 @@ from ...node.libraries import Libraries
 from ...text import count
 from ..audit import read_binary
 from ..build_folder import BuildFolder
+from ..compile import showing_progress
 from ..cuda.headers import CudaHeaders
 from ..dependencies import Dependencies, DependencyFinder
 from ..plan import Build
-from ..progress import showing_progress
 from ..toolchain import Toolchain, ToolchainChooser
 from ..toolchain.conda import Conda
 from .tools import Tools

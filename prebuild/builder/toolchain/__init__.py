@@ -16,7 +16,6 @@ from ...node.environment import Environment
 from ...versions import Version, dotted, parse_version
 from ..cuda import nvidia
 from ..tool_folders import Unavailable
-from . import rules
 from .conda import Conda
 from .managed import (
     COMPILER_BYTES,
@@ -29,6 +28,26 @@ from .managed import (
     toolkit_name,
 )
 from .tools import Compiler, Toolkit, has_headers, host_compilers, host_toolkits
+
+# Each nvcc and its successors accept up to this gcc. 11.4 and 11.5 claim gcc 11, but cannot parse its headers.
+_NEWEST_GCC: dict[Version, int] = {
+    (11, 0): 9,
+    (11, 1): 10,
+    (11, 6): 11,
+    (12, 0): 12,
+    (12, 4): 13,
+    (12, 8): 14,
+    (13, 0): 15,
+}
+
+# Early updates of nvcc 11.6 cannot parse gcc 11's headers, and 12.0 to 12.3 trip over pybind11 with gcc 12.
+_SAFE_GCC: dict[Version, int] = {(11, 6): 10, (12, 0): 11, (12, 1): 11, (12, 2): 11, (12, 3): 11}
+
+# Each torch and its successors need at least this gcc to compile their headers.
+_OLDEST_GCC: dict[Version, int] = {(1, 12): 7, (2, 2): 9, (2, 12): 11}
+
+# The wheels of each torch and its successors need this glibc. Our ops need no more.
+_GLIBC: dict[Version, str] = {(1, 12): "2.17", (2, 7): "2.28"}
 
 
 class Toolchain(NamedTuple):
@@ -60,7 +79,7 @@ class ToolchainChooser:
         """Name the tools that a build would use, or raise the error that it would raise. This downloads nothing."""
         nvcc = self.cuda_version if with_toolkit else ()
         toolkit = with_toolkit and (self._toolkit_at_hand() or f"nvcc {dotted(nvcc)} (managed)")
-        compiler = self._preferred_host_compiler(nvcc) or f"g++ {rules.managed_gcc(nvcc, self._machine)} (managed)"
+        compiler = self._preferred_host_compiler(nvcc) or f"g++ {managed_gcc(nvcc, self._machine)} (managed)"
         return ", ".join(str(tool) for tool in (compiler, toolkit) if tool)
 
     def downloads(self, *, with_toolkit: bool) -> dict[str, int]:
@@ -94,12 +113,12 @@ class ToolchainChooser:
         """Return the host's compiler, which torch would use, unless it fails with nvcc or with the job's libstdc++."""
         nvcc = toolkit.version if toolkit else ()
         host = self._host_compiler(nvcc)
-        if host and host.version[0] <= rules.safe_gcc(nvcc) and host.glibcxx() <= glibcxx:
+        if host and host.version[0] <= safe_gcc(nvcc) and host.glibcxx() <= glibcxx:
             return host
         return self.compiler(toolkit)
 
     def _managed_choice(self, nvcc: Version) -> tuple[int, str, str]:
-        return rules.managed_gcc(nvcc, self._machine), rules.managed_glibc(self._torch), self._machine
+        return managed_gcc(nvcc, self._machine), managed_glibc(self._torch), self._machine
 
     @property
     def _cross_compiler_advice(self) -> str:
@@ -122,10 +141,10 @@ class ToolchainChooser:
 
     def _host_compiler(self, nvcc: Version) -> Compiler | None:
         """Return the host's first compiler that suits torch and, if one is given, that nvcc."""
-        oldest, newest = rules.oldest_gcc(self._torch), rules.newest_gcc(nvcc) if nvcc else 99
+        oldest, newest = oldest_gcc(self._torch), newest_gcc(nvcc) if nvcc else 99
         found = host_compilers(self._machine) if self._request.toolchain != "managed" else []
         suitable = [compiler for compiler in found if oldest <= compiler.version[0] <= newest]
-        host = min(suitable, key=lambda compiler: compiler.version[0] > rules.safe_gcc(nvcc), default=None)
+        host = min(suitable, key=lambda compiler: compiler.version[0] > safe_gcc(nvcc), default=None)
         if host or self._request.toolchain != "system":
             return host
         wanted = f"g++ {oldest} to {newest} for nvcc {dotted(nvcc)}" if nvcc else f"g++ {oldest} or newer"
@@ -141,7 +160,7 @@ class ToolchainChooser:
         host = self._host_compiler(nvcc)
         if not host or self._request.toolchain == "system":
             return host
-        return host if host.version[0] <= rules.safe_gcc(nvcc) and host.gives_portable_binaries() else None
+        return host if host.version[0] <= safe_gcc(nvcc) and host.gives_portable_binaries() else None
 
     @cached_property
     def _host_toolkit(self) -> Toolkit | None:
@@ -163,3 +182,24 @@ class ToolchainChooser:
             if why_cuda_cannot_build(toolkit.version, arch):
                 return f"{version} but cannot build arch {arch}"
         return "" if has_headers(toolkit.headers) else f"{version} but has no headers in {toolkit.headers}"
+
+
+def newest_gcc(nvcc: Version) -> int:
+    return _NEWEST_GCC[max((first for first in _NEWEST_GCC if first <= nvcc), default=min(_NEWEST_GCC))]
+
+
+def oldest_gcc(torch: Version) -> int:
+    return _OLDEST_GCC[max(first for first in _OLDEST_GCC if first <= torch)]
+
+
+def safe_gcc(nvcc: Version) -> int:
+    """Return the newest gcc that is not known to fail with this nvcc. That nvcc may accept a newer one."""
+    return _SAFE_GCC.get(nvcc, newest_gcc(nvcc)) if nvcc else 99
+
+
+def managed_gcc(nvcc: Version, machine: str = HOST) -> int:
+    return min(safe_gcc(nvcc), MACHINES[machine].newest_managed_gcc)
+
+
+def managed_glibc(torch: Version) -> str:
+    return _GLIBC[max(first for first in _GLIBC if first <= torch)]

@@ -1,10 +1,14 @@
-"""The managed compilers are those that we install ourselves."""
+"""We install the managed tools ourselves: compilers, Pythons, and a system for QEMU to run checks in."""
 
 from __future__ import annotations
 
+import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 from ...machines import HOST, MACHINES
+from ...messages import say
+from ...node.environment import Environment
 from ...versions import Version, dotted
 from ..tool_folders import Unavailable
 from .conda import Conda
@@ -13,6 +17,8 @@ from .tools import Compiler, Toolkit, compiler_at, toolkit_at
 
 FIRST_CONDA_NVCC = (12, 0)
 COMPILER_BYTES, TOOLKIT_BYTES = 650 * 10**6, 270 * 10**6  # roughly, once installed
+
+_GLIBC = "2.28"
 
 
 def compiler_name(major: int, glibc: str, machine: str) -> str:
@@ -68,3 +74,36 @@ def _broken(prefix: Path) -> Unavailable:
         fix="Delete that folder to install it again; if its filesystem "
         "is mounted noexec, set DSPREBUILD_BUILD_DIR to another.",
     )
+
+
+class Emulator(NamedTuple):
+    command: tuple[str, ...]
+    python: str  # one for that machine
+    variables: dict[str, str]  # These lead it to the environment's packages.
+    cpu_level: int
+
+
+def find_emulator(environment: Environment, conda: Conda) -> Emulator | None:
+    """The Python and the C library that QEMU runs are installed once."""
+    machine = MACHINES[environment.machine]
+    program = f"qemu-{machine.name}"
+    if not (qemu := shutil.which(program) or shutil.which(f"{program}-static")):
+        say(f"There is no {program} here, so the ops are audited but not loaded.")
+        return None
+
+    def add_cpuinfo(system: Path) -> None:
+        if machine.emulated_cpuinfo:
+            (folder := next(system.glob("*/sysroot")) / "proc").mkdir(exist_ok=True)
+            (folder / "cpuinfo").write_text(machine.emulated_cpuinfo)
+
+    try:
+        prefix = managed_python(conda.for_machine(machine.name), environment.python_version)
+        packages = [f"sysroot_{machine.conda_platform} {_GLIBC}.*"]
+        system = conda.install(f"emulated-{_GLIBC}-for-{machine.name}", packages, finish=add_cpuinfo)
+    except Unavailable as error:
+        say(f"Warning: the ops are audited but not loaded. {error.cause}")
+        return None
+    command = (qemu, "-L", str(next(system.glob("*/sysroot"))))
+    variables = {"PYTHONPATH": ":".join(map(str, environment.path)), "QEMU_CPU": machine.emulated_cpu}
+    variables["G_SLICE"] = "always-malloc"  # With the allocator of older GLibs, a child that QEMU forks can hang.
+    return Emulator(command, str(prefix / "bin/python"), variables, machine.emulated_level)

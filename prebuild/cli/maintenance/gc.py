@@ -122,7 +122,7 @@ def _clean_cache(
 
 
 def _clean_build_dir(root: Path, limits: Limits, *, delete: bool, as_json: bool) -> None:
-    from ...builder.gc import clean_build_dir
+    from ...builder.build_folder import clean_build_dir
 
     removals, kept = clean_build_dir(root, limits, delete=delete)
     if as_json:

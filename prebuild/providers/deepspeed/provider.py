@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +13,6 @@ from ...messages import say
 from ...model.providers import PROVIDERS
 from ..base import Provider, ReferenceCheck
 from . import releases
-from .variables import why_other_code
 
 if TYPE_CHECKING:
     from ...model.manifest import Identity
@@ -21,7 +20,19 @@ if TYPE_CHECKING:
     from ...model.request import BuildRequest
     from ...versions import Version
 
+
 _INSTALL_RECORD = "git_version_info_installed.py"
+
+# These variables add flags to the compilers of DeepSpeed's JIT build. A prebuilt op has none of those flags.
+# nvcc reads the first two itself, and torch pastes the others into its commands.
+_FOR_CUDA_SOURCES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "PYTORCH_NVCC", "CC")
+_FOR_ALL_SOURCES = ("CXX",)
+# These flags choose the tools or what they print. conda's nvcc sets the first wherever it is activated.
+_KEEPS_THE_CODE = r"""(?x)(?<!\S)(
+      (-ccbin | --compiler-bindir | -t | --threads | --?diag-suppress)(=|\s+)\S+
+    | (-Xptxas | --ptxas-options)(=|\s+)(-v | --verbose)
+    | --?allow-unsupported-compiler | -t\d+ | -v | --verbose | -w | --?Wno-[\w-]+ | -L\S+ | -pthread | -pipe
+)(?!\S)"""
 
 
 class DeepSpeed(Provider):
@@ -103,6 +114,15 @@ class DeepSpeed(Provider):
             self.environment.python, Path(__file__).parent / "scripts/load.py", request, {**variables, **told}
         )
         return answer["loaded"], answer["errors"]
+
+
+def why_other_code(has_cuda_sources: Callable[[], bool] = lambda: True) -> str | None:
+    """Return why the JIT would give this process other code than a prebuilt op has, or None."""
+    for name in filter(os.environ.get, (*_FOR_ALL_SOURCES, *_FOR_CUDA_SOURCES)):
+        has_flags = re.search(r"(?<!\S)['\"]?[-@]", re.sub(_KEEPS_THE_CODE, "", os.environ[name]))
+        if has_flags and (name in _FOR_ALL_SOURCES or has_cuda_sources()):
+            return f"{name} holds a flag that can change compiled code, and prebuilt ops are made without it"
+    return None
 
 
 PROVIDER = DeepSpeed

@@ -12,7 +12,7 @@ import posixpath
 import re
 import shlex
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +20,48 @@ from ...backports import removeprefix, zip_strict
 from ...errors import BuildError, UsageError
 from ...machines import HOST, MACHINES
 from ...model import cpu
+from ...model.cpu import march_of
 from ...model.defects import DEFECTS, Defect
-from ...model.recipe import Capture, Curable, Recipe, Source
+from ...model.recipe import Capture, Curable, Flags, Recipe, Source
 from ...model.request import BuildRequest, Target
+from ...node import elf
+from ...node.environment import Environment
 from ...node.scripts import run_script
 from ...versions import Version
 from ..base import Provider
-from ..foreign import facts_of_torch, why_for_other_machine
-from ..sources import mentions, roots_of, scan
-from . import flags, releases
+from ..sources import mentions, roots_of, scan, why_for_other_machine
+from . import releases
 
+_PYBIND_TAG = re.compile(rb"__pybind11_internals_v\d+(_[a-z]+)(_[a-z]+)(_cxxabi\d+)")
 # These would make the recipe depend on the shell that `build` was run from.
 _STEERING_VARIABLES = re.compile(
     r"DS_.*|TORCH_CUDA_ARCH_LIST|CC|CXX|CONDA_PREFIX|CUDA_INC_PATH|CUDNN_.*|TORCH_EXTENSION.*"
 )
+
+# We make these changes to the flags of DeepSpeed's JIT build, each for the reason that is given with it.
+_NATIVE = re.compile(r"-m(?:arch|cpu)=native(?=,|$)")  # nvcc passes these on inside a flag of its own.
+_SIMD_LEVELS = {"-D__AVX256__": 3, "-D__AVX512__": 4, "-D__NEON__": 5, "-D__SVE__": 6}
+_NOT_FOR_COMPILING = re.compile(
+    r"""
+      -g                # takes half as long again, and makes the binary 30 times larger
+    | --threads=\d+     # the build host's core count; ninja runs the jobs
+    | -gencode=.*       # several releases misspell 9.0a and 10.0; `gencode` writes them
+    | -std=.*           # chosen below
+    | -shared | -[lL].* # for the linker, which gets them separately
+    """,
+    re.VERBOSE,
+)
+_NOT_FOR_LINKING = re.compile(
+    r"""
+      -Wl,-rpath.*  # a path on the build host; the hook opens such libraries itself
+    | -fopenmp      # would need the system's libgomp, and torch has loaded its own already
+    """,
+    re.VERBOSE,
+)
+_BF16_SWITCH = re.compile(r"-DBF16_AVAILABLE|-U__CUDA_NO_BFLOAT16\w+")
+BF16_WORDS = ("BF16_AVAILABLE", "nv_bfloat16", "cuda_bf16.h")
+# A source needs one of these to tell 9.0a or 10.0f from the plain arch. No op has one, so a job takes either build.
+SUFFIX_WORDS = ("__CUDA_ARCH_FEAT_", "__CUDA_ARCH_HAS_FEATURE__", "_SPECIFIC__")
 
 
 def capture(provider: Provider, request: BuildRequest, cuda: Version) -> Capture:
@@ -97,7 +125,7 @@ class _Reader:
         host, device = self._words(found["cflags"]), self._words(found["cuda_cflags"])
         if found["with_cuda"] and not any(flag.endswith("cuda/include") for flag in host):
             host += ["-isystem", "cuda/include"]  # conda-forge's torch does not name the toolkit's headers.
-        if not all(cpu.runs_on(level, target.cpu_level) for level in flags.cpu_levels_assumed(host)):
+        if not all(cpu.runs_on(level, target.cpu_level) for level in cpu_levels_assumed(host)):
             raise BuildError(
                 f"The builder of {op} reads the CPU in a way that dsprebuild does not know, so its binary "
                 "could be wrong for the target.",
@@ -110,13 +138,13 @@ class _Reader:
             return Curable(f"this DeepSpeed was installed without {error.filename}; install it again")
         if obstacle := why_for_other_machine(self._deepspeed, sources, cpu.machine_of(target.cpu_level)):
             return obstacle
-        if any(mentions(self._deepspeed, source.files, *flags.SUFFIX_WORDS) for source in sources):
+        if any(mentions(self._deepspeed, source.files, *SUFFIX_WORDS) for source in sources):
             return Curable("its code depends on whether a job's arch has a suffix, as 9.0a does; upgrade dsprebuild")
-        reads_bf16 = any(mentions(self._deepspeed, source.files, *flags.BF16_WORDS) for source in sources)
+        reads_bf16 = any(mentions(self._deepspeed, source.files, *BF16_WORDS) for source in sources)
         cxx_flags, nvcc_flags = (
-            flags.for_compiling(given, host, target.cpu_level, reads_bf16=reads_bf16) for given in (host, device)
+            for_compiling(given, host, target.cpu_level, reads_bf16=reads_bf16) for given in (host, device)
         )
-        link_flags = flags.for_linking(self._words(found["ldflags"]))
+        link_flags = for_linking(self._words(found["ldflags"]))
         for flag in (*cxx_flags, *nvcc_flags, *link_flags):
             if re.search(r"(^|=)native\b", flag):
                 return Curable(f"its flag {flag} would tie the binary to the build host; upgrade dsprebuild")
@@ -129,9 +157,7 @@ class _Reader:
             cxx_flags=cxx_flags,
             nvcc_flags=nvcc_flags if any(source.is_cuda for source in sources) else (),
             link_flags=link_flags,
-            cpu_level=cpu.required_level(target.cpu_level, cxx_flags)
-            if flags.depends_on_cpu([*host, *device])
-            else None,
+            cpu_level=cpu.required_level(target.cpu_level, cxx_flags) if depends_on_cpu([*host, *device]) else None,
             mends=self._mends(sources, cpu.machine_of(target.cpu_level).name),
         )
 
@@ -154,3 +180,44 @@ def _plain(message: str) -> str:
     """Return DeepSpeed's reason, without the sentence that it wraps every reason in."""
     reason = re.sub(r"^Unable to JIT load .*? issue\. ", "", " ".join(message.split()))
     return "DeepSpeed finds it incompatible with this environment" if reason == "None" else reason.rstrip(".")
+
+
+def depends_on_cpu(flags: Sequence[str]) -> bool:
+    return any(map(_NATIVE.search, flags))
+
+
+def cpu_levels_assumed(flags: Sequence[str]) -> list[int]:
+    """Return the levels that DeepSpeed's SIMD macros need. If the target lacks one, the real CPU was read."""
+    return [_SIMD_LEVELS[flag] for flag in flags if flag in _SIMD_LEVELS]
+
+
+def for_compiling(flags: Sequence[str], host_flags: Sequence[str], level: int, *, reads_bf16: bool) -> Flags:
+    """Return the flags for g++ or nvcc. `host_flags` are those for g++, of which torch's come first."""
+    kept = [flag for flag in flags if flag == "-lineinfo" or not _NOT_FOR_COMPILING.fullmatch(flag)]
+    # DeepSpeed's -std would override torch's, also where torch's headers need the newer one.
+    standards = [_standard(host_flags)[0], *_standard(flags)]
+    kept.append(f"-std=c++{max(standards)}")
+    # An op that never reads the bf16 switch has one recipe for GPUs on both sides of 8.0.
+    if not reads_bf16:
+        kept = [flag for flag in kept if not _BF16_SWITCH.fullmatch(flag)]
+    # A binary for the build host's CPU dies on an older one.
+    kept = [_NATIVE.sub(f"-march={march_of(level)}", flag) for flag in kept]
+    return tuple(flag.replace("-mtune=native", "-mtune=generic") for flag in kept)
+
+
+def for_linking(flags: Iterable[str]) -> Flags:
+    return tuple(flag for flag in dict.fromkeys(flags) if not _NOT_FOR_LINKING.fullmatch(flag))
+
+
+def _standard(flags: Sequence[str]) -> list[int]:
+    return [int(found[1]) for flag in flags if (found := re.fullmatch(r"-std=c\+\+(\d\d)", flag))]
+
+
+def facts_of_torch(environment: Environment) -> dict[str, object]:
+    """Return what `torch.utils.cpp_extension` asks torch's binaries for, since they cannot be imported here."""
+    with elf.mapped(environment.torch / "lib/libtorch_python.so") as image:
+        tag = _PYBIND_TAG.search(image)
+        words = [word.decode() for word in tag.groups()] if tag else [None] * 3
+    names = ("_PYBIND11_COMPILER_TYPE", "_PYBIND11_STDLIB", "_PYBIND11_BUILD_ABI")
+    constants = {**dict(zip(names, words)), "_GLIBCXX_USE_CXX11_ABI": environment.cxx11_abi}
+    return {"folder": str(environment.torch), "constants": constants, "path": list(map(str, environment.path))}
