@@ -9,10 +9,9 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Callable
 
 import ninja
 
@@ -31,8 +30,6 @@ _FIXED_VARIABLES = {"NINJA_STATUS": "[%f/%t] ", "LC_ALL": "C", "SOURCE_DATE_EPOC
 _PR_SET_PDEATHSIG = 1
 # Four hours are far more than any one file takes, even under emulation.
 _LOOK_SECONDS, _SILENT_LOOKS = 60.0, 240
-
-Step = Callable[[int, int, str], None]  # It is given the number of finished steps, their total, and a label.
 
 
 def variables_for(compiler: Compiler, cuda_headers: CudaHeaders) -> dict[str, str]:
@@ -121,8 +118,8 @@ def end_with_parent() -> None:
 
 
 @contextmanager
-def showing_progress() -> Iterator[Step]:
-    """Show a bar on a terminal, and plain lines anywhere else."""
+def showing_progress() -> Iterator[Callable[[int, int, str], None]]:
+    """Yield a function of the finished steps, their total and a label. It shows a bar on a terminal, or else lines."""
     if not sys.stderr.isatty():
         started = time.monotonic()
         yield lambda done, total, label: say(f"[{done}/{total}] {time.monotonic() - started:.0f} s: {label}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,30 +40,19 @@ class Failure(NamedTuple):
         return f"{self.op} ({self.hardware}) was not built: {self.reason}"
 
 
+@dataclass
 class Finisher:
-    def __init__(
-        self,
-        provider: Provider,
-        host: Node,
-        cache: Cache,
-        build_folder: BuildFolder,
-        signing_key: bytes | None,
-        jobs: int,
-        revoked_anywhere: Callable[[str], set[str]],
-        conda: Conda | None = None,
-    ) -> None:
-        """`revoked_anywhere` tells of an op what the upstream caches and this node know to be revoked."""
-        self._provider = provider
-        self._host = host
-        self._cache = cache
-        self._build_folder = build_folder
-        self._signing_key = signing_key
-        self._jobs = jobs
-        self._revoked_anywhere = revoked_anywhere
-        self._conda = conda
-        self._reused: set[Path] = set()
-        self.published: list[Record] = []
-        self.failures: list[Failure] = []
+    provider: Provider
+    host: Node
+    cache: Cache
+    build_folder: BuildFolder
+    signing_key: bytes | None
+    jobs: int
+    revoked_anywhere: Callable[[str], set[str]]  # what the upstream caches and this node know to be revoked of an op
+    conda: Conda | None = None
+    published: list[Record] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    _reused: set[Path] = field(default_factory=set)
 
     def reuse(self, build: Build, record: Record) -> BuiltOp:
         """A reused binary keeps its generation, so that a revocation of it also bars the new artifact."""
@@ -73,9 +63,9 @@ class Finisher:
 
     def _unpacked(self, record: Record) -> Path:
         """Download a published artifact, and return a new folder that holds its files."""
-        folder = self._build_folder.fresh_folder()
+        folder = self.build_folder.fresh_folder()
         wheel = folder.with_suffix(".whl")
-        self._cache.download(record.wheel, wheel)
+        self.cache.download(record.wheel, wheel)
         unpack(wheel, record.artifact, folder)
         (folder / MANIFEST_FILE).unlink()
         return folder
@@ -93,7 +83,7 @@ class Finisher:
                 ready.append(each._replace(loads_first=binaries))
             except BuildError as error:
                 self._fail(each.manifest, str(error))
-        for each, verdict in zip_strict(ready, check(self._host, ready, self._conda)):
+        for each, verdict in zip_strict(ready, check(self.host, ready, self.conda)):
             if verdict.error:
                 self._fail(each.manifest, f"it failed its check: {verdict.error}")
                 continue
@@ -101,9 +91,9 @@ class Finisher:
                 checks=("audited", *each.manifest.provenance.checks, *verdict.passed)
             )
             proven.append(each._replace(manifest=each.manifest._replace(provenance=provenance)))
-        with ThreadPoolExecutor(self._jobs) as pool:
+        with ThreadPoolExecutor(self.jobs) as pool:
             for record, file in pool.map(self._pack, proven):
-                Publisher(self._cache).publish(record, file)
+                Publisher(self.cache).publish(record, file)
                 self.published.append(record)
 
     def _fail(self, manifest: Manifest, reason: str) -> None:
@@ -111,7 +101,7 @@ class Finisher:
 
     def describe(self, build: Build, folder: Path, requirements: Requirements, compiler: str, nvcc: str) -> BuiltOp:
         """Write the manifest for `folder`, which must hold an audited binary, what goes with it, and nothing else."""
-        recipe, provider = build.recipe, self._provider
+        recipe, provider = build.recipe, self.provider
         provenance = Provenance(
             version=provider.version,
             recipe=build.recipe_digest,
@@ -129,23 +119,23 @@ class Finisher:
         return BuiltOp(Manifest(identity, requirements, provenance, files, recipe.loads_first), folder)
 
     def _published_binary(self, op: str, user: Manifest) -> Path:
-        index = self._cache.index(self._host.environment.key_of(op), op)
-        artifact = select(OpRequest(op, user.identity.accelerator), self._host, index.artifacts).choice
+        index = self.cache.index(self.host.environment.key_of(op), op)
+        artifact = select(OpRequest(op, user.identity.accelerator), self.host, index.artifacts).choice
         if not artifact:
             raise BuildError(f"it loads {op} first, and there is no artifact of that op to check it with")
         return self._unpacked(index.record_of(artifact)) / artifact.manifest.binary
 
     def _pack(self, built: BuiltOp) -> tuple[Record, Path]:
         artifact = self._signed(built.manifest) if built.folder in self._reused else self._sealed(built.manifest)
-        file = pack_artifact(artifact, built.folder, self._build_folder.scratch("wheels"))
+        file = pack_artifact(artifact, built.folder, self.build_folder.scratch("wheels"))
         return Record(artifact, describe_wheel(file)), file
 
     def _sealed(self, manifest: Manifest) -> Artifact:
         """Sign a new compile's manifest, in a generation that no revocation reaches."""
         op, artifact = manifest.identity.op, self._signed(manifest)
-        revoked = set(self._cache.index(self._host.environment.key_of(op), op).barred)
+        revoked = set(self.cache.index(self.host.environment.key_of(op), op).barred)
         with suppress(DsprebuildError):  # An upstream cache's fault must not cost the build.
-            revoked |= self._revoked_anywhere(op)
+            revoked |= self.revoked_anywhere(op)
         if (last := revoked_generation(artifact, revoked)) >= 0:
             say(f"Note: the compiler wrote the same {op} as in a revoked build. If that was wrong, so is this one.")
         while is_revoked(artifact, revoked):
@@ -155,4 +145,4 @@ class Finisher:
 
     def _signed(self, manifest: Manifest) -> Artifact:
         artifact = Artifact.of(manifest)
-        return trust.sign(artifact, self._signing_key) if self._signing_key else artifact
+        return trust.sign(artifact, self.signing_key) if self.signing_key else artifact

@@ -42,14 +42,13 @@ def default_levels(environment: Environment) -> tuple[int, ...]:
 
 def archs_here(environment: Environment) -> tuple[Arch, ...]:
     """Return the archs in TORCH_CUDA_ARCH_LIST and those of the visible GPUs, which an image's list may lack."""
-    listed = _within_reach(parse_version(environment.cuda), _listed_archs())
-    return each_once([*listed, *_visible_archs(environment)])
+    return each_once([*_listed_archs(parse_version(environment.cuda)), *_visible_archs(environment)])
 
 
 def _visible_archs(environment: Environment) -> tuple[Arch, ...]:
     """Return the archs to build for the visible GPUs. A listed arch is taken as it is written, if it runs there."""
     cuda = parse_version(environment.cuda)
-    listed, archs = _within_reach(cuda, _listed_archs()), []
+    listed, archs = _listed_archs(cuda), []
     for gpu in find_gpus().archs if environment.machine == HOST else ():
         arch = max((each for each in listed if each.cubin_runs_on(gpu)), default=buildable_for(cuda, gpu))
         if arch or not listed:  # With no list, a GPU that this CUDA can't build for is refused later.
@@ -67,10 +66,10 @@ def _within_reach(cuda: Version, archs: tuple[Arch, ...]) -> tuple[Arch, ...]:
     return each_once(list(map(reachable, archs)))
 
 
-def _listed_archs() -> tuple[Arch, ...]:
+def _listed_archs(cuda: Version) -> tuple[Arch, ...]:
     listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
     try:
-        return parse_archs(listed) if listed and listed != "native" else ()
+        return _within_reach(cuda, parse_archs(listed)) if listed and listed != "native" else ()
     except UsageError as error:
         raise UsageError(f"TORCH_CUDA_ARCH_LIST: {error.cause}", fix=error.fix) from None
 

@@ -12,8 +12,7 @@ from dsprebuild.model.recipe import Recipe
 from dsprebuild.model.request import BuildRequest, Target
 from dsprebuild.node.facts import cpu_level
 from dsprebuild.node.finding import find_environment
-from dsprebuild.providers.deepspeed.catalog import TRAINING
-from dsprebuild.providers.deepspeed.provider import DeepSpeed
+from dsprebuild.providers.deepspeed.provider import TRAINING, DeepSpeed
 from dsprebuild.text import split_list
 from support import stock
 from support.processes import dsprebuild

@@ -54,7 +54,6 @@ ARCHIVES = (
     Archive("libcusolver", "11.4.1.48", 85082320, "ed136d960d28001fef1fe896aab56ea3e6a886970ab732274c9306e1bec88c96"),
     Archive("libcusparse", "11.7.5.86", 227085840, "9250fe539d4bd6a378581dc0b528e8cfc418b57f28545bf39d70cae762075df7"),
 )
-_TOOLKIT = "cuda_nvcc"
 
 
 class NvidiaArchives:
@@ -67,7 +66,7 @@ class NvidiaArchives:
         self._environment = environment
 
     def toolkit(self) -> Path:
-        return self.install(_TOOLKIT)
+        return self.install("cuda_nvcc")
 
     def install(self, component: str) -> Path:
         """Return a folder that holds this component's `include` and `lib`."""

@@ -6,9 +6,11 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ...errors import UsageError
 from ...messages import say
 from ...model.providers import PROVIDERS
 from ..base import Provider, ReferenceCheck
@@ -20,8 +22,21 @@ if TYPE_CHECKING:
     from ...model.request import BuildRequest
     from ...versions import Version
 
-
 _INSTALL_RECORD = "git_version_info_installed.py"
+
+# The default set has these, if the release does, and the ops that it loads unasked.
+TRAINING = (
+    "async_io",
+    "cpu_adagrad",
+    "cpu_adam",
+    "cpu_lion",
+    "fused_adam",
+    "fused_lamb",
+    "fused_lion",
+    "pin_memory",
+    "reflow_cpu_adam",
+    "reflow_cpu_lion",
+)
 
 # These variables add flags to the compilers of DeepSpeed's JIT build. A prebuilt op has none of those flags.
 # nvcc reads the first two itself, and torch pastes the others into its commands.
@@ -46,23 +61,43 @@ class DeepSpeed(Provider):
             raise error
 
     def available_ops(self, accelerator: str) -> list[str]:
-        from .catalog import available_ops
+        """Read the names from DeepSpeed's files.
 
-        return available_ops(self.root, self.version, accelerator)
+        Asking DeepSpeed takes an import of torch, which `status` and a prolog have no time for. The builder does
+        ask, and the version matrix checks that both agree.
+        """
+        builders = self.root / "ops/op_builder"
+        general, host = _ops_by_class(builders), _ops_by_class(builders / "cpu")
+        if not general:
+            raise UsageError(
+                f"The DeepSpeed in {self.root} has no op builders that dsprebuild recognises.",
+                fix=f"It supports {releases.OLDEST} and newer: upgrade DeepSpeed or dsprebuild.",
+            )
+        if releases.borrows_cuda_builders(self.version, accelerator):
+            return sorted(op for op in general.values() if releases.is_host_op(op))
+        # Each accelerator names the classes that it takes from the other's folder; cpu names all that it has.
+        named = _text(self.root / f"accelerator/{accelerator}_accelerator.py")
+        own = general if accelerator == "cuda" else {}
+        classes = {**{name: op for name, op in {**general, **host}.items() if re.search(rf"\b{name}\b", named)}, **own}
+        return sorted(set(classes.values()) - {releases.PLACEHOLDER_OP})
 
     def default_ops(self, accelerator: str) -> list[str]:
-        from .catalog import TRAINING
-
         return self._offered([*TRAINING, *releases.loaded_in_every_run(self.version)], accelerator)
 
     def unasked_ops(self, accelerator: str) -> list[str]:
         return self._offered(releases.loaded_in_every_run(self.version), accelerator)
 
     def _offered(self, ops: Sequence[str], accelerator: str) -> list[str]:
-        from .catalog import has_code_for
-
         available = self.available_ops(accelerator)
-        return sorted(op for op in ops if op in available and has_code_for(self.root, op, self.environment.machine))
+        return sorted(op for op in ops if op in available and self._has_code_for(op))
+
+    def _has_code_for(self, op: str) -> bool:
+        """Some ops' sources use x86-64's intrinsics, although DeepSpeed offers them everywhere."""
+        if self.environment.machine == "x86_64":
+            return True
+        if op == "deepspeed_shm_comm":
+            return (self.root / "ops/csrc/cpu/comm/arm64").is_dir()
+        return not op.startswith("reflow_")
 
     def ops_in_config(self, source: str) -> set[str]:
         from .config import ops_in_config
@@ -97,9 +132,21 @@ class DeepSpeed(Provider):
         return capture(self, request, cuda)
 
     def reference_check(self, identity: Identity) -> ReferenceCheck:
-        from .checks import reference_check
+        types = ["fp32", "bf16"] if self._takes_bf16_parameters(identity) else ["fp32"]
+        return ReferenceCheck(Path(__file__).parent / "scripts/references.py", {"types": types})
 
-        return reference_check(self.root, identity)
+    def _takes_bf16_parameters(self, identity: Identity) -> bool:
+        """An early cpu_adam takes any tensor that is not fp16 for fp32, and would write past the end of a bf16 one.
+
+        Reflow's optimizers take bf16 gradients, but keep their parameters in fp32.
+        """
+        from ..sources import mentions
+
+        sources = [file for file in identity.inputs if file.endswith((".cpp", ".cu"))]
+        headers = [file for file in identity.inputs if file.endswith("type_shim.h")]
+        mention = partial(mentions, self.root)
+        dispatches = mention(sources, "DISPATCH_DOUBLE_FLOAT_AND_HALF") and mention(headers, "BFloat16")
+        return not identity.op.startswith("reflow_") and (dispatches or mention(sources, "c10::BFloat16"))
 
     def load_as_job(
         self, accelerator: str, ops: Sequence[str], variables: Mapping[str, str]
@@ -123,6 +170,18 @@ def why_other_code(has_cuda_sources: Callable[[], bool] = lambda: True) -> str |
         if has_flags and (name in _FOR_ALL_SOURCES or has_cuda_sources()):
             return f"{name} holds a flag that can change compiled code, and prebuilt ops are made without it"
     return None
+
+
+def _ops_by_class(folder: Path) -> dict[str, str]:
+    pattern = r"""(?ms)^class (\w+Builder)\((?:(?!^class ).)*?^\s+NAME = ['"](\w+)['"]"""
+    return {name: op for file in folder.glob("*.py") for name, op in re.findall(pattern, _text(file))}
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text("utf-8", errors="replace")
+    except FileNotFoundError:
+        return ""
 
 
 PROVIDER = DeepSpeed
