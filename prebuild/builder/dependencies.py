@@ -20,8 +20,7 @@ from ..node.environment import Environment
 from ..node.libraries import PACKAGED_LIBRARIES, Libraries, package_folders
 from ..versions import parse_version
 from .cuda.headers import CudaHeaders
-from .cuda.nvidia import NvidiaArchives
-from .cuda.packages import CCCL, CUDA_PACKAGES, DRIVER, INCLUDED_BY_TORCH, RUNTIME
+from .cuda.nvidia import CCCL, CUDA_PACKAGES, DRIVER, INCLUDED_BY_TORCH, RUNTIME, NvidiaArchives
 from .outside import Package
 from .tool_folders import Unavailable
 from .toolchain import Toolchain
