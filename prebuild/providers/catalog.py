@@ -11,7 +11,7 @@ from ..model.ops import ALL, OpChoice, parse_ops
 from ..model.providers import kind_of
 from ..node.environment import Environment, lacking
 from .base import Provider, provider_in
-from .deepspeed.releases import install_command as install_command
+from .deepspeed.releases import install_variables as install_variables
 from .deepspeed.releases import why_release_unsupported as why_release_unsupported
 
 

@@ -81,6 +81,14 @@ def test_fixes_on_windows_name_no_tool_of_linux(log):
     assert commands(diagnosis) == []
 
 
+@pytest.mark.parametrize("log", sorted(LOGS.glob("*.log")), ids=lambda log: log.stem)
+def test_fixes_on_rocm_name_nothing_of_cuda(log):
+    text = re.sub(r"py311_cu124|compiled with 12.4", "compiled with 6.2", log.read_text(encoding="utf-8"))
+    diagnosis = of("/opt/rocm/bin/hipcc -DUSE_ROCM=1", text)
+    assert diagnosis.versions.accelerator == "rocm" and commands(diagnosis) == []
+    assert not re.search("(?i)cuda|nvcc", diagnosis.causes[0].fix)
+
+
 @pytest.mark.parametrize("line", ["/opt/conda/bin/aarch64-conda-linux-gnu-c++ -c a.cpp", "GPU 0: NVIDIA GH200 480GB"])
 def test_an_arm_log_gets_a_command_to_run_there(line):
     diagnosis = of(line, NO_NINJA)
@@ -192,6 +200,10 @@ def test_the_one_command_names_every_log(tmp_path):
 def test_it_asks_for_the_arch_only_where_there_may_be_a_gpu():
     assert "--arch" in render(of("torch 2.5.1+cu124", NO_NINJA))
     assert "--arch" not in render(of("torch 2.5.1+cpu", NO_NINJA))
+    undetected = "[WARNING] Setting accelerator to CPU. If you have GPU or other accelerator, we were unable to"
+    assert "--arch" not in render(of(undetected, NO_NINJA))
+    assert "--arch" not in render(of(undetected, "Error building extension 'rope'"))
+    assert "--arch" in render(of(undetected, "Setting ds_accelerator to cuda", NO_NINJA))
 
 
 @pytest.fixture(scope="module")
@@ -202,7 +214,7 @@ def environment(tmp_path_factory):
 def request_for(python, torch, build, release, machine, accelerator, archs):
     return of(
         f"DeepSpeed {release}, torch {torch}+{build}",
-        f"Setting ds_accelerator to {accelerator}" * bool(accelerator),
+        f"Setting ds_accelerator to {accelerator}" if accelerator else "",
         f"/opt/e/lib/python3.{python}/site-packages/torch/_C.cpython-3{python}-{machine}-linux-gnu.so",
         *(f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs),
         NO_NINJA,

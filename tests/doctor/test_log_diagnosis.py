@@ -12,7 +12,7 @@ from dsprebuild import errors
 from dsprebuild.doctor.log.diagnosis import Diagnosis, diagnose
 from dsprebuild.doctor.log.pattern import FIELDS
 from dsprebuild.doctor.log.report import render, to_json
-from dsprebuild.doctor.log.rule import UNFINISHED_LOAD, Role, Rule
+from dsprebuild.doctor.log.rule import STALLED_LOAD, UNFINISHED_LOAD, Role, Rule
 from dsprebuild.doctor.log.rules import RULES
 
 ROOT = Path(__file__).parents[2]
@@ -107,6 +107,12 @@ LOADED = "Loading extension module fused_adam...\nTime to load fused_adam op: 0.
         ("/bin/sh: line 1: nvcc: command not found", "no-nvcc"),
         ("sh: 1: cicc: not found", "no-nvcc"),
         ("No such file or directory: 'c++'", "no-compiler"),
+        ("/bin/sh: 1: c++: Permission denied", "no-compiler"),
+        ("/bin/sh: line 1: /opt/rh/bin/g++: Permission denied", "no-compiler"),
+        ("PermissionError: [Errno 13] Permission denied: 'c++'", "no-compiler"),
+        ("PermissionError: [Errno 13] Permission denied: '/usr/bin/g++'", "no-compiler"),
+        ("sh: /opt/cuda/bin/nvcc: Permission denied", "no-nvcc"),
+        (" [WARNING]  Filtered compute capabilities ['12.0+PTX']", "misread-arch"),
         ("version `GLIBCXX_3.4.30' not found (required by /runs/10:30/cpu_adam/cpu_adam.so)", "old-libstdcxx"),
         (f"ld: cannot find -lgomp\n{BUILD_FAILED}", "compiler-error"),
         (f"ld: cannot find -laio\n{BUILD_FAILED}", "build-failed"),
@@ -123,12 +129,13 @@ LOADED = "Loading extension module fused_adam...\nTime to load fused_adam op: 0.
     ],
 )
 def test_other_wordings(log: str, rule: str | None) -> None:
-    assert [cause.rule for cause in of(log).causes] == [rule] * bool(rule)
+    assert [cause.rule for cause in of(log).causes] == ([rule] if rule else [])
 
 
 def test_the_op_of_an_inference_job_is_seen_in_its_traceback() -> None:
     diagnosis = of(
-        'File "deepspeed/ops/transformer/inference/op_binding/base.py"', "No such file or directory: 'ninja'"
+        'File "deepspeed/ops/transformer/inference/op_binding/base.py", line 9, in f',
+        "No such file or directory: 'ninja'",
     )
     assert diagnosis.request.command() == "dsprebuild build --ops transformer_inference"
 
@@ -183,11 +190,15 @@ def test_control_characters_are_not_printed() -> None:
 def test_a_rule_is_consistent(rule: Rule) -> None:
     names = [other.name for other in RULES]
     assert names.count(rule.name) == 1
-    assert {name.partition(":")[0] for name in rule.needs + rule.unless + rule.hides} <= {*names, UNFINISHED_LOAD}
+    assert {name.partition(":")[0] for name in rule.needs + rule.unless + rule.hides} <= {
+        *names,
+        UNFINISHED_LOAD,
+        STALLED_LOAD,
+    }
     used = {name for _, name, _, _ in string.Formatter().parse(rule.summary + rule.fix) if name}
     for message in rule.messages:
         fields = "".join(FIELDS[name] for name in re.findall(r"\{(\w+)\}", message))
-        assert used <= set(re.compile(fields).groupindex)
+        assert used <= {*re.compile(fields).groupindex, "oldest_gpu"}
 
 
 def test_the_manual_knows_every_cause() -> None:

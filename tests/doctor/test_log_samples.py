@@ -23,6 +23,15 @@ ANSWERS: dict[str, tuple[int, str | None]] = {
     "dsprebuild-miss": (2, "--ops fused_adam --arch '9.0'"),
     "dsprebuild-other-miss": (1, None),
     "dsprebuild-unreachable": (2, None),
+    "megatron-make": (4, None),
+    "torch-compile-no-compiler": (2, None),
+    "isolated-build": (3, None),
+    "gpu-too-old": (1, None),
+    "package-for-other-torch": (1, None),
+    "triton-build-failed": (1, "--record -- COMMAND"),
+    "extension-failed": (1, "--record -- COMMAND"),
+    "missing-extension-file": (1, "--record -- COMMAND"),
+    "flashinfer-failed": (2, None),
     "import-needs-toolkit": (4, ""),
     "asks-for-nvcc": (3, "--record -- COMMAND"),
     "no-cuda-home": (4, ""),
@@ -139,7 +148,7 @@ FORMS: dict[str, Callable[[str], bytes]] = {
 
 def assert_answer(name: str, diagnosis: Diagnosis) -> None:
     if name in HEALTHY:
-        assert diagnosis == Diagnosis()
+        assert (diagnosis.causes, diagnosis.request) == ((), None)
         return
     flags = ANSWERS[name][1]
     assert [cause.rule for cause in diagnosis.causes] == [name]

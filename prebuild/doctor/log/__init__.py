@@ -1,6 +1,7 @@
 """Finds the root cause in a failed job's log.
 
-`reader` cuts it into windows, `scan` runs the rules over them, `diagnosis` weighs the hits, and `report` prints them.
+`reader` cuts it into windows, `scan` runs the rules over them, `diagnosis` weighs the hits, `culprit` tells
+whose code failed, `command` chooses the build, and `report` prints it all.
 """
 
 from .diagnosis import Diagnosis, Finding, diagnose

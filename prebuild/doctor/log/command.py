@@ -12,66 +12,66 @@ from ...model.ops import OpChoice
 from ...model.request import BuildRequest, combine
 from ...model.support import Versions, why_unsupported
 from ...providers.catalog import why_release_unsupported
-from .recording import PLACEHOLDER, TRITON_HELPER, TRITON_RULES, needs_recording
+from .culprit import Culprit, failed_ops, ops_in_use
+from .installs import package_in
+from .recording import PLACEHOLDER, TRITON_HELPER
 from .rule import Role
 from .scan import Hit, values
 from .versions import release_in
 
 
-def build_request(hits: Mapping[str, Hit], reported: Sequence[Hit], versions: Versions) -> BuildRequest | None:
+def build_request(
+    hits: Mapping[str, Hit], reported: Sequence[Hit], culprit: Culprit, versions: Versions
+) -> BuildRequest | None:
     """Return the build that cures the root cause, which is `reported[0]`, or None if no build cures its kind.
 
     Raise a UsageError that says why if a build would cure such a failure, but not this job's.
     """
     root = reported[0]
-    is_miss = root.rule.name == "dsprebuild-miss"
     if not root.rule.prebuilding_helps or (root.rule.role is Role.OWN and "suggested-no-build" in hits):
         return None
-    foreign, is_triton = is_foreign(hits, reported), root.rule.name in TRITON_RULES
-    if needs_recording(hits, root, is_foreign=foreign):
-        if error := why_unsupported(versions):
-            raise error
-        archs = () if is_triton else _buildable(_archs(hits, root), versions)
-        return BuildRequest(targets=combine((0,), archs), record=(PLACEHOLDER,))
-    if foreign and not is_triton:
-        raise UsageError("The code that failed is not DeepSpeed's, so building DeepSpeed's ops cures nothing.")
-    if error := why_unsupported(versions) or why_release_unsupported(release_in(hits)):
+    if error := why_unsupported(versions):
         raise error
-    if is_miss:
+    # `fix` builds Triton's helper, which importing DeepSpeed compiles. Only the job shows its launchers.
+    if culprit is Culprit.TRITON and ("triton-launcher-code" in hits or "deepspeed-frame" not in hits):
+        return BuildRequest(targets=combine((0,), ()), record=(PLACEHOLDER,))
+    if culprit not in (Culprit.DEEPSPEED, Culprit.EXTENSION, Culprit.TRITON):
+        raise _out_of_reach(hits, culprit)
+    if culprit is Culprit.EXTENSION:
+        return BuildRequest(targets=combine((0,), _buildable(_archs(hits, root), versions)), record=(PLACEHOLDER,))
+    if error := why_release_unsupported(release_in(hits)):
+        raise error
+    if root.rule.name == "dsprebuild-miss":
         return _suggested(hits, root, versions)
-    if is_triton:
-        return BuildRequest(OpChoice.of(TRITON_HELPER), combine((0,), _buildable(_archs(hits, root), versions)), "cuda")
-    ops = _failed_ops(hits, reported) or set(values(hits, "op", "op-loaded"))
-    archs = _buildable(_archs(hits, root), versions)
-    return BuildRequest(OpChoice.of(*sorted(ops)), combine((0,), archs), versions.accelerator)
+    targets = combine((0,), _buildable(_archs(hits, root), versions))
+    if culprit is Culprit.TRITON:
+        return BuildRequest(OpChoice.of(TRITON_HELPER), targets, "cuda")
+    # An op that has loaded can crash, but is not the one that failed to compile.
+    ops = failed_ops(hits, reported) or (ops_in_use(hits) if root.rule.is_crash else ())
+    return BuildRequest(OpChoice.of(*sorted(ops)), targets, versions.accelerator)
 
 
-def is_foreign(hits: Mapping[str, Hit], reported: Sequence[Hit]) -> bool:
-    """Return whether the failure is another project's. A log that shows no culprit is taken to be DeepSpeed's."""
-    root = reported[0].rule
-    if root.name == "no-kernel-image" and "foreign-kernel" in hits:
-        return True
-    if _failed_ops(hits, reported) or "installing-deepspeed" in hits:
-        return False
-    if root.foreign_fix:
-        return not hits.keys() & {"deepspeed-named", "op-loaded"}
-    return "any-build-failed" in hits or ("any-build-began" in hits and "deepspeed-loader-code" not in hits)
-
-
-def _failed_ops(hits: Mapping[str, Hit], reported: Sequence[Hit]) -> set[str]:
-    ops = {op for hit in reported for op in hit.values("op")}
-    ops.update(values(hits, "op", "step-failed", "adam-kernel-failed", "op-code", "inference-code"))
-    return ops or unfinished_loads(hits)
-
-
-def unfinished_loads(hits: Mapping[str, Hit]) -> set[str]:
-    return set(values(hits, "op", "op-building", "op-loading")).difference(values(hits, "op", "op-loaded"))
+def _out_of_reach(hits: Mapping[str, Hit], culprit: Culprit) -> UsageError:
+    """Return the reason why none of our builds helps this culprit."""
+    if culprit is Culprit.PACKAGE:
+        package = package_in(hits)
+        return UsageError(f"Installing {package.name if package else 'another package'} is what failed.")
+    if culprit is Culprit.FLASHINFER:
+        return UsageError(
+            "FlashInfer compiles its kernels with a JIT of its own.",
+            fix="Its package flashinfer-jit-cache has them prebuilt.",
+        )
+    if culprit is Culprit.TORCH_COMPILE:
+        return UsageError("torch.compile writes its code while the job runs, and that code is not DeepSpeed's.")
+    if culprit is Culprit.UNKNOWN:
+        return UsageError("The log does not show whose code failed.", fix="Pass all of it, with the traceback.")
+    return UsageError("The code that failed is not DeepSpeed's, as far as the log shows.")
 
 
 def _suggested(hits: Mapping[str, Hit], miss: Hit, versions: Versions) -> BuildRequest:
     """Return the build that a miss asked for. The hook knew its node better than the rest of the log can show."""
-    levels = ",".join(values(hits, "cpu", "suggested-cpu"))
-    archs = _buildable(values(hits, "arch", "suggested-arch"), versions)
+    levels = ",".join(values(hits, "cpu", "suggested-cpu") or values(hits, "cpu", "miss-node"))
+    archs = _buildable(values(hits, "arch", "suggested-arch") or values(hits, "arch", "miss-node"), versions)
     return BuildRequest(
         OpChoice.of(*sorted(miss.values("op"))),
         combine(parse_levels(levels) if levels else (0,), archs, mixed="suggested-mixed" in hits),
@@ -81,7 +81,7 @@ def _suggested(hits: Mapping[str, Hit], miss: Hit, versions: Versions) -> BuildR
 
 
 def _archs(hits: Mapping[str, Hit], root: Hit) -> list[str]:
-    gpus = values(hits, "arch", "gpu")
+    gpus = values(hits, "arch", "gpu", "miss-node")
     if root.rule.name == "no-kernel-image":
         return gpus  # The archs that the compiler was given are the ones that did not work.
     return root.values("arch") or values(hits, "arch", "compiled-arch") or gpus

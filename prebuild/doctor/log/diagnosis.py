@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -14,16 +13,17 @@ from typing import BinaryIO
 from ...errors import UsageError
 from ...model.request import BuildRequest
 from ...model.support import Versions
-from ...providers.catalog import install_command
-from .command import build_request, is_foreign, unfinished_loads
+from .command import build_request
+from .culprit import Culprit, culprit_of, unfinished_loads
+from .installs import Package, install_line, package_in
+from .plain_fix import plain_fix
 from .reader import windows
-from .rule import UNFINISHED_LOAD, Role
+from .rule import STALLED_LOAD, UNFINISHED_LOAD, Role
 from .rules import RULES
 from .scan import Hit, scan
-from .versions import environment_in, release_in, versions_in
+from .versions import cache_in, environment_in, versions_in
 
 _FACT = re.compile(r"(node|cache|why|Nearest):|Error: \w+ \([^()]*\) was not built:")
-_WINDOWS_FIX = "Install Visual Studio's C++ build tools and start the job from their prompt, or run it in WSL 2."
 
 
 @dataclass(frozen=True)
@@ -35,19 +35,24 @@ class Finding:
     text: str
     rest: tuple[str, ...]  # These are the facts in the later lines of one of dsprebuild's own messages.
     fix: str  # This is what cures the failure without dsprebuild, if anything does.
+    prebuilding_helps: bool
 
 
 @dataclass(frozen=True)
 class Diagnosis:
     causes: tuple[Finding, ...] = ()  # The root cause is first. There is none if nothing was recognised.
     symptoms: tuple[Finding, ...] = ()
+    harmless: tuple[Finding, ...] = ()  # These lines look like failures, and are none.
+    culprit: Culprit = Culprit.UNKNOWN
+    package: Package | None = None  # This is the culprit, if that is another compiled package.
     request: BuildRequest | None = None  # It is None if no build of ours cures the failure.
     # This is False when the log shows only that something failed, and `causes` then holds the earliest effect.
     conclusive: bool = False
     versions: Versions = field(default_factory=Versions)
     environment: Path | None = None  # This is the folder of the job's Python environment. It may not exist here.
     obstacle: UsageError | None = None  # This says why there is no request, if a build cures such failures elsewhere.
-    install: str = ""  # If installing DeepSpeed is what failed, this command installs it with no toolkit.
+    install: str = ""  # If DeepSpeed's install failed or compiled ops in, this command installs it with no toolkit.
+    cache: str = ""  # A miss in the log names this cache. Anyone can write a log, so it is not to be trusted.
     logs: tuple[str, ...] = ()  # These are the names of the files that were read. Standard input has none.
     python: str | None = None  # The user has named this as the job's Python.
 
@@ -64,42 +69,42 @@ def diagnose(*streams: BinaryIO, python: str | None = None, accelerator: str | N
         or _having(counting, Role.SUSPECT)
         or _having(counting, Role.SYMPTOM)[:1]
     )
-    if not causes:
-        return Diagnosis()
-    symptoms = [hit for hit in _having(counting, Role.SYMPTOM, Role.ECHO) if hit not in causes]
-    versions, foreign = versions_in(hits), is_foreign(hits, causes + symptoms)
+    versions = versions_in(hits)
     versions = versions._replace(accelerator=accelerator or versions.accelerator)
+    harmless = tuple(_finding(hit, versions, Culprit.DEEPSPEED) for hit in _having(counting, Role.NOISE))
+    if not causes:
+        return Diagnosis(harmless=harmless)
+    symptoms = [hit for hit in _having(counting, Role.SYMPTOM, Role.ECHO) if hit not in causes]
+    culprit = culprit_of(hits, causes + symptoms)
     try:
-        request, obstacle = build_request(hits, causes + symptoms, versions), None
+        request, obstacle = build_request(hits, causes + symptoms, culprit, versions), None
     except UsageError as error:
         request, obstacle = None, error
     return Diagnosis(
-        causes=tuple(_finding(hit, versions, foreign) for hit in causes),
-        symptoms=tuple(_finding(hit, versions, foreign) for hit in symptoms),
+        causes=tuple(_finding(hit, versions, culprit) for hit in causes),
+        symptoms=tuple(_finding(hit, versions, culprit) for hit in symptoms),
+        harmless=harmless,
+        culprit=culprit,
+        package=package_in(hits) if culprit is Culprit.PACKAGE else None,
         request=request,
         conclusive=causes[0].rule.role is not Role.SYMPTOM,
         versions=versions,
         environment=environment_in(hits),
         obstacle=obstacle,
-        install=_install_line(hits, python) if request and "installing-deepspeed" in hits else "",
+        install=install_line(hits, python) if request and culprit is Culprit.DEEPSPEED else "",
+        cache=cache_in(hits),
         logs=tuple(name for stream in streams if os.path.isfile(name := str(getattr(stream, "name", "")))),
         python=python,
     )
 
 
-def _install_line(hits: Mapping[str, Hit], python: str | None) -> str:
-    """Return the command that installs DeepSpeed. It names `python`, which need not be the active environment's."""
-    if python and os.path.isdir(python):
-        python = os.path.join(python, "bin/python")
-    if "installer-is-uv" in hits:
-        return install_command("uv pip", release_in(hits)) + (f" --python {shlex.quote(python)}" if python else "")
-    return install_command(f"{shlex.quote(python)} -m pip" if python else "pip", release_in(hits))
-
-
 def _hits_that_count(hits: Mapping[str, Hit]) -> list[Hit]:
     """Return the hits whose conditions hold and that no other hides, in the table's order."""
     seen = {*hits, *(f"{name}:{op}" for name, hit in hits.items() for op in hit.values("op"))}
-    seen |= {UNFINISHED_LOAD} if unfinished_loads(hits) else set()
+    if unfinished_loads(hits):
+        seen.add(UNFINISHED_LOAD)
+    if _has_stalled(hits):
+        seen.add(STALLED_LOAD)
     rules = [
         rule
         for rule in RULES
@@ -109,17 +114,23 @@ def _hits_that_count(hits: Mapping[str, Hit]) -> list[Hit]:
     return [hits[rule.name] for rule in rules if rule.name not in hidden]
 
 
+def _has_stalled(hits: Mapping[str, Hit]) -> bool:
+    """Tell whether nothing came of the last JIT load. After loads that went well, only a killed job proves that."""
+    if not (start := hits.get("silent-after-jit-start")):
+        return False
+    progress = [hits[rule] for rule in ("jit-progress", "op-building") if rule in hits]
+    if any(map(start.is_followed_by, progress)) or ("training" in hits and start.is_followed_by(hits["training"])):
+        return False
+    return not progress or "job-killed" in hits
+
+
 def _having(hits: list[Hit], *roles: Role) -> list[Hit]:
     return [hit for hit in hits if hit.rule.role in roles]
 
 
-def _finding(hit: Hit, versions: Versions, is_foreign: bool) -> Finding:
+def _finding(hit: Hit, versions: Versions, culprit: Culprit) -> Finding:
     """Any line after one of our errors may be the job's, with its secrets. So only our own facts are quoted."""
-    rule = hit.rule
-    summary, fix = (text.format_map(hit.variants[0]) for text in (rule.summary, rule.fix))
-    if is_foreign and rule.foreign_fix:
-        fix = rule.foreign_fix
-    elif versions.system == "Windows" and rule.is_fix_for_linux:
-        fix = _WINDOWS_FIX
-    line, text, rest = hit.quote
-    return Finding(rule.name, summary, hit.file, line, text, tuple(takewhile(_FACT.match, rest)), fix)
+    rule, (line, text, rest) = hit.rule, hit.quote
+    summary, fix = rule.summary.format_map(hit.variants[0]), plain_fix(hit, versions, culprit)
+    facts = tuple(takewhile(_FACT.match, rest))
+    return Finding(rule.name, summary, hit.file, line, text, facts, fix, rule.prebuilding_helps)

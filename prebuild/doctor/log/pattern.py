@@ -9,19 +9,8 @@ from ...accelerators import ACCELERATORS
 from ...backports import zip_strict
 from ...machines import MACHINES
 from ...model.cpu import LEVELS_BY_NAME
+from .ops import OPS
 from .window import Window, squeeze
-
-# Rules match text with no white space (see `window.py`), so an op is known by its name. That also keeps the
-# failures of other projects' extensions, which read the same, from being taken for DeepSpeed's.
-OPS = frozenset(
-    """
-    async_io cpu_adagrad cpu_adam cpu_lion custom_collective cutlass_ops dc deepspeed_ccl_comm
-    deepspeed_shm_comm evoformer_attn fp_quantizer fused_adam fused_glu fused_lamb fused_lion gds
-    inference_core_ops pin_memory quantizer ragged_device_ops ragged_ops random_ltd reflow_cpu_adam
-    reflow_cpu_lion sparse_attn spatial_inference stochastic_transformer transformer transformer_inference
-    utils
-    """.split()  # noqa: SIM905
-)
 
 
 def _any_of(names: Iterable[str]) -> str:
@@ -30,6 +19,8 @@ def _any_of(names: Iterable[str]) -> str:
 
 
 _OP = f"(?P<op>{_any_of(OPS)})"
+# Other projects' names may start with an op's, as fused_adam_8bit and dcn do.
+_WHOLE_OP = f"(?!dcn)(?:{_any_of(OPS)})(?!_)"
 _ARCH = r"[1-9]\d?\.\d(?:[af](?![a-z]))?(?:\+PTX)?"
 _LEVEL = f"(?:{_any_of(LEVELS_BY_NAME)})"
 _UNSUPPORTED_MACHINES = ("ppc64le", "powerpc64le", "s390x")
@@ -41,9 +32,20 @@ FIELDS = {
     "path": r"(?:[^:,()]|:(?=[/\d])){0,300}?",  # A path may hold a time, or be a list of paths.
     "number": r"\d{1,6}",
     "word": r"\w{1,80}?",
+    "dotted": r"[\w.]{1,80}?",
+    "hash": r"[0-9a-f]{4,32}",
+    "abi": r"[\w-]{1,40}",
+    "colon_or_bracket": r"[:)]",
+    # This is what lies between a frame's file and its function, as Python, IPython, Colab, rich and pytest write it.
+    "line_in": r"(?:,line\d{1,6}|:\d{1,6}|\]\([^)]{0,80}\))?[,:]?in",
+    "function": r"(?!<module>)",
+    "place_in_makefile": r"(?:Makefile:\d{1,4}:)?",
     "version": r"(?P<version>\d{1,3}(?:\.\d{1,3}){1,3})",
-    "op": _OP,
+    "op": f"(?P<op>{_WHOLE_OP})",
+    "no_op": f"(?!{_WHOLE_OP})",
     "any_op": r"(?P<op>[a-z][a-z0-9_]{0,39}?)",
+    "builder": f"(?P<op_sign>{_any_of(op.builder for op in OPS.values())})",
+    "caller": rf"(?P<op_sign>{_any_of(each for op in OPS.values() for each in op.callers)})[\w/]{{0,99}}",
     # This matches an op that the JIT built, and one that DS_BUILD_OPS installed.
     "op_file": rf"/{_OP}(?:_op|_v\d+)?(?:\.cpython-[\w-]{{1,40}})?\.so",
     "op_module": rf"{_OP}(?:_op)?",
@@ -72,6 +74,15 @@ FIELDS = {
     "cuda": r"(?P<cuda>1\d\.\d)",
     "cuda_tag": r"(?P<cuda>cu1\d\d|cpu)",
     "release": r"(?P<release>\d\.\d\d?\.\d\d?)",
+    "two_digit_arch": r"(?P<arch>1\d\.\d)",
+    "package": r"(?P<package>[A-Za-z0-9][\w.-]{0,60}?)",
+    "package_version": r"(?P<package_version>\d{1,4}(?:\.\d{1,4}){1,3}(?:(?:a|b|rc|\.post|\.dev)\d{1,4}){0,2})",
+    "pin_or_address": r"(?:==|@)",
+    "build_file": r"(?:setup\.py|pyproject\.toml|PEP517)",
+    "other_packages": r"(?:[\w.+-]{0,900}?\d)?",
+    "in_place": r"[\d.,<>=!~*]{0,40}in(?:(?!Requirement).){0,300}?",
+    "module": r"(?!deepspeed/|torch/)(?P<module>[A-Za-z_]\w{0,60})",
+    "torch_symbol": r"_Z[A-Z]{0,4}(?:3c10|2at|5torch|6caffe2)",
     "site": r"(?:site|dist)",
     "dots": r"\.{3,40}",
     "gpu": r"(?P<arch>GH200|G?B[23]00|[AHPV]100|[AH]800|H200?|A[456]000|A10G?|A[34]0|L40S?|L4|T4"
@@ -111,6 +122,10 @@ class Pattern:
         for match in self._regex.finditer(text, max(first - _REACH, 0), text.rfind(self._anchor) + _REACH):
             if match.start() in window.body:
                 yield match
+
+    def last_place(self, window: Window) -> int:
+        """Return where the message's longest literal part is last found in the window."""
+        return window.squeezed.rfind(self._anchor)
 
 
 def is_mention(match: re.Match[bytes]) -> bool:

@@ -34,7 +34,9 @@ def excerpt(before: bytes, rest: bytes) -> str:
     line = _redact(_COMMAND_LINES.sub(r"\g<lead>COMMAND", head + tail))
     point = min(len(_redact(head)), len(line))
     start, end = max(point - _BEFORE, 0), point + _AFTER
-    return ("..." * (start > 0) + line[start:end] + "..." * (end < len(line))).strip()
+    opening = "..." if start > 0 else ""
+    closing = "..." if end < len(line) else ""
+    return f"{opening}{line[start:end]}{closing}".strip()
 
 
 def _printable(text: bytes) -> str:

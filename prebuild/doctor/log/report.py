@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import shlex
-from dataclasses import asdict
+from collections.abc import Sequence
 from typing import Any
 
 from ...machines import HOST
+from ...model.request import BuildRequest
+from .culprit import Culprit
 from .diagnosis import Diagnosis, Finding
-from .recording import TRITON_RULES, recording_advice
+from .installs import SOURCE
+from .recording import recording_advice
 
 _NOTHING = (
     "Nothing in this log is a known failure of DeepSpeed's ops.\n"
@@ -19,62 +22,85 @@ _NOTHING = (
 
 def render(diagnosis: Diagnosis) -> str:
     """Return the report as paragraphs, with no line break at the end."""
-    if not diagnosis.causes:
-        return _NOTHING
-    root, *others = diagnosis.causes
-    title = "Root cause" if diagnosis.conclusive else "The root cause is not in this log. Its first effect"
-    paragraphs = [
-        [f"{title}: {root.summary}", *_evidence(root, "  ")],
-        _cure(diagnosis),
-        _listing("Also wrong:", others),
-        _listing("Errors that follow from it:", list(diagnosis.symptoms)),
-        _plain_fixes(diagnosis),
-    ]
+    paragraphs = _failure(diagnosis) if diagnosis.causes else [[_NOTHING]]
+    paragraphs.append(_listing("These lines are harmless:", diagnosis.harmless))
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
 
+def _failure(diagnosis: Diagnosis) -> list[list[str]]:
+    root, *others = diagnosis.causes
+    title = "Root cause" if diagnosis.conclusive else "The root cause is not in this log. Its first effect"
+    return [
+        [f"{title}: {root.summary}", *_evidence(root, "  ")],
+        _command(diagnosis),
+        _listing("Also wrong:", others),
+        _listing("Errors that follow from it:", diagnosis.symptoms),
+        _plain_fixes(diagnosis),
+    ]
+
+
 def _evidence(finding: Finding, indent: str) -> list[str]:
-    place = f"{finding.file and f'{finding.file}, '}line {finding.line}"
+    place = f"{finding.file}, line {finding.line}" if finding.file else f"line {finding.line}"
     return [f"{indent}{place}: {finding.text}", *(f"{indent}  {line}" for line in finding.rest)]
 
 
-def _listing(title: str, findings: list[Finding]) -> list[str]:
+def _listing(title: str, findings: Sequence[Finding]) -> list[str]:
     lines = [line for finding in findings for line in (f"  {finding.summary}", *_evidence(finding, "    "))]
-    return lines and [title, *lines]
+    return [title, *lines] if lines else []
 
 
-def _cure(diagnosis: Diagnosis) -> list[str]:
-    """Return the one command that cures the job, or why there is none."""
-    request, versions, root = diagnosis.request, diagnosis.versions, diagnosis.causes[0]
-    if obstacle := diagnosis.obstacle:
-        return [f"No build cures this. {obstacle}"]
-    if not request:
+def _command(diagnosis: Diagnosis) -> list[str]:
+    """Return the one command that cures the job, with what has to come before it, or why there is none."""
+    if diagnosis.obstacle:
+        return [f"No build cures this. {diagnosis.obstacle}"]
+    if not (request := diagnosis.request):
         return []
-    if request.record:
-        lines = recording_advice(request, root.rule, diagnosis.python)
-    else:
-        logs = [word for log in diagnosis.logs or ["FILE"] for word in ("--log", log)]
-        logs += ["--python", diagnosis.python] if diagnosis.python else []
-        lines = ["This builds the job's ops once, so that no node compiles:", f"  dsprebuild fix {shlex.join(logs)}"]
-        if versions.machine not in ("", HOST):
-            lines.append(f"  Run it on an {versions.machine} node, as the job was.")
-        if not diagnosis.logs:
-            lines.append("  FILE stands for a file that holds this log.")
-        if not request.archs and request.accelerator != "cpu" and versions.cuda != ():
-            lines.append("  The log names no GPU. Away from the job's GPUs, add their archs, as in --arch '8.0;9.0'.")
-        if root.rule in TRITON_RULES:
-            lines += recording_advice(request, root.rule, diagnosis.python)
-    if diagnosis.install:
-        return [
-            "Installing DeepSpeed is what failed. First install it with no toolkit:",
-            f"  {diagnosis.install}",
-            *lines,
-        ]
+    lines = install_advice(diagnosis)
+    if not request.record:
+        lines += _fix_advice(diagnosis, request)
+    if request.record or diagnosis.culprit is Culprit.TRITON:
+        lines += recording_advice(request, diagnosis.culprit, diagnosis.causes[0].rule, diagnosis.python)
+    if diagnosis.culprit is Culprit.EXTENSION and _lacks_archs(diagnosis, request):
+        lines.append("  For CUDA sources, away from the job's GPUs, add their archs, as in --arch '8.0;9.0'.")
+    still_needed = [f"  {cause.fix}" for cause in diagnosis.causes if not cause.prebuilding_helps]
+    return [*lines, "The job needs this as well:", *still_needed] if still_needed else lines
+
+
+def install_advice(diagnosis: Diagnosis) -> list[str]:
+    """Return the lines that say how to install DeepSpeed before any build, if that is needed."""
+    if not diagnosis.install:
+        return []
+    lines = [
+        "DeepSpeed has to be installed with no op compiled in. First run this, with no other DS_BUILD_* variable set:",
+        f"  {diagnosis.install}",
+    ]
+    if SOURCE in diagnosis.install.split():
+        lines.append(f"  {SOURCE} stands for the folder or the address from which you installed it.")
     return lines
 
 
+def _fix_advice(diagnosis: Diagnosis, request: BuildRequest) -> list[str]:
+    words = [word for log in diagnosis.logs or ["FILE"] for word in ("--log", log)]
+    if diagnosis.python:
+        words += ["--python", diagnosis.python]
+    lines = ["This builds the job's ops once, so that no node compiles:", f"  dsprebuild fix {shlex.join(words)}"]
+    if diagnosis.versions.machine not in ("", HOST):
+        lines.append(f"  Run it on an {diagnosis.versions.machine} node, as the job was.")
+    if not diagnosis.logs:
+        lines.append("  FILE stands for a file that holds this log.")
+    if _lacks_archs(diagnosis, request):
+        lines.append("  The log names no GPU. Away from the job's GPUs, add their archs, as in --arch '8.0;9.0'.")
+    return lines
+
+
+def _lacks_archs(diagnosis: Diagnosis, request: BuildRequest) -> bool:
+    """Tell whether the job may have had GPUs that the log does not name."""
+    return not request.archs and diagnosis.versions.accelerator != "cpu" and diagnosis.versions.cuda != ()
+
+
 def _plain_fixes(diagnosis: Diagnosis) -> list[str]:
-    fixes = dict.fromkeys(f"  {cause.fix}" for cause in diagnosis.causes if cause.fix)
+    causes = [cause for cause in diagnosis.causes if cause.prebuilding_helps or not diagnosis.request]
+    fixes = dict.fromkeys(f"  {cause.fix}" for cause in causes if cause.fix)
     if not fixes:
         return []
     if not diagnosis.conclusive:
@@ -88,6 +114,8 @@ def to_json(diagnosis: Diagnosis) -> dict[str, Any]:
         "conclusive": diagnosis.conclusive,
         "causes": [_finding_json(finding) for finding in diagnosis.causes],
         "symptoms": [_finding_json(finding) for finding in diagnosis.symptoms],
+        "harmless": [_finding_json(finding) for finding in diagnosis.harmless],
+        "package": diagnosis.package and diagnosis.package.name,
         "ops": list(request.ops.names) if request else [],
         "archs": list(map(str, request.archs)) if request else [],
         "command": request.command() if request and not request.record else None,
@@ -99,4 +127,5 @@ def to_json(diagnosis: Diagnosis) -> dict[str, Any]:
 
 
 def _finding_json(finding: Finding) -> dict[str, Any]:
-    return {**asdict(finding), "rest": list(finding.rest)}
+    names = ("rule", "summary", "file", "line", "text", "fix")
+    return {**{name: getattr(finding, name) for name in names}, "rest": list(finding.rest)}

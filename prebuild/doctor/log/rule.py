@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 
-# A rule may need this in place of another rule: the log shows that an op began to load, and not that it finished.
-UNFINISHED_LOAD = "unfinished-load"
+# A rule may need one of these in place of another rule.
+UNFINISHED_LOAD = "unfinished-load"  # The log shows that an op began to load, and not that it finished.
+STALLED_LOAD = "stalled-load"  # The last JIT load began, and then neither it nor the job went on.
 
 # Any one of these rules shows that a build failed.
-FAILED_BUILD = ("build-failed", "step-failed", "ninja-stopped")
+FAILED_BUILD = ("build-failed", "extension-failed", "step-failed", "ninja-stopped")
 
 
 class Role(Enum):
@@ -19,6 +20,7 @@ class Role(Enum):
     SUSPECT = auto()  # It is the cause only when the log holds no better one.
     SYMPTOM = auto()  # It follows from a cause, and is reported in its place when the log lacks the cause.
     ECHO = auto()  # It follows from any failure at all, so it is reported only beside a cause.
+    NOISE = auto()  # It looks like a failure and is none, which the report says.
     SIGN = auto()  # It is never reported, and gives context to other rules and to the command.
 
 
@@ -31,7 +33,9 @@ class Rule:
     messages: tuple[str, ...]  # Any one of them is a hit. `pattern.py` lists the fields that they may hold.
     summary: str = ""  # This and the fix may use a field that every message captures, such as `{header}`.
     fix: str = ""  # This is what cures the failure without dsprebuild.
-    foreign_fix: str = ""  # The message names no library, and this is the fix if the library is not DeepSpeed.
+    foreign_fix: str = ""  # This is the fix if the code that failed is not DeepSpeed's, where that differs.
+    is_crash: bool = False  # Code that had loaded failed as it ran, and the message names no library.
+    is_last_quoted: bool = False  # The report quotes the last match, and not the first.
     is_fix_for_linux: bool = False  # The fix names tools that Windows does not have.
     needs: tuple[str, ...] = ()  # The rule counts only if one of these rules has a hit.
     unless: tuple[str, ...] = ()  # The rule counts only if none of these rules has a hit.

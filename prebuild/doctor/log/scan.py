@@ -10,6 +10,7 @@ from ...accelerators.arch import format_archs
 from ...accelerators.cuda.archs import parse_archs
 from ...backports import cache
 from ...errors import UsageError
+from .ops import OP_SHOWN_BY
 from .pattern import Pattern, is_mention
 from .rule import Role, Rule
 from .rules import RULES
@@ -26,6 +27,11 @@ class Hit:
     file: str
     quote: Quote
     variants: list[dict[str, str]] = field(default_factory=list)
+    last: dict[str, tuple[int, int]] = field(default_factory=dict)  # For each file, the last match's window and place.
+
+    def is_followed_by(self, other: Hit) -> bool:
+        """Tell whether the other rule matches after this one's last match, in each file where this one matches."""
+        return all(other.last.get(file, ()) > place for file, place in self.last.items())
 
     def values(self, name: str) -> list[str]:
         return [variant[name] for variant in self.variants if name in variant]
@@ -40,10 +46,12 @@ def scan(logs: Iterable[tuple[str, Iterable[Window]]]) -> dict[str, Hit]:
     """Return the hits by rule name. Each log is given as its file's name and its windows."""
     hits: dict[str, Hit] = {}
     for file, windows in logs:
-        for window in windows:
+        for number, window in enumerate(windows):
             for rule in RULES:
-                for match in _distinct_matches(rule, window):
+                for match in (matches := _distinct_matches(rule, window)):
                     _record(hits, rule, match, file, window)
+                if matches and rule.name in hits:
+                    _note_last(hits[rule.name], file, number, window)
     return hits
 
 
@@ -74,11 +82,18 @@ def _record(hits: dict[str, Hit], rule: Rule, match: re.Match[bytes], file: str,
         variants.append(variant)
 
 
+def _note_last(hit: Hit, file: str, number: int, window: Window) -> None:
+    place = max(_pattern(message).last_place(window) for message in hit.rule.messages)
+    hit.last[file] = (number, place)
+    if hit.rule.is_last_quoted:
+        hit.file, hit.quote = file, window.quote(place, place + 1)
+
+
 def _captured(rule: Rule, match: re.Match[bytes]) -> dict[str, str] | None:
     """Return the fields of a match, or None if it captured an arch that is not valid."""
     fields = {name: value.decode() for name, value in match.groupdict().items()}
-    if rule.op:
-        fields["op"] = rule.op
+    if op := rule.op or OP_SHOWN_BY.get(fields.pop("op_sign", "")):
+        fields["op"] = op
     if "arch" in fields:
         try:
             fields["arch"] = format_archs(parse_archs(fields["arch"]))

@@ -1,4 +1,4 @@
-"""What a log shows of the job's stack and environment. Where it shows two values of one thing, neither counts."""
+"""What a log shows of the job's stack, environment and cache. Of two values for one thing, neither counts."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ _PREFIX = re.compile(
 )
 # Packages lie below these folders too: a user's own site, and what pip and uv set up to build a package.
 _NO_ENVIRONMENT = re.compile(r"/\.local$|/pip-build-env-|/builds-v\d+/")
+_CACHE = re.compile(r"cache: +((?:/|(?:https?|s3)://)[\w./:+=%~\[\] -]+?)(?:, and upstream .*)?")
 
 
 def versions_in(hits: Mapping[str, Hit]) -> Versions:
@@ -30,9 +31,12 @@ def versions_in(hits: Mapping[str, Hit]) -> Versions:
     cuda: Version | None = None
     if cuda_digits:
         cuda = () if cuda_digits == "cpu" else (int(cuda_digits[:2]), int(cuda_digits[2:]))
+    machines = values(hits, "machine", "machine")
+    if "nvidia-arm" in hits:
+        machines.append("aarch64")
     return Versions(
         system="Windows" if "windows" in hits else "macOS" if "macos" in hits else "",
-        machine=_agreed(values(hits, "machine", "machine") + ["aarch64"] * ("nvidia-arm" in hits)),
+        machine=_agreed(machines),
         accelerator=_accelerator(hits, cuda),
         python=parse_version(python and f"{python[0]}.{python[1:]}"),
         torch=_agreed(values(hits, "torch", "versions")),
@@ -43,7 +47,9 @@ def versions_in(hits: Mapping[str, Hit]) -> Versions:
 def _accelerator(hits: Mapping[str, Hit], cuda: Version | None) -> str:
     """A launcher that sees no GPU announces cpu, so any other accelerator in the log counts for more."""
     announced = set(values(hits, "accelerator", "accelerator"))
-    if suggested := values(hits, "accelerator", "suggested-accelerator"):
+    if "no-accelerator" in hits:
+        announced.add("cpu")
+    if suggested := values(hits, "accelerator", "suggested-accelerator", "miss-node"):
         return suggested[0]  # The hook printed it, and knew which one the job used.
     if "rocm" in hits and not cuda:
         return "rocm"
@@ -58,7 +64,7 @@ def _accelerator(hits: Mapping[str, Hit], cuda: Version | None) -> str:
 
 def release_in(hits: Mapping[str, Hit]) -> str:
     """Return DeepSpeed's version, or an empty string."""
-    return _agreed(values(hits, "release", "versions"))
+    return _agreed(values(hits, "release", "installed-release") or values(hits, "release", "versions"))
 
 
 def environment_in(hits: Mapping[str, Hit]) -> Path | None:
@@ -69,6 +75,12 @@ def environment_in(hits: Mapping[str, Hit]) -> Path | None:
             if not _NO_ENVIRONMENT.search(prefix):
                 return Path(prefix)
     return None
+
+
+def cache_in(hits: Mapping[str, Hit]) -> str:
+    """Return the cache that a miss of ours names. Anyone can write a log, so it is only a claim."""
+    facts = [line for hit in hits.values() for line in hit.quote.rest]
+    return _agreed([found[1] for found in map(_CACHE.fullmatch, facts) if found])
 
 
 def _agreed(texts: list[str]) -> str:

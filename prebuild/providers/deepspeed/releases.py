@@ -66,8 +66,8 @@ def gpu_to_pretend(release: str, arch: Arch) -> Arch:
     return Arch(9, 0) if arch.major >= 10 and _before(release, "0.16.4") else arch.gpu
 
 
-def install_command(installer: str, release: str) -> str:
-    """Return the command that installs DeepSpeed where there is no CUDA toolkit. An empty version means the newest."""
+def install_variables(release: str) -> str:
+    """Return the variables with which DeepSpeed installs with no CUDA toolkit. An empty version means the newest."""
     # Its setup.py looks for nvcc once it sees a GPU. Early releases have no cpu accelerator that works by itself.
     no_gpu = "CUDA_VISIBLE_DEVICES=" if always_picks_cuda(release) else "DS_ACCELERATOR=cpu"
-    return f"{no_gpu} DS_BUILD_OPS=0 {installer} install deepspeed{release and f'=={release}'}"
+    return f"{no_gpu} DS_BUILD_OPS=0"

@@ -1,7 +1,10 @@
 """The table of what each log line means. docs/contributing.md says how to add a rule."""
 
 from .compiling import HEADERS_AND_LIBRARIES, TOOLCHAIN
+from .installs import INSTALLS
 from .loading import LOADING, RUNNING
+from .noise import NOISE
+from .others import OTHER_BINARIES, OTHER_BUILDS
 from .own import OWN_ERRORS
 from .signs import SIGNS
 from .surroundings import SURROUNDINGS
@@ -13,13 +16,17 @@ from .versions import VERSIONS
 # nothing: ranks interleave, and standard output is flushed after standard error.
 RULES = (
     *OWN_ERRORS,
+    *OTHER_BUILDS,
     *TOOLCHAIN,
     *HEADERS_AND_LIBRARIES,
     *SURROUNDINGS,
     *LOADING,
     *RUNNING,
+    *OTHER_BINARIES,
     *SUSPECTS,
     *SYMPTOMS,
+    *NOISE,
     *SIGNS,
+    *INSTALLS,
     *VERSIONS,
 )

@@ -18,8 +18,8 @@ TOOLCHAIN = (
     cause(
         "asks-for-nvcc",
         (
-            '__init__.py", line {number}, in _get_cuda_bare_metal_version',
-            'load.py", line {number}, in _get_cuda_bare_metal_version',
+            "__init__.py{line_in} _get_cuda_bare_metal_version",
+            "load.py{line_in} _get_cuda_bare_metal_version",
         ),
         summary="The project runs `nvcc -V` before it loads its kernels, as Megatron-LM does, and there is no nvcc.",
         fix="Install the toolkit of torch's CUDA version (`torch.version.cuda`) and set CUDA_HOME to its root.",
@@ -30,8 +30,9 @@ TOOLCHAIN = (
         (
             "CUDA_HOME does not exist, unable to compile CUDA op(s)",
             "CUDA_HOME environment variable is not set. Please set it",
+            "ROCM_HOME environment variable is not set. Please set it",
         ),
-        summary="No CUDA toolkit was found.",
+        summary="No GPU toolkit was found.",
         fix="Install the toolkit of torch's CUDA version (`torch.version.cuda`) and set CUDA_HOME to its root.",
     ),
     cause(
@@ -42,6 +43,8 @@ TOOLCHAIN = (
             "nvcc: not found",
             "nvcc: No such file or directory",
             "nvcc: command not found",
+            "nvcc: Permission denied",
+            "Could not find nvcc and default cuda_home",
             "cicc: not found",
             "cicc: command not found",
             "nvcc not found at '{path}'. Ensure",
@@ -65,6 +68,7 @@ TOOLCHAIN = (
             "Unable to JIT load the {op} op due to ninja not being installed",
             "Ninja is required to load C++ extensions",
             "No such file or directory: 'ninja'",
+            "Permission denied: 'ninja'",
         ),
         summary="ninja is not on the PATH.",
         fix="Run `pip install ninja`, and activate the environment so that its bin folder is on the PATH.",
@@ -77,6 +81,11 @@ TOOLCHAIN = (
             "No such file or directory: '{compiler}'",
             "++: not found",
             "++: command not found",
+            "++: Command not found",
+            "make: {compiler}: No such file or directory",
+            "++: Permission denied",
+            "Permission denied: '{compiler}'",
+            "Permission denied: '{path}/bin/{compiler}'",
             "cannot execute 'cc1plus'",
             "error trying to exec 'cc1plus'",
             "Failed to preprocess host compiler properties",
@@ -128,13 +137,22 @@ TOOLCHAIN = (
         ("or later compatible compiler is required to use", "You need C++{number} to compile PyTorch"),
         summary="The op is compiled as an older C++ standard than torch's headers need.",
         fix="Upgrade DeepSpeed, whose -std flag overrides torch's. If it is current, use a newer gcc.",
+        foreign_fix="Upgrade the project, whose -std flag overrides torch's. If it is current, use a newer gcc.",
         is_fix_for_linux=True,
     ),
     cause(
         "misread-arch",
-        ("Unsupported gpu architecture 'compute_1.'",),
+        ("Unsupported gpu architecture 'compute_1.'", "Filtered compute capabilities ['{two_digit_arch}"),
         summary="DeepSpeed up to 0.16.3 misreads the archs 10.0 and 12.0.",
         fix="Upgrade DeepSpeed.",
+        hides=("gpu-too-old",),
+    ),
+    cause(
+        "gpu-too-old",
+        ("Unable to load {op} op due to no compute capabilities remaining after filtering",),
+        summary="{op} has no code for a GPU this old.",
+        fix="Run the job on GPUs of {oldest_gpu}, or do without {op}.",
+        prebuilding_helps=False,
     ),
     cause(
         "unsupported-arch",
@@ -155,6 +173,7 @@ TOOLCHAIN = (
         ("[-1] += '+PTX'",),
         summary="The op was compiled where no GPU is visible, so the list of archs was empty.",
         fix="Compile on a GPU node: DeepSpeed's JIT up to 0.18.9 ignores TORCH_CUDA_ARCH_LIST.",
+        foreign_fix="Set TORCH_CUDA_ARCH_LIST, or compile on a GPU node.",
         needs=("index-error",),
     ),
     cause(
@@ -238,7 +257,7 @@ HEADERS_AND_LIBRARIES = (
         "no-cuda-library",
         ("cannot find {cuda_link}",),
         summary="The linker cannot find the CUDA library {library}.",
-        fix="Add the toolkit's library folder to LIBRARY_PATH. conda keeps it in lib, and DeepSpeed looks in lib64.",
+        fix="Add the CUDA toolkit's library folder to LIBRARY_PATH. conda keeps it in lib, and not in lib64.",
     ),
     # Importing DeepSpeed prints these wherever libaio is absent, also in jobs that never use it.
     cause(

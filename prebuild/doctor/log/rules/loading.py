@@ -47,7 +47,7 @@ LOADING = (
         ("{op_file}: undefined symbol",),
         summary="{op} was built against another torch, C++ ABI or library than the one in use.",
         fix="Rebuild it: delete the op's folder under ~/.cache/torch_extensions, or reinstall "
-        "DeepSpeed with --no-cache-dir if it came from DS_BUILD_OPS.",
+        "DeepSpeed with --no-cache-dir if it came from DS_BUILD_*.",
     ),
     cause(
         "installed-for-other-torch",
@@ -71,10 +71,12 @@ RUNNING = (
     cause(
         "no-kernel-image",
         ("no kernel image is available for execution on the device",),
-        summary="An op, or another CUDA library, was built without this GPU's arch.",
+        summary="torch, an op or another GPU library was built without this GPU's arch.",
         fix="Rebuild with every GPU's arch in TORCH_CUDA_ARCH_LIST; first delete the op's folder "
         "under ~/.cache/torch_extensions.",
-        foreign_fix="Install or compile a build of that library which has code for this GPU.",
+        foreign_fix="Install a build of torch that has code for this GPU; `torch.cuda.get_arch_list()` shows what "
+        "yours has. If it has the GPU's arch, the library that the traceback ends in needs such a build.",
+        is_crash=True,
     ),
     cause(
         "illegal-instruction",
@@ -85,9 +87,11 @@ RUNNING = (
             "exits with return code = -4",
             "(exitcode: -4)",
         ),
-        summary="Code built for a newer CPU ran on an older one. DeepSpeed builds its CPU ops with -march=native.",
-        fix="Give each kind of node its own TORCH_EXTENSIONS_DIR, or build on the oldest CPU.",
+        summary="Code built for a newer CPU ran on an older one.",
+        fix="DeepSpeed builds its CPU ops with -march=native, so give each kind of node its own TORCH_EXTENSIONS_DIR, "
+        "or build on the oldest CPU.",
         foreign_fix="Find the library with `python -X faulthandler`, and install a build of it for this CPU.",
+        is_crash=True,
     ),
     cause(
         "no-bf16",

@@ -1,10 +1,18 @@
 """The likely causes, for a log in which no message names the cause."""
 
-from ..rule import FAILED_BUILD, suspect
+from ..rule import FAILED_BUILD, STALLED_LOAD, suspect
 
 _DELETE_LOCKS = "When no job is compiling, delete the files named lock under ~/.cache/torch_extensions."
 
 SUSPECTS = (
+    suspect(
+        "triton-build-failed",
+        ("Command '[{gap}.c', '-O3', ",),
+        summary="Triton could not compile its C module, and the compiler's own message is not in the log.",
+        fix="The usual causes are that the node has no Python headers (python3-dev), or no libcuda.so on LIBRARY_PATH.",
+        needs=("triton-code",),
+        is_fix_for_linux=True,
+    ),
     suspect(
         "missing-header",
         ("fatal error: {header}: No such file", "fatal error: '{header}' file not found"),
@@ -25,7 +33,8 @@ SUSPECTS = (
             "cannot find {other_link}",
         ),
         summary="The build failed. This is its first error; later ones often follow from it.",
-        fix="Check that this DeepSpeed release supports this torch, CUDA and compiler.",
+        fix="Check that this DeepSpeed release supports this torch, toolkit and compiler.",
+        foreign_fix="Check that this release of the project supports this torch, toolkit and compiler.",
         needs=FAILED_BUILD,
     ),
     suspect(
@@ -44,9 +53,7 @@ SUSPECTS = (
     suspect(
         "stale-lock",
         (
-            'file_baton.py", line {number}, in wait',
-            "file_baton.py:{number} in wait",
-            'file_baton.py", line {number} in wait',
+            "file_baton.py{line_in} wait",
             "wait ({path}file_baton.py:",
         ),
         summary="A rank waited for torch's lock file. If no rank was compiling, a killed job left it.",
@@ -59,7 +66,9 @@ SUSPECTS = (
         summary="A JIT load began and neither compiled nor finished. If the job hung, a killed job left "
         "torch's lock file.",
         fix=_DELETE_LOCKS,
-        unless=("jit-progress", "op-building", "op-loading", "exception", "missing-op-file", "build-failed"),
+        is_last_quoted=True,
+        needs=(STALLED_LOAD,),
+        unless=("exception", "missing-op-file", "build-failed"),
     ),
     suspect(
         "triton-cache",

@@ -18,6 +18,19 @@ SYMPTOMS = (
         summary="The build of {op} failed.",
         fix=_SEE_THE_REST,
     ),
+    symptom(
+        "extension-failed",
+        ("Error building extension '{no_op}",),
+        summary="The build of another project's extension failed.",
+        fix=_SEE_THE_REST,
+    ),
+    symptom(
+        "flashinfer-failed",
+        ("Ninja build failed",),
+        summary="FlashInfer could not compile its kernels.",
+        fix=_SEE_THE_REST,
+        needs=("flashinfer-code",),
+    ),
     echo(
         "ninja-stopped",
         ("ninja: build stopped", "Command '['ninja', '-v'"),
@@ -28,6 +41,14 @@ SYMPTOMS = (
         ("{op_file}: cannot open shared object file",),
         summary="A rank looked for {op}.so, which the rank that compiles never produced.",
         fix=_SEE_THE_REST,
+    ),
+    symptom(
+        "missing-extension-file",
+        ("ImportError: /{path}.so: cannot open shared object file",),
+        summary="A rank looked for an extension's binary, which the rank that compiles never produced.",
+        fix=_SEE_THE_REST,
+        needs=("jit-extension", "extension-file"),
+        unless=("missing-op-file",),
     ),
     symptom(
         "no-optimizer",

@@ -26,10 +26,20 @@ VERSIONS = (
             "build `deepspeed=={release}`",
         ),
     ),
+    # What the installer left counts for more than what it fetched or replaced.
+    sign(
+        "installed-release",
+        (
+            "Successfully installed {other_packages}deepspeed-{release}",
+            "Requirement already satisfied: deepspeed{in_place}({release})",
+            "+ deepspeed=={release}",
+        ),
+    ),
     sign("package-path", ("/python{python}/{site}-packages/deepspeed/", "/python{python}/{site}-packages/torch/")),
-    sign("deepspeed-frame", ('/site-packages/deepspeed/{path}.py", line',)),
-    sign("torch-frame", ('/site-packages/torch/{path}.py", line',)),
+    sign("deepspeed-frame", ("/{site}-packages/deepspeed/{path}.py{line_in}",)),
+    sign("torch-frame", ("/site-packages/torch/{path}.py{line_in}",)),
     sign("accelerator", ("Setting ds_accelerator to {any_accelerator}",)),
+    sign("no-accelerator", ("Setting accelerator to CPU. If you have GPU",)),
     sign("machine", ("{machine}-linux-gnu", "{machine}-conda-linux", "lib.linux-{machine}", "temp.linux-{machine}")),
     sign("nvidia-arm", ("/targets/sbsa-linux/", "NVIDIA GH200", "NVIDIA GB200", "NVIDIA GB300", "NVIDIA GB10")),
     sign(
@@ -48,6 +58,7 @@ VERSIONS = (
         "rocm",
         (
             "/bin/hipcc",
+            "ROCM_HOME environment variable is not set",
             "-DUSE_ROCM",
             "-D__HIP_PLATFORM",
             "--offload-arch=gfx",
