@@ -20,7 +20,7 @@ def _any_of(names: Iterable[str]) -> str:
 
 _OP = f"(?P<op>{_any_of(OPS)})"
 # Other projects' names may start with an op's, as fused_adam_8bit and dcn do.
-_WHOLE_OP = f"(?!dcn)(?:{_any_of(OPS)})(?!_)"
+_WHOLE_OP = f"(?!dcn(?!inja))(?:{_any_of(OPS)})(?!_)"
 _ARCH = r"[1-9]\d?\.\d(?:[af](?![a-z]))?(?:\+PTX)?"
 _LEVEL = f"(?:{_any_of(LEVELS_BY_NAME)})"
 _UNSUPPORTED_MACHINES = ("ppc64le", "powerpc64le", "s390x")
