@@ -78,6 +78,7 @@ def ops_in(folder, text, name="job.yaml"):
 
 
 STRATEGY = "trainer:\n  strategy:\n    class_path: lightning.pytorch.strategies.DeepSpeedStrategy\n    init_args: "
+ARCTIC = "model: {name_or_path: a/b, type: liger}\ndata: {sources: [c/d], max_length: 8k}\n"
 NEOX = '{"pipe-parallel-size": 1, "num-layers": 2, "zero_optimization": {"stage": 0}, %s}'
 
 
@@ -108,6 +109,14 @@ NEOX = '{"pipe-parallel-size": 1, "num-layers": 2, "zero_optimization": {"stage"
             "strategy:\n  _target_: pl.DeepSpeedStrategy\n  offload_parameters: on\n  offload_params_device: nvme",
             "async_io",
         ),
+        # These are ms-swift's.
+        ("model: a/b\ndeepspeed: zero2_offload", "cpu_adam"),
+        ("model: a/b\ndeepspeed: zero0", ""),
+        # These are ArcticTraining's.
+        (ARCTIC, "fused_adam"),
+        (ARCTIC + "deepspeed: {steps_per_print: 1}\noptimizer: {type: fused_adam_moe}", "fused_adam"),
+        (ARCTIC + "optimizer: {type: cpu_adam_moe}", "cpu_adam"),
+        (ARCTIC + f"optimizer: {{type: cpu_adam}}\ndeepspeed: {config(device='nvme')}", "async_io cpu_adam"),
         # These are GPT-NeoX's.
         (NEOX % '"optimizer": {"type": "cpu_ADAM"}, "deepspeed": true', "cpu_adam"),
         (NEOX % '"optimizer": {"type": "sm3"}', ""),
@@ -145,7 +154,8 @@ MULTIPLYING = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *
         ("distributed_type: FSDP\ndeepspeed_config: {zero_stage: 2}", "turns DeepSpeed on"),
         ("deepspeed: {stage: 2, offload: true}", "turns DeepSpeed on"),
         ("zero_optimization: !include zero.yaml", "needs an object as zero_optimization"),
-        ("deepspeed: zero3_offload", "'zero3_offload', which is not a file here"),
+        ("deepspeed: zero4_offload", "'zero4_offload', which is not a file here"),
+        (ARCTIC + "optimizer: {type: my_muon}", "an optimizer of its own"),
         ("deepspeed: job.yaml", "a chain of over 4 files"),
         ("a: 1\nb: [2\n", "line 3, is not valid YAML"),
         ("a: !!int x", "is not valid YAML"),

@@ -76,7 +76,8 @@ def _optimizer_ops(kind: object, torch_adam: bool, offload: object) -> Iterator[
     places = (0, 1) if offload == AUTO else (int(offload in ("cpu", "nvme", True)),)
     if kind is None:
         # The script brings its own. With offload, DeepSpeed insists on its CPU Adam, and `Trainer` obliges.
-        yield from ["cpu_adam"] * (1 in places)
+        if 1 in places:
+            yield "cpu_adam"
         return
     for name, ops in _OPTIMIZERS.items():
         if str(kind).lower() in (name, AUTO) and not (torch_adam and ops[1] == "cpu_adam"):

@@ -30,13 +30,21 @@ class Document(NamedTuple):
         return self.source[:200]
 
 
-def read_document(source: str) -> Document:
-    """Read a file, or text in base64 as DeepSpeed takes it. A file's name decides its syntax, or else its braces do."""
-    text = _decoded(source) or read_text(Path(source))
+def read_source(source: str) -> str:
+    """Return the text of a file, or text in base64 as DeepSpeed takes it."""
+    return _decoded(source) or read_text(Path(source))
+
+
+def parse_document(source: str, text: str) -> Document:
+    """A file's name decides its syntax, or else its braces do."""
     suffix = Path(source).suffix.lower()
     is_yaml = suffix in (".yaml", ".yml") or (suffix not in (".json", ".hjson") and "{" not in text)
     content = _yaml(text, source[:200]) if is_yaml else _hjson(text, source[:200])
     return Document(source, content if isinstance(content, dict) else {}, is_yaml)
+
+
+def read_document(source: str) -> Document:
+    return parse_document(source, read_source(source))
 
 
 def _decoded(source: str) -> str | None:

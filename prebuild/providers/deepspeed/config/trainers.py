@@ -12,6 +12,8 @@ Table = Dict[str, Any]
 Reader = Callable[[Table], Union[str, Table, None]]
 
 _LIGHTNING_PRESET = re.compile(r"deepspeed(?:_stage_[123](?P<offload>_offload(?P<nvme>_nvme)?)?)?")
+_SWIFT_PRESET = re.compile(r"zero[0-3]|zero[23](?P<offload>_offload)")
+_ARCTIC_OPTIMIZERS = {f"{op}{kind}": op for op in ("fused_adam", "cpu_adam") for kind in ("", "_moe")}
 _OPTIMIZER_CLASSES = {
     "DeepSpeedCPUAdam": "cpu_adam",
     "DeepSpeedCPUAdagrad": "cpu_adagrad",
@@ -35,9 +37,16 @@ _NEOX_OPTIMIZERS = {
 
 
 def _hugging_face(table: Table) -> str | Table | None:
-    """transformers' Trainer, TRL, LLaMA-Factory and axolotl have the key `deepspeed`."""
+    """transformers' Trainer, TRL, LLaMA-Factory, axolotl and ms-swift have the key `deepspeed`."""
     value = table.get("deepspeed")
+    if isinstance(value, str) and (preset := _SWIFT_PRESET.fullmatch(value)):
+        return _offloading("cpu" if preset["offload"] else None, None)
     return value if value and isinstance(value, (str, dict)) else None
+
+
+def is_preset(name: str) -> bool:
+    """Tell whether ms-swift has a configuration of this name."""
+    return bool(_SWIFT_PRESET.fullmatch(name))
 
 
 def _accelerate(table: Table) -> str | Table | None:
@@ -91,6 +100,17 @@ def ops_of_optimizer_class(table: Table) -> set[str]:
     module, _, name = _class_of(table.get("optimizer")).rpartition(".")
     is_deepspeeds = name in _OPTIMIZER_CLASSES and module.partition(".")[0] in ("", "deepspeed")
     return {_OPTIMIZER_CLASSES[name]} if is_deepspeeds else set()
+
+
+def is_arctic(table: Table) -> bool:
+    """Tell whether this is a job of ArcticTraining, which always uses DeepSpeed and makes the optimizer itself."""
+    has_parts = value_at(table, "model.name_or_path") and isinstance(table.get("data"), dict)
+    return bool(has_parts and (value_at(table, "data.sources") or table.keys() & {"type", "micro_batch_size"}))
+
+
+def op_of_arctic_optimizer(table: Table) -> str | None:
+    """Return None for an optimizer that the job's own code brings."""
+    return _ARCTIC_OPTIMIZERS.get(str(value_at(table, "optimizer.type") or "fused_adam"))
 
 
 def in_neox_spelling(table: Table) -> Table | None:
