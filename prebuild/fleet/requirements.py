@@ -1,10 +1,10 @@
-"""This module reads a requirements file, as `pip freeze` and `uv export` write it, for what decides the ops."""
+"""Reads a file that lists an environment's packages, for those that decide the ops."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -17,14 +17,10 @@ from packaging.utils import canonicalize_name
 from ..errors import UsageError
 from ..model.support import Versions, why_unsupported
 from ..providers.catalog import why_release_unsupported
-from ..settings.textfile import read_text
+from .listings import NEEDED, read_listing
 
-# Only these and what they require are installed. The file's other lines say which versions those get.
-_NEEDED = ("torch", "deepspeed")
+# Only torch, DeepSpeed, these and what they require are installed. The other lines give their versions.
 _OPTIONAL = ("deepspeed-kernels", "nvidia-cutlass", "setuptools", "triton")
-_INDEX_OPTIONS = {"-i": "--index-url", "-f": "--find-links"}
-_OPTION = re.compile(r"(-\w|--[\w-]+)[ =]*(.*)")
-_MAX_FILES = 8
 
 
 class Requirements(NamedTuple):
@@ -36,50 +32,27 @@ class Requirements(NamedTuple):
 def read_requirements(file: Path, python_version: str, machine: str) -> Requirements:
     """Return the file's lines for this Python on this type of machine."""
     markers = {"python_version": python_version, "python_full_version": f"{python_version}.99"}
+    markers["platform_machine"] = machine
+    listing = read_listing(file, markers)
     found: dict[str, Requirement] = {}
     options = []
-    for where, line in _lines(file, []):
+    for where, line in listing.lines:
         if line.startswith("-"):
-            options.append(line)
-        elif requirement := _requirement(where, line, {**markers, "platform_machine": machine}):
+            options.append(" ".join(line.split()))
+        elif requirement := _requirement(where, line, markers):
             earlier = found.setdefault(name := canonicalize_name(requirement.name), requirement)
             if not (earlier.url or _is_pinned(earlier)):
                 found[name] = requirement
-            elif name in _NEEDED and _is_pinned(requirement) and requirement.specifier != earlier.specifier:
+            elif name in NEEDED and _is_pinned(requirement) and requirement.specifier != earlier.specifier:
                 raise UsageError(f"{where}: this is a second version of {name}.", fix="Leave only the installed one.")
-    for needed in [name for name in _NEEDED if name == "torch" or name in found]:
-        _require_exact(file, needed, found.get(needed))
+    for needed in [name for name in NEEDED if name == "torch" or name in found]:
+        _require_exact(file, needed, found.get(needed), listing.how_to_pin)
     release = _version(found["deepspeed"]) if "deepspeed" in found else ""
     if error := why_unsupported(_versions(found["torch"], machine)) or why_release_unsupported(release):
         raise error  # It would come all the same, but only after gigabytes of downloads.
-    wanted = [_plain(found[name]) for name in (*_NEEDED, *_OPTIONAL) if name in found and not _is_local(found[name])]
+    wanted = [_plain(found[name]) for name in (*NEEDED, *_OPTIONAL) if name in found and not _is_local(found[name])]
     pins = [_plain(each) for each in found.values() if _is_pinned(each)]
-    return Requirements(tuple(wanted), tuple(sorted(pins)), tuple(options))
-
-
-def _lines(file: Path, opened: list[Path]) -> Iterator[tuple[str, str]]:
-    """Yield each requirement and index option with its place, those of the files that `-r` and `-c` name included."""
-    opened.append(file)
-    if len(opened) > _MAX_FILES:
-        raise UsageError(f"{opened[0]} leads to over {_MAX_FILES} files.", fix="Give the output of `pip freeze`.")
-    pending = ""
-    for number, text in enumerate([*read_text(file).split("\n"), ""], 1):
-        pending += re.sub(r"(^|\s)#.*", "", text).rstrip()
-        if pending.endswith("\\"):
-            pending = pending[:-1]
-            continue
-        line, pending = re.split(r"\s--hash", pending)[0].strip(), ""
-        if not line.replace("\t", " ").isprintable():
-            raise UsageError(f"{file}, line {number}: this is not text.", fix="Is it the right file?")
-        if not (option := _OPTION.fullmatch(line)):
-            yield from [(f"{file}, line {number}", line)] if line else []
-        elif option[1] in ("-r", "--requirement", "-c", "--constraint"):
-            if "://" in option[2]:
-                raise UsageError(f"{file}, line {number} names a file by URL.", fix="Download it, and name the copy.")
-            yield from _lines(file.parent / option[2], opened)
-        elif (name := _INDEX_OPTIONS.get(option[1], option[1])) in ("--extra-index-url", *_INDEX_OPTIONS.values()):
-            place = os.path.expandvars(option[2])
-            yield "", f"{name} {place if '://' in place else (file.parent / place).resolve().as_uri()}"
+    return Requirements(tuple(wanted), tuple(sorted(pins)), tuple(dict.fromkeys(options)))
 
 
 def _requirement(where: str, line: str, markers: Mapping[str, str]) -> Requirement | None:
@@ -92,7 +65,7 @@ def _requirement(where: str, line: str, markers: Mapping[str, str]) -> Requireme
         requirement = Requirement(line)
         return requirement if not requirement.marker or requirement.marker.evaluate(dict(markers)) else None
     except (InvalidRequirement, UndefinedComparison, UndefinedEnvironmentName, RecursionError):
-        if not re.match(rf"(?i)({'|'.join(_NEEDED)})(?![\w.-])", line):
+        if not re.match(rf"(?i)({'|'.join(NEEDED)})(?![\w.-])", line):
             return None
         raise UsageError(
             f"{where}: this is not a requirement.",
@@ -100,17 +73,17 @@ def _requirement(where: str, line: str, markers: Mapping[str, str]) -> Requireme
         ) from None
 
 
-def _require_exact(file: Path, name: str, requirement: Requirement | None) -> None:
+def _require_exact(file: Path, name: str, requirement: Requirement | None, how_to_pin: str) -> None:
     """An op fits one build of torch and one release's sources, so a guess at either would give useless wheels."""
     if requirement and _is_local(requirement):
         raise UsageError(
-            f"{file} takes {name} from a folder of another machine, as it does when conda installed it.",
+            f"{file} takes {name} from a folder, as it does for a checkout, or when conda installed it.",
             fix="An op fits only that very build. Copy the environment here, and name it with --python.",
         )
     if not requirement or not (requirement.url or _is_pinned(requirement)):
         raise UsageError(
             f"{file} has no exact version of {name} for this Python and machine.",
-            fix=f"Add a line such as {name}==VERSION, or give the output of `pip freeze`.",
+            fix=how_to_pin.format(name=name),
         )
 
 

@@ -12,7 +12,6 @@ from typing import Any
 from ..errors import UsageError
 from ..text import suggestion
 
-MAX_BYTES = 2**20
 VERSION = 1
 
 # tomllib's memory grows with the square of a dotted key's length.
@@ -20,15 +19,15 @@ _MAX_KEY_PARTS = 32
 _DEEP_KEY = rf"""\.(?:[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*\.){{{_MAX_KEY_PARTS - 1}}}"""
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, max_mib: int = 1) -> str:
     """Read UTF-8 or UTF-16, with or without a byte order mark, and with any line ending."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(max_mib * 2**20 + 1)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.", fix="Check the path and its rights.") from None
-    if len(data) > MAX_BYTES:
-        raise UsageError(f"{path} is larger than the limit of 1 MiB.", fix="Is it the right file?")
+    if len(data) > max_mib * 2**20:
+        raise UsageError(f"{path} is larger than the limit of {max_mib} MiB.", fix="Is it the right file?")
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -37,14 +36,14 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path, max_mib: int = 1) -> dict[str, Any]:
     """Read a TOML file, and check and remove its `version` key."""
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
 
-    text = read_text(path)
+    text = read_text(path, max_mib)
     if re.search(_DEEP_KEY, text):
         raise UsageError(f"{path} has a key of over {_MAX_KEY_PARTS} parts.", fix="No key needs more than three.")
     try:
