@@ -20,6 +20,8 @@ _WATCHED = {
     "deepspeed.ops": "deepspeed",
     "deepspeed.env_report": "deepspeed",
     "torch.utils.cpp_extension": "extension",
+    "torch._inductor.cpp_builder": "inductor",
+    "torch._inductor.codecache": "inductor",
     "triton.backends": "triton",
     "triton.runtime.driver": "triton",
     "triton.compiler.make_launcher": "triton",

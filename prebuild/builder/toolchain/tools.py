@@ -17,7 +17,15 @@ from ...node.libraries import glibc_version
 from ...versions import Version, dotted, parse_version
 
 # The managed compiler must not see the host's headers and libraries.
-_HOST_VARIABLES = re.compile(r"CPATH|C(PLUS)?_INCLUDE_PATH|(LD_)?LIBRARY_PATH|GCC_EXEC_PREFIX|COMPILER_PATH")
+HOST_VARIABLES = (
+    "CPATH",
+    "C_INCLUDE_PATH",
+    "CPLUS_INCLUDE_PATH",
+    "LIBRARY_PATH",
+    "LD_LIBRARY_PATH",
+    "GCC_EXEC_PREFIX",
+    "COMPILER_PATH",
+)
 _VERSIONED = [f"g++-{major}" for major in range(16, 6, -1)]
 _NVCCS_OWN_HEADER = "crt/host_config.h"
 
@@ -37,7 +45,7 @@ class Compiler(NamedTuple):
     @property
     def variables(self) -> dict[str, str]:
         """Return those of our environment variables that the compiler may see."""
-        hidden = list(filter(_HOST_VARIABLES.fullmatch, os.environ)) if self.is_managed else []
+        hidden = HOST_VARIABLES if self.is_managed else ()
         return {name: value for name, value in os.environ.items() if name not in hidden}
 
     def ask(self, *arguments: str) -> str:
