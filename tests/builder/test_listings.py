@@ -1,6 +1,7 @@
 """`--requirements` reads uv's lock, a pyproject.toml and the pip part of conda's file."""
 
 import sys
+from zipfile import ZipFile
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -66,8 +67,6 @@ def test_a_commit_in_the_lock_is_kept(read):
 
 
 def test_the_lock_that_uv_writes_is_read(tmp_path):
-    from zipfile import ZipFile
-
     (wheels := tmp_path / "wheels").mkdir()
     for name, version in [("torch", "2.6.0+cpu"), ("deepspeed", "0.16.9")]:
         with ZipFile(wheels / f"{name}-{version}-py3-none-any.whl", "w") as wheel:

@@ -68,6 +68,7 @@ def test_the_ops_are_those_of_every_configuration_that_it_may_pass(ops_in, text,
     "text",
     [
         "python train.py",
+        pytest.param("echo\n" * 20_000 + "python train.py --deepspeed conf/lion.json", id="long"),
         "python train.py --deepspeed $1",
         "python train.py --deepspeed conf/absent.json",
         "python a.py --deepspeed conf/lion.json\npython b.py --deepspeed $(pick-config)",
@@ -90,6 +91,7 @@ def test_nothing_of_it_runs(ops_in, tmp_path):
 PIECES = st.sampled_from([line for text, _ in SCRIPTS for line in text.splitlines()]) | st.text("A=$'\"{}(\\\0~ ")
 
 
+@pytest.mark.slow
 @settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.lists(PIECES, max_size=8), st.sampled_from(["\n", " ", ""]))
 def test_any_script_gives_ops_or_a_refusal(ops_in, pieces, separator):

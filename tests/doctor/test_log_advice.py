@@ -235,6 +235,7 @@ def test_a_supported_stack_gets_a_command(versions, archs):
     assert "cpu_lion" in request.ops.names and list(map(str, request.archs)) == archs
 
 
+@pytest.mark.slow
 @settings(derandomize=True, database=None, deadline=None, max_examples=300)
 @given(
     python=st.sampled_from([11, 12, 7, 8, 9, 10, 13]),

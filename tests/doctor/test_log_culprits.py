@@ -185,6 +185,7 @@ def test_an_op_that_loaded_is_not_taken_for_the_one_that_failed():
         (["Processing /src/ds", frame("/src/ds/op_builder/builder.py")], "/src/ds"),
         (["Failed to build `deepspeed @ file:///src/ds`", frame("/src/ds/op_builder/builder.py")], "/src/ds"),
         (["Collecting git+https://code.example/ds", frame("/tmp/pip-req-build-a1/op_builder/builder.py")], "SOURCE"),
+        (["Processing /src/DeepSpeed"], "SOURCE"),
         (["Obtaining file:///src/app", frame("/tmp/pip-install-a/deepspeed_77ab/op_builder/builder.py")], "deepspeed"),
         (["Failed to build `deepspeed==0.16.2`", frame("/c/sdists-v9/x/op_builder/builder.py")], "deepspeed==0.16.2"),
     ],
@@ -206,6 +207,11 @@ def test_an_op_that_is_compiled_in_has_to_go_first(line):
     diagnosis = of("DeepSpeed info: version=0.16.2,", line)
     assert diagnosis.install.endswith("--force-reinstall --no-deps --no-cache-dir deepspeed==0.16.2")
     assert render(diagnosis).index(diagnosis.install) < render(diagnosis).index("dsprebuild fix")
+
+
+def test_a_failed_compile_in_deepspeeds_setup_is_a_failed_install():
+    diagnosis = of("c++ -DTORCH_EXTENSION_NAME=cpu_lion_op -c a.cpp", "sh: c++: not found")
+    assert diagnosis.install.endswith("pip install deepspeed") and command_of(diagnosis) == "build --ops cpu_lion"
 
 
 def test_an_op_from_the_jit_needs_no_install():

@@ -25,6 +25,7 @@ class Trickle(io.BytesIO):
         return super().read(1)
 
 
+@pytest.mark.slow
 @quick
 @given(st.integers(0, 3), st.integers(-60, 10), st.sampled_from(["utf-8", "utf-16-le"]))
 def test_a_message_is_found_across_every_seam(margins: int, shift: int, encoding: str) -> None:
@@ -35,6 +36,7 @@ def test_a_message_is_found_across_every_seam(margins: int, shift: int, encoding
     assert (cause.line, cause.text) == (lines + 1, ERROR)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("filler", [STEP, "step 1 "], ids=["lines", "one-line"])
 def test_memory_does_not_grow_with_the_log(filler: str) -> None:
     repeats = 32 * BLOCK // len(filler)

@@ -146,25 +146,24 @@ FORMS: dict[str, Callable[[str], bytes]] = {
 }
 
 
-def assert_answer(name: str, diagnosis: Diagnosis) -> None:
+def answer_in(diagnosis: Diagnosis) -> tuple[list[str], str | None]:
+    return [cause.rule for cause in diagnosis.causes], diagnosis.request and diagnosis.request.command()
+
+
+def right_answer(name: str) -> tuple[list[str], str | None]:
     if name in HEALTHY:
-        assert (diagnosis.causes, diagnosis.request) == ((), None)
-        return
+        return [], None
     flags = ANSWERS[name][1]
-    assert [cause.rule for cause in diagnosis.causes] == [name]
-    assert (diagnosis.request and diagnosis.request.command()) == (
-        None if flags is None else f"dsprebuild build {flags}".strip()
-    )
+    return [name], None if flags is None else f"dsprebuild build {flags}".strip()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*ANSWERS, *HEALTHY])
 def test_every_form_gives_the_same_answer(name: str) -> None:
-    for form, change in FORMS.items():
-        print(form)  # names the form that failed
-        diagnosis = diagnose(io.BytesIO(change(sample(name))))
-        assert_answer(name, diagnosis)
-        if form in SAME_LINES and name in ANSWERS:
-            assert diagnosis.causes[0].line == ANSWERS[name][0]
+    diagnoses = {form: diagnose(io.BytesIO(change(sample(name)))) for form, change in FORMS.items()}
+    assert {form: answer_in(each) for form, each in diagnoses.items()} == dict.fromkeys(FORMS, right_answer(name))
+    lines = {cause.line for form in SAME_LINES for cause in diagnoses[form].causes}
+    assert lines == set(ANSWERS.get(name, ())[:1])
 
 
 @pytest.mark.parametrize("name", ANSWERS)
@@ -174,6 +173,7 @@ def test_the_line_is_quoted(name: str) -> None:
     assert text.splitlines()[cause.line - 1].strip().endswith(cause.text.removeprefix("COMMAND"))
 
 
+@pytest.mark.slow
 @settings(derandomize=True, database=None, deadline=None, max_examples=150)
 @given(st.sampled_from([*ANSWERS, *HEALTHY]), st.data())
 def test_white_space_anywhere_changes_nothing(name: str, data: st.DataObject) -> None:
@@ -183,7 +183,7 @@ def test_white_space_anywhere_changes_nothing(name: str, data: st.DataObject) ->
         # A line that begins like `12: ` reads as srun's label, and loses that part.
         if not re.match(r"\s*[\d\s]+:", text[place:]):
             text = text[:place] + space + text[place:]
-    assert_answer(name, diagnose(io.BytesIO(text.encode())))
+    assert answer_in(diagnose(io.BytesIO(text.encode()))) == right_answer(name)
 
 
 def test_every_cause_has_a_sample() -> None:

@@ -55,7 +55,8 @@ def package_in(hits: Mapping[str, Hit]) -> Package | None:
 
 def is_installing_deepspeed(hits: Mapping[str, Hit]) -> bool:
     is_named = "installing-deepspeed" in hits or "deepspeed" in values(hits, "package", "installing-package")
-    return is_named or ("setup-code" in hits and "deepspeed-loader-code" in hits and not package_in(hits))
+    is_install = "setup-code" in hits or "install-failed" in hits
+    return is_named or (is_install and "deepspeed-loader-code" in hits and not package_in(hits))
 
 
 def install_line(hits: Mapping[str, Hit], python: str | None) -> str:

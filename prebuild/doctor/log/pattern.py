@@ -48,6 +48,7 @@ FIELDS = {
     "caller": rf"(?P<op_sign>{_any_of(each for op in OPS.values() for each in op.callers)})[\w/]{{0,99}}",
     # This matches an op that the JIT built, and one that DS_BUILD_OPS installed.
     "op_file": rf"/{_OP}(?:_op|_v\d+)?(?:\.cpython-[\w-]{{1,40}})?\.so",
+    "installed_op": rf"{_OP}_op(?!_)",
     "op_module": rf"{_OP}(?:_op)?",
     "op_object": rf"(?:\[code=\d{{1,3}}\])?{_OP}(?:_impl|_frontend)?\.s?o",
     "library": r"(?P<library>lib[\w+-]{1,40}\.so[.\dt]{0,12})",

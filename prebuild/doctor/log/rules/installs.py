@@ -39,9 +39,23 @@ INSTALLS = (
     ),
     sign(
         "installing-deepspeed",
-        ("/deepspeed_{word}/setup.py", "/DeepSpeed/setup.py", "Failed building wheel for deepspeed"),
+        (
+            "/deepspeed_{word}/setup.py",
+            "/DeepSpeed/setup.py",
+            "Failed building wheel for deepspeed",
+            "-DTORCH_EXTENSION_NAME={installed_op}",
+        ),
     ),
-    sign("deepspeed-by-address", ("build `deepspeed @", "Collecting deepspeed@", "Cloning {gap}/DeepSpeed")),
+    sign(
+        "deepspeed-by-address",
+        (
+            "build `deepspeed @",
+            "Collecting deepspeed@",
+            "Cloning {gap}/DeepSpeed",
+            "Obtaining file://{path}/DeepSpeed",
+            "Processing /{path}/DeepSpeed",
+        ),
+    ),
     sign("editable-install", ("Obtaining file://", "Obtaining deepspeed from", "build_editable", "setup.py develop")),
     sign("installer-is-uv", ("build `deepspeed{pin_or_address}",)),
     sign("setup-frame", ("/setup.py{line_in} <module>",)),

@@ -23,9 +23,15 @@ OTHER_BUILDS = (
     ),
     cause(
         "torch-compile-no-compiler",
-        ("No working C++ compiler found in", "InvalidCxxCompiler: Compiler:"),
+        (
+            "No working C++ compiler found in",
+            "InvalidCxxCompiler: Compiler:",
+            "InductorError: PermissionError: [Errno 13] Permission denied: '{path}++'",
+            "backend='inductor' raised: PermissionError: [Errno 13] Permission denied: '{path}++'",
+        ),
         summary="torch.compile found no C++ compiler.",
         fix="Install g++ on the nodes, or turn compiling off with TORCHDYNAMO_DISABLE=1.",
+        hides=("no-compiler",),
         is_fix_for_linux=True,
     ),
     cause(

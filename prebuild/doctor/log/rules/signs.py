@@ -10,7 +10,10 @@ def _after_our_commands(flag: str) -> tuple[str, ...]:
 
 
 SIGNS = (
-    sign("op-building", ("Building extension module {op}...", "-DTORCH_EXTENSION_NAME={op}")),
+    sign(
+        "op-building",
+        ("Building extension module {op}...", "-DTORCH_EXTENSION_NAME={op}", "-DTORCH_EXTENSION_NAME={installed_op}"),
+    ),
     sign("op-loading", ("Loading extension module {op}...",)),
     sign("op-loaded", ("Time to load {op} op:",)),
     sign("step-failed", ("FAILED: {op_object}",)),
@@ -55,7 +58,13 @@ SIGNS = (
     sign("probing-at-import", ("deepspeed/git_version_info.py",)),
     sign(
         "deepspeed-loader-code",
-        ("op_builder/builder.py{line_in}", "unable to compile CUDA op(s)", "unable to compile cuda/cpp extensions"),
+        (
+            "op_builder/builder.py{line_in}",
+            "deepspeed/ops/op_builder/{path}.py{line_in}",
+            "deepspeed/git_version_info.py{line_in}",
+            "unable to compile CUDA op(s)",
+            "unable to compile cuda/cpp extensions",
+        ),
     ),
     sign("op-code", ("{builder}Builder().load()", "deepspeed/{caller}.py{line_in}{function}")),
     sign("inference-code", ("in init_inference", "ds_transformer.py{line_in} __init__"), op="transformer_inference"),

@@ -14,7 +14,7 @@ from ....errors import UsageError
 from . import trainers
 from .ops import AUTO, OFFLOADS, SWITCHES, is_known_optimizer, ops_of, value_at
 from .reading import Document, parse_document, read_document, read_source
-from .scripts import Script, is_script
+from .scripts import MAX_CHARACTERS, Script, is_script
 from .trainers import Table
 
 _MAX_FILES = 4  # This many files may lead one to the next.
@@ -38,6 +38,8 @@ def ops_in_config(source: str, release: str) -> set[str]:
     text = read_source(source)
     if not is_script(source, text):
         return _ops_in(parse_document(source, text), release, files=1)
+    if len(text) > MAX_CHARACTERS:
+        raise _unclear_script(source, f"has over {MAX_CHARACTERS:,} characters")
     if found := list(_ops_of_launches(source, Script(source, text), release)):
         return set().union(*found)
     raise _unclear_script(source, "names no DeepSpeed configuration that is here")

@@ -10,8 +10,9 @@ from pathlib import Path
 
 _SUFFIXES = (".sh", ".bash", ".zsh", ".sbatch", ".slurm", ".pbs", ".lsf", ".job")
 _DATA_SUFFIXES = (".json", ".hjson", ".yaml", ".yml")
+MAX_CHARACTERS = 65_536
 _MAX_VALUES = 16  # One word may stand for this many texts, since each branch of a script may set its variables.
-_MAX_STEPS = 1000
+_MAX_STEPS = 100
 _MAX_WORD = 4096
 
 _VARIABLE = r"\$\{(?P<braced>\w+)(?::?[-=](?P<default>[^{}\n]{0,300}))?\}|\$(?P<bare>\w+)"
@@ -37,7 +38,7 @@ class Script:
         text = _COMMENT.sub("", text).replace("\\\n", " ").replace("$(pwd)", "$PWD")
         self._text = re.sub(_OWN_FOLDER, "$0_FOLDER", text)
         self._variables: dict[str, list[str]] = defaultdict(list)
-        for variable, value in _ASSIGNMENT.findall(self._text):
+        for variable, value in dict.fromkeys(_ASSIGNMENT.findall(self._text)):
             self._variables[variable].append(value)
         for variable, value in {**_KNOWN, "0_FOLDER": os.path.dirname(os.path.abspath(name))}.items():
             self._variables.setdefault(variable, [value])
@@ -48,12 +49,12 @@ class Script:
     def values_of(self, flag: str) -> list[str]:
         """Return each value that a flag may have. `flag` is a pattern. What only a run can tell keeps its `$`."""
         words = re.findall(rf"(?<![\w-])--{flag}(?:=|[ \t]+)(?!-)({_WORD})", self._text)
-        return list(dict.fromkeys(text for word in words for text in self._expansions(word)))
+        return list(dict.fromkeys(text for word in dict.fromkeys(words) for text in self._expansions(word)))
 
     def yaml_files(self) -> list[str]:
         """Return the names of the YAML files among its words, which may be a trainer's or a launcher's."""
         words = [word.rpartition("=")[2] for word in re.findall(_WORD, self._text.replace('"', " "))]
-        names = (text for word in dict.fromkeys(words) for text in self._expansions(word))
+        names = (text for word in dict.fromkeys(words) if ".y" in word for text in self._expansions(word))
         return list(dict.fromkeys(name for name in names if name.endswith((".yaml", ".yml"))))
 
     def folders(self) -> list[str]:
@@ -77,7 +78,8 @@ class Script:
 
     def _expansions(self, word: str) -> list[str]:
         """Return the texts that a word may stand for, or the word as it is if that can't be told."""
-        pending, done = [word], []
+        pending = [word]
+        done: list[str] = []
         for _ in range(_MAX_STEPS):
             if not pending:
                 return list(dict.fromkeys(done))
@@ -94,7 +96,7 @@ class Script:
     def _values(self, use: re.Match[str]) -> Iterator[str]:
         """Yield what a variable may hold. `X=${X:-default}` gives its default, since X may come from outside."""
         name = use["braced"] or use["bare"]
-        for value in dict.fromkeys(self._variables.get(name, ())):
+        for value in self._variables.get(name, [])[: _MAX_VALUES + 1]:
             own = re.fullmatch(_VARIABLE, value.strip('"'))
             if not own or own["braced"] != name:
                 yield value
