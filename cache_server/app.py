@@ -34,6 +34,7 @@ from .mirror import Mirror, Upstream
 from .paths import Kind, kind_of
 from .reports import Reports
 from .requirements import Release, requirements_text, wheels_of
+from .setup import read_setup
 from .spool import draft_folder
 from .uploads import Intake, Upload
 
@@ -102,6 +103,7 @@ class _Handlers:
         self._publishing = ThreadPoolExecutor(8)  # Publishers get their own threads, so they can't hold up readers.
         self._folders = Batched(served.storage.folders)
         self._coverage = Batched(partial(read_coverage, shown, site.trusted_keys))
+        self._setup = Batched(partial(read_setup, site.cache, site.trusted_keys))
         self._wheels = Batched(partial(wheels_of, served, site.trusted_keys))
         self._probe = Batched(Cache.exists)
         self._has_existed = site.cache.exists()
@@ -110,7 +112,8 @@ class _Handlers:
         self._site.access.require_reader(request)
         coverage, misses = await asyncio.gather(self._coverage(Query.parse(request.url.query)), self._progress())
         is_cut_off = any(upstream.is_down for upstream in self._upstream)
-        return await asyncio.to_thread(home_page, coverage, misses, self._url(request), self._site.access, is_cut_off)
+        setup = await self._setup(url := self._url(request))
+        return await asyncio.to_thread(home_page, coverage, misses, setup, url, self._site.access, is_cut_off)
 
     async def requirements(self, request: Request) -> Response:
         self._site.access.require_reader(request)

@@ -26,6 +26,7 @@ from dsprebuild.versions import Version, parse_version
 
 from .access import Access
 from .requirements import Release
+from .setup import Setup
 
 PAGE_SIZE = 6  # environments
 _TEMPLATES = jinja2.Environment(
@@ -142,11 +143,12 @@ def read_coverage(cache: Cache, trusted_keys: Collection[bytes], query: Query) -
 
 
 def home_page(
-    coverage: Coverage, misses: Sequence[Progress], url: str, access: Access, is_cut_off: bool
+    coverage: Coverage, misses: Sequence[Progress], setup: Setup, url: str, access: Access, is_cut_off: bool
 ) -> HTMLResponse:
     nonce = secrets.token_urlsafe(16)
     page = _TEMPLATES.get_template("home.html").render(
         coverage=coverage,
+        setup=setup,
         url=url,
         open_misses=[each for each in misses if not each.artifacts],
         built_misses=[each for each in misses if each.artifacts],

@@ -15,6 +15,7 @@ from ..model.wheel import Record, Wheel
 from . import layout
 from .own_wheel import own_wheel
 from .reader import Cache
+from .site import revision_of
 from .storage.location import is_loopback
 from .vouching import is_vouched_hook, require_vouched
 
@@ -25,7 +26,7 @@ def index_url(cache: Cache) -> str:
 
 def hook_wheel(cache: Cache, trusted_keys: Collection[bytes]) -> Wheel:
     """Take this very dsprebuild if the cache has it, or else the latest build of the newest release."""
-    if not (wheels := cache.hook_wheels()):
+    if not (wheels := [wheel for wheel in cache.hook_wheels() if not revision_of(wheel.version)]):
         raise MissError(f"The cache at {cache} lacks dsprebuild's own wheel.", fix="Any `dsprebuild build` adds it.")
     if not (wheels := [wheel for wheel in wheels if is_vouched_hook(cache, wheel, trusted_keys)]):
         raise UntrustedError(

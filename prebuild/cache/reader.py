@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from ..errors import CorruptError, ForbiddenError, NewerFormatError, UnreachableError
+from ..errors import CorruptError, ForbiddenError, NewerFormatError, UnreachableError, UsageError
 from ..load.store import content_of
 from ..model import document
 from ..model.document import RUN_VERIFY
@@ -56,6 +56,15 @@ class Cache:
             return False
         with document.reading(data, self.storage.describe(layout.MARKER)):
             return True
+
+    def refuse_index_url(self) -> None:
+        """Raise if this is the address that pip takes, which lies one folder below a cache's."""
+        above, _, last = str(self).rstrip("/").rpartition("/")
+        if f"{last}/" == layout.PAGES:
+            with suppress(ForbiddenError):
+                if self.exists():
+                    return
+            raise UsageError(f"{self} is the address for pip, and not the cache's own.", fix=f"Give {above} instead.")
 
     def stacks(self) -> list[str]:
         """Return the keys of all environments."""

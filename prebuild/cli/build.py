@@ -16,6 +16,7 @@ from .json_output import outcome_json, print_json, reporting_failure
 from .output import install_line, print_outcome
 from .record import build_recorded, record_options
 from .scope import scope_of
+from .site import print_site_line
 
 
 @click.command()
@@ -79,12 +80,12 @@ def build(
     [outcome] = run_jobs([job], array, dry_run=dry_run)
     if isinstance(outcome, DsprebuildError):
         raise outcome
-    install = install_line(job, outcome, dry_run=dry_run, by_url=not as_json)
     if as_json:
-        print_json(**outcome_json(job, outcome, install))
+        print_json(**outcome_json(job, outcome, install_line(job, outcome, dry_run=dry_run)))
     else:
-        print_outcome(outcome, install, dry_run=dry_run)
+        print_outcome(outcome, dry_run=dry_run)
         if outcome.succeeded:
-            for warning in advice_after(job, has_install_line=bool(install), is_described=bool(given["requirements"])):
+            has_line = not dry_run and print_site_line(job.settings)
+            for warning in advice_after(job, has_install_line=has_line, is_described=bool(given["requirements"])):
                 say(warning)
     raise SystemExit(not outcome.succeeded)

@@ -48,7 +48,7 @@ def build_fleet(
             if isinstance(result, DsprebuildError):
                 say(f"Error: {result}")
             else:
-                print_outcome(result, None, dry_run=dry_run)
+                print_outcome(result, dry_run=dry_run)
         _say_gaps(gaps)
     return not gaps and all(not isinstance(result, DsprebuildError) and result.succeeded for _, result in results)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import sys
+from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..accelerators import has_gpus
-from ..errors import MissError, UnreachableError, UsageError
+from ..errors import ForbiddenError, MissError, UnreachableError, UsageError
 from ..lookups import required_records
 from ..messages import say
 from ..model.request import BuildRequest
@@ -24,9 +25,12 @@ from . import options
 from .json_output import print_json
 from .output import warn_of_missing_hook
 from .scope import default_python, scope_of
+from .site import pin_site
 
 if TYPE_CHECKING:
     from ..cache.reader import Cache
+
+_PATIENCE_SECONDS = 3
 
 
 @click.command()
@@ -37,15 +41,23 @@ if TYPE_CHECKING:
 @options.cache
 @click.option("--hashes", is_flag=True, help="Add each wheel's hash, for pip's --require-hashes.")
 @click.option("--urls", is_flag=True, help="Give each wheel's URL, so that the environment remembers this cache.")
+@click.option("--site", is_flag=True, help="Print the one requirement that sets any environment up for this cache.")
+@click.option("--trusted-keys", metavar="FILES", type=options.LOCATION, help="With --site: change the site's keys.")
+@click.option("--on-miss", metavar="error|build|wait|jit", help="With --site: change what its jobs do on a miss.")
+@click.option("--public-url", metavar="URL", help="With --site: the address at which nodes read this cache.")
 @options.as_json
-def pin(hashes: bool, urls: bool, as_json: bool, **given: Any) -> None:
-    """Print exact requirements for pip or uv, one a line: the hook, and this environment's ops.
+def pin(hashes: bool, urls: bool, site: bool, as_json: bool, **given: Any) -> None:
+    """Print exact requirements for pip or uv: the one that sets an environment up, or the hook and its ops.
 
-    Without --arch and --cpu it pins every hardware variant; they install side by side. With trusted_keys
-    set, it checks every wheel, and gives each by its URL and hash.
+    --site publishes the site's wheel if the cache lacks it, or if its settings change. Without --site, it pins the ops
+    themselves, for images and air gaps: for all hardware, unless --arch and --cpu say which. With trusted_keys set, it
+    checks those wheels, and gives each by its URL and hash.
 
     \b
     Examples:
+      dsprebuild pin --site --cache https://ops.example.org --trusted-keys site.pub --on-miss wait
+
+    \b
       dsprebuild pin --cache https://ops.example.org --urls > ops.txt
       pip install -r ops.txt
 
@@ -53,6 +65,22 @@ def pin(hashes: bool, urls: bool, as_json: bool, **given: Any) -> None:
       dsprebuild pin --cache https://ops.example.org > ops.txt
       pip install --extra-index-url https://ops.example.org/simple -r ops.txt
     """
+    for_site = {name: given.pop(name) for name in ("trusted_keys", "on_miss", "public_url")}
+    if site:
+        python, cache = given.pop("python"), given.pop("cache")
+        _refuse(given, "says nothing about a site's line, which is the same for every environment")
+        pin_site(python or default_python(), cache, **for_site, hashes=hashes, urls=urls, as_json=as_json)
+    else:
+        _refuse(for_site, "only applies to --site")
+        _pin_ops(hashes, urls, as_json, given)
+
+
+def _refuse(given: dict[str, Any], why: str) -> None:
+    for name in filter(given.get, given):
+        raise UsageError(f"--{name.replace('_', '-')} {why}.", fix="Leave it out.")
+
+
+def _pin_ops(hashes: bool, urls: bool, as_json: bool, given: dict[str, Any]) -> None:
     from ..cache.maintenance.verify import require_trust
     from ..cache.pins import index_url, install_caveat, url_pin
     from ..settings.keys import read_trusted_keys
@@ -117,11 +145,12 @@ def _sources(cache: Cache, records: list[Record], keys: list[bytes]) -> dict[Whe
 @click.option("--trusted-keys", metavar="FILES", type=options.LOCATION, help="Public key files, separated by commas.")
 @options.python
 @click.option("--file", type=click.Path(dir_okay=False, path_type=Path), help="Write this file instead.")
-def init(python: str | None, file: Path | None, **flags: str | None) -> None:
+@click.option("--no-check", is_flag=True, help="Do not ask the cache, as where an image is built without a network.")
+def init(python: str | None, file: Path | None, no_check: bool, **flags: str | None) -> None:
     """Write the environment's configuration file, which every rank on every node reads.
 
     Launchers don't forward our variables, so a job on several nodes needs it. Other lines of an existing
-    file are kept.
+    file are kept. A server that does not answer as a cache is refused.
 
     \b
     Examples:
@@ -137,6 +166,8 @@ def init(python: str | None, file: Path | None, **flags: str | None) -> None:
     file = file or environment_file(prefix)
     given = {name: value for name, value in flags.items() if value is not None}
     settings = _checked(given, file, prefix)
+    if "cache" in given and not no_check and not settings.cache.startswith("s3://"):
+        _require_answer(settings)
     write_settings(file, {**_cache_of_variable(settings, [file, *config_files(prefix)]), **given})
     if (cache := given.get("cache")) and cache != without_credentials(cache):
         say(f"Warning: whoever can read {file} can now read the credentials in the cache's URL.")
@@ -158,6 +189,23 @@ def _cache_of_variable(settings: Settings, files: list[Path]) -> dict[str, str]:
         return {}
     is_named = any("cache" in read_config_file(file) for file in files if os.path.exists(file))
     return {} if is_named else {"cache": settings.cache}
+
+
+def _require_answer(settings: Settings) -> None:
+    """Ask the cache as a job would. An empty one will do, since the first build makes it."""
+    from ..cache.reader import Cache
+
+    with closing(Cache.open(settings._replace(timeout=min(settings.timeout, _PATIENCE_SECONDS)))) as cache:
+        try:
+            cache.refuse_index_url()
+            exists = cache.exists()
+        except ForbiddenError as error:
+            fix = "Put a token into ~/.netrc as this host's password, where jobs, pip and uv all find it."
+            raise ForbiddenError(error.cause, fix=fix if cache.storage.is_remote else error.fix) from None
+        except UnreachableError as error:
+            raise UnreachableError(error.cause, fix=f"{error.fix} To save it all the same, add --no-check.") from None
+        if not exists and cache.storage.is_remote:
+            say(f"Note: nothing is published at {cache} yet.")
 
 
 def _checked(given: dict[str, str], file: Path, prefix: Path) -> Settings:

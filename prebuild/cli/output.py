@@ -26,8 +26,8 @@ def warn_of_missing_hook(environment: Environment) -> None:
         say(f"Warning: {problem}")
 
 
-def install_line(job: Job, outcome: Outcome, *, dry_run: bool, by_url: bool = False) -> str | None:
-    """With `by_url`, the hook is named by its URL, so that the environment remembers the cache."""
+def install_line(job: Job, outcome: Outcome, *, dry_run: bool) -> str | None:
+    """Return the command that installs the hook and the ops' own wheels."""
     if dry_run or not (records := [*outcome.plan.cached, *outcome.published]):
         return None
     # A new environment needs the ops of earlier builds too, as `pin` gives them.
@@ -43,11 +43,10 @@ def install_line(job: Job, outcome: Outcome, *, dry_run: bool, by_url: bool = Fa
         return None
     if keys:  # The cache's index could offer other wheels, also in place of the hook's requirements.
         return shlex.join(["pip", "install", *(url_pin(cache.storage.url, wheel) for wheel in (hook, *ops))])
-    hook_pin = url_pin(cache.storage.url, hook) if by_url else hook.pin
-    return install_command(index_url(cache), [hook_pin, *(wheel.pin for wheel in ops)])
+    return install_command(index_url(cache), [hook.pin, *(wheel.pin for wheel in ops)])
 
 
-def print_outcome(outcome: Outcome, install: str | None, *, dry_run: bool) -> None:
+def print_outcome(outcome: Outcome, *, dry_run: bool) -> None:
     from ..builder.plan import plan_table
 
     if dry_run:
@@ -59,8 +58,6 @@ def print_outcome(outcome: Outcome, install: str | None, *, dry_run: bool) -> No
         click.echo(table(sorted(rows), indent="  "))
     elif outcome.succeeded:
         click.echo(f"Nothing to compile: the cache has {count(len(outcome.plan.cached), 'build')} for this.")
-    if install and outcome.succeeded:
-        click.echo(f"To put them into an environment, whose jobs then need no cache:\n{install}")
     for problem in outcome.plan.refusals:
         say(f"Error: {problem}" if problem.is_error else str(problem))
     for failure in outcome.failures:

@@ -29,6 +29,7 @@ from . import options
 from .json_output import outcome_json, print_json
 from .output import install_line, print_outcome
 from .scope import default_python, hardware_of
+from .site import print_site_line
 
 # These go on `build`.
 record_options = options.together(
@@ -65,12 +66,12 @@ def build_recorded(
 
     outcome, accelerator = recorder.outcome, environment.default_accelerator
     job = Job(accelerator, environment, BuildRequest(accelerator=accelerator), settings, jobs)
-    install = install_line(job, outcome, dry_run=False, by_url=not as_json)
     if as_json:
-        print_json(**outcome_json(job, outcome, install), status=status)
+        print_json(**outcome_json(job, outcome, install_line(job, outcome, dry_run=False)), status=status)
     elif recorder.was_asked:
-        print_outcome(outcome, install, dry_run=False)
-        for warning in advice_after(job, checks_ops=False, has_install_line=bool(install), is_described=False):
+        print_outcome(outcome, dry_run=False)
+        has_line = outcome.succeeded and print_site_line(job.settings)
+        for warning in advice_after(job, checks_ops=False, has_install_line=has_line, is_described=False):
             say(warning)
     kept = len({record.artifact.id for record in (*outcome.published, *outcome.plan.cached)})
     if status:

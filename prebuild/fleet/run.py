@@ -55,7 +55,7 @@ def advice_after(job: Job, *, has_install_line: bool, is_described: bool, checks
         yield caveat
     if (problem := environment.hook_problem) and not is_described:
         yield f"Warning: {problem}"
-    usual = without_credentials(load_settings(environment.prefix).cache)
+    usual = without_credentials(load_settings(environment.prefix, environment.path).cache)
     if usual != without_credentials(job.settings.cache) and not is_described:
         command = shlex.join(["dsprebuild", "init", "--python", environment.python, "--cache", str(cache)])
         yield f"This environment's jobs look in {usual}. To point them here: {command}"

@@ -71,6 +71,10 @@ class Inbox(ABC):
         """Return how to let the cache's readers report, if they are known to be unable to."""
         return ""
 
+    def open_to_readers(self) -> bool:
+        """Let the cache's readers report, and return whether that took a change."""
+        return False
+
 
 class _ServerInbox(Inbox):
     def __init__(self, storage: HttpStorage) -> None:
@@ -192,6 +196,13 @@ class _DirectoryInbox(_BucketInbox):
                 command = shlex.join(["chmod", "a+w", str(self._folder)])
                 return f"Only those who may publish can report misses. To let every reader report, run `{command}`."
         return ""
+
+    def open_to_readers(self) -> bool:
+        if not self.how_to_open():
+            return False
+        with suppress(OSError), pinned(self._folder) as folder:  # Only its owner can.
+            folder.chmod(folder.stat().st_mode | stat.S_ISVTX | (self._root.stat().st_mode & 0o044) >> 1)
+        return not self.how_to_open()
 
     def sweep(self) -> None:
         if not self._storage.is_linked(MISSES):

@@ -16,6 +16,8 @@ from . import values
 from .textfile import known_keys, our_spelling, read_toml
 
 SITE_FILE = Path("/etc/dsprebuild/config.toml")
+SITE_WHEEL_FILE = "dsprebuild_site.toml"  # A site's wheel installs it among the packages.
+_FIX_FILE = "etc/dsprebuild/fix.toml"
 SECRETS = ("token",)
 
 
@@ -87,8 +89,20 @@ PARSERS: dict[str, values.Parser] = {
 
 def load_settings(prefix: Path | None, path: Iterable[str | Path] = (), **flags: object) -> Settings:
     """Load the settings for the environment at `prefix`, with `path` as its `sys.path`. A flag of None is not given."""
-    bases = _base_files(prefix, sys.path if prefix == Path(sys.prefix) else path)
-    return merge_settings(flags, os.environ, config_files(prefix, bases), bases)
+    return merge_settings(flags, os.environ, *_files_of(prefix, path))
+
+
+def saved_settings(prefix: Path, path: Iterable[str | Path]) -> Settings:
+    """Load the settings as a job has them that gets none of our variables."""
+    return merge_settings({}, {}, *_files_of(prefix, path))
+
+
+def _files_of(prefix: Path | None, path: Iterable[str | Path]) -> tuple[list[Path], list[Path]]:
+    """Return all of an environment's files, and those among them that belong to its bases."""
+    path = list(sys.path if prefix == Path(sys.prefix) else path)
+    bases = _base_files(prefix, path)
+    from_wheels = [Path(entry, SITE_WHEEL_FILE) for entry in path if str(entry).endswith("-packages")]
+    return config_files(prefix, [*bases, *from_wheels]), bases
 
 
 def _base_files(prefix: Path | None, path: Iterable[str | Path]) -> list[Path]:
@@ -104,12 +118,13 @@ def merge_settings(
 ) -> Settings:
     """Load the settings from just these sources. Of the files, the first that sets a name wins.
 
-    Those of the files that are also in `bases` give only their trusted keys.
+    Those of the files that are also in `bases` give only their trusted keys. The keys of a site's wheel count only
+    where nothing else sets any, and the upstream caches of `fix` come after all others.
     """
     origins: dict[str, str] = {}
     chosen: dict[str, Any] = {}
     urls: dict[str, str] = {}  # the caches that files name, by file
-    for name, value, origin, base in _given(flags, variables, files):
+    for name, value, origin, base in sorted(_given(flags, variables, files), key=_are_keys_of_a_wheel):
         if name != "trusted_keys" and origin in map(str, bases):
             continue
         try:
@@ -118,6 +133,8 @@ def merge_settings(
             raise UsageError(f"{origin}: {name!r} {error.cause}", fix=error.fix) from None
         if parsed is None:
             continue
+        if name == "upstream" and origin.endswith(_FIX_FILE) and isinstance(parsed, tuple):
+            chosen[name] = (*chosen.get(name, ()), *parsed)
         chosen.setdefault(name, parsed)
         origins.setdefault(name, origin)
         if name == "cache" and origin in map(str, files) and "://" in str(parsed):
@@ -129,6 +146,10 @@ def merge_settings(
     chosen.setdefault("cache", default_cache())
     chosen.setdefault("build_dir", user_folder("XDG_CACHE_HOME", ".cache") / "build")
     return Settings(origins=origins, inherits_keys=origins.get("trusted_keys", "") in map(str, bases), **chosen)
+
+
+def _are_keys_of_a_wheel(given: tuple[str, object, str, Path]) -> bool:
+    return given[0] == "trusted_keys" and given[2].endswith(SITE_WHEEL_FILE)
 
 
 def _given(
@@ -182,20 +203,26 @@ def environment_file(prefix: Path) -> Path:
 
 
 def builder_file(prefix: Path) -> Path:
-    """Return the file for `builder_python`. Release 0.1.0 would refuse that setting in the environment's main file."""
+    """Return the file in which `fix` saved `builder_python` up to release 0.2.0."""
     return environment_file(prefix).with_name("builder.toml")
 
 
-def config_files(prefix: Path | None, bases: Iterable[Path] = ()) -> list[Path]:
+def fix_file(prefix: Path) -> Path:
+    """Return the file in which `fix` names its caches. It is the weakest of all, and `fix --undo` deletes it."""
+    return prefix / _FIX_FILE
+
+
+def config_files(prefix: Path | None, of_packages: Iterable[Path] = ()) -> list[Path]:
     """Return the configuration files, the strongest first. The one that DSPREBUILD_CONFIG names must exist."""
     named = os.environ.get("DSPREBUILD_CONFIG")
-    usual = [environment_file(prefix), builder_file(prefix), *bases] if prefix else []
+    usual = [environment_file(prefix), builder_file(prefix), *of_packages] if prefix else []
     if named == "":  # An unset shell variable gives this, and the file that was meant may hold trusted keys.
         raise UsageError("DSPREBUILD_CONFIG is empty.", fix="Name the configuration file, or unset the variable.")
     own_folder = user_folder("XDG_CONFIG_HOME", ".config")
     if os.path.lexists(own_folder.parent):  # It can't be seen if the job's home is absent or another user's.
         usual.append(own_folder / "config.toml")
-    return ([Path(named)] if named else []) + [file for file in [*usual, SITE_FILE] if not _is_surely_absent(file)]
+    usual += [SITE_FILE, fix_file(prefix)] if prefix else [SITE_FILE]
+    return ([Path(named)] if named else []) + [file for file in usual if not _is_surely_absent(file)]
 
 
 def _is_surely_absent(file: Path) -> bool:

@@ -17,7 +17,7 @@ from .textfile import VERSION, our_spelling, read_text
 _HEADER = f"# Settings of dsprebuild. A flag or a DSPREBUILD_* variable overrides them.\nversion = {VERSION}\n"
 
 
-def write_settings(file: Path, flags: Mapping[str, str]) -> None:
+def write_settings(file: Path, flags: Mapping[str, object]) -> None:
     """Set these in `file`, and keep all else that it says."""
     text = _HEADER
     if os.path.exists(file):
@@ -26,7 +26,7 @@ def write_settings(file: Path, flags: Mapping[str, str]) -> None:
     table, checked = tomlkit.parse(text), merge_settings(flags, {}, [])
     keys = {our_spelling(key): key for key in table}
     for name, given in flags.items():
-        value = _for_each_node(given) if PARSERS[name] is values.node_path else getattr(checked, name)
+        value = _for_each_node(str(given)) if PARSERS[name] is values.node_path else getattr(checked, name)
         table[keys.get(name, name)] = list(map(str, value)) if isinstance(value, tuple) else str(value)
     try:
         _save(file.resolve(), table.as_string())

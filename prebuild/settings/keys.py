@@ -42,6 +42,10 @@ def generate_keys(path: Path) -> bytes:
     return public
 
 
+def public_key_line(key: bytes) -> str:
+    return f"{_PUBLIC} {base64.b64encode(key).decode()}"
+
+
 def read_signing_key(path: Path) -> bytes:
     return _read(path, _PRIVATE, "signing_key takes the file without .pub")[0]
 

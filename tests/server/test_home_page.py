@@ -66,6 +66,7 @@ def test_coverage_filter_and_install_line(site, page, tmp_path, hook_wheel):
     expect(section.locator(".chip")).to_have_text(["x86-64-v3", "GPU 8.0", "GPU 10.0"])
     expect(section.locator("tbody tr")).to_contain_text(["ran fp32", "loaded, not run"])
 
+    section.locator("summary").click()
     section.get_by_role("button").click()
     page.get_by_text("Copied").wait_for()
     copied = shlex.split(page.evaluate("navigator.clipboard.readText()"))

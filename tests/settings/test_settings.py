@@ -202,7 +202,7 @@ def test_init_leaves_the_stores_variables_to_each_user_and_the_file_to_its_owner
     file = write(tmp_path / "config.toml", TEXT)
     os.chown(file, 1234, 5678)
     variables = {"USER": "root", "OPS": "https://ops.example"}
-    dsprebuild("init", "--file", file, "--store", "/local/$USER", "--cache", "$OPS", variables=variables)
+    dsprebuild("init", "--file", file, "--store", "/local/$USER", "--cache", "$OPS", "--no-check", variables=variables)
     assert 'store = "/local/$USER"' in file.read_text() and 'cache = "https://ops.example"' in file.read_text()
     assert (file.stat().st_uid, file.stat().st_gid) == (1234, 5678)
 

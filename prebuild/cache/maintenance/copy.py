@@ -20,6 +20,7 @@ from ..contents import check_wheel
 from ..index import OpIndex
 from ..publisher import Publisher
 from ..reader import Cache
+from ..site import revision_of
 from ..vouching import downloaded, is_vouched_hook
 from .inventory import Inventory, prerequisites_first, wheel_files, with_twins
 from .verify import require_trust, vouched_for
@@ -74,7 +75,7 @@ class _Copier:
                         if self._publisher.revoke(each):
                             self.outcome.revoked.append(each.artifact.id)
         index_at = cache(self._destination.index)  # The revocations have changed the indexes.
-        for wheel in sorted(inventory.hooks):
+        for wheel in sorted(each for each in inventory.hooks if not revision_of(each.version)):  # not a site's
             with self._noting():
                 self._copy_hook(wheel)
         vouched = vouched_for(inventory.records, self._trusted_keys)

@@ -25,7 +25,7 @@ from .removal import begun_removals, remove_artifacts, remove_orphans
 from .retention import GRACE_SECONDS, Brief, Candidate, GcReport, Limits, Removal, choose
 
 _WHEEL = re.compile(layout.WHEEL_PATTERN)
-_MARK_NAME = r"([0-9a-f]{20}|gc|index|repair|\d[a-z0-9.]*\+h[0-9a-f]+)(-[0-9a-f]{16})?"
+_MARK_NAME = r"([0-9a-f]{20}|gc|index|repair|\d[a-z0-9.]*\+(h[0-9a-f]+|site[a-z0-9.]+))(-[0-9a-f]{16})?"
 # Only names that we write are matched, since a cache's folder may also hold its users' files.
 _WORK_IN_PROGRESS = [
     (DRAFTS, DRAFT_PATTERN, "abandoned draft"),
