@@ -11,7 +11,7 @@ from .cache.reader import Cache
 from .errors import MissError, UnreachableError
 from .load.store import LocalArtifact
 from .misses.advice import Advice, merged_fixes
-from .misses.origin import advise
+from .misses.explain import explain
 from .misses.reporting import report_miss
 from .model.defects import lacking_mends
 from .model.manifest import Artifact
@@ -133,7 +133,7 @@ def _each(
     def answer(op: str) -> Lookup:
         if not isinstance(found := find(resolver.request_for(op, accelerator)), Miss):
             return Lookup(op, hardware, found)
-        advice = advise(resolver, found)
+        advice = explain(resolver, found)
         if reports:
             report_miss(resolver, found, advice)
         return Lookup(op, hardware, miss=advice)
@@ -156,7 +156,7 @@ def required_records(
     """As `records_for`, but a miss is raised."""
     records, misses = records_for(resolver, accelerator, ops, any_hardware=any_hardware)
     if misses:
-        raise advise(resolver, misses[0]).error()
+        raise explain(resolver, misses[0]).error()
     return records
 
 

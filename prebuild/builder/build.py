@@ -81,15 +81,18 @@ class Builder:
         jobs: int | None = None,
         name: str = "",
         dry_run: bool = False,
+        is_quiet: bool = False,
         recorded: Provider | None = None,
     ) -> None:
         """Refuse a bad request before any work. Builders with different names use different build folders.
 
-        `recorded` is the provider that has read a job's call, for a request of that op.
+        `recorded` is the provider that has read a job's call, for a request of that op. A quiet builder leaves it to
+        its caller to show a plan.
         """
         check_request(environment, request)
         self._environment = environment
         self._request = request
+        self._is_quiet = is_quiet
         self._cache = Cache.open(settings)
         self._parts = [
             _ProviderBuilder(each, its_request, settings, jobs or default_jobs(), name, dry_run)
@@ -100,10 +103,11 @@ class Builder:
         request = self._request
         levels = ",".join(map(level_name, request.cpu_levels))
         gpus = f"GPU {format_archs(request.archs)}, " if request.archs else ""
-        say(f"Environment: {self._environment} ({self._environment.python})")
-        say(f"Targets:     {request.accelerator} accelerator, {gpus}CPU {levels}\nCache:       {self._cache}")
+        if not self._is_quiet:
+            say(f"Environment: {self._environment} ({self._environment.python})")
+            say(f"Targets:     {request.accelerator} accelerator, {gpus}CPU {levels}\nCache:       {self._cache}")
         try:
-            return reduce(Outcome.merged, (part.run() for part in self._parts))
+            return reduce(Outcome.merged, (part.run(self._is_quiet) for part in self._parts))
         except KeyboardInterrupt:
             say("Interrupted. What was compiled is kept: the same command goes on from there.")
             raise
@@ -144,13 +148,13 @@ class _ProviderBuilder:
         if not dry_run:
             Publisher(self._cache).prepare()
 
-    def run(self) -> Outcome:
+    def run(self, is_quiet: bool) -> Outcome:
         plan = self._plan()
         if self._dry_run:
             if builds := [build for build in plan.builds if not build.reused]:
                 self._forecast(builds)
             return Outcome(plan, [], [])
-        if plan.builds:
+        if plan.builds and not is_quiet:
             say("\n".join(["Plan:", plan_table(plan), *map(str, plan.refusals)]))
         outcome = self._carry_out() if plan.builds else Outcome(plan, [], [])
         publish_own_wheel(self._cache, self._signing_key)

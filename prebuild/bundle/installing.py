@@ -15,7 +15,7 @@ from ..installer.programs import Installer
 from ..installer.wheels import download_checked, unwanted_projects
 from ..lookups import required_records
 from ..misses.advice import Advice
-from ..misses.origin import advise
+from ..misses.explain import explain
 from ..model.ops import OpChoice
 from ..model.providers import kind_of
 from ..model.wheel import HOOK_PROJECT, Record
@@ -102,7 +102,7 @@ def misses_in_cache(
 ) -> list[Advice]:
     """What the environment or this node has already does not count, since only the cache travels."""
     misses = [
-        advise(resolver, miss)
+        explain(resolver, miss)
         for resolver in resolvers
         for miss in records_for(resolver, accelerator, ops, any_hardware=any_hardware)[1]
     ]

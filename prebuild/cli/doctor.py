@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 import textwrap
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
@@ -16,6 +16,9 @@ from ..text import table
 from . import options
 from .json_output import fields, print_json
 from .scope import default_python
+
+if TYPE_CHECKING:
+    from ..doctor.checkup import Checkup
 
 
 @click.command()
@@ -63,12 +66,17 @@ def _check_up(python: str | None, flags: dict[str, str | None], as_json: bool) -
             settings=settings, findings=[fields(finding, "topic level text fix") for finding in checkup.findings]
         )
     else:
-        if checkup.settings:
-            click.echo(table([("SETTING", "VALUE", "FROM"), *checkup.settings]) + "\n")
-        for finding in checkup.findings:
-            click.echo(f"{finding.level.value:<9}{finding.topic}: {finding.text}")
-            if finding.fix:
-                click.echo(textwrap.indent(finding.fix, " " * 11))
+        _print_checkup(checkup)
         if stat.S_ISFIFO(os.fstat(0).st_mode):
             say("Standard input was not read. To diagnose a log that is piped in, add `--log -`.")
     raise SystemExit(not checkup.is_healthy)
+
+
+def _print_checkup(checkup: Checkup) -> None:
+    """Findings that share a fix get it once, after the last of them."""
+    for number, finding in enumerate(checkup.findings, 1):
+        click.echo(f"{finding.level.value:<9}{finding.topic}: {finding.text}")
+        if finding.fix and all(later.fix != finding.fix for later in checkup.findings[number:]):
+            click.echo(textwrap.indent(finding.fix, " " * 11))
+    if chosen := [row for row in checkup.settings if row[2] != "default"]:
+        click.echo("\n" + table([("SETTING", "VALUE", "FROM"), *chosen]))

@@ -2,79 +2,118 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, BinaryIO
+import shlex
+from collections.abc import Iterable
+from typing import Any, BinaryIO
 
 import click
 
 from ..accelerators import accelerator_with
+from ..cache.storage.location import without_credentials
 from ..doctor.log.diagnosis import Diagnosis, diagnose
 from ..doctor.log.report import render
-from ..errors import DsprebuildError, UsageError, needing_extra
+from ..errors import DsprebuildError, UsageError
+from ..fix.caches import settings_for
+from ..fix.environment import environment_to_fix
+from ..fix.plan import FixPlan, describe, find_earlier, hardware_in, make_plan
+from ..fix.run import FixResult, build_rest, carry_out
+from ..fix.undo import describe_undo, plan_undo, undo, what_stays
+from ..fix.wanted import choose_accelerator, needed_first, wanted_build
 from ..messages import say
 from ..model.ops import OpChoice
 from ..model.request import BuildRequest, combine
-from ..providers.catalog import require_support, warnings_about
-from ..settings import load_settings
+from ..node.environment import Environment
+from ..providers.catalog import choose_ops, require_support, warnings_about
+from ..settings import Settings, load_settings
 from ..text import count, table
 from . import options
 from .json_output import fix_json, print_json, reporting_failure
 from .scope import hardware_of, ops_of
 
-if TYPE_CHECKING:
-    from ..fix.plan import FixPlan
-
 
 @click.command()
 @options.log
+@click.option("--missed", metavar="OP", help="In place of --log: what a job missed, on the node of --arch and --cpu.")
 @click.option("--python", type=options.LOCATION, help="The job's Python. Default: the active one, else the log's.")
 @options.ops
 @options.hardware
 @options.cache
 @options.toolchain
+@click.option("--undo", "is_undo", is_flag=True, help="Take all that fix has added out of the environment.")
 @click.option("-y", "--yes", is_flag=True, help="Go ahead without asking.")
 @click.option("--dry-run", is_flag=True, help="Print the plan and stop.")
 @options.as_json
 @reporting_failure
-def fix(log: tuple[BinaryIO, ...], yes: bool, dry_run: bool, as_json: bool, **given: Any) -> None:
-    """Make an environment train with no compiler: build what its jobs need, install it there, and check it.
+def fix(log: tuple[BinaryIO, ...], is_undo: bool, yes: bool, dry_run: bool, as_json: bool, **given: Any) -> None:
+    """Make an environment train with no compiler: set it up for a cache, build what that lacks, and check it.
 
-    It shows its plan and asks once. It can run from outside the environment, and never changes torch or DeepSpeed.
-    Run it again after an upgrade of either. For a job with several logs, repeat --log.
+    It shows its plan and asks. What the job needs comes first. It can run from outside the environment, and changes
+    the version of no other package. Run it again after an upgrade. For a job with several logs, repeat --log.
 
     \b
     Examples:
       dsprebuild fix --log slurm-1234.out
       dsprebuild fix --python /opt/train/bin/python --from-config ds_config.json --arch A100 --yes
+      dsprebuild fix --undo
     """
-    with needing_extra("build", "`dsprebuild fix`"):
-        from ..fix.plan import describe
-        from ..fix.run import carry_out
-
-    plan = _plan(_diagnose(log, given["python"], given["accelerator"]), **given)
-    (say if as_json else click.echo)(table((f"{label}:", text) for label, text in describe(plan)))
+    python, cache = given.pop("python"), given.pop("cache")
+    if is_undo:
+        if log or cache or any(value not in (None, (), False, "auto") for value in given.values()):
+            raise UsageError("--undo takes back all that `fix` did.", fix="Name only the environment, with --python.")
+        return _undo(environment_to_fix(python, None), yes=yes, dry_run=dry_run, as_json=as_json)
+    if log and given["missed"]:
+        raise UsageError("--log and --missed each say what a job needs.", fix="Leave out one of the two.")
+    diagnosis = _diagnose(log, python, given["accelerator"])
+    environment = environment_to_fix(python, diagnosis.environment)
+    settings, unused = _with_cache_of_log(environment, cache, diagnosis.cache, may_ask=not (yes or dry_run))
+    plan = _plan(environment, settings, diagnosis.request or BuildRequest(), **given)
+    _show([*describe(plan), *unused], as_json)
     if not dry_run and not yes and not plan.is_empty:
         _ask()
-    result = None if dry_run else carry_out(plan)
+    result = None if dry_run else _carry_out(plan, as_json)
     if as_json:
         print_json(**fix_json(plan, result))
     elif plan.is_empty:
         click.echo("Nothing to do: the environment has all of these ops.")
-    elif result:
+    return None
+
+
+def _carry_out(plan: FixPlan, as_json: bool) -> FixResult:
+    result, tell = carry_out(plan), say if as_json else click.echo
+    if not plan.is_empty:
         number = len(result.loaded)
         ops = f"{count(number, 'op')} {'loads' if number == 1 else 'load'} with no compiler"
-        warnings = [f"But {cause}. {cure}" for cause, cure in warnings_about(plan.environment)]
-        next_step = " ".join(warnings) or "Start your job as before."
-        click.echo(f"Done: {ops if number else 'the ops are installed'}. {next_step}")
-        if result.undo:
-            click.echo(f"To undo this:\n  {result.undo}")
-            if plan.environment.has_hook:
-                click.echo(
-                    "Jobs then take their ops from the cache. They compile again once dsprebuild is uninstalled."
-                )
+        warnings = [f"But {cause}. {fix}" for cause, fix in warnings_about(plan.environment)]
+        tell(f"Done: {ops if number else 'the ops are in the cache'}. {' '.join(warnings) or 'Start your job now.'}")
+        tell("`dsprebuild fix --undo` takes the changes back.")
+    if not plan.to_build_later:
+        return result
+    tell(f"Going on with the rest, for {hardware_in(plan.request)}. Ctrl-C is safe from here on.")
+    return build_rest(plan, result)
+
+
+def _undo(environment: Environment, *, yes: bool, dry_run: bool, as_json: bool) -> None:
+    plan, stays = plan_undo(environment), dict(what_stays(load_settings(environment.prefix, environment.path)))
+    _show(describe_undo(plan), as_json)
+    if not dry_run and not plan.is_empty:
+        if not yes:
+            _ask()
+        undo(plan)
+    if as_json:
+        print_json(python=environment.python, uninstalled=plan.packages, deleted=plan.files, stays=list(stays))
+    elif plan.is_empty:
+        click.echo("Nothing to undo: the environment has nothing from `fix`.")
+    elif not dry_run:
+        click.echo("Done: the environment has nothing from `fix` any more.")
+        for folder, command in stays.items():
+            click.echo(f"{folder} stays, since other environments may use it. To empty it: {command}")
+
+
+def _show(lines: Iterable[tuple[str, str]], as_json: bool) -> None:
+    (say if as_json else click.echo)(table((f"{label}:", text) for label, text in lines))
 
 
 def _diagnose(logs: tuple[BinaryIO, ...], python: str | None, accelerator: str | None) -> Diagnosis:
-
     if not logs:
         return Diagnosis()
     if not (diagnosis := diagnose(*logs, python=python, accelerator=accelerator)).request:
@@ -95,11 +134,25 @@ def _diagnose(logs: tuple[BinaryIO, ...], python: str | None, accelerator: str |
     return diagnosis
 
 
+def _with_cache_of_log(
+    environment: Environment, cache: str | None, in_log: str, *, may_ask: bool
+) -> tuple[Settings, list[tuple[str, str]]]:
+    """Return the settings, and the plan's line on a log's cache that is not used. That gets no request unasked."""
+    settings = settings_for(environment, cache)
+    if cache or not in_log or in_log in map(without_credentials, (settings.cache, *settings.upstream)):
+        return settings, []
+    say(f"The log names the cache {in_log}. Whoever can write to it could run code in your jobs.")
+    if may_ask and _confirms("Do you trust it?", default=False):
+        return settings_for(environment, in_log), []
+    return settings, [("Not used", f"the log's cache. If you trust it, add --cache {shlex.quote(in_log)}")]
+
+
 def _plan(
-    diagnosis: Diagnosis,
+    environment: Environment,
+    settings: Settings,
+    in_log: BuildRequest,
     *,
-    python: str | None,
-    cache: str | None,
+    missed: str | None,
     ops: tuple[str, ...],
     from_config: tuple[str, ...],
     accelerator: str | None,
@@ -108,27 +161,28 @@ def _plan(
     mixed: bool,
     toolchain: str,
 ) -> FixPlan:
-    from ..fix.environment import environment_to_fix
-    from ..fix.plan import find_earlier, make_plan
-    from ..fix.wanted import choose_accelerator, wanted_build
-
-    archs, levels = hardware_of(arch, cpu, accelerator)
-    environment, in_log = environment_to_fix(python, diagnosis.environment), diagnosis.request or BuildRequest()
-    settings = load_settings(environment.prefix, environment.path, cache=cache)
-    earlier = find_earlier(environment, settings)
+    (archs, levels), earlier = hardware_of(arch, cpu, accelerator), find_earlier(environment, settings)
     accelerator = accelerator or (
         accelerator_with(archs) if archs else choose_accelerator(environment, in_log, earlier)
     )
     require_support(environment, accelerator)
-    choice = ops_of(environment, accelerator, ops, from_config) or OpChoice()
-    given = BuildRequest(choice, combine(levels or (0,), archs, mixed=mixed), accelerator, toolchain)
-    return make_plan(environment, settings, wanted_build(environment, given, in_log, earlier))
+    targets = combine(levels or (0,), archs, mixed=mixed)
+    if missed:
+        in_log, targets = BuildRequest(choose_ops(environment, accelerator, missed), targets), combine((0,), ())
+    given = BuildRequest(
+        ops_of(environment, accelerator, ops, from_config) or OpChoice(), targets, accelerator, toolchain
+    )
+    wanted = wanted_build(environment, given, in_log, earlier)
+    return make_plan(environment, settings, needed_first(environment, wanted, given, in_log, earlier), wanted)
 
 
 def _ask() -> None:
+    if not _confirms("Go ahead?", default=True):
+        raise DsprebuildError("Nothing was changed.")
+
+
+def _confirms(question: str, *, default: bool) -> bool:
     try:
-        is_wanted = click.confirm("Go ahead?", default=True, err=True)
+        return click.confirm(question, default=default, err=True)
     except click.Abort:
         raise UsageError("There was no answer, so nothing was changed.", fix="Add --yes to go ahead.") from None
-    if not is_wanted:
-        raise DsprebuildError("Nothing was changed.")

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import os
-import stat
+import sys
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 from ..errors import UsageError
 from ..messages import say
 from ..node.environment import Environment
-from ..node.finding import active_environment, environment_at, find_environment
+from ..node.finding import active_environment, environment_at, find_environment, is_out_of_others_reach
 from ..providers.catalog import required_providers
 
 
 def environment_to_fix(python: str | None, in_log: Path | None) -> Environment:
-    """Take `python`, or else the active environment, or else the one that the log names, or else our own.
+    """Take `python`, the active environment or the log's. With no log, ours is first if it has DeepSpeed.
 
     The log's environment is only read. None of its code runs until the user has seen it in the plan.
     """
+    if not python and not in_log and find_spec("deepspeed"):  # A miss names the job's own dsprebuild.
+        return find_environment(sys.executable)
     environment = find_environment(python) if python else active_environment()
     # An active environment with no DeepSpeed, such as conda's base, is less likely the job's than the log's.
     if environment and (python or not in_log or required_providers(environment)):
@@ -27,7 +30,7 @@ def environment_to_fix(python: str | None, in_log: Path | None) -> Environment:
         return environment
     if in_log:
         with suppress(UsageError, OSError):
-            if _is_out_of_others_reach(named := environment_at(in_log.resolve())):
+            if is_out_of_others_reach(named := environment_at(in_log.resolve())):
                 return named
     try:
         return environment or find_environment()
@@ -37,11 +40,3 @@ def environment_to_fix(python: str | None, in_log: Path | None) -> Environment:
             f"No environment with torch is active, and {where}.",
             fix="Activate your training environment, or name it with --python.",
         ) from None
-
-
-def _is_out_of_others_reach(environment: Environment) -> bool:
-    """Whoever wrote the log must not choose code that we run. A folder such as /tmp is root's, but anyone's to fill."""
-    python = Path(environment.python)
-    places = [environment.prefix, python.parent, python, *map(Path, environment.path)]
-    found = [place.stat() for place in places if place.exists()]
-    return all(each.st_uid in (os.geteuid(), 0) and not each.st_mode & stat.S_IWOTH for each in found)

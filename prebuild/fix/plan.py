@@ -4,33 +4,39 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from ..accelerators import has_gpus
 from ..accelerators.arch import format_archs
 from ..builder.capacity import default_jobs
 from ..builder.support import check_request
-from ..builder.toolchain import ToolchainChooser
-from ..builder.toolchain.conda import Conda
-from ..cache.reader import Cache
+from ..cache.chain import open_chain
 from ..cache.storage.location import without_credentials
-from ..errors import CorruptError, UsageError
+from ..errors import CorruptError, UntrustedError, UsageError
 from ..installer.wheels import installed_artifacts, unwanted_projects
 from ..lookups import Lookup, look_up_mended
 from ..machines import HOST
 from ..misses.explain import alike_stacks
 from ..model.cpu import level_name
 from ..model.defects import lacking_mends
+from ..model.ops import OpChoice
 from ..model.providers import kind_of
 from ..model.request import BuildRequest
 from ..model.wheel import Record
 from ..node.environment import Environment
 from ..node.facts import Description
-from ..providers.catalog import training_set, warnings_about
-from ..resolver.resolver import open_resolver
-from ..settings import Settings
+from ..providers.catalog import warnings_about
+from ..resolver.resolver import FAULTS_OF_ONE_OP, open_resolver
+from ..settings import Settings, fix_file
 from ..text import count, size
+from .caches import settings_to_save
+from .packages import require_room_for_hook
+from .project import FOLDER, has_our_wheel, locks_hook, project_of
+from .receipt import Build, Receipt
 from .room import has_half_hook, require_room
+from .tools import TOOLS_BYTES, has_tools
 from .wanted import Earlier
 
 # These are CPU seconds for `cpu_adam`, with a margin for slower hosts: see docs/reference/performance.md.
@@ -40,29 +46,49 @@ _SECONDS_PER_OP, _SECONDS_PER_FURTHER_TARGET = 25, 12
 class FixPlan(NamedTuple):
     environment: Environment
     settings: Settings
-    request: BuildRequest  # all that the job needs
-    to_build: list[str]  # the ops that some target lacks, both in the environment and in the cache
-    to_install: list[Record]  # the builds that the cache has and the environment lacks
-    to_remove: list[str]  # the installed wheels that are outdated or revoked
+    first: BuildRequest  # what the job needs to start
+    request: BuildRequest  # that and the rest, which is built only if the first has to be
+    to_build: list[str]  # the ops of `first` that some target lacks
+    to_build_later: list[str]  # the ops that some other target or job would lack
+    to_take: list[Record]  # the cache's builds that are new to the environment
+    to_remove: list[str]  # the installed op wheels that are outdated or revoked
 
     @property
     def installs_hook(self) -> bool:
-        """An older hook is replaced, since it may not serve all that is installed now."""
-        return not self.environment.has_hook or bool(self.environment.older_hook)
+        """An older hook is replaced, since it may not serve all that is built now. A site's holds the site's keys."""
+        environment = self.environment
+        return not environment.has_hook or bool(environment.older_hook and not environment.site_wheel)
+
+    @property
+    def project(self) -> Path | None:
+        """The uv project that has to get our wheel, since `uv sync` would otherwise remove or replace the hook."""
+        if not (folder := project_of(self.environment)) or self.environment.site_wheel:
+            return None
+        is_ours_outdated = self.environment.older_hook and has_our_wheel(folder)
+        return folder if is_ours_outdated or not locks_hook(folder) else None
+
+    @property
+    def saves_cache(self) -> bool:
+        return bool(settings_to_save(self.environment, [self.settings.cache]))
 
     @property
     def is_empty(self) -> bool:
-        return not (self.installs_hook or self.to_build or self.to_install or self.to_remove)
+        changes = self.installs_hook or self.project or self.saves_cache
+        return not (changes or self.to_build or self.to_take or self.to_remove)
 
 
 def find_earlier(environment: Environment, settings: Settings) -> Earlier:
-    """Return the installed ops.
+    """Return the ops that are installed, and those that `fix` gave the environment before.
 
-    An environment with the hook and no op wheels took its ops from the cache. It gets those of the nearest stack there.
+    An environment with the hook and neither of those took its ops from the cache. It gets the nearest stack's.
     """
-    if installed := [each for each in installed_artifacts(environment) if not kind_of(each.op).is_optional]:
-        return Earlier(installed, is_installed=True)
-    cache, stack = Cache.open(settings), environment.stack(environment.providers[0].name)
+    cache, own, builds = open_chain(settings), installed_artifacts(environment), Receipt.read(environment).builds
+    for place in sorted({(build.stack, build.op) for build in builds}):
+        with suppress(*FAULTS_OF_ONE_OP):
+            own += [artifact for artifact in cache.index(*place).artifacts if Build.of(artifact) in builds]
+    if own := [each for each in own if not kind_of(each.op).is_optional]:
+        return Earlier(own, is_own=True)
+    stack = environment.stack(environment.providers[0].name)
     for key in alike_stacks(stack, cache)[:1] if environment.has_hook else ():
         artifacts = [artifact for op in cache.ops(key) for artifact in cache.index(key, op).artifacts]
         kind = (stack.python, stack.machine)
@@ -70,7 +96,7 @@ def find_earlier(environment: Environment, settings: Settings) -> Earlier:
     return Earlier()
 
 
-def make_plan(environment: Environment, settings: Settings, request: BuildRequest) -> FixPlan:
+def make_plan(environment: Environment, settings: Settings, first: BuildRequest, request: BuildRequest) -> FixPlan:
     """Whatever would make the work pointless is raised now, before the user is asked."""
     check_request(environment, request)
     if (machine := environment.machine) != HOST:
@@ -79,19 +105,28 @@ def make_plan(environment: Environment, settings: Settings, request: BuildReques
             f"{environment.python} is for {machine}, so this machine cannot install into its environment.",
             fix=f"Run this command on an {machine} node. To spare that node the compiling, first run here:\n  {build}",
         )
-    lookups = look_up_everywhere(environment, settings, request)
+    lookups = look_up_everywhere(environment, settings, first)
     for lookup in lookups:
         if lookup.fault:
             raise CorruptError(lookup.fault)
         if lookup.miss and not lookup.miss.is_curable:
             raise lookup.miss.error()
-    to_build = sorted(
-        {lookup.op for lookup in lookups if not lookup.artifact or lacking_mends(lookup.artifact.manifest)}
-    )
+    to_build, later = _lacking(lookups), []
+    if all(kind_of(op).is_optional and op not in first.ops.named for op in to_build):
+        to_build, request = [], first  # An op that jobs may compile, and that nobody asked for, is worth no toolchain.
+    else:
+        _require_key(environment, settings, first._replace(ops=OpChoice.of(*to_build)))
+        others = request._replace(targets=tuple(each for each in request.targets if each not in first.targets))
+        more = request._replace(ops=OpChoice(tuple(op for op in request.ops.names if op not in first.ops.names)))
+        later = _lacking([each for part in (others, more) for each in look_up_everywhere(environment, settings, part)])
+    known = Receipt.read(environment).builds
+    to_take = [record for record in records_in(lookups) if Build.of(record.artifact) not in known]
     to_remove = unwanted_projects(open_resolver(environment, settings))
     environment = environment._replace(has_hook=environment.has_hook and not has_half_hook(environment))
-    plan = FixPlan(environment, settings, request, to_build, records_in(lookups), to_remove)
-    if not plan.is_empty:
+    plan = FixPlan(environment, settings, first, request, to_build, later, to_take, to_remove)
+    if plan.installs_hook:
+        require_room_for_hook(environment)
+    if plan.installs_hook or to_remove:
         require_room(environment)
     return plan
 
@@ -108,40 +143,74 @@ def records_in(lookups: Sequence[Lookup]) -> list[Record]:
     return list({each.found.artifact.id: each.found for each in lookups if isinstance(each.found, Record)}.values())
 
 
+def _lacking(lookups: Sequence[Lookup]) -> list[str]:
+    return sorted({each.op for each in lookups if not each.artifact or lacking_mends(each.artifact.manifest)})
+
+
+def _require_key(environment: Environment, settings: Settings, request: BuildRequest) -> None:
+    if settings.trusted_keys and not settings.signing_key:
+        raise UntrustedError(
+            f"This environment loads only signed ops, and its cache has no {', '.join(request.ops.names)} for it.",
+            fix="A job's miss reaches the site's worker, if there is one. Otherwise ask a key's holder to run:\n  "
+            + request._replace(python=environment.python).command(without_credentials(settings.cache)),
+        )
+
+
 def describe(plan: FixPlan) -> Iterator[tuple[str, str]]:
     """Yield the plan's lines, each with its label."""
-    environment, request = plan.environment, plan.request
-    gpus = f"GPU {format_archs(request.archs)}" if request.archs else "no GPU"
+    environment = plan.environment
     yield "Environment", f"{environment.python} ({environment})"
-    yield "Hardware", f"{gpus}, CPU {', '.join(map(level_name, request.cpu_levels))}"
-    yield "Ops", ", ".join(request.ops.names)
+    yield "Hardware", hardware_in(plan.first)
+    yield "Ops", ", ".join(plan.first.ops.names)
     yield "Cache", without_credentials(plan.settings.cache)
+    if plan.to_take:
+        total = size(sum(record.wheel.content.size for record in plan.to_take))
+        yield "Take", f"{count(len(plan.to_take), 'build')} from the cache ({total})"
     if plan.to_build:
-        chooser = ToolchainChooser(environment, request, Conda(plan.settings))
-        with_toolkit = has_gpus(request.accelerator)
-        yield "Compile", f"{', '.join(plan.to_build)}, with {chooser.forecast(with_toolkit=with_toolkit)}"
-        if downloads := chooser.downloads(with_toolkit=with_toolkit):
-            tools = " and ".join(f"{name} (about {taken / 1e6:.0f} MB)" for name, taken in downloads.items())
-            yield "Download", f"{tools} into {plan.settings.build_dir}, once"
-        is_whole_set = set(plan.to_build).issuperset(training_set(environment, request.accelerator))
-        hint = "; --from-config FILE builds only what it needs" if is_whole_set else ""
-        yield "Time", f"about {count(_minutes(plan), 'minute')}{hint}"
-    if plan.to_install:
-        total = size(sum(record.wheel.content.size for record in plan.to_install))
-        yield "Take", f"{count(len(plan.to_install), 'build')} from the cache ({total})"
-    if plan.to_build or plan.to_install or not environment.has_hook:
-        hook = "" if environment.has_hook else " and dsprebuild's hook, with the few packages that it requires,"
-        yield "Install", f"the ops{hook} into the environment; its other packages stay as they are"
-    if environment.has_hook and environment.older_hook:
+        yield from _compiling(plan)
+    if not environment.has_hook:
+        yield "Install", "dsprebuild's hook and the few packages that it requires; no other package changes"
+    elif plan.installs_hook:
         yield "Upgrade", f"the environment's dsprebuild {environment.older_hook} to this release"
+    if plan.saves_cache:
+        yield "Save", f"the cache's address in {fix_file(environment.prefix)}"
+    if plan.project:
+        yield "Project", f"add dsprebuild to {plan.project}/pyproject.toml and uv.lock, with its wheel in {FOLDER}/"
     if plan.to_remove:
         yield "Remove", f"{count(len(plan.to_remove), 'op wheel')}, outdated or revoked"
+    if plan.to_build_later:
+        ops, minutes = ", ".join(plan.to_build_later), _minutes(plan.request, plan.to_build_later)
+        yield "Afterwards", f"while your job runs, {ops} for {hardware_in(plan.request)}, in {minutes}"
     for cause, fix in warnings_about(environment):
         yield "Warning", f"{cause}. {fix}"
 
 
-def _minutes(plan: FixPlan) -> int:
+def hardware_in(request: BuildRequest) -> str:
+    gpus = f"GPU {format_archs(request.archs)}" if request.archs else "no GPU"
+    return f"{gpus}, CPU {', '.join(map(level_name, request.cpu_levels))}"
+
+
+def _compiling(plan: FixPlan) -> Iterator[tuple[str, str]]:
+    ops, folder = ", ".join(plan.to_build), plan.settings.build_dir
+    if has_tools(plan.settings):
+        from ..builder.toolchain import ToolchainChooser
+        from ..builder.toolchain.conda import Conda
+
+        chooser = ToolchainChooser(plan.environment, plan.first, Conda(plan.settings))
+        with_toolkit = has_gpus(plan.first.accelerator)
+        yield "Compile", f"{ops}, with {chooser.forecast(with_toolkit=with_toolkit)}"
+        downloads = chooser.downloads(with_toolkit=with_toolkit)
+    else:
+        yield "Compile", f"{ops}, with compilers that are downloaded unless this machine has them"
+        downloads = {"dsprebuild's build tools": TOOLS_BYTES}
+    if downloads:
+        tools = " and ".join(f"{name} (about {taken / 1e6:.0f} MB)" for name, taken in downloads.items())
+        yield "Download", f"{tools} into {folder}, once"
+    yield "Time", f"{_minutes(plan.first, plan.to_build)} until your job can start"
+
+
+def _minutes(request: BuildRequest, ops: Sequence[str]) -> str:
     """The first minute is for the checks, the install and the load."""
-    further_targets = len(plan.request.cpu_levels) - 1 + max(len(plan.request.archs) - 1, 0)
-    seconds = len(plan.to_build) * (_SECONDS_PER_OP + _SECONDS_PER_FURTHER_TARGET * further_targets)
-    return 1 + math.ceil(seconds / min(default_jobs(), 2 * len(plan.to_build)) / 60)
+    further_targets = len(request.cpu_levels) - 1 + max(len(request.archs) - 1, 0)
+    seconds = len(ops) * (_SECONDS_PER_OP + _SECONDS_PER_FURTHER_TARGET * further_targets)
+    return f"about {count(1 + math.floor(seconds / min(default_jobs(), 2 * len(ops)) / 60), 'minute')}"

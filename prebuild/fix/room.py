@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import shlex
 import shutil
-from pathlib import Path
 
 from ..errors import ForbiddenError
 from ..hook import is_whole
 from ..installer.programs import find_installer, pip_settings
+from ..model.wheel import HOOK_PROJECT
 from ..node.environment import Environment
 from ..settings.values import YES
 
@@ -50,28 +50,12 @@ def _layering(environment: Environment) -> str:
     return f"Or make an environment on top of it, then fix that and start jobs with DIR/bin/python:\n  {command}"
 
 
-def records_of(environment: Environment, project: str) -> list[Path]:
-    """Return the `.dist-info` folders of one of our wheels."""
-    return list(environment.package_folders(f"{project.replace('-', '_')}-*.dist-info"))
-
-
-def installed_ops(environment: Environment) -> set[str]:
-    """Return the projects of the environment's op wheels."""
-    records = environment.package_folders("dsprebuild*_*-1+h*.dist-info")
-    return {record.name.partition("-")[0].replace("_", "-") for record in records}
-
-
-def is_finished(record: Path) -> bool:
-    """pip and uv write this file after all those of the wheel."""
-    return (record / "INSTALLER").exists()
-
-
 def has_half_hook(environment: Environment) -> bool:
     return not all(is_whole(str(site)) for site in environment.path)
 
 
-def forget_unfinished(environment: Environment, project: str) -> None:
+def forget_unfinished_hook(environment: Environment) -> None:
     """An installer would take half a record for an install, and then either skip the wheel or fail to replace it."""
-    for record in records_of(environment, project):
-        if not is_finished(record):
+    for record in () if environment.has_hook else environment.package_folders(f"{HOOK_PROJECT}-*.dist-info"):
+        if not (record / "INSTALLER").exists():  # pip and uv write this file after all those of the wheel.
             shutil.rmtree(record, ignore_errors=True)

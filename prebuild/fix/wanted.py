@@ -10,7 +10,7 @@ from ..accelerators.arch import Arch
 from ..accelerators.cuda.archs import buildable_for, why_cuda_cannot_build
 from ..builder.targets import archs_here, choose_targets, default_levels
 from ..messages import say
-from ..model.cpu import runs_on
+from ..model.cpu import runs_on, with_any_vectors
 from ..model.manifest import Artifact
 from ..model.ops import OpChoice
 from ..model.providers import kind_of
@@ -25,7 +25,7 @@ class Earlier(NamedTuple):
     """What the environment had before, perhaps for another torch or another release of its provider."""
 
     artifacts: Sequence[Artifact] = ()
-    is_installed: bool = False  # They are in the environment, and were not merely found in the cache.
+    is_own: bool = False  # They were installed or fixed for this environment, and not merely found in its cache.
 
 
 def choose_accelerator(environment: Environment, in_log: BuildRequest, earlier: Earlier) -> str:
@@ -37,7 +37,7 @@ def choose_accelerator(environment: Environment, in_log: BuildRequest, earlier: 
     if in_log.accelerator or in_log.archs:
         return in_log.accelerator or accelerator_with(in_log.archs)
     had = {each.manifest.identity.accelerator for each in earlier.artifacts if each.stack.cuda}
-    chose_cpu = earlier.is_installed and had == {"cpu"} and not archs_here(environment)
+    chose_cpu = earlier.is_own and had == {"cpu"} and not archs_here(environment)
     only_on_cpu = set(in_log.ops.names).difference(available_ops(environment, accelerator_with(environment.cuda)))
     if chose_cpu or only_on_cpu.intersection(available_ops(environment, "cpu")):
         return "cpu"
@@ -59,11 +59,26 @@ def wanted_build(environment: Environment, given: BuildRequest, in_log: BuildReq
     return given._replace(ops=ops, targets=tuple(dict.fromkeys([*targets, *more])), toolchain=toolchain)
 
 
+def needed_first(
+    environment: Environment, wanted: BuildRequest, given: BuildRequest, in_log: BuildRequest, earlier: Earlier
+) -> BuildRequest:
+    """Return the part of `wanted` that the job needs to start: its ops, for its hardware or else this host's."""
+    needed = {*given.ops.names, *in_log.ops.names, *(each.op for each in earlier.artifacts if earlier.is_own)}
+    always = unasked_ops(environment, wanted.accelerator)
+    ops = [op for op in wanted.ops.names if not needed or op in needed or op in always or kind_of(op).is_optional]
+    here = [level for level in wanted.cpu_levels if runs_on(with_any_vectors(level), cpu_level())]
+    levels = given.cpu_levels or in_log.cpu_levels or here[-1:] or wanted.cpu_levels
+    targets = [target for target in wanted.targets if target.cpu_level in levels]
+    if not given.archs and set(wanted.archs).issuperset(in_log.archs):
+        targets = [target for target in targets if set(in_log.archs).issuperset(target.gpus)] or targets
+    return wanted._replace(ops=wanted.ops._replace(names=tuple(ops)), targets=tuple(targets))
+
+
 def _ops(environment: Environment, given: BuildRequest, in_log: BuildRequest, earlier: Earlier) -> OpChoice:
     """A log shows only the first op that failed, so the default set is taken unless something tells the others."""
     accelerator = given.accelerator
     had = {artifact.op for artifact in earlier.artifacts}
-    is_known = given.ops.names or (earlier.is_installed and had and had.issuperset(in_log.ops.names))
+    is_known = given.ops.names or (earlier.is_own and had and had.issuperset(in_log.ops.names))
     optional = [op for op in default_ops(environment, accelerator) if kind_of(op).is_optional]
     usual = [*optional, *(unasked_ops if is_known else training_set)(environment, accelerator)]
     recorded = [op for op in given.ops.names if kind_of(op).is_recorded(op)]
@@ -73,9 +88,9 @@ def _ops(environment: Environment, given: BuildRequest, in_log: BuildRequest, ea
 
 
 def _levels(environment: Environment, earlier: Earlier) -> list[int]:
-    """Keep the installed ops' levels if this CPU runs one of them. Otherwise add the earlier levels to the defaults."""
+    """Keep the environment's own levels if this CPU runs one of them. Otherwise add them to the defaults."""
     had = {each.manifest.requirements.cpu_level or 0 for each in earlier.artifacts} - {0}
-    is_enough = earlier.is_installed and any(runs_on(level, cpu_level()) for level in had)
+    is_enough = earlier.is_own and any(runs_on(level, cpu_level()) for level in had)
     return sorted(had if is_enough else had.union(default_levels(environment)))
 
 

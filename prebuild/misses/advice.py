@@ -23,20 +23,17 @@ class Advice(NamedTuple):
     is_untrusted: bool = False  # a build fits, but no trusted key has signed it
     revoke_first: str = ""  # the id of a revoked build that the cache still counts as built
     program: str = "dsprebuild"  # how to start dsprebuild on that node
-    verb: str = "build"  # or "fix", which also installs what it builds
     upstream: str = ""  # the further caches that were asked
     postscript: str = ""  # such as how a job can go on without the op
-    first: str = ""  # a command that has to run before the build
-    command: str = ""  # It takes the place of the build, where an install cures the miss.
+    command: str = ""  # A job's user runs this in place of the build.
 
     @property
     def fix(self) -> str:
         if not self.is_curable:
             return self.lead
-        command = self.request.command(self.cache, self.program, self.verb)
+        command = self.command or self.request.command(self.cache, self.program)
         if self.revoke_first:
             command = f"{self.program} revoke {self.revoke_first} --cache {shlex.quote(self.cache)} && {command}"
-        command = self.command or " && ".join(filter(None, [self.first, command]))
         return f"{self.lead}:\n  {command}"
 
     def error(self) -> MissError | UntrustedError:

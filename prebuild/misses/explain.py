@@ -13,7 +13,6 @@ from ..accelerators.arch import Arch
 from ..accelerators.cuda.archs import buildable_for, why_cuda_cannot_build
 from ..cache.reader import Cache
 from ..errors import CorruptError, UnreachableError
-from ..load.local import has_op_wheels
 from ..model.manifest import Artifact, Stack
 from ..model.ops import OpChoice
 from ..model.request import BuildRequest, Target
@@ -21,7 +20,7 @@ from ..model.revocation import ids_among, is_revoked
 from ..model.selection import Obstacle, OpRequest, Rejection, select
 from ..node.facts import Node
 from ..providers.base import Provider
-from ..providers.catalog import provider_of, required_providers
+from ..providers.catalog import provider_of
 from ..resolver.resolver import Miss, Resolver
 from ..text import count
 from ..versions import parse_version
@@ -47,7 +46,6 @@ def explain(resolver: Resolver, miss: Miss) -> Advice:
     plain_fix = "" if obstacle is Obstacle.TRUST else _fix_that_is_no_build(request, node, obstacle)
     reason = _reason(miss, provider, cache, nearest, outdated)
     is_first = request.op in provider.default_ops(request.accelerator) and not cache.ops(provider.stack.key)
-    has_wheels = any(has_op_wheels(node.environment.path, each.kind) for each in required_providers(node.environment))
     return Advice(
         op=request.op,
         node=f"{provider}, {request.accelerator} accelerator, {node.hardware(request.accelerator)}",
@@ -62,7 +60,6 @@ def explain(resolver: Resolver, miss: Miss) -> Advice:
         is_untrusted=obstacle is Obstacle.TRUST,
         revoke_first=outdated.id if outdated else "",
         program=_program(resolver.settings.python_that_builds),
-        verb="fix" if has_wheels else "build",
         upstream=", ".join(map(str, cache.members[1:])),
     )
 
@@ -82,6 +79,7 @@ def _reason(miss: Miss, provider: Provider, cache: Cache, nearest: Rejection | N
         return f"the nearest is {nearest.artifact}, but {reason}"
     if cache.exists():
         return "the cache has no build of it"
+    cache.refuse_index_url()
     return "the cache is empty or does not exist; if your ops are elsewhere, set DSPREBUILD_CACHE"
 
 

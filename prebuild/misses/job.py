@@ -1,47 +1,58 @@
-"""Fitting the advice to a running job, so that its one command also cures the misses that the job would meet next."""
+"""Fitting the advice to a running job, whose user gets one short command."""
 
 from __future__ import annotations
 
-from ..load.local import LocalOps
+import os
+import shlex
+import shutil
+
 from ..model.ops import OpChoice
-from ..model.selection import OpRequest
-from ..providers.base import Provider
-from ..providers.catalog import provider_of
+from ..model.providers import kind_of
 from ..resolver.resolver import Miss, Resolver
 from ..settings import variable_name
 from ..text import count
 from .advice import Advice
-from .origin import advise
+from .explain import explain
 
 _COMMAND = "COMMAND"  # A job's own command line may hold a token, so it is never printed.
 
 
 def advise_job(resolver: Resolver, miss: Miss) -> Advice:
-    advice, op = advise(resolver, miss), miss.request.op
-    provider, request = provider_of(resolver.environment, op), advice.request
-    kind, reason, verb, postscript = provider.kind, advice.reason, advice.verb, []
+    advice, op, settings = explain(resolver, miss), miss.request.op, resolver.settings
+    kind, postscript = kind_of(op), []
     if kind.is_recorded(op):
-        request, verb = request._replace(ops=OpChoice(), accelerator="", record=(_COMMAND,)), "build"
-        reason = reason if advice.is_untrusted else _other_recordings(resolver, op) or reason
+        reason = advice.reason if advice.is_untrusted else _other_recordings(resolver, op) or advice.reason
+        request = advice.request._replace(ops=OpChoice(), accelerator="", record=(_COMMAND,))
+        advice = advice._replace(request=request, reason=reason)
         postscript.append(f"{_COMMAND} stands for the command that starts your job.")
     else:
-        ops = OpChoice.of(op) if kind.is_optional else _ops_of_job(resolver, provider, miss.request)
-        request = request._replace(ops=ops)
-    if resolver.settings.on_miss != "jit":
+        advice = _for_user(resolver, advice)
+    if settings.on_miss != "jit" and shutil.which(os.environ.get("CXX") or "c++"):
         postscript.append(f"Or set {variable_name(kind.miss_setting)}=jit, and the job compiles what is missing.")
-    return advice._replace(request=request, reason=reason, verb=verb, postscript=" ".join(postscript))
+    return advice._replace(postscript=" ".join(postscript))
 
 
-def _ops_of_job(resolver: Resolver, provider: Provider, request: OpRequest) -> OpChoice:
-    installed, default_ops = (
-        LocalOps(resolver.environment).names(provider.kind),
-        provider.default_ops(request.accelerator),
-    )
-    wanted = {*default_ops, *resolver.cache.ops(provider.stack.key)}
-    ops = {request.op, *wanted.intersection(provider.available_ops(request.accelerator))}
-    # With no ops named, `build` takes the default set, and `fix` the ops that are installed.
-    is_implied = request.op in installed if installed else ops.issubset(default_ops)
-    return OpChoice() if is_implied else OpChoice.of(*sorted(ops))
+def _for_user(resolver: Resolver, advice: Advice) -> Advice:
+    """Advise `fix`, which works out the rest. Where that could not sign, the build is left to a holder of the key."""
+    settings, environment, request = resolver.settings, resolver.environment, advice.request
+    if not advice.is_curable or advice.is_untrusted or advice.revoke_first:
+        return advice
+    if settings.trusted_keys and not settings.signing_key:
+        return advice._replace(lead="Only signed ops load here. Unless a worker builds it, ask a key's holder to run")
+    is_implied = request.archs or not environment.cuda  # Only a CUDA torch that runs without a GPU has to say so.
+    node = request._replace(ops=OpChoice(), accelerator="" if is_implied else request.accelerator, python="")
+    cache = advice.cache if settings.origins.get("cache") == variable_name("cache") else ""
+    command = node.command(cache, _program_of(environment.python), ("fix", "--missed", advice.op))
+    guess = " (no GPU is visible, so --arch is a guess)" if request.archs and not resolver.node.gpus else ""
+    return advice._replace(lead=f"Run this{guess}", command=command)
+
+
+def _program_of(python: str) -> str:
+    """Return the words that start the dsprebuild of this very environment."""
+    script = os.path.join(os.path.dirname(python), "dsprebuild")
+    if shutil.which("dsprebuild") == script:
+        return "dsprebuild"
+    return shlex.quote(script) if os.path.exists(script) else shlex.join([python, "-m", "dsprebuild"])
 
 
 def _other_recordings(resolver: Resolver, op: str) -> str:

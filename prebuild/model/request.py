@@ -74,7 +74,7 @@ class BuildRequest(NamedTuple):
                 words.append("--mixed")
         return [*words, "--record", "--", *self.record] if self.record else words
 
-    def command(self, cache: str = "", program: str = "dsprebuild", verb: str = "build") -> str:
+    def command(self, cache: str = "", program: str = "dsprebuild", start: tuple[str, ...] = ("build",)) -> str:
         """A lone arch is quoted too, so that the command stays right when someone adds `;9.0`."""
-        words, archs = [verb, *self.arguments(cache)[1:]], format_archs(self.archs)
+        words, archs = [*start, *self.arguments(cache)[1:]], format_archs(self.archs)
         return " ".join([program, *(f"'{word}'" if word == archs else shlex.quote(word) for word in words)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import struct
 import sys
 from collections.abc import Mapping, Sequence
@@ -102,8 +103,14 @@ class Environment(NamedTuple):
             )
         return DsprebuildError(
             f"dsprebuild is not installed for {self.python}, so its jobs compile.",
-            fix="Install dsprebuild there; `dsprebuild pin` prints how.",
+            fix=f"Run `dsprebuild fix --python {shlex.quote(self.python)}`.",
         )
+
+    @property
+    def site_wheel(self) -> str:
+        """The version of its dsprebuild if that is a site's wheel, and otherwise empty."""
+        folders = self.package_folders(f"{HOOK_PROJECT}-[0-9]*+site.*.dist-info")
+        return folders[0].stem.partition("-")[2] if folders else ""
 
     @property
     def older_hook(self) -> str:

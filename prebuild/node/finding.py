@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import stat
 import subprocess
 from contextlib import suppress
 from pathlib import Path
@@ -78,9 +79,24 @@ def environment_at(prefix: Path) -> Environment:
 
 
 def active_environment() -> Environment | None:
-    """Return the activated virtual or conda environment, if it has torch. One whose jobs need our ops comes first."""
+    """Return the activated virtual or conda environment, or the current project's, if it has torch.
+
+    One whose jobs need our ops comes first.
+    """
     found = []
     for folder in filter(None, map(os.environ.get, ("VIRTUAL_ENV", "CONDA_PREFIX"))):
         with suppress(UsageError):
             found.append(find_environment(folder))
+    with suppress(UsageError, OSError):
+        folders = [folder / ".venv" for folder in (Path.cwd(), *Path.cwd().parents) if (folder / "uv.lock").is_file()]
+        if folders and is_out_of_others_reach(in_project := environment_at(folders[0])):
+            found.append(in_project)
     return min(found, key=lambda each: all(kind.is_optional for kind in each.providers), default=None)
+
+
+def is_out_of_others_reach(environment: Environment) -> bool:
+    """Tell whether only we and root choose its code. A folder such as /tmp is root's, but anyone's to fill."""
+    python = Path(environment.python)
+    places = [environment.prefix, python.parent, python, *map(Path, environment.path)]
+    found = [place.stat() for place in places if place.exists()]
+    return all(each.st_uid in (os.geteuid(), 0) and not each.st_mode & stat.S_IWOTH for each in found)

@@ -1,5 +1,6 @@
 import http.server
 import os
+import re
 import threading
 from pathlib import Path
 
@@ -19,8 +20,9 @@ def troubles(*arguments, **options):
 
 def test_a_healthy_node_hears_only_of_the_ops_that_were_not_built_and_is_left_as_it_was(cpu_env, cpu_cache, tmp_path):
     process = run(cpu_env / "bin/dsprebuild", "doctor", "--cache", cpu_cache)
-    findings = process.stdout.partition("\n\n")[2]
-    [warning] = [line for line in findings.splitlines() if "warning" in line]
+    findings = process.stdout.partition("\n\n")[0]
+    warning, *others = [line for line in findings.splitlines() if not line.startswith(" ")]
+    assert {line.split()[0] for line in others} == {"ok"} and "default" not in process.stdout.partition("SETTING")[2]
     assert "not built, so a job that needs one would fail: cpu_lion" in warning
     for expected in ("hook: active", "this node can load async_io", "libstdc++.so.6, with GLIBCXX_3.4."):
         assert expected in findings
@@ -46,6 +48,12 @@ def test_each_fault_is_found_although_there_are_several(cpu_base, tmp_path):
         "does not pass to other nodes",
     ):
         assert expected in found
+
+
+def test_a_new_environment_gets_one_command(cpu_base, tmp_path):
+    variables = {"DSPREBUILD_CACHE": None, "XDG_DATA_HOME": tmp_path}
+    said = dsprebuild("doctor", "--python", cpu_base, variables=variables, status=1).stdout
+    assert re.findall(r"`(dsprebuild .*?)`", said) == [f"dsprebuild fix --python {cpu_base}"]
 
 
 def test_it_works_without_torch_and_with_a_broken_file(tmp_path):

@@ -18,7 +18,6 @@ from dsprebuild.installer.programs import Installer
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest, Target
 from dsprebuild.node.finding import find_environment
-from dsprebuild.settings import builder_file
 from support.artifacts import settings, stand_in_environment
 from support.processes import run
 
@@ -52,7 +51,8 @@ def test_fix_and_the_hook_agree_on_an_install_with_no_installer_file(own_wheel, 
     assert (is_whole(str(site)), has_half_hook(environment)) == (False, True)
 
 
-def test_a_second_fix_finishes_the_install(cpu_env, tmp_path):
+def test_a_second_fix_finishes_the_install(cpu_env, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     site = lab.site_packages(prefix := lab.clone(cpu_env, tmp_path / "env", copy=["dsprebuild"]))
     for link in [*site.glob("dsprebuild_*"), prefix / "bin/dsprebuild"]:  # An installer would write through them.
         target = link.resolve()
@@ -65,10 +65,10 @@ def test_a_second_fix_finishes_the_install(cpu_env, tmp_path):
 
     def plan():
         request = BuildRequest(OpChoice(), (Target(1),), "cpu")
-        return make_plan(find_environment(str(prefix)), settings(cache=tmp_path / "cache"), request)
+        return make_plan(find_environment(str(prefix)), settings(cache=tmp_path / "cache"), request, request)
 
-    assert "uninstall --yes dsprebuild " in carry_out(plan()).undo
-    assert plan().is_empty and builder_file(prefix).exists() and (site / "dsprebuild/hook/patching.py").exists()
+    carry_out(plan())
+    assert plan().is_empty and (site / "dsprebuild/hook/patching.py").exists()
     assert (site / "dsprebuild_hook.start").read_text() == "dsprebuild.hook:install\n"
 
 
@@ -89,7 +89,7 @@ def test_every_user_can_read_what_is_installed_whatever_the_umask(tmp_path):
 
 def plan_for(environment, tmp_path):
     request = BuildRequest(OpChoice.of("cpu_adam"), (Target(3),), "cpu")
-    return make_plan(environment, settings(cache=tmp_path / "cache"), request)
+    return make_plan(environment, settings(cache=tmp_path / "cache"), request, request)
 
 
 def test_the_advice_for_a_read_only_venv_gives_an_environment_with_its_packages(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""What `fix` makes of a build that did not give every op. The builder and the installer are stand-ins."""
+"""What `fix` makes of a build that did not give every op. The builder is a stand-in."""
 
 import zipfile
 
@@ -11,7 +11,6 @@ from dsprebuild.builder.plan import Plan
 from dsprebuild.errors import BuildError, MissError, UntrustedError
 from dsprebuild.fix import run
 from dsprebuild.fix.plan import FixPlan
-from dsprebuild.installer.programs import Installer
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest, Target
 from dsprebuild.settings.keys import generate_keys
@@ -38,17 +37,16 @@ def environment(tmp_path):
 def carry_out(tmp_path, environment, monkeypatch):
     """The build publishes DeepSpeed's ops, less those that fail."""
     monkeypatch.setattr(run, "find_environment", lambda _: environment)
-    monkeypatch.setattr(run, "find_installer", lambda _: Installer(("pip",)))
-    monkeypatch.setattr(Installer, "install", lambda *_: None)
-    monkeypatch.setattr(run, "_load", lambda _, __, ops, ___: dict.fromkeys(ops, "op.so"))
+    monkeypatch.setattr(run, "_load", lambda _, ops: dict.fromkeys(ops, "op.so"))
 
-    def carry_out(*failing, named=(), libraries=(), **flags):
+    def carry_out(*failing, named=(), libraries=(), is_rest=False, **flags):
         cache, chosen = open_cache(tmp_path / "cache"), settings(cache=tmp_path / "cache", **flags)
         built = [publish(cache, tmp_path, op, libraries=libraries) for op in OPS[:2] if op not in failing]
         outcome = Outcome(Plan([], [], []), built, [Failure(op, "any hardware", "error") for op in failing])
         monkeypatch.setattr(run, "_build", lambda *_: (chosen, outcome))
         request = BuildRequest(OpChoice(OPS, frozenset(named)), (Target(3, parse_archs("8.0")),), "cuda")
-        return run.carry_out(FixPlan(environment, chosen, request, list(OPS), [], []))
+        plan = FixPlan(environment, chosen, request, request, [] if is_rest else list(OPS), list(OPS), [], [])
+        return run.build_rest(plan, run.carry_out(plan)) if is_rest else run.carry_out(plan)
 
     return carry_out
 
@@ -57,6 +55,11 @@ def test_a_failed_op_of_the_default_set_can_be_left_out(carry_out):
     with pytest.raises(BuildError) as caught:
         carry_out("async_io")
     assert caught.value.fix == "If your job does without async_io, add --ops fused_adam."
+
+
+def test_a_failure_after_the_job_could_start_is_only_a_warning(carry_out, capsys):
+    assert [record.artifact.op for record in carry_out("async_io", is_rest=True).built] == ["fused_adam"]
+    assert "async_io" in capsys.readouterr().err
 
 
 def test_an_op_that_the_log_names_cannot(carry_out):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import zipfile
 from pathlib import Path
 
@@ -11,14 +12,18 @@ from click.testing import CliRunner
 from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.cache import layout
 from dsprebuild.cli import dsprebuild
-from dsprebuild.errors import DsprebuildError, MissError, UsageError
+from dsprebuild.errors import DsprebuildError, MissError, UntrustedError, UsageError
 from dsprebuild.fix.environment import environment_to_fix
 from dsprebuild.fix.plan import describe, find_earlier, make_plan
-from dsprebuild.fix.wanted import Earlier, choose_accelerator, wanted_build
+from dsprebuild.fix.setup import remember
+from dsprebuild.fix.wanted import Earlier, choose_accelerator, needed_first, wanted_build
 from dsprebuild.formats import v1
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest, combine
 from dsprebuild.node import finding
+from dsprebuild.settings import fix_file
+from dsprebuild.settings.editing import write_settings
+from dsprebuild.settings.keys import generate_keys
 from support.artifacts import STACK, open_cache, publish, settings, stand_in_environment, with_stack, with_triton
 
 TRAINING = ["async_io", "cpu_adam", "fused_adam", "pin_memory"]
@@ -33,6 +38,7 @@ def request(ops="", archs="", levels=(0,), accelerator=""):
 def environment(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+    monkeypatch.setattr("dsprebuild.fix.wanted.cpu_level", lambda: 4)
     return stand_in_environment(tmp_path / "env")
 
 
@@ -58,17 +64,57 @@ def plan(tmp_path, environment):
         found, chosen = environment._replace(**traits), settings(cache=tmp_path / "cache", build_dir=tmp_path / "b")
         earlier = find_earlier(found, chosen)
         given = given._replace(accelerator=choose_accelerator(found, in_log, earlier), toolchain="managed")
-        return make_plan(found, chosen, wanted_build(found, given, in_log, earlier))
+        wanted = wanted_build(found, given, in_log, earlier)
+        made = make_plan(found, chosen, needed_first(found, wanted, given, in_log, earlier), wanted)
+        write_settings(fix_file(found.prefix), {"cache": chosen.cache})
+        return made
 
     return plan
 
 
-def test_a_log_gives_the_gpu_and_the_first_op_but_the_plan_has_all_that_a_job_may_need(plan):
+def test_the_logs_op_comes_first_for_this_cpu_and_then_all_that_a_job_may_need(plan):
     made = plan(in_log=request("quantizer", "8.6"))
-    assert made.to_build == [*TRAINING, "quantizer"]
-    lines = dict(describe(made))
-    assert lines["Hardware"].startswith("GPU 8.6, CPU") and "x86-64-v3, x86-64-v4" in lines["Hardware"]
-    assert "g++-12" in lines["Download"] and "nvcc-12.4" in lines["Download"] and "minutes" in lines["Time"]
+    assert (made.to_build, made.first.cpu_levels, made.first.archs) == (["quantizer"], [4], list(parse_archs("8.6")))
+    assert (made.to_build_later, made.request.cpu_levels) == ([*TRAINING, "quantizer"], [3, 4])
+    assert re.findall(r"(\S+) \(about", dict(describe(made))["Download"])[-1].startswith("nvcc-12.4")
+
+
+def test_the_cpu_of_the_node_that_missed_comes_before_this_hosts(plan):
+    assert plan(in_log=request("cpu_adam", "8.0", [2])).first.cpu_levels == [2]
+
+
+def test_if_the_cache_has_the_jobs_ops_nothing_is_compiled(plan, cache, tmp_path):
+    record = publish(cache, tmp_path, "cpu_adam", cpu=4)
+    made = plan(in_log=request("cpu_adam", "8.0"))
+    assert (made.to_build, made.to_build_later, made.to_take) == ([], [], [record])
+    assert not dict(describe(made)).keys() & {"Compile", "Download", "Afterwards"}
+
+
+def test_after_an_upgrade_it_knows_the_ops_and_hardware_of_its_last_run(plan, cache, tmp_path, environment):
+    publish(cache, tmp_path, "async_io", stack=OLD_TORCH)
+    remember(environment, [publish(cache, tmp_path, "quantizer", arch="7.5", stack=OLD_TORCH)])
+    made = plan(has_hook=True)
+    assert (made.to_build, made.request.ops.names) == (["quantizer"], ("quantizer",))
+    assert made.first.archs == list(parse_archs("7.5"))
+
+
+def test_what_it_could_not_sign_is_refused_before_any_work(environment, tmp_path):
+    generate_keys(tmp_path / "site")
+    wanted = request("cpu_adam", "8.0", [3], "cuda")
+    with pytest.raises(UntrustedError):
+        make_plan(environment, settings(cache=tmp_path / "cache", trusted_keys=tmp_path / "site.pub"), wanted, wanted)
+
+
+def test_it_stops_rather_than_upgrade_a_package(plan, environment):
+    (environment.path[0] / "click-7.1.2.dist-info").mkdir()
+    with pytest.raises(DsprebuildError, match="click"):
+        plan(request("cpu_adam", "8.0"))
+
+
+def test_a_sites_hook_is_never_replaced_since_it_holds_the_keys(plan, install, environment):
+    install(arch="8.0")
+    (environment.path[0] / "dsprebuild-0.1.0+site.1.ops.dist-info").mkdir()
+    assert not plan(has_hook=True).installs_hook
 
 
 def test_named_ops_take_the_place_of_the_default_set_but_not_of_the_logs(plan):
@@ -88,7 +134,7 @@ def test_a_gpu_that_this_torch_cannot_use_is_refused_before_any_work(plan):
 def test_it_builds_only_what_the_cache_lacks(plan, cache, tmp_path):
     record = publish(cache, tmp_path, arch="8.0")
     made = plan(request("fused_adam cpu_adam", "8.0"))
-    assert (made.to_build, made.to_install) == (["cpu_adam"], [record])
+    assert (made.to_build, made.to_take) == (["cpu_adam"], [record])
 
 
 def test_a_miss_that_no_build_cures_stops_it(plan, cache, tmp_path):
@@ -108,7 +154,7 @@ def test_for_an_older_node_it_replaces_a_build_that_fits_only_this_host(plan, in
     install(arch="8.0", symbols={"GLIBC": (2, 29)})
     assert plan(has_hook=True).to_build == ["fused_adam"]
     portable = publish(cache, tmp_path, arch="8.0")
-    assert plan(has_hook=True).to_install == [portable]
+    assert plan(has_hook=True).to_take == [portable]
 
 
 @pytest.mark.parametrize(("release", "is_older"), [("0.1.0+h0123", True), ("0.1.0", True), ("99.0", False)])
@@ -135,7 +181,7 @@ def test_a_second_configuration_is_not_taken_for_a_log():
 
 def test_an_op_that_was_never_installed_brings_the_whole_default_set(plan, install):
     install(arch="8.0")
-    assert plan(in_log=request("cpu_adam"), has_hook=True).to_build == ["async_io", "cpu_adam", "pin_memory"]
+    assert plan(in_log=request("cpu_adam"), has_hook=True).to_build_later == ["async_io", "cpu_adam", "pin_memory"]
 
 
 def test_after_an_upgrade_it_rebuilds_the_earlier_ops_and_hardware_and_removes_the_old_wheels(plan, install):
@@ -256,6 +302,22 @@ def test_an_active_environment_without_deepspeed_gives_way_to_the_logs(in_log, e
     monkeypatch.setenv("CONDA_PREFIX", "/opt/conda")
     monkeypatch.setattr(finding, "_probe", probe)
     assert environment_to_fix(None, in_log).prefix == in_log
+
+
+@pytest.mark.parametrize(("flags", "answer", "is_used"), [(["--yes"], "", False), ([], "\n", False), ([], "y\n", True)])
+def test_a_cache_that_only_the_log_names_is_used_only_if_the_user_says_so(
+    in_log, tmp_path, monkeypatch, flags, answer, is_used
+):
+    def carry_out(plan, _):
+        raise SystemExit(plan.settings.cache)
+
+    monkeypatch.setattr("dsprebuild.cli.fix._carry_out", carry_out)
+    traceback = f'File "{in_log}/lib/python3.11/site-packages/deepspeed/ops/op_builder/builder.py", line 5'
+    miss = f"dsprebuild.errors.MissError: No prebuilt cpu_adam fits this node.\n  cache: {tmp_path}/theirs"
+    (log := tmp_path / "job.out").write_text(f"{traceback}\n{miss}\n")
+    result = CliRunner().invoke(dsprebuild, ["fix", "--log", str(log), "--arch", "A100", *flags], input=f"{answer}y\n")
+    assert str(result.exception) == str(tmp_path / ("theirs" if is_used else "cache"))
+    assert f"{tmp_path}/theirs" in result.stdout
 
 
 def test_several_logs_are_read_as_one_jobs(in_log, tmp_path):

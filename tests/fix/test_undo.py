@@ -1,78 +1,168 @@
-"""What `fix` changes and how it says to undo that. The installer and the job's load are stand-ins."""
+"""What `fix` changes in an environment, and what `--undo` takes out again. The installer is a stand-in."""
+
+import json
+import os
+from pathlib import Path
 
 import pytest
 
+from dsprebuild.cache.pins import url_pin
 from dsprebuild.errors import DsprebuildError
 from dsprebuild.fix import run
-from dsprebuild.fix.plan import FixPlan
+from dsprebuild.fix.caches import cache_inside, own_cache, settings_for
+from dsprebuild.fix.packages import constraints_for
+from dsprebuild.fix.plan import make_plan
+from dsprebuild.fix.undo import plan_undo, undo
 from dsprebuild.installer.programs import Installer
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest, Target
 from dsprebuild.providers.deepspeed.provider import DeepSpeed
-from dsprebuild.settings import builder_file, environment_file
-from support.artifacts import open_cache, publish, settings, stand_in_environment
+from dsprebuild.settings import builder_file, default_cache, environment_file, fix_file, saved_settings
+from dsprebuild.settings.editing import write_settings
+from support.artifacts import open_cache, publish, stand_in_environment
+from support.server import serving
 
 
 @pytest.fixture
-def environment(tmp_path):
-    return stand_in_environment(tmp_path / "env")._replace(has_hook=True)
+def environment(tmp_path, monkeypatch):
+    monkeypatch.delenv("DSPREBUILD_CACHE")
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "home"))
+    environment = stand_in_environment(tmp_path / "env")
+    (environment.path[0] / "pip").mkdir()
+    return environment
+
+
+def add(environment, name, *requirements, url=None):
+    (record := environment.path[0] / f"{name}.dist-info").mkdir()
+    (record / "METADATA").write_text("".join(f"Requires-Dist: {each}\n" for each in requirements))
+    (record / "direct_url.json").write_text(json.dumps({"url": url}))
 
 
 @pytest.fixture
-def carry_out(tmp_path, environment, monkeypatch):
-    record = publish(open_cache(tmp_path / "cache"), tmp_path)
+def fix(tmp_path, environment, monkeypatch):
+    def install(*_):
+        add(environment, "dsprebuild-99", "click", "requests", "packaging", "boto3; extra == 's3'")
+        for name, *requirements in [("click-8.1",), ("requests-2.32", "idna"), ("idna-3",)]:
+            add(environment, name, *requirements)
+
     monkeypatch.setattr(run, "find_environment", lambda _: environment)
-    monkeypatch.setattr(run, "find_installer", lambda _: Installer(("pip",)))
-    monkeypatch.setattr(Installer, "install", lambda *_: None)
     monkeypatch.setattr(run, "cpu_level", lambda: 3)
+    monkeypatch.setattr(Installer, "install", install)
+    monkeypatch.setattr(Installer, "remove", lambda *_: None)
 
-    def carry_out(level=3, errors=None):
-        monkeypatch.setattr(DeepSpeed, "load_as_job", lambda *_: ({"fused_adam": "op.so"}, errors or {}))
-        request = BuildRequest(OpChoice.of("fused_adam"), (Target(level),), "cuda")
-        return run.carry_out(FixPlan(environment, settings(cache=tmp_path / "cache"), request, [], [record], []))
+    def fix(cache=None, *, level=3, errors=None, has_hook=False):
+        monkeypatch.setattr(DeepSpeed, "load_as_job", lambda *_: ({"cpu_adam": "op.so"}, errors or {}))
+        request = BuildRequest(OpChoice.of("cpu_adam"), (Target(level),), "cuda")
+        found = environment._replace(has_hook=has_hook)
+        return run.carry_out(make_plan(found, settings_for(found, cache and str(cache)), request, request))
 
-    carry_out.project = record.wheel.project
-    carry_out.removal = f"pip uninstall --yes {record.wheel.project}"
-    return carry_out
-
-
-def test_undo_names_the_new_wheels_and_files_and_not_the_hook_that_was_there(carry_out, environment):
-    files = f"{environment_file(environment.prefix)} {builder_file(environment.prefix)}"
-    assert carry_out().undo == f"{carry_out.removal} && rm {files}"
+    return fix
 
 
-def test_a_configuration_that_was_there_is_neither_changed_nor_undone(carry_out, environment):
-    (file := environment_file(environment.prefix)).parent.mkdir(parents=True)
-    file.write_text("on_miss = 'jit'\n")
-    assert str(file) not in carry_out().undo
-    assert file.read_text() == "on_miss = 'jit'\n"
+@pytest.fixture
+def cache(tmp_path):
+    publish(cache := open_cache(tmp_path / "cache"), tmp_path, "cpu_adam")
+    return cache
 
 
-def test_a_load_that_fails_says_how_to_undo(carry_out):
-    with pytest.raises(DsprebuildError, match=f"(?s)fused_adam did not load.*no symbol.*{carry_out.removal}"):
-        carry_out(errors={"fused_adam": "no symbol"})
+def caches_of_jobs(environment):
+    saved = saved_settings(environment.prefix, environment.path)
+    return [saved.cache, *saved.upstream]
 
 
-def test_ops_for_newer_cpus_are_installed_and_not_tried(carry_out):
-    result = carry_out(level=4, errors={"fused_adam": "illegal instruction"})
+def test_undo_takes_the_hook_and_what_only_it_requires(fix, cache, environment):
+    add(environment, "packaging-24")
+    fix(cache)
+    add(environment, "later-1", "idna")
+    fix(cache, has_hook=True)
+    assert plan_undo(environment).packages == ["click", "dsprebuild", "requests"]
+    undo(plan_undo(environment))
+    assert sorted(each.name for each in environment.prefix.iterdir()) == ["site-packages"]
+
+
+def test_a_hook_that_was_there_stays(fix, cache, environment):
+    add(environment, "dsprebuild-99")
+    fix(cache, has_hook=True)
+    assert plan_undo(environment).packages == [] and fix_file(environment.prefix) in plan_undo(environment).files
+
+
+def test_a_configuration_that_was_there_is_neither_changed_nor_undone(fix, cache, environment, tmp_path):
+    publish(open_cache(tmp_path / "far"), tmp_path, "quantizer")
+    write_settings(file := environment_file(environment.prefix), {"cache": "/ops", "upstream": str(tmp_path / "far")})
+    text = file.read_text()
+    fix(cache)
+    assert caches_of_jobs(environment) == ["/ops", str(tmp_path / "far"), str(cache)]
+    undo(plan_undo(environment))
+    assert (list(file.parent.iterdir()), file.read_text()) == ([file], text)
+
+
+def test_a_later_init_wins_over_fix(fix, cache, environment):
+    fix(cache)
+    assert caches_of_jobs(environment) == [str(cache)]
+    write_settings(environment_file(environment.prefix), {"cache": "/ops"})
+    assert caches_of_jobs(environment) == ["/ops"]
+
+
+def test_undo_covers_a_run_that_was_interrupted_in_the_install(fix, cache, environment, monkeypatch):
+    def interrupted(*_):
+        (environment.path[0] / "dsprebuild_hook.pth").touch()
+        (environment.path[0] / "dsprebuild/hook").mkdir(parents=True)
+        raise KeyboardInterrupt
+
+    before = sorted(environment.prefix.rglob("*"))
+    monkeypatch.setattr(Installer, "install", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        fix(cache)
+    undo(plan_undo(environment))
+    assert sorted(environment.prefix.rglob("*")) == before
+
+
+def test_undo_knows_what_an_earlier_release_added(environment):
+    add(environment, "dsprebuild_a-1+h0", url="file:///tmp/dsprebuild-73b2qpyg/dsprebuild_a-1%2Bh0-py3-none-any.whl")
+    add(environment, "dsprebuild_pinned-1+h0", url="https://ops.example.org/wheels/0/dsprebuild_pinned-1.whl")
+    write_settings(builder_file(environment.prefix), {"builder_python": "/gone"})
+    assert plan_undo(environment)[1:3] == (["dsprebuild-a"], [builder_file(environment.prefix)])
+
+
+def test_a_load_that_fails_is_an_error(fix, cache):
+    with pytest.raises(DsprebuildError, match="no symbol"):
+        fix(cache, errors={"cpu_adam": "no symbol"})
+
+
+def test_ops_for_newer_cpus_are_not_tried(fix, cache):
+    result = fix(cache, level=4, errors={"cpu_adam": "illegal instruction"})
     assert result.installed and not result.loaded
 
 
-def test_undo_keeps_a_wheel_that_took_an_earlier_ones_place(carry_out, environment):
-    (record := environment.path[0] / f"{carry_out.project.replace('-', '_')}-1+h0.dist-info").mkdir()
-    (record / "INSTALLER").write_text("pip")
-    assert carry_out().undo.startswith("rm ")
+def test_a_password_is_not_saved(fix, cache, environment):
+    with serving(Path(str(cache))) as url:
+        fix(url.replace("://", "://me:hunter2@"))
+    assert caches_of_jobs(environment) == [url]
 
 
-def test_the_settings_are_saved_before_an_install_can_be_interrupted(carry_out, environment, monkeypatch):
-    saved = []
-    monkeypatch.setattr(Installer, "install", lambda *_: saved.append(environment_file(environment.prefix).exists()))
-    carry_out()
-    assert saved == [True]
+def test_the_cache_that_pinned_wheels_came_from_is_the_environments(cache, environment, tmp_path):
+    pin = url_pin(cache.storage.url, publish(cache, tmp_path).wheel)
+    add(environment, "dsprebuild_fused_adam-1+h0", url=pin.partition("@")[2])
+    assert settings_for(environment, None).cache == str(cache)
+    assert settings_for(environment, "/ops").cache == "/ops"
 
 
-def test_undo_after_an_interrupted_run_names_that_runs_wheels_too(carry_out, environment):
-    (environment.path[0] / "dsprebuild_cpu_adam_v3_0123abcd-1+h0.dist-info").mkdir()
-    (environment.path[0] / "dsprebuild_hook.pth").touch()
-    removal = f"pip uninstall --yes dsprebuild dsprebuild-cpu-adam-v3-0123abcd {carry_out.project} && "
-    assert carry_out().undo.startswith(removal)
+def test_an_environment_that_others_use_keeps_its_ops_where_they_can_read_them(fix, shared, tmp_path, monkeypatch):
+    environment = stand_in_environment(shared / "for everyone")._replace(has_hook=True)
+    record = publish(open_cache(default_cache()), tmp_path, "cpu_adam")
+    monkeypatch.setattr(run, "find_environment", lambda _: environment)
+    monkeypatch.setattr(DeepSpeed, "load_as_job", lambda *_: ({}, {}))
+    request, usual = BuildRequest(OpChoice.of("cpu_adam"), (Target(3),), "cuda"), os.umask(0o077)
+    try:
+        run.carry_out(make_plan(environment, settings_for(environment, None), request, request))
+    finally:
+        os.umask(usual)
+    assert caches_of_jobs(environment) == [own_cache(environment)] == [str(cache_inside(environment))]
+    assert list(open_cache(cache_inside(environment)).records()) == [record]
+    assert all(each.stat().st_mode & 0o004 for each in environment.prefix.glob("[ev][ta][cr]/**/*"))
+
+
+def test_the_installer_is_held_to_every_version_but_ours(environment):
+    for name in ("dsprebuild-0.1.0", "Flask-1.1.4", "torch-2.5.1+cu124", "odd-not_a_version"):
+        add(environment, name)
+    assert constraints_for(environment).split() == ["flask==1.1.4", "torch==2.5.1+cu124"]

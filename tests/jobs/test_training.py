@@ -42,8 +42,9 @@ def test_the_deepspeed_launcher_needs_only_the_file_and_ignores_a_stale_lock(
 
 
 @pytest.mark.parametrize("only", [" --ops cpu_adam,deepspeed_shm_comm", pytest.param("", marks=pytest.mark.matrix)])
-def test_all_ranks_give_one_miss_whose_command_cures_it(cpu_env, only):
+def test_all_ranks_give_one_miss_whose_command_cures_it(cpu_env, tmp_path, only):
     """As it is printed, the command builds the whole training set, which takes minutes."""
+    cpu_env = lab.clone(cpu_env, tmp_path / "env")
     variables = {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "WORLD_SIZE": 4,
@@ -62,8 +63,8 @@ def test_all_ranks_give_one_miss_whose_command_cures_it(cpu_env, only):
     assert "deepspeed_shm_comm" in message.splitlines()[0]
     assert "deepspeed_shm_comm" in dsprebuild("doctor", "--log", "-", input=logs[0], status=None).stdout
 
-    [command] = [line for line in message.splitlines() if "dsprebuild build " in line]
-    run("sh", "-c", command + only, variables=variables)
+    [command] = [line for line in message.splitlines() if " fix --missed " in line]
+    run("sh", "-c", command + only, input="y\n", variables=variables)
     assert losses(run(*without_toolchain(cpu_env), *torchrun(cpu_env)).stdout)
 
 

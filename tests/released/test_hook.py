@@ -47,12 +47,12 @@ except MissError as error:
 """
     message, cause, cure = json.loads(site.job(code).stdout)
     assert cause and cause in message and cure and cure in message
-    [command] = [shlex.split(line) for line in cure.splitlines() if line.strip().startswith("dsprebuild build ")]
+    [command] = [shlex.split(line) for line in cure.splitlines() if " fix " in line]
     flags = _flags(command)
     return {
         "first line": message.splitlines()[0],
         "labels": at_least(re.findall(r"(?m)^  (\w+): ", message)),
-        "command": flags | {"--ops": at_least(flags["--ops"].split(","))},
+        "command": flags,
     }
 
 

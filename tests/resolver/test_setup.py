@@ -1,3 +1,5 @@
+import shlex
+import sys
 import zipfile
 
 import pytest
@@ -8,6 +10,7 @@ from dsprebuild.misses.job import advise_job
 from dsprebuild.model.providers import PROVIDERS
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.resolver.resolver import open_resolver
+from dsprebuild.settings.keys import generate_keys
 from support.artifacts import SOURCE, open_cache, publish, settings, stand_in_environment
 
 REQUEST = OpRequest("fused_adam", "cuda")
@@ -58,18 +61,30 @@ def test_only_an_op_in_the_environment_itself_counts(tmp_path, untouched, enviro
     assert (environment.stack("deepspeed").key in activation._keys_with_ops(untouched)) == (place != "environment")
 
 
-def test_a_jobs_miss_names_one_command_for_the_whole_job_and_the_way_out(tmp_path, untouched, environment):
-    publish(open_cache(untouched.cache), tmp_path)
-    assert " build --arch " in miss_of_job(environment, untouched, "cpu_adam").fix
-    message = str(miss_of_job(environment, untouched, "quantizer").error())
-    assert " build --ops async_io,cpu_adam,fused_adam,pin_memory,quantizer " in message
-    assert "DSPREBUILD_ON_MISS=jit" in message.splitlines()[-1]
+def command_in(advice):
+    return shlex.split(advice.fix.splitlines()[-1])
 
 
-def test_after_an_upgrade_the_miss_says_so_and_names_fix_where_ops_are_installed(tmp_path, untouched, environment):
+def test_a_jobs_miss_names_one_short_command(tmp_path, untouched, environment):
+    words = command_in(miss_of_job(environment, untouched, "quantizer"))
+    assert words[:6] == [environment.python, "-m", "dsprebuild", "fix", "--missed", "quantizer"]
+    assert words[6::2] == ["--arch", "--cpu"]
+
+
+def test_where_only_signed_ops_load_it_names_the_build_for_a_keys_holder(tmp_path, untouched, environment):
+    generate_keys(tmp_path / "site")
+    signed = untouched._replace(trusted_keys=(tmp_path / "site.pub",))
+    assert "build" in command_in(miss_of_job(environment, signed, "quantizer"))
+
+
+@pytest.mark.parametrize(("compiler", "is_offered"), [(sys.executable, True), ("/no/c++", False)])
+def test_compiling_is_offered_only_where_there_is_a_compiler(untouched, environment, monkeypatch, compiler, is_offered):
+    monkeypatch.setenv("CXX", compiler)
+    assert ("DSPREBUILD_ON_MISS=jit" in miss_of_job(environment, untouched, "quantizer").postscript) == is_offered
+
+
+def test_after_an_upgrade_the_miss_says_so(tmp_path, untouched, environment):
     install(tmp_path, publish(open_cache(untouched.cache), tmp_path, version="0.15.3"), environment)
     (environment.roots["deepspeed"] / SOURCE).write_text("// the next release")
-    (builder := tmp_path / "python").touch()
-    miss = miss_of_job(environment, untouched._replace(builder_python=builder), "fused_adam")
-    assert "DeepSpeed 0.15.3" in miss.reason and miss.reason.endswith("0.15.4")
-    assert f"  {builder} -m dsprebuild fix --arch " in miss.fix
+    reason = miss_of_job(environment, untouched, "fused_adam").reason
+    assert "DeepSpeed 0.15.3" in reason and reason.endswith("0.15.4")

@@ -3,7 +3,7 @@
 import time
 
 from dsprebuild.misses.claims import FAILED, Claimant
-from dsprebuild.misses.origin import advise
+from dsprebuild.misses.explain import explain
 from dsprebuild.misses.progress import attempts_at
 from dsprebuild.misses.report import MissReport
 from dsprebuild.misses.reporting import report_miss
@@ -35,7 +35,7 @@ def or_raise(ask, request):
     resolver, found = ask.__self__, ask(request)
     if not isinstance(found, Miss):
         return found
-    advice = advise(resolver, found)
+    advice = explain(resolver, found)
     if ask != resolver.published:
         report_miss(resolver, found, advice)
     raise advice.error()

@@ -300,7 +300,7 @@ def test_a_rank_stops_waiting_when_the_build_fails_and_a_later_one_at_once(site)
 )
 def test_a_rank_that_no_worker_serves_gets_the_miss_and_why(site, monkeypatch, flags, why):
     monkeypatch.setattr("dsprebuild.misses.wait.TIMEOUTS_OF_SILENCE", 0.005 if not flags else 3)
-    with pytest.raises(MissError, match=rf"(?s)dsprebuild build .*{why}"):
+    with pytest.raises(MissError, match=rf"(?s) fix --missed .*{why}"):
         site.wait(**flags)
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ...cache.storage.location import without_credentials
 from ...errors import DsprebuildError
 from ...node.environment import lacking
 from ...node.facts import Node
@@ -14,7 +16,7 @@ from ...node.finding import find_environment
 from ...providers.catalog import require_support, required_providers
 from ...settings import load_settings
 from . import connection, filesystems, jobs
-from .finding import Finding, Level, problem
+from .finding import RUN_FIX, Finding, Level, problem
 
 
 class Checkup(NamedTuple):
@@ -49,6 +51,7 @@ def check_up(python: str | None, **flags: object) -> Checkup:
     checks = {"settings": connection.check_variables(settings), "cache": connection.check_cache(settings)}
     if environment:
         checks["hook"] = jobs.check_hook(environment, settings)
+        checks["site"] = connection.check_site(environment, settings)
         checks["ops"] = jobs.check_ops(environment, settings, accelerator)
         checks["extensions"] = jobs.check_extensions(environment, settings, accelerator)
         checks["libstdc++"] = jobs.check_libstdcxx(environment)
@@ -59,7 +62,17 @@ def check_up(python: str | None, **flags: object) -> Checkup:
     checks["audit log"] = filesystems.check_audit_log(settings)
     for topic, check in checks.items():
         findings += [found for found in _guarded(topic, check) if found[1:] not in [seen[1:] for seen in findings]]
-    return Checkup(connection.shown_settings(settings), findings)
+    return Checkup(connection.shown_settings(settings), _in_order(findings, python, flags.get("cache")))
+
+
+def _in_order(findings: list[Finding], python: str | None, cache: object) -> list[Finding]:
+    """The worst come first. Those that `fix` cures get one and the same command, and lead among their equals."""
+    ops = ",".join(op for finding in findings for op in finding.ops)
+    flags = {"--ops": ops, "--python": python, "--cache": cache and without_credentials(str(cache))}
+    words = [word for flag, value in flags.items() if value for word in (flag, str(value))]
+    fix = f"Run `{shlex.join(['dsprebuild', 'fix', *words])}`."
+    ranked = sorted(findings, key=lambda each: (-list(Level).index(each.level), each.fix != RUN_FIX))
+    return [each._replace(fix=fix) if each.fix == RUN_FIX else each for each in ranked]
 
 
 def _guarded(topic: str, check: Iterator[Finding]) -> Iterator[Finding]:

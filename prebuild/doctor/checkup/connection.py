@@ -6,13 +6,16 @@ import os
 from collections.abc import Iterator
 
 from ...cache.chain import open_chain, open_upstream
+from ...cache.pins import index_url, install_command
 from ...cache.reader import Cache
+from ...cache.site import current_offer, revision_of
 from ...cache.storage.location import without_credentials
 from ...errors import DsprebuildError, ForbiddenError
+from ...node.environment import Environment
 from ...settings import PARSERS, SECRETS, Settings, variable_name
 from ...settings.values import shown_channel
 from ...text import count, suggestion
-from .finding import Finding, Level, problem
+from .finding import RUN_FIX, Finding, Level, problem
 
 _NOT_SETTINGS = ("DSPREBUILD_CONFIG", "DSPREBUILD_READ_TOKENS", "DSPREBUILD_EXPORTED_FOR", "DSPREBUILD_LAB")
 
@@ -48,12 +51,12 @@ def check_cache(settings: Settings) -> Iterator[Finding]:
     for location in settings.upstream:
         yield _check_upstream(settings, location)
     cache = open_chain(settings._replace(upstream=()))
+    cache.refuse_index_url()
     if not cache.exists():
         if settings.upstream:
             yield Finding("cache", Level.OK, f"{cache} is empty, so all ops come from upstream")
             return
-        fix = "Run `dsprebuild build`, or `dsprebuild init --cache LOCATION` if your ops are elsewhere."
-        yield Finding("cache", Level.WARNING, f"{cache} is empty or does not exist", fix)
+        yield Finding("cache", Level.WARNING, f"{cache} is empty or does not exist", RUN_FIX)
         return
     yield _answers("cache", cache)
     try:
@@ -61,6 +64,17 @@ def check_cache(settings: Settings) -> Iterator[Finding]:
     except ForbiddenError:
         text = "it answers 403 for a package that it lacks. pip carries on, but uv stops"
         yield Finding("cache", Level.WARNING, text, "Allow s3:ListBucket, which turns those answers into 404.")
+
+
+def check_site(environment: Environment, settings: Settings) -> Iterator[Finding]:
+    """A site's keys and settings reach an environment only through an install, so a later wheel is named."""
+    if not environment.site_wheel:
+        return
+    cache = Cache.open(settings)
+    offer = current_offer(cache, str(cache), settings.read_keys())
+    if offer and revision_of(offer.wheel.version) > revision_of(environment.site_wheel):
+        text = f"{cache} has a later wheel than {environment.site_wheel}, with other settings or a newer dsprebuild"
+        yield Finding("site", Level.WARNING, text, install_command(index_url(cache), [offer.wheel.pin]))
 
 
 def _check_upstream(settings: Settings, location: str) -> Finding:

@@ -1,10 +1,14 @@
 """One result of the check-up."""
 
+from __future__ import annotations
+
 from enum import Enum
 from typing import NamedTuple
 
 from ...backports import removesuffix
 from ...errors import DsprebuildError
+
+RUN_FIX = "Run `dsprebuild fix`."
 
 
 class Level(str, Enum):
@@ -18,6 +22,7 @@ class Finding(NamedTuple):
     level: Level
     text: str
     fix: str = ""
+    ops: tuple[str, ...] = ()  # those that `dsprebuild fix` has to be given
 
 
 def problem(topic: str, error: DsprebuildError) -> Finding:

@@ -14,6 +14,7 @@ from ...lookups import fixes_for, for_job_from_here, look_up, usual_ops
 from ...machines import HOST
 from ...model.providers import kind_of
 from ...model.request import BuildRequest, Target
+from ...model.wheel import HOOK_FILE
 from ...node.environment import Environment
 from ...node.facts import Node
 from ...providers.catalog import available_ops, required_providers, training_set, unasked_ops, warnings_about
@@ -21,29 +22,30 @@ from ...resolver.resolver import open_resolver
 from ...settings import Settings
 from ...settings.keys import read_signing_key
 from ...versions import dotted
-from .finding import Finding, Level, problem
+from .finding import RUN_FIX, Finding, Level, problem
 
 _NAMES_SHOWN = 8
 
 
 def check_hook(environment: Environment, settings: Settings) -> Iterator[Finding]:
     if error := environment.hook_problem:
-        yield problem("hook", error)
+        is_installed = environment.package_folders(HOOK_FILE)  # Python does not start it from there.
+        yield problem("hook", error)._replace(fix=error.fix if is_installed else RUN_FIX)
     elif not all(is_whole(str(site)) for site in environment.path):
         text = "its install was interrupted, so DeepSpeed compiles"
-        yield Finding("hook", Level.PROBLEM, text, "Run `dsprebuild fix`.")
+        yield Finding("hook", Level.PROBLEM, text, RUN_FIX)
     elif settings.disable:
         text = f"it is turned off by {settings.origins['disable']}, so DeepSpeed compiles"
         yield Finding("hook", Level.WARNING, text, "Remove that setting.")
     elif not _is_set_up(environment, settings):
         text = "it is installed, but nothing is set up for this environment, so DeepSpeed compiles what is not built"
-        yield Finding("hook", Level.WARNING, text, "Run `dsprebuild fix`.")
+        yield Finding("hook", Level.WARNING, text, RUN_FIX)
     else:
         setting = environment.providers[0].miss_setting
         yield Finding("hook", Level.OK, f"active, with {setting} = {getattr(settings, setting)}")
-    if environment.older_hook:
+    if environment.older_hook and not environment.site_wheel:
         text = f"it is that of dsprebuild {environment.older_hook}, which may not do all that this release reports"
-        yield Finding("hook", Level.WARNING, text, "Run `dsprebuild fix`, or upgrade dsprebuild in that environment.")
+        yield Finding("hook", Level.WARNING, text, RUN_FIX)
     for cause, fix in warnings_about(environment):
         yield Finding("hook", Level.WARNING, cause, fix)
 
@@ -64,10 +66,14 @@ def check_ops(environment: Environment, settings: Settings, accelerator: str) ->
         stops_jobs = settings.on_miss == "error" and not settings.disable and _is_set_up(environment, settings)
         level = Level.PROBLEM if stops_jobs else Level.WARNING
         text = f"no {', '.join(miss.op for miss in misses)} fits; for {misses[0].op}, {misses[0].reason}"
-        yield Finding("ops", level, text, "\n".join(fixes_for(misses)))
-    if unbuilt := [op for op in training_set(environment, accelerator) if op not in ops]:
+        is_plain = all(each.miss and each.miss.is_curable and not each.miss.is_untrusted for each in misses)
+        may_build = settings.signing_key or not settings.trusted_keys
+        fix = RUN_FIX if is_plain and may_build else "\n".join(fixes_for(misses))
+        is_whole_set = ops == sorted(training_set(environment, accelerator)) and not hits
+        yield Finding("ops", level, text, fix, () if is_whole_set else tuple(each.op for each in misses))
+    elif unbuilt := [op for op in training_set(environment, accelerator) if op not in ops]:
         text = f"not built, so a job that needs one would fail: {', '.join(unbuilt)}"
-        yield Finding("ops", Level.WARNING, text, "`dsprebuild build` without --ops builds them.")
+        yield Finding("ops", Level.WARNING, text, RUN_FIX, tuple(unbuilt))
     if has_gpus(accelerator) and not resolver.node.gpus:
         text = "no GPU is visible, so no arch was checked, and a job here would need the cpu accelerator's ops"
         yield Finding("ops", Level.WARNING, text, "Run this on a GPU node, or try `dsprebuild status --arch ARCH`.")
@@ -108,10 +114,9 @@ def check_toolchain(environment: Environment, settings: Settings, accelerator: s
         with needing_extra("build", "Building"):
             from ...builder.toolchain import ToolchainChooser
             from ...builder.toolchain.conda import Conda
-    except DsprebuildError as error:
+    except DsprebuildError:
         if must_build:
             raise
-        yield Finding("building", Level.OK, "this install cannot build, and a node does not have to", str(error))
         return
     if must_build and settings.signing_key:
         read_signing_key(settings.signing_key)

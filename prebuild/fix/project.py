@@ -1,0 +1,84 @@
+"""Keeping the hook in a uv project, where `uv sync` removes whatever the lock file lacks.
+
+The hook's wheel goes into the project's folder, so that the line which names it holds on every machine.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from ..builder.packing import pack_own_wheel
+from ..errors import DsprebuildError, needing_extra
+from ..installer.programs import run_program
+from ..model.wheel import HOOK_PROJECT
+from ..node.environment import Environment
+
+FOLDER = ".dsprebuild"
+_WHEELS = f"{FOLDER}/{HOOK_PROJECT}-*.whl"
+
+
+def project_of(environment: Environment) -> Path | None:
+    """Return the folder of the uv project whose environment this is."""
+    folder = environment.prefix.parent
+    return folder if environment.prefix.name == ".venv" and (folder / "uv.lock").is_file() else None
+
+
+def locks_hook(project: Path) -> bool:
+    return any(name == HOOK_PROJECT for name, _ in _locked(project))
+
+
+def has_our_wheel(project: Path) -> bool:
+    return any(project.glob(_WHEELS))
+
+
+def add_hook(project: Path, python: str) -> Path:
+    """Put the hook into the group `dev`, which no package that is built from the project requires. Return its wheel."""
+    before = _locked(project)
+    (project / FOLDER).mkdir(exist_ok=True)
+    earlier, wheel = set(project.glob(_WHEELS)), pack_own_wheel(project / FOLDER)
+    with ExitStack() as undo:
+        undo.callback(_delete, project, {wheel} - earlier)
+        for file in (project / "pyproject.toml", project / "uv.lock"):
+            undo.callback(file.write_bytes, file.read_bytes())
+        _uv(project, python, "add", "--marker", "sys_platform == 'linux'", f"./{FOLDER}/{wheel.name}")
+        if changed := sorted({name for name, _ in before - _locked(project)} - {HOOK_PROJECT}):
+            raise DsprebuildError(
+                f"uv would change {', '.join(changed)} in {project}/uv.lock, so the project was left as it was.",
+                fix="Run `uv lock`, with --upgrade-package for each of those, and then this command again.",
+            )
+        undo.pop_all()
+    _delete(project, earlier - {wheel})
+    return wheel
+
+
+def remove_hook(project: Path, python: str) -> None:
+    if locks_hook(project):
+        _uv(project, python, "remove", HOOK_PROJECT)
+    _delete(project, set(project.glob(_WHEELS)))
+
+
+def _delete(project: Path, wheels: set[Path]) -> None:
+    for wheel in wheels:
+        wheel.unlink()
+    with suppress(OSError):
+        (project / FOLDER).rmdir()
+
+
+def _locked(project: Path) -> set[tuple[str, str]]:
+    text = (project / "uv.lock").read_text("utf-8", errors="replace")
+    return set(re.findall(r'(?m)^name = "(.+)"\nversion = "(.+)"$', text))
+
+
+def _uv(project: Path, python: str, verb: str, *arguments: str) -> None:
+    """Run the user's own uv if there is one, since another release may rewrite the whole lock file."""
+    if not (uv := os.environ.get("UV") or shutil.which("uv")):
+        with needing_extra("build", "Changing a uv project without uv on the PATH"):
+            from uv import find_uv_bin
+
+        uv = find_uv_bin()
+    command = [uv, verb, "--dev", "--no-sync", "--python", python, *arguments]
+    run_program("uv", command, "Correct that, then run this command again.", cwd=str(project))

@@ -1,0 +1,96 @@
+"""Setting an environment up: it learns its caches, and gets the hook. A job works after each step."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..builder.packing import pack_own_wheel
+from ..cache.chain import open_chain
+from ..cache.pins import url_pin
+from ..cache.publisher import Publisher, describe_wheel
+from ..cache.reader import Cache
+from ..cache.vouching import downloaded
+from ..files import make_public_folder
+from ..messages import say
+from ..model.wheel import Record
+from ..node.environment import Environment
+from ..settings import Settings, fix_file
+from ..settings.editing import write_settings
+from . import project
+from .caches import cache_inside, own_cache, settings_to_save
+from .packages import constraints_for, packages_in
+from .plan import FixPlan
+from .receipt import Receipt
+from .room import forget_unfinished_hook
+from .tools import installer_for
+
+
+def set_up(plan: FixPlan, caches: Sequence[str], records: Sequence[Record]) -> None:
+    """Let jobs find `records` in `caches`. The receipt comes first, so that `--undo` covers an interrupted run."""
+    environment = plan.environment
+    if plan.settings.cache == str(cache_inside(environment)):
+        _copy_inside(plan.settings, records)
+    remember(environment, records, brings_hook=not environment.has_hook)
+    if changes := settings_to_save(environment, caches):
+        write_settings(fix_file(environment.prefix), changes)
+    wheel = project.add_hook(plan.project, environment.python) if plan.project else None
+    if plan.installs_hook:
+        say(f"Installing dsprebuild's hook into {environment.prefix}.")
+        _install_hook(environment, wheel or _hook_in_a_cache(environment, plan.settings))
+    if plan.to_remove:
+        installer_for(environment).remove(plan.to_remove)
+
+
+def remember(environment: Environment, records: Sequence[Record], *, brings_hook: bool = False) -> None:
+    receipt = Receipt.read(environment).with_builds(record.artifact for record in records)
+    if brings_hook and receipt.had is None:
+        receipt = receipt._replace(had=frozenset(packages_in(environment)))
+    if os.access(environment.prefix, os.W_OK):
+        receipt.write(environment)
+
+
+def open_own(environment: Environment, settings: Settings) -> Settings:
+    """Return the settings that name our own cache. One inside the environment is for all its users to read."""
+    if (cache := own_cache(environment)) == str(cache_inside(environment)):
+        make_public_folder(Path(cache))
+    return settings._replace(cache=cache)
+
+
+def _copy_inside(settings: Settings, records: Sequence[Record]) -> None:
+    """Bring in what the user's default cache has, since the environment's other users can't read that."""
+    make_public_folder(Path(settings.cache))
+    chain, inside = open_chain(settings), Cache.open(settings)
+    Publisher(inside).prepare()
+    for record in records:
+        if record not in inside.index(record.artifact.stack.key, record.artifact.op).records:
+            with downloaded(chain, record.wheel) as file:
+                Publisher(inside).publish(record, file)
+
+
+def _hook_in_a_cache(environment: Environment, settings: Settings) -> str:
+    """Return the hook's requirement, with an address that lasts, since `pip freeze` repeats it.
+
+    The environment's cache serves only if it has these very bytes, and an installer can read it with no token of ours.
+    """
+    with tempfile.TemporaryDirectory(prefix="dsprebuild-") as scratch:
+        wheel, cache = describe_wheel(file := pack_own_wheel(Path(scratch))), Cache.open(settings)
+        is_open = not cache.storage.is_remote or (
+            str(cache) == settings.cache == cache.storage.url and not settings.token
+        )
+        if is_open and wheel in cache.hook_wheels():
+            return url_pin(cache.storage.url, wheel)
+        own = Cache.open(open_own(environment, settings))
+        Publisher(own).prepare()
+        Publisher(own).publish_hook(file)
+    return url_pin(own.storage.url, wheel)
+
+
+def _install_hook(environment: Environment, requirement: str | Path) -> None:
+    forget_unfinished_hook(environment)
+    with tempfile.NamedTemporaryFile("w", prefix="dsprebuild-", suffix=".txt") as constraints:
+        constraints.write(constraints_for(environment))
+        constraints.flush()
+        installer_for(environment).install(["--constraint", Path(constraints.name).as_uri(), requirement])

@@ -1,0 +1,92 @@
+"""Taking all that `fix` added out of an environment, over however many runs, and whether or not they ended."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ..model.wheel import HOOK_PROJECT
+from ..node.environment import Environment
+from ..settings import Settings, builder_file, default_cache, fix_file
+from . import project
+from .caches import cache_inside, installed_from
+from .packages import packages_in, with_requirements
+from .receipt import Receipt, receipt_file
+from .room import has_half_hook
+from .tools import installer_for
+
+# Releases up to 0.2.0 left no receipt. They installed the hook and op wheels from a folder with such a name.
+_SCRATCH_URL = re.compile(rf"file:.*/dsprebuild-\w{{8}}/{HOOK_PROJECT}[^/]*\.whl")
+_HOOK_FILES = (f"{HOOK_PROJECT}_hook.*", HOOK_PROJECT, f"{HOOK_PROJECT}_server", f"{HOOK_PROJECT}-*.dist-info")
+
+
+class UndoPlan(NamedTuple):
+    environment: Environment
+    packages: list[str]
+    files: list[Path]  # and folders, in the order in which they go
+    project: Path | None  # the uv project that has our line
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.packages or self.files or self.project)
+
+
+def plan_undo(environment: Environment) -> UndoPlan:
+    """A package that came with the hook stays if another one has come to require it."""
+    installed, had = packages_in(environment), Receipt.read(environment).had
+    ours = {name for name, each in installed.items() if _SCRATCH_URL.fullmatch(installed_from(each.record))}
+    files = [cache_inside(environment), fix_file(environment.prefix), builder_file(environment.prefix)]
+    if had is not None and has_half_hook(environment):  # No installer can remove that.
+        files = [*environment.package_folders(*_HOOK_FILES), *files]
+        ours.discard(HOOK_PROJECT)
+    elif had is not None and HOOK_PROJECT in installed and not environment.site_wheel:
+        came = with_requirements(environment, [HOOK_PROJECT]) - had
+        ours |= {HOOK_PROJECT, *came - with_requirements(environment, installed.keys() - came - {HOOK_PROJECT})}
+    folder = project.project_of(environment)
+    return UndoPlan(
+        environment,
+        sorted(ours),
+        [file for file in (*files, receipt_file(environment)) if file.exists()],
+        folder if folder and project.has_our_wheel(folder) else None,
+    )
+
+
+def describe_undo(plan: UndoPlan) -> Iterator[tuple[str, str]]:
+    yield "Environment", plan.environment.python
+    if plan.packages:
+        yield "Uninstall", ", ".join(plan.packages)
+    if plan.project:
+        yield "Project", f"take dsprebuild out of {plan.project}/pyproject.toml and uv.lock, and delete its wheel"
+    for file in plan.files:
+        yield "Delete", str(file)
+
+
+def undo(plan: UndoPlan) -> None:
+    """The receipt goes last, so that an interrupted undo can be repeated."""
+    environment = plan.environment
+    if plan.project:
+        project.remove_hook(plan.project, environment.python)
+    if plan.packages:
+        installer_for(environment).remove(plan.packages)
+    for file in plan.files:
+        if file.is_dir() and not file.is_symlink():
+            shutil.rmtree(file)
+        else:
+            file.unlink()
+    for file in (cache_inside(environment), receipt_file(environment)):
+        with suppress(OSError):  # These are the two folders above it, if they are empty now.
+            file.parent.rmdir()
+            file.parent.parent.rmdir()
+
+
+def what_stays(settings: Settings) -> Iterator[tuple[str, str]]:
+    """Yield the folders that other environments may share, each with the command that empties it."""
+    if settings.build_dir.is_dir():
+        yield str(settings.build_dir), "dsprebuild gc --build-dir --older-than 0s --delete"
+    if Path(cache := default_cache()).is_dir():
+        yield cache, shlex.join(["dsprebuild", "gc", "--cache", cache, "--older-than", "0s", "--delete"])
