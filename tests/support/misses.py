@@ -3,10 +3,8 @@
 import time
 
 from dsprebuild.misses.claims import FAILED, Claimant
-from dsprebuild.misses.explain import explain
 from dsprebuild.misses.progress import attempts_at
 from dsprebuild.misses.report import MissReport
-from dsprebuild.misses.reporting import report_miss
 from dsprebuild.resolver.resolver import Miss
 from support.artifacts import STACK
 
@@ -28,14 +26,3 @@ def obstacles(miss):
     """What keeps each build that is not revoked from fitting, the nearest first."""
     assert isinstance(miss, Miss), miss
     return [rejection.obstacle for rejection in miss.rejections]
-
-
-def or_raise(ask, request):
-    """Return what a resolver's method gives. A miss is reported and raised, as by a command."""
-    resolver, found = ask.__self__, ask(request)
-    if not isinstance(found, Miss):
-        return found
-    advice = explain(resolver, found)
-    if ask != resolver.published:
-        report_miss(resolver, found, advice)
-    raise advice.error()
