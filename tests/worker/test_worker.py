@@ -1,95 +1,24 @@
 """Workers and waiting ranks, with a stand-in for the compiler. tests/worker/test_journeys.py has the real one."""
 
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dsprebuild.accelerators.arch import format_archs
-from dsprebuild.accelerators.cuda.archs import parse_archs
-from dsprebuild.builder.build import Outcome
-from dsprebuild.builder.finishing import Failure
-from dsprebuild.builder.plan import Plan
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.cache.storage.directory import make_misses_folder
 from dsprebuild.errors import BuildError, MissError, UsageError
-from dsprebuild.misses import progress, reporting
+from dsprebuild.misses import progress
 from dsprebuild.misses.claims import BUILDING, DONE, FAILED, Claim, Claimant, Claims
 from dsprebuild.misses.inbox import open_inbox
-from dsprebuild.misses.job import advise_job
 from dsprebuild.misses.progress import attempts_at, next_attempt, progress_of
-from dsprebuild.misses.reporting import report_miss
-from dsprebuild.misses.wait import wait_for_worker
 from dsprebuild.model.cpu import level_name, parse_levels
-from dsprebuild.model.selection import OpRequest
-from dsprebuild.node.facts import Description, Node
 from dsprebuild.resolver.resolver import Resolver
 from dsprebuild.worker import environments, queue, worker
 from dsprebuild.worker.environments import Environments
-from dsprebuild.worker.worker import BuildOptions, Worker
-from support.artifacts import STACK, open_cache, publish, settings, stand_in_environment, with_stack
-from support.misses import make_report
+from dsprebuild.worker.worker import BuildOptions
+from support.artifacts import STACK, publish, settings, with_stack
 from support.processes import dsprebuild
-
-REQUEST = OpRequest("fused_adam", "cuda")
-
-
-class Site:
-    """`builds` lists the requests that reached the builder, which publishes what they ask for."""
-
-    def __init__(self, folder):
-        self.folder, self.cache = folder, open_cache(folder / "cache")
-        self.environment = stand_in_environment(folder / "env")
-        self.builds, self.broken, self.gate = [], set(), threading.Event()
-        self.gate.set()
-        Publisher(self.cache).prepare()
-
-    def report(self, *op, **fields):
-        open_inbox(self.cache.storage).add(report := make_report(*op, **fields))
-        return report
-
-    def worker(self, options=BuildOptions(), only_missed=False, timeout=60):  # noqa: B008
-        given = Environments({"python": settings(cache=self.cache, timeout=timeout)})
-        made = Worker(given, options, only_missed=only_missed)
-        made._pause = 0.02
-        return made
-
-    def drain(self, **options):
-        return list(self.worker(**options).drain())
-
-    def run_jobs(self, jobs, sbatch, dry_run):
-        self.builds += [job.request for job in jobs]
-        self.gate.wait()
-        return [self._outcome(job.request, job.environment.stack("deepspeed")) for job in jobs]
-
-    def _outcome(self, request, stack):
-        traits = {"arch": format_archs(request.archs), "stack": stack, "generation": len(self.builds)}
-        good = [publish(self.cache, self.folder, op, **traits) for op in request.ops.names if op not in self.broken]
-        bad = [Failure(op, "any hardware", "op.cpp:1: error: no") for op in request.ops.names if op in self.broken]
-        return Outcome(Plan([], [], []), good, bad, self.folder / "build.log")
-
-    def wait(self, timeout=60, **flags):
-        """Do what the hook does with on_miss = wait."""
-        places = {"cache": self.cache, "store": self.folder / "store", "site_store": self.folder / "none"}
-        given = settings(on_miss="wait", timeout=timeout, **places | flags)
-        resolver = Resolver(given, Node(self.environment, (), Description(parse_archs("8.0"), 3)))
-        miss = resolver.obtain(REQUEST)
-        report_miss(resolver, miss, advice := advise_job(resolver, miss))
-        return wait_for_worker(resolver, miss, advice)
-
-    def until_reported(self):
-        while not open_inbox(self.cache.storage).reports():
-            time.sleep(0.01)
-
-
-@pytest.fixture
-def site(tmp_path, monkeypatch):
-    site = Site(tmp_path)
-    monkeypatch.setattr(worker, "run_jobs", site.run_jobs)
-    monkeypatch.setattr(environments, "find_environment", lambda *_: site.environment)
-    monkeypatch.setattr(reporting, "_LIMIT_SECONDS", 120)
-    return site
 
 
 def ops_of(requests):
