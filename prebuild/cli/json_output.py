@@ -161,6 +161,7 @@ def progress_json(progress: Progress, cache: str) -> Json:
         "built": bool(progress.artifacts),
         "artifacts": [each.id for each in progress.artifacts],
         "command": progress.command(cache) or None,
+        "passed_over": progress.passed_over and progress.passed_over._asdict(),
         "failure": failure
         and {
             "worker": failure.holder,

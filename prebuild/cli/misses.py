@@ -62,6 +62,8 @@ def _details(progress: Progress, cache: str) -> list[str]:
         lines.append(indent(failure.error, "    "))
         if failure.log:
             lines.append(f"  The log is {failure.log}.")
+    if progress.passed_over:
+        lines.append(f"  {progress.passed_over}")
     if not command:
         return [*lines, "  No build can cure this."]
     return [*lines, f"  {progress.advice}:", f"    {command}"]

@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 @click.option(
     "--fleet", "fleets", metavar="FILE", type=options.PATH, multiple=True, help="A dsprebuild.toml's environments."
 )
+@click.option(
+    "--allow", metavar="FILE", type=options.PATH, help="Also make environments, for the versions that this file allows."
+)
 @options.cache
 @click.option("--only-missed", is_flag=True, help="Do not add the training set when a job's first op was missed.")
 @options.toolchain
@@ -34,6 +37,7 @@ def worker(
     once: bool,
     pythons: tuple[str, ...],
     fleets: tuple[Path, ...],
+    allow: Path | None,
     cache: str | None,
     only_missed: bool,
     toolchain: str,
@@ -44,12 +48,14 @@ def worker(
 ) -> None:
     """Build, check, sign and publish what nodes have missed, the most wanted first.
 
-    It builds only for the environments that --python and --fleet name, and both may be repeated. Without --once
-    it runs until it is stopped. Several workers can share a cache.
+    It builds for the environments that --python and --fleet name, and both may be repeated. With --allow it also
+    installs the torch and DeepSpeed of other jobs, from the index that pip uses here. Without --once it runs until
+    it is stopped. Several workers can share a cache.
 
     \b
     Examples:
       dsprebuild worker --python /opt/train/bin/python --cache /shared/ops
+      dsprebuild worker --allow allow.toml --cache /shared/ops
       dsprebuild worker --once --fleet dsprebuild.toml --executor slurm --sbatch partition=cpu
     """
     array = options.sbatch_options_of(executor, sbatch)
@@ -63,7 +69,7 @@ def worker(
     if executor == "slurm":
         with needing_extra("build,slurm", "--executor slurm"):
             import_module("submitit")  # Without it, every miss would be marked as failed.
-    environments = Environments.given(pythons, fleets, cache)
+    environments = Environments.given(pythons, fleets, allow, cache)
     running = Worker(environments, BuildOptions(toolchain, jobs, array), only_missed=only_missed)
     say(f"Building what nodes miss in {running.cache}, for {', '.join(environments.names)}.")
     if advice := open_inbox(running.cache.storage).how_to_open():

@@ -48,8 +48,12 @@ def install_described(
     *,
     python: Path | None = None,
     may_install: bool = True,
+    downloads: Path | None = None,
 ) -> Path:
-    """Return the environment's folder. It is named after what it holds, so a changed version gets a new one."""
+    """Return the environment's folder. It is named after what it holds, so a changed version gets a new one.
+
+    `downloads` takes the place of uv's own cache.
+    """
     python = python or _interpreter(python_version, machine, settings)
     folders, name = ToolFolders(settings, "environments"), fingerprint([requirements, str(python), machine], 12)
     if not may_install and not folders.has(name):
@@ -57,7 +61,9 @@ def install_described(
             f"It is not installed in {folders.root} yet.", fix="`dsprebuild build --fleet` does that."
         )
     what = " and ".join(re.sub(" @ .*", "", each) for each in requirements.wanted[:2])
-    return folders.once(name, what, lambda folder: _make(folder, requirements, python, python_version, machine))
+    return folders.once(
+        name, what, lambda folder: _make(folder, requirements, python, python_version, machine, downloads)
+    )
 
 
 def _interpreter(version: str, machine: str, settings: Settings) -> Path:
@@ -70,7 +76,9 @@ def _interpreter(version: str, machine: str, settings: Settings) -> Path:
     return managed_python(Conda(settings, machine), version) / "bin/python"
 
 
-def _make(folder: Path, requirements: Requirements, python: Path, version: str, machine: str) -> None:
+def _make(
+    folder: Path, requirements: Requirements, python: Path, version: str, machine: str, downloads: Path | None
+) -> None:
     """Unlike a venv, the folder holds no path of its own, so it can be renamed."""
     site = folder / f"lib/python{version}/site-packages"
     site.mkdir(parents=True)
@@ -87,6 +95,8 @@ def _make(folder: Path, requirements: Requirements, python: Path, version: str, 
     # DeepSpeed's own installer compiles ops if DS_BUILD_* is set, and looks for nvcc if it sees a GPU.
     variables = {name: value for name, value in os.environ.items() if not name.startswith("DS_BUILD_")}
     variables.update(uv.variables, CUDA_VISIBLE_DEVICES="")
+    if downloads:
+        variables["UV_CACHE_DIR"] = str(downloads)
     fix = "Check the versions. A torch +cuXXX needs its index: an --extra-index-url line, or a fleet's 'index_url'."
     run_program("uv", uv.installation(["--directory", lists, *target, *files]), fix, variables, cwd=".")
     shutil.rmtree(lists)

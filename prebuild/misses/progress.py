@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -23,14 +23,26 @@ MISSING, BUILT = "missing", "built"  # A miss may also be BUILDING or FAILED.
 _FIRST_PAUSE_SECONDS = 60
 _MOST_DOUBLINGS = 10
 _CLOCK_SKEW_SECONDS = 60
-_QUEUE_BYTES = 16_000
+_QUEUE_BYTES = 16_000  # A server takes little more.
 _QUEUE_LENGTH = 500
+_REASON_LENGTH = 400
+
+
+class Reason(NamedTuple):
+    """Why a worker has passed over a miss."""
+
+    worker: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"It was passed over by {self.worker}: {self.reason}"
 
 
 class Progress(NamedTuple):
     report: MissReport
     artifacts: list[Artifact]  # the builds that the node would take by now
     attempts: list[Claim]  # the workers', the oldest first
+    passed_over: Reason | None = None
 
     @property
     def latest(self) -> Claim | None:
@@ -113,7 +125,13 @@ def progress_of_all(
     cache: Cache, reports: Iterable[MissReport], trusted_keys: Collection[bytes] = ()
 ) -> list[Progress]:
     """Those that are still open come first."""
-    found = cache.storage.for_each(lambda report: progress_of(cache, report, trusted_keys), reports)
+
+    def look(report: MissReport) -> Progress:
+        progress = progress_of(cache, report, trusted_keys)
+        reason = why_passed_over(cache.storage, report) if progress.state == MISSING else None
+        return progress._replace(passed_over=reason)
+
+    found = cache.storage.for_each(look, reports)
     return sorted(found, key=lambda each: each.state == BUILT)
 
 
@@ -132,6 +150,38 @@ def last_queued(storage: Storage, report: MissReport) -> float | None:
         with document.reading(data, path) as fields:
             return float(fields["time"]) if report.key in fields["keys"] else None
     return None
+
+
+def announce_reasons(storage: Storage, ours: Mapping[str, Reason | None], reported: Collection[str]) -> None:
+    """Tell why misses are passed over, by their keys. None stands for one that this worker will build.
+
+    Other workers' reasons stay while their misses are `reported`. The first of those count most if a file is full.
+    """
+    for path in set(map(_reasons_path, ours)):
+        stored = _reasons_in(storage, path)
+        latest = {key: ours.get(key, stored.get(key)) for key in reported if _reasons_path(key) == path}
+        kept = {key: each._replace(reason=each.reason[:_REASON_LENGTH]) for key, each in latest.items() if each}
+        while len(data := document.dump(reasons=kept)) > _QUEUE_BYTES:
+            kept.popitem()
+        if kept != stored:
+            storage.write(path, data)
+
+
+def why_passed_over(storage: Storage, report: MissReport) -> Reason | None:
+    return _reasons_in(storage, _reasons_path(report.key)).get(report.key)
+
+
+def _reasons_in(storage: Storage, path: str) -> dict[str, Reason]:
+    with suppress(CorruptError, NewerFormatError, ForbiddenError):
+        data = storage.read(path, _QUEUE_BYTES) or b""
+        with document.reading(data, path) as fields:
+            return {key: Reason(*map(document.printable, each)) for key, each in fields["reasons"].items()}
+    return {}
+
+
+def _reasons_path(key: str) -> str:
+    """There are 16 such files, so that no flood of reports makes the cache grow."""
+    return f"{layout.BUILDS}reasons-{key[0]:0>20}/0.json"
 
 
 def _queue_path(release: str) -> str:

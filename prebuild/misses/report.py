@@ -47,12 +47,14 @@ class MissReport(NamedTuple):
     times: int = 1
     last: float = 0
     hops: int = 0  # how many mirrors have passed it on
+    sources: str = ""  # a digest of the package's sources, which tells a release from an edited copy of it
 
     @property
     def key(self) -> str:
         """Reports with the same key are one miss."""
         hardware = [self.accelerator, self.cpu, list(self.gpus), self.needs_portable, self.is_curable]
-        return document.fingerprint([self.op, self.release, hardware])
+        sources = [self.sources] if self.sources else []  # Stored reports that lack it keep their keys.
+        return document.fingerprint([self.op, self.release, hardware, *sources])
 
     @property
     def release(self) -> str:
@@ -119,7 +121,8 @@ class MissReport(NamedTuple):
     def dump(self) -> bytes:
         names = "op accelerator version cpu gpus needs_portable is_curable is_first rejected reason host last hops"
         stack = {**self.stack.to_json(), "provider": self.stack.provider}
-        return document.dump(**fields_of(self, tuple(names.split())), environment=stack, count=self.times)
+        fields = fields_of(self, tuple(names.split()))
+        return document.dump(**fields, environment=stack, count=self.times, sources=self.sources)
 
     @classmethod
     def load(cls, data: bytes, origin: object) -> MissReport:
@@ -151,6 +154,7 @@ class MissReport(NamedTuple):
                 times=int(_within(typed(fields["count"], int), 1, MAX_COUNT)),
                 last=_within(fields["last"], 0, 10**10),
                 hops=int(_within(typed(fields["hops"], int), 0, 100)),
+                sources=matching(fields.get("sources", ""), "[0-9a-f]{0,20}"),
             )
 
     def tidied(self) -> MissReport:

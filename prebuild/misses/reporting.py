@@ -14,6 +14,9 @@ from ..cache.storage.directory import make_misses_folder
 from ..errors import DsprebuildError
 from ..messages import say
 from ..model.cpu import level_name
+from ..model.document import fingerprint
+from ..node.facts import Node
+from ..providers.base import Provider
 from ..providers.catalog import provider_of
 from ..resolver.resolver import Miss, Resolver
 from ..resolver.stores import WritableStore
@@ -59,11 +62,18 @@ def report_of(resolver: Resolver, miss: Miss, advice: Advice) -> MissReport:
         reason=advice.reason,
         host=node_name(),
         last=time.time(),
+        sources=sources_of(provider, node),
     )
     rejected = sorted(
         report.fitting(index.artifacts), key=lambda each: each.manifest.provenance.version != provider.version
     )
     return report._replace(rejected=tuple(each.id[:ID_LENGTH] for each in rejected[:MAX_REJECTED])).tidied()
+
+
+def sources_of(provider: Provider, node: Node) -> str:
+    """Return one digest of all the files that a provider's ops may be built from, or nothing if it lists none."""
+    digests = {path: node.digest(provider.kind.name, path) for path in provider.source_files()}
+    return fingerprint(digests) if digests else ""
 
 
 def _send_report(report: MissReport, cache: Cache, store: WritableStore, settings: Settings, spent: float) -> None:

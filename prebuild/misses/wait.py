@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 
 from ..errors import BuildError, DsprebuildError, UnreachableError
+from ..lazy import cached_property
 from ..load.store import LocalArtifact
 from ..messages import say
 from ..model.providers import kind_of
@@ -14,7 +15,8 @@ from ..resolver.resolver import Miss, Resolver
 from .advice import Advice
 from .claims import BUILDING, FAILED, TIMEOUTS_OF_SILENCE, Claim, Judge
 from .job import advise_job
-from .progress import attempts_at, last_queued, next_attempt
+from .progress import attempts_at, last_queued, next_attempt, why_passed_over
+from .report import MissReport
 from .reporting import report_miss, report_of
 
 _LONGEST_PAUSE_SECONDS = 5
@@ -57,9 +59,13 @@ class _Wait:
                 self._resolver.close()
         raise self._ending(f"No worker built it within {limit:g} s, which is DSPREBUILD_BUILD_WAIT.")
 
+    @cached_property
+    def _report(self) -> MissReport:
+        return report_of(self._resolver, self._miss, self._advice)
+
     def _look(self) -> LocalArtifact | None:
         resolver, storages = self._resolver, [member.storage for member in self._cache.members]
-        report = report_of(resolver, self._miss, self._advice)
+        report = self._report
         histories, queued = [], []
         for storage in storages:
             with suppress(DsprebuildError):  # The index tells whether a cache answers.
@@ -73,16 +79,31 @@ class _Wait:
             if not isinstance(found, Miss):
                 return found
             self._miss, self._advice = found, advise_job(resolver, found)
+            del self._report
         latest = [history[-1] for history in histories if history]
         is_building = any(claim.state == BUILDING for claim in latest)
         for history in histories:
             if history and history[-1].state == FAILED and not is_building:
                 self._stop_for_failure(history)
         self._follow(latest, queued)
-        if time.monotonic() - max(self._heard, self._reported) > self._patience / 2:  # The report may have been lost.
+        if time.monotonic() - max(self._heard, self._reported) > self._patience / TIMEOUTS_OF_SILENCE:
+            if not any(claim.state == FAILED for claim in latest):  # That reason has ended with its pause.
+                self._stop_if_passed_over(report)
             self._reported = time.monotonic()
-            report_miss(resolver, self._miss, self._advice, is_waiting=True)
+            report_miss(resolver, self._miss, self._advice, is_waiting=True)  # The report may have been lost.
+        if (silence := time.monotonic() - self._heard) > self._patience:
+            raise self._ending(
+                f"No worker for this environment has answered for {silence:.0f} s. Is `dsprebuild worker` "
+                "running, and may this user report to the cache?"
+            )
         return None
+
+    def _stop_if_passed_over(self, report: MissReport) -> None:
+        """One worker's reason counts only after a silence, in which every other worker has seen the report twice."""
+        for member in self._cache.members:
+            with suppress(UnreachableError):
+                if reason := why_passed_over(member.storage, report):
+                    raise self._ending(str(reason))
 
     def _stop_for_failure(self, history: list[Claim]) -> None:
         """An old failure ends the wait only while its pause lasts. After that, the worker tries again."""
@@ -96,16 +117,11 @@ class _Wait:
             )
 
     def _follow(self, latest: list[Claim], queued: list[float | None]) -> None:
-        now, building = time.monotonic(), [claim for claim in latest if self._judge.is_held(claim)]
+        building = [claim for claim in latest if self._judge.is_held(claim)]
         signs, earlier = (latest, queued), self._signs
         if building or earlier not in (None, signs):
-            self._heard = now
+            self._heard = time.monotonic()
         self._signs = signs
-        if now - self._heard > self._patience:
-            raise self._ending(
-                f"No worker for this environment has answered for {now - self._heard:.0f} s. Is `dsprebuild worker` "
-                "running, and may this user report to the cache?"
-            )
         if building and building[0].holder != self._holder:
             self._holder = building[0].holder
             say(f"Waiting for {self._holder} to build {self._request.op}.")

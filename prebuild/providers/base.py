@@ -87,6 +87,10 @@ class Provider:
         """Return a provider that can build the op of a job's call, and that op. It may use the empty `folder`."""
         raise NotImplementedError
 
+    def source_files(self) -> list[str]:
+        """Return the files below `root` that any of its ops may have as inputs. Only a recipe tells which one has."""
+        return []
+
     def files_to_compile(self, inputs: Sequence[str]) -> Sequence[str]:
         """Return the files below `root` that compilers get to see, given those that the recipes name."""
         return inputs

@@ -65,6 +65,7 @@ class Worker:
         settings = environments.settings
         self.cache = Cache.open(settings)
         self.queue = Queue(self.cache, environments, _keys_that_count(settings), only_missed=only_missed)
+        self._unlisted = environments.unlisted
         self._options = options
         self._claimant = Claimant(f"the worker {os.getpid()} on {node_name()}", "", time.time())
         self._patience, self._pause = TIMEOUTS_OF_SILENCE * settings.timeout, settings.timeout / 2
@@ -72,11 +73,17 @@ class Worker:
         Publisher(self.cache).prepare()
 
     def drain(self) -> Iterator[Result]:
-        """Build until nothing is due. What another worker holds is waited for, since that one may be dead."""
-        while self.queue.tasks():
+        """Build until nothing is due. What another worker holds is waited for, since that one may be dead.
+
+        An environment is made only when nothing else can be built, so that installs never hold up the listed ones.
+        """
+        while self.queue.tasks() or self.queue.unmade:
             # The environments are read once more, so that no build is made in one that has just been upgraded.
             if results := self._work_on(self.queue.tasks(is_stale=True)):
                 yield from results
+            elif self._unlisted and (unmade := self.queue.unmade):
+                with repeating(self._keep_announcing, self._pause), only_our_errors("Check the build folder."):
+                    self._unlisted.make(unmade[0])
             else:
                 time.sleep(self._pause)
         self._judge = Judge(_CLOCK_SKEW_SECONDS)  # It forgets the claims that it has watched.

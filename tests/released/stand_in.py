@@ -17,7 +17,7 @@ BUILDERS = {
     "pin_memory": "PinMemoryBuilder",
     "quantizer": "QuantizerBuilder",
 }
-_LIBRARIES = ("libc10.so", "libtorch_cpu.so", "libtorch_python.so", "libc10_cuda.so", "libtorch_cuda.so")
+LIBRARIES = ("libc10.so", "libtorch_cpu.so", "libtorch_python.so", "libc10_cuda.so", "libtorch_cuda.so")
 
 _BASE_BUILDER = """
 def installed_cuda_version():
@@ -50,7 +50,7 @@ class Accelerator:
 
 get_accelerator = Accelerator
 """
-_FILES = {
+FILES = {
     "torch/__init__.py": "",
     "torch/_C.cpython-311-x86_64-linux-gnu.so": "",
     "torch/version.py": "__version__ = '2.5.1+cu124'\ncuda = '12.4'\n",
@@ -74,12 +74,12 @@ _SLURM = {
 def make_environment(prefix, packages):
     """A virtual environment with the stand-ins, and with links to all that is in the folder `packages`."""
     interpreter, site = lab.interpreter(PYTHON), prefix / f"lib/python{PYTHON}/site-packages"
-    for name, text in _FILES.items():
+    for name, text in FILES.items():
         (site / name).parent.mkdir(parents=True, exist_ok=True)
         (site / name).write_text(text)
     (site / "torch/lib").mkdir()
-    for number, name in enumerate(_LIBRARIES):
-        (site / "torch/lib" / name).write_bytes(_library(build_id=bytes([number]) * 20))
+    for number, name in enumerate(LIBRARIES):
+        (site / "torch/lib" / name).write_bytes(library(build_id=bytes([number]) * 20))
     for entry in packages.iterdir():
         (site / entry.name).symlink_to(entry)
     (prefix / "pyvenv.cfg").write_text(f"home = {interpreter.parent}\ninclude-system-site-packages = false\n")
@@ -103,7 +103,7 @@ def add_slurm(site):
         site.write(f"bin/{name}", f"#!/bin/sh\n{line}\n", 0o755)
 
 
-def _library(build_id):
+def library(build_id):
     """An ELF file for x86-64 whose only segment is a note with the build ID."""
     note = struct.pack("<III4s", 4, len(build_id), 3, b"GNU") + build_id
     header = struct.pack("<16sHHIQQQIHHHHHH", b"\x7fELF\x02\x01\x01", 3, 62, 1, 0, 64, 0, 0, 64, 56, 1, 64, 0, 0)

@@ -38,8 +38,9 @@ class Site:
         open_inbox(self.cache.storage).add(report := make_report(*op, **fields))
         return report
 
-    def worker(self, options=BuildOptions(), only_missed=False, timeout=60):  # noqa: B008
-        given = Environments({"python": settings(cache=self.cache, timeout=timeout)})
+    def worker(self, options=BuildOptions(), only_missed=False, timeout=60, allow=None):  # noqa: B008
+        shared = settings(cache=self.cache, timeout=timeout, build_dir=self.folder / "build")
+        given = Environments({"python": shared}, shared, allow)
         made = Worker(given, options, only_missed=only_missed)
         made._pause = 0.02
         return made
@@ -49,20 +50,24 @@ class Site:
 
     def run_jobs(self, jobs, sbatch, dry_run):
         self.builds += [job.request for job in jobs]
+        for job in jobs:
+            (logs := job.settings.build_dir / "logs").mkdir(parents=True, exist_ok=True)
+            (logs / f"{len(self.builds)}.log").touch()
         self.gate.wait()
-        return [self._outcome(job.request, job.environment.stack("deepspeed")) for job in jobs]
+        return [self._outcome(job.request, job.environment) for job in jobs]
 
-    def _outcome(self, request, stack):
-        traits = {"arch": format_archs(request.archs), "stack": stack, "generation": len(self.builds)}
+    def _outcome(self, request, environment):
+        release = {"stack": environment.stack("deepspeed"), "version": environment.version_of("deepspeed")}
+        traits = {"arch": format_archs(request.archs), "generation": len(self.builds), **release}
         good = [publish(self.cache, self.folder, op, **traits) for op in request.ops.names if op not in self.broken]
         bad = [Failure(op, "any hardware", "op.cpp:1: error: no") for op in request.ops.names if op in self.broken]
         return Outcome(Plan([], [], []), good, bad, self.folder / "build.log")
 
-    def wait(self, timeout=60, **flags):
+    def wait(self, timeout=60, environment=None, **flags):
         """Do what the hook does with on_miss = wait."""
         places = {"cache": self.cache, "store": self.folder / "store", "site_store": self.folder / "none"}
         given = settings(on_miss="wait", timeout=timeout, **places | flags)
-        resolver = Resolver(given, Node(self.environment, (), Description(parse_archs("8.0"), 3)))
+        resolver = Resolver(given, Node(environment or self.environment, (), Description(parse_archs("8.0"), 3)))
         miss = resolver.obtain(REQUEST)
         report_miss(resolver, miss, advice := advise_job(resolver, miss))
         return wait_for_worker(resolver, miss, advice)

@@ -1,5 +1,6 @@
 """From a real job's miss to its training, by way of a real worker. The missed op is the toy, which compiles quickly."""
 
+import re
 import shutil
 import subprocess
 from contextlib import ExitStack, contextmanager
@@ -15,6 +16,7 @@ from dsprebuild.node.finding import environment_at
 from dsprebuild.settings.keys import generate_keys
 from support import toy
 from support.artifacts import open_cache
+from support.index import add_wheel, use_index
 from support.minio import minio
 from support.misses import make_report
 from support.processes import (
@@ -40,7 +42,7 @@ def script(tmp_path, cpu_cache, monkeypatch):
     """A job that needs the toy op, and takes its other ops from upstream."""
     monkeypatch.setenv("DSPREBUILD_UPSTREAM", str(shutil.copytree(cpu_cache, tmp_path / "upstream")))
     # A busy machine may take more than the second that a job gives to its report.
-    patient = "from dsprebuild.resolver import reporting; reporting._LIMIT_SECONDS = 120"
+    patient = "from dsprebuild.misses import reporting; reporting._LIMIT_SECONDS = 120"
     (file := tmp_path / "job.py").write_text(f"{patient}\n{toy.LOAD}\nassert op.answer == 42\n{TRAIN.read_text()}")
     return file
 
@@ -120,6 +122,39 @@ def test_a_running_worker_cures_two_waiting_ranks_and_other_nodes_get_the_op(toy
     assert source_for_new_node("a", DSPREBUILD_UPSTREAM=tmp_path / "cache").startswith(f"42 {tmp_path}/a/store/")
     with serving(tmp_path / "mirror", "--upstream", tmp_path / "cache") as url:
         assert source_for_new_node("b", DSPREBUILD_CACHE=url).startswith(f"42 {tmp_path}/b/store/")
+
+
+def test_a_job_with_an_unlisted_deepspeed_waits_and_trains_and_an_edited_one_learns_why(
+    toy_env, cpu_base, script, tmp_path, monkeypatch
+):
+    """The index has the job's DeepSpeed, and a torch whose wheel only points to the lab's, which saves gigabytes."""
+    packages, index = lab.site_packages(toy_env), use_index(tmp_path / "index", monkeypatch)
+    record = packages / "deepspeed/git_version_info_installed.py"
+    record.write_text(re.sub("(?m)^version=.*", "version='0.20.99'", record.read_text()))
+    files = [file for file in packages.glob("deepspeed/**/*") if file.is_file() and file.suffix != ".pyc"]
+    add_wheel(index, "deepspeed", "0.20.99", {str(file.relative_to(packages)): file.read_bytes() for file in files})
+    add_wheel(index, "torch", environment_at(toy_env).torch_version, {"lab.pth": str(lab.site_packages(cpu_base))})
+    (allow := tmp_path / "allow.toml").write_text('version = 1\ntorch = ">=2"\ndeepspeed = "==0.20.*"\n')
+    monkeypatch.setenv("DSPREBUILD_ON_MISS", "wait")
+    with working("--allow", allow, "--only-missed", log=tmp_path / "worker.log"):
+        first, *_, last = losses(one_rank(toy_env, script).stdout)
+        toy.header(toy_env).write_text("#define ANSWER 43\n")
+        refused = one_rank(toy_env, script, status=1)
+    assert last < first * 0.7
+    edited, released = dsprebuild_json("misses")["misses"]
+    assert (edited["state"], released["state"]) == ("missing", "built")
+    assert "other sources" in edited["passed_over"]["reason"] and edited["passed_over"]["reason"] in refused.stderr
+    assert [record.artifact.op for record in open_cache(tmp_path / "cache").records()] == [toy.OP]
+
+
+def test_a_workers_reason_reaches_misses_through_every_kind_of_cache(location, tmp_path):
+    (allow := tmp_path / "allow.toml").write_text('torch = ">=2.6"\ndeepspeed = ">=0.15"\n')
+    variables = {**PUBLISHER, "DSPREBUILD_BUILD_DIR": tmp_path / "build"}
+    dsprebuild("worker", "--once", "--allow", allow, variables=variables)
+    open_inbox(open_cache(location).storage).add(make_report(sources="0"))
+    [passed_over] = dsprebuild_json("worker", "--once", "--allow", allow, variables=variables)["passed_over"]
+    [missed] = dsprebuild_json("misses")["misses"]
+    assert "torch>=2.6" in missed["passed_over"]["reason"] == passed_over["reason"]
 
 
 def test_a_fleets_worker_builds_on_the_cluster_and_shows_a_failure_with_its_log(toy_env, tmp_path, monkeypatch):

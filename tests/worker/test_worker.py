@@ -2,23 +2,27 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from dsprebuild.cache.publisher import Publisher
-from dsprebuild.cache.storage.directory import make_misses_folder
+from dsprebuild.cache.storage.directory import DirectoryStorage, make_misses_folder
 from dsprebuild.errors import BuildError, MissError, UsageError
-from dsprebuild.misses import progress
+from dsprebuild.misses import progress, wait
 from dsprebuild.misses.claims import BUILDING, DONE, FAILED, Claim, Claimant, Claims
 from dsprebuild.misses.inbox import open_inbox
-from dsprebuild.misses.progress import attempts_at, next_attempt, progress_of
+from dsprebuild.misses.progress import attempts_at, next_attempt, progress_of, why_passed_over
 from dsprebuild.model.cpu import level_name, parse_levels
 from dsprebuild.resolver.resolver import Resolver
+from dsprebuild.settings.values import node_name
 from dsprebuild.worker import environments, queue, worker
 from dsprebuild.worker.environments import Environments
 from dsprebuild.worker.worker import BuildOptions
+from dsprebuild_server.paths import Kind, kind_of
 from support.artifacts import STACK, publish, settings, with_stack
-from support.processes import dsprebuild
+from support.misses import make_report
+from support.processes import dsprebuild, dsprebuild_json
 
 
 def ops_of(requests):
@@ -89,12 +93,13 @@ def test_a_node_reports_as_first_only_a_miss_that_hides_others(site):
     ],
     ids=repr,
 )
-def test_a_report_that_names_anything_unknown_builds_and_writes_nothing(site, fields):
-    site.report(**{"is_first": True} | fields)
+def test_a_report_that_names_anything_unknown_builds_nothing_and_gets_a_reason(site, fields):
+    report = site.report(**{"is_first": True} | fields)
     running = site.worker()
     assert list(running.drain()) == site.builds == []
-    assert len(running.queue.passed_over) == 1
-    assert not (site.folder / "cache/builds").exists()
+    [(_, reason)] = running.queue.passed_over.values()
+    assert why_passed_over(site.cache.storage, report).reason == reason
+    assert len(list(site.folder.glob("cache/builds/*/*"))) == 1
 
 
 def test_a_miss_on_another_machine_type_is_built_in_its_environment(site):
@@ -233,6 +238,70 @@ def test_a_rank_that_no_worker_serves_gets_the_miss_and_why(site, monkeypatch, f
         site.wait(**flags)
 
 
+def test_a_waiting_rank_reads_three_files_at_each_poll(site, monkeypatch):
+    def pause(_):
+        polls.append([])
+        if len(polls) == 4:
+            raise TimeoutError
+
+    polls, read = [[]], DirectoryStorage.read
+    monkeypatch.setattr(DirectoryStorage, "read", lambda *given: polls[-1].append(given[1]) or read(*given))
+    monkeypatch.setattr(wait, "time", SimpleNamespace(sleep=pause, monotonic=time.monotonic, time=time.time))
+    publish(site.cache, site.folder, arch="9.0")
+    with pytest.raises(TimeoutError):
+        site.wait()
+    assert list(map(len, polls[1:3])) == [3, 3]
+
+
+def test_a_rank_that_is_passed_over_learns_why_and_so_does_misses(site):
+    other = with_stack(site.environment, STACK._replace(torch="2.6.0"))
+    with pytest.raises(MissError):
+        site.wait(environment=other, build_wait=0.001)
+    site.drain()
+    [missed] = dsprebuild_json("misses")["misses"]
+    assert (missed["state"], missed["passed_over"]["worker"]) == ("missing", f"the worker on {node_name()}")
+    assert "without --allow" in (reason := missed["passed_over"]["reason"]) and reason in dsprebuild("misses").stdout
+    with pytest.raises(MissError) as raised:
+        site.wait(environment=other, timeout=1)
+    assert str(raised.value).endswith(reason)
+
+
+def test_a_rank_goes_on_waiting_for_one_worker_although_another_passes_it_over(site, monkeypatch):
+    def pause(_):
+        """Each poll comes 25 s after the last. The rank's timeout is 60 s."""
+        clock.now += 25
+        [report] = open_inbox(site.cache.storage).reports()
+        site.worker().queue.tasks()
+        progress.announce_reasons(site.cache.storage, {report.key: progress.Reason("another", "No.")}, [report.key])
+        if clock.now > 500:
+            site.drain(only_missed=True)
+
+    clock = SimpleNamespace(now=0, sleep=pause, monotonic=lambda: clock.now, time=time.time)
+    monkeypatch.setattr(wait, "time", clock)
+    assert site.wait().artifact.op == "fused_adam"
+
+
+def test_a_reason_stays_until_a_worker_takes_the_miss(site):
+    upgraded, listed = STACK._replace(torch="2.6.0+cu124"), site.environment
+    report = site.report(stack=upgraded)
+    site.drain()
+    progress.announce_reasons(site.cache.storage, {report.key[0] * 20: None}, [report.key])
+    assert why_passed_over(site.cache.storage, report)
+    site.environment = with_stack(listed, upgraded)
+    site.drain()
+    assert why_passed_over(site.cache.storage, report) is None
+
+
+def test_a_flood_of_reasons_takes_16_files_that_a_server_accepts(site):
+    reports = [make_report(version=f"1.{number}") for number in range(1000)]
+    reasons = {report.key: progress.Reason("a worker", "long " * 1000) for report in reports}
+    progress.announce_reasons(site.cache.storage, reasons, reasons)
+    files = [str(file.relative_to(site.folder / "cache")) for file in site.folder.glob("cache/builds/*/*")]
+    assert [kind_of(file) for file in files] == [Kind.BUILD] * 16
+    assert max((site.folder / "cache" / file).stat().st_size for file in files) <= 16 * 2**10
+    assert all(why_passed_over(site.cache.storage, report) for report in reports[:100])
+
+
 def test_a_busy_worker_tells_the_ranks_whose_turn_has_not_come(site):
     site.gate.clear()
     site.report("cpu_adam")
@@ -251,9 +320,9 @@ def test_environments_must_be_named_and_share_a_cache(site, monkeypatch):
     assert "Name one with --python or --fleet" in dsprebuild("worker", "--once", status=2).stderr
     caches = iter(["/one", "/other"])
     monkeypatch.setattr(environments, "load_settings", lambda *_, **__: settings(cache=next(caches)))
-    monkeypatch.setattr(environments, "find_environment", lambda python, _: site.environment._replace(python=python))
+    monkeypatch.setattr(environments, "find_environment", lambda python: site.environment._replace(python=python))
     with pytest.raises(UsageError, match="different caches: /one, /other"):
-        Environments.given(["a", "b"], [], None)
+        Environments.given(["a", "b"], [], None, None)
 
 
 def test_a_long_history_is_read_whole_unless_the_cache_answers_for_any_file(site, monkeypatch):

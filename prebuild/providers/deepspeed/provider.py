@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from ...versions import Version
 
 _INSTALL_RECORD = "git_version_info_installed.py"
+_SOURCE_FOLDERS = ("ops/csrc", "ops/op_builder", "inference/v2/kernels")
+_SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".py")
 
 # The default set has these, if the release does, and the ops that it loads unasked.
 TRAINING = (
@@ -115,6 +117,13 @@ class DeepSpeed(Provider):
             if ops := re.findall(r"'(\w+)': (?:True|[1-9]|'1')", listed):
                 cause = f"DeepSpeed was installed with {', '.join(ops)} compiled in, and loads those instead of ours"
                 yield cause, "If they fail, install DeepSpeed again without DS_BUILD_*."
+
+    def source_files(self) -> list[str]:
+        folders = (each for top in _SOURCE_FOLDERS for each in os.walk(self.root / top))
+        files = (
+            Path(parent, name) for parent, _, names in folders for name in names if name.endswith(_SOURCE_SUFFIXES)
+        )
+        return [str(file.relative_to(self.root)) for file in files if file.is_file()]
 
     def files_to_compile(self, inputs: Sequence[str]) -> Sequence[str]:
         """All ops share one tree, whose path nvcc writes into them. `ops/csrc` is a link in a checkout."""
