@@ -51,7 +51,7 @@ class _Guard:
             item.add_marker(pytest.mark.skip(_REASON))
 
     def watch(self, event, arguments):
-        if event in _WATCHED_EVENTS and self.is_watching and _is_impure(event, arguments):
+        if self.is_watching and event in _WATCHED_EVENTS and _is_impure(event, arguments):
             self.has_stopped_the_test = True
             pytest.skip(_REASON)
 
