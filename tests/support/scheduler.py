@@ -4,7 +4,8 @@ import threading
 from contextlib import suppress
 from functools import wraps
 
-from dsprebuild.cache import layout, marks, parallel
+from dsprebuild.cache import layout, marks
+from dsprebuild.cache.storage import base
 from dsprebuild.cache.storage.directory import DirectoryStorage
 from dsprebuild.cache.storage.http import HttpStorage
 from dsprebuild.cache.storage.s3 import S3Storage
@@ -33,7 +34,7 @@ class Scheduler:
         monkeypatch.setattr(marks, "LEASE_SECONDS", LEASE)
         monkeypatch.setattr(marks, "_WAIT_SECONDS", LEASE)
         monkeypatch.setattr(marks, "pause", lambda seconds: self._step(is_pause=True))
-        monkeypatch.setattr(parallel, "_REQUESTS_AT_ONCE", 1)
+        monkeypatch.setattr(base, "_REQUESTS_AT_ONCE", 1)
         for kind, wrap, names in [
             (DirectoryStorage, self._reading, ["download"]),
             (DirectoryStorage, self._writing, ["create", "write", "delete"]),
