@@ -11,11 +11,12 @@ import click
 from ..accelerators import accelerator_with
 from ..cache.storage.location import without_credentials
 from ..doctor.log.diagnosis import Diagnosis, diagnose
-from ..doctor.log.report import render
+from ..doctor.log.report import install_advice, render
 from ..errors import DsprebuildError, UsageError
 from ..fix.caches import settings_for
+from ..fix.compiler import lacks_compiler
 from ..fix.environment import environment_to_fix
-from ..fix.plan import FixPlan, describe, find_earlier, hardware_in, make_plan
+from ..fix.plan import FixPlan, describe, find_earlier, hardware_in, make_plan, plan_without_ops
 from ..fix.run import FixResult, build_rest, carry_out
 from ..fix.undo import describe_undo, plan_undo, undo, what_stays
 from ..fix.wanted import choose_accelerator, needed_first, wanted_build
@@ -66,7 +67,12 @@ def fix(log: tuple[BinaryIO, ...], is_undo: bool, yes: bool, dry_run: bool, as_j
     diagnosis = _diagnose(log, python, given["accelerator"])
     environment = environment_to_fix(python, diagnosis.environment)
     settings, unused = _with_cache_of_log(environment, cache, diagnosis.cache, may_ask=not (yes or dry_run))
-    plan = _plan(environment, settings, diagnosis.request or BuildRequest(), **given)
+    if diagnosis.needs_compiler and not (diagnosis.request or given["ops"] or given["from_config"]):
+        plan = plan_without_ops(environment, settings)
+    else:
+        plan = _plan(environment, settings, diagnosis.request or BuildRequest(), **given)
+    if diagnosis.needs_compiler:
+        plan = plan._replace(adds_compiler=lacks_compiler(environment, given["toolchain"]))
     _show([*describe(plan), *unused], as_json)
     if not dry_run and not yes and not plan.is_empty:
         _ask()
@@ -74,22 +80,29 @@ def fix(log: tuple[BinaryIO, ...], is_undo: bool, yes: bool, dry_run: bool, as_j
     if as_json:
         print_json(**fix_json(plan, result))
     elif plan.is_empty:
-        click.echo("Nothing to do: the environment has all of these ops.")
+        click.echo("Nothing to do: the environment has all of these ops." if plan.has_ops else "Nothing to do.")
     return None
 
 
 def _carry_out(plan: FixPlan, as_json: bool) -> FixResult:
     result, tell = carry_out(plan), say if as_json else click.echo
     if not plan.is_empty:
-        number = len(result.loaded)
-        ops = f"{count(number, 'op')} {'loads' if number == 1 else 'load'} with no compiler"
         warnings = [f"But {cause}. {fix}" for cause, fix in warnings_about(plan.environment)]
-        tell(f"Done: {ops if number else 'the ops are in the cache'}. {' '.join(warnings) or 'Start your job now.'}")
+        tell(f"Done: {_achieved(plan, result)}. {' '.join(warnings) or 'Start your job now.'}")
         tell("`dsprebuild fix --undo` takes the changes back.")
     if not plan.to_build_later:
         return result
     tell(f"Going on with the rest, for {hardware_in(plan.request)}. Ctrl-C is safe from here on.")
     return build_rest(plan, result)
+
+
+def _achieved(plan: FixPlan, result: FixResult) -> str:
+    parts = ["torch.compile has a compiler"] if plan.adds_compiler or not plan.has_ops else []
+    if number := len(result.loaded):
+        parts.append(f"{count(number, 'op')} {'loads' if number == 1 else 'load'} with no compiler")
+    elif plan.has_ops:
+        parts.append("the ops are in the cache")
+    return ", and ".join(parts)
 
 
 def _undo(environment: Environment, *, yes: bool, dry_run: bool, as_json: bool) -> None:
@@ -116,7 +129,7 @@ def _show(lines: Iterable[tuple[str, str]], as_json: bool) -> None:
 def _diagnose(logs: tuple[BinaryIO, ...], python: str | None, accelerator: str | None) -> Diagnosis:
     if not logs:
         return Diagnosis()
-    if not (diagnosis := diagnose(*logs, python=python, accelerator=accelerator)).request:
+    if not (diagnosis := diagnose(*logs, python=python, accelerator=accelerator)).has_command:
         say(render(diagnosis) + "\n")
         if diagnosis.causes:
             raise DsprebuildError("Prebuilt ops would not cure this failure, so nothing was changed.")
@@ -124,12 +137,11 @@ def _diagnose(logs: tuple[BinaryIO, ...], python: str | None, accelerator: str |
             "The log shows no failure that dsprebuild knows, so nothing was changed.",
             fix="To prebuild the ops all the same, leave out --log.",
         )
-    if diagnosis.request.record:
+    if diagnosis.request and diagnosis.request.record:
         say(render(diagnosis) + "\n")
         raise DsprebuildError("Only the job itself shows what has to be built, so nothing was changed.")
-    if diagnosis.install:
-        say("Installing DeepSpeed is what failed. Unless you have done so, first run this in the job's environment:")
-        say(f"  {diagnosis.install}")
+    for line in install_advice(diagnosis):
+        say(line)
     say(f"The job failed because: {diagnosis.causes[0].summary}")
     return diagnosis
 

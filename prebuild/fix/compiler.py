@@ -15,9 +15,11 @@ from ..builder.build_folder import remove_older
 from ..errors import DiskError, UsageError
 from ..files import make_public_folder
 from ..messages import say
+from ..model.request import BuildRequest
 from ..node.compiler import compiler_in, compilers_folder
 from ..node.environment import Environment
 from ..settings import Settings
+from .tools import fetch_tools, has_tools
 
 _DRAFT_SECONDS = 3600  # An older draft was left by a run that was killed.
 
@@ -47,10 +49,11 @@ def describe_compiler(environment: Environment, settings: Settings) -> Iterator[
 
 def install_compiler(environment: Environment, settings: Settings) -> None:
     """It appears by rename, so a job sees all of it or nothing."""
+    if not has_tools(settings):
+        fetch_tools(settings)
     from ..builder.standalone import copy_compiler
     from ..builder.toolchain import ToolchainChooser
     from ..builder.toolchain.conda import Conda
-    from ..model.request import BuildRequest
 
     conda, program = Conda(settings), compiler_in(environment.prefix, environment.abi)
     compiler = ToolchainChooser(environment, BuildRequest(toolchain="managed"), conda).compiler(None)

@@ -32,6 +32,7 @@ from ..resolver.resolver import FAULTS_OF_ONE_OP, open_resolver
 from ..settings import Settings, fix_file
 from ..text import count, size
 from .caches import settings_to_save
+from .compiler import describe_compiler
 from .packages import require_room_for_hook
 from .project import FOLDER, has_our_wheel, locks_hook, project_of
 from .receipt import Build, Receipt
@@ -52,6 +53,12 @@ class FixPlan(NamedTuple):
     to_build_later: list[str]  # the ops that some other target or job would lack
     to_take: list[Record]  # the cache's builds that are new to the environment
     to_remove: list[str]  # the installed op wheels that are outdated or revoked
+    adds_compiler: bool = False  # torch.compile gets the managed one.
+
+    @property
+    def has_ops(self) -> bool:
+        """A plan that is only for torch.compile has none. It names no cache, so that no miss comes to stop a job."""
+        return bool(self.first.targets)
 
     @property
     def installs_hook(self) -> bool:
@@ -69,11 +76,11 @@ class FixPlan(NamedTuple):
 
     @property
     def saves_cache(self) -> bool:
-        return bool(settings_to_save(self.environment, [self.settings.cache]))
+        return self.has_ops and bool(settings_to_save(self.environment, [self.settings.cache]))
 
     @property
     def is_empty(self) -> bool:
-        changes = self.installs_hook or self.project or self.saves_cache
+        changes = self.installs_hook or self.project or self.saves_cache or self.adds_compiler
         return not (changes or self.to_build or self.to_take or self.to_remove)
 
 
@@ -122,11 +129,24 @@ def make_plan(environment: Environment, settings: Settings, first: BuildRequest,
     known = Receipt.read(environment).builds
     to_take = [record for record in records_in(lookups) if Build.of(record.artifact) not in known]
     to_remove = unwanted_projects(open_resolver(environment, settings))
-    environment = environment._replace(has_hook=environment.has_hook and not has_half_hook(environment))
-    plan = FixPlan(environment, settings, first, request, to_build, later, to_take, to_remove)
+    return _with_room(FixPlan(environment, settings, first, request, to_build, later, to_take, to_remove))
+
+
+def plan_without_ops(environment: Environment, settings: Settings) -> FixPlan:
+    """Return the plan that only sees to the hook."""
+    environment.require_support("cpu")
+    if (machine := environment.machine) != HOST:
+        raise UsageError(f"{environment.python} is for {machine}.", fix=f"Run this command on an {machine} node.")
+    return _with_room(FixPlan(environment, settings, BuildRequest(), BuildRequest(), [], [], [], []))
+
+
+def _with_room(plan: FixPlan) -> FixPlan:
+    """Count half a hook as none, and raise if the environment can't take the plan's changes."""
+    environment = plan.environment._replace(has_hook=plan.environment.has_hook and not has_half_hook(plan.environment))
+    plan = plan._replace(environment=environment)
     if plan.installs_hook:
         require_room_for_hook(environment)
-    if plan.installs_hook or to_remove:
+    if plan.installs_hook or plan.to_remove:
         require_room(environment)
     return plan
 
@@ -160,9 +180,12 @@ def describe(plan: FixPlan) -> Iterator[tuple[str, str]]:
     """Yield the plan's lines, each with its label."""
     environment = plan.environment
     yield "Environment", f"{environment.python} ({environment})"
-    yield "Hardware", hardware_in(plan.first)
-    yield "Ops", ", ".join(plan.first.ops.names)
-    yield "Cache", without_credentials(plan.settings.cache)
+    if plan.has_ops:
+        yield "Hardware", hardware_in(plan.first)
+        yield "Ops", ", ".join(plan.first.ops.names)
+        yield "Cache", without_credentials(plan.settings.cache)
+    if plan.adds_compiler:
+        yield from describe_compiler(environment, plan.settings)
     if plan.to_take:
         total = size(sum(record.wheel.content.size for record in plan.to_take))
         yield "Take", f"{count(len(plan.to_take), 'build')} from the cache ({total})"

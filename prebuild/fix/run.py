@@ -26,6 +26,7 @@ from ..providers.catalog import required_providers, unasked_ops
 from ..settings import Settings, saved_settings, variable_name
 from ..text import count
 from .caches import own_cache
+from .compiler import install_compiler
 from .plan import FixPlan, find_earlier, look_up_everywhere, records_in
 from .setup import open_own, remember, set_up
 from .tools import fetch_tools, has_tools
@@ -60,6 +61,8 @@ def carry_out(plan: FixPlan) -> FixResult:
         lookups, built = look_up_everywhere(environment, settings, request), outcome.published
         caches, records = [*caches, settings.cache], [*records, *records_in(lookups)]
         ops -= _left_out(lookups, outcome, request.ops.named)
+    if plan.adds_compiler:
+        install_compiler(environment, plan.settings)
     undo = ""
     if not plan.is_empty:
         set_up(plan, list(dict.fromkeys(caches)), records)
@@ -67,7 +70,8 @@ def carry_out(plan: FixPlan) -> FixResult:
             [sys.executable, "-m", "dsprebuild", "fix", "--undo", "--yes", "--python", environment.python]
         )
     # Only the ops that a job stops for are tried. Triton's helper, for one, loads only where there is a GPU driver.
-    return FixResult(built, records, _load(plan, sorted(op for op in ops if not kind_of(op).is_optional)), undo)
+    loaded = _load(plan, sorted(op for op in ops if not kind_of(op).is_optional)) if plan.has_ops else {}
+    return FixResult(built, records, loaded, undo)
 
 
 def build_rest(plan: FixPlan, result: FixResult) -> FixResult:

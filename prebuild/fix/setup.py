@@ -34,7 +34,7 @@ def set_up(plan: FixPlan, caches: Sequence[str], records: Sequence[Record]) -> N
     if plan.settings.cache == str(cache_inside(environment)):
         _copy_inside(plan.settings, records)
     remember(environment, records, brings_hook=not environment.has_hook)
-    if changes := settings_to_save(environment, caches):
+    if plan.has_ops and (changes := settings_to_save(environment, caches)):
         write_settings(fix_file(environment.prefix), changes)
     wheel = project.add_hook(plan.project, environment.python) if plan.project else None
     if plan.installs_hook:

@@ -7,10 +7,12 @@ import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 from ..model.wheel import HOOK_PROJECT
+from ..node.compiler import compiler_in, compilers_folder
 from ..node.environment import Environment
 from ..settings import Settings, builder_file, default_cache, fix_file
 from . import project
@@ -41,6 +43,8 @@ def plan_undo(environment: Environment) -> UndoPlan:
     installed, had = packages_in(environment), Receipt.read(environment).had
     ours = {name for name, each in installed.items() if _SCRATCH_URL.fullmatch(installed_from(each.record))}
     files = [cache_inside(environment), fix_file(environment.prefix), builder_file(environment.prefix)]
+    # The program goes before its folder, so that no job finds half a compiler.
+    files += [compiler_in(environment.prefix, environment.abi), compilers_folder(environment.prefix)]
     if had is not None and has_half_hook(environment):  # No installer can remove that.
         files = [*environment.package_folders(*_HOOK_FILES), *files]
         ours.discard(HOOK_PROJECT)
@@ -78,10 +82,10 @@ def undo(plan: UndoPlan) -> None:
             shutil.rmtree(file)
         else:
             file.unlink()
-    for file in (cache_inside(environment), receipt_file(environment)):
-        with suppress(OSError):  # These are the two folders above it, if they are empty now.
-            file.parent.rmdir()
-            file.parent.parent.rmdir()
+    for file in (cache_inside(environment), compilers_folder(environment.prefix), receipt_file(environment)):
+        with suppress(OSError):  # The folders between it and the environment's go too, if they are empty now.
+            for folder in takewhile(environment.prefix.__ne__, file.parents):
+                folder.rmdir()
 
 
 def what_stays(settings: Settings) -> Iterator[tuple[str, str]]:

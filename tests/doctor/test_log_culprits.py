@@ -95,6 +95,26 @@ def test_a_crash_is_an_ops_if_the_job_had_made_one(line):
     assert command_of(of(line, "exits with return code = -4")) == "build --ops cpu_adam"
 
 
+NO_CXX = "torch._inductor.exc.InductorError: InvalidCxxCompiler: No working C++ compiler found in torch._inductor"
+
+
+@pytest.mark.parametrize(
+    ("lines", "needs_compiler", "command"),
+    [
+        ([frame("deepspeed/runtime/engine.py"), NO_CXX], True, None),
+        (["InductorError: PermissionError: [Errno 13] Permission denied: '/usr/bin/g++'"], True, None),
+        ([NO_CXX, "sh: c++: not found", "Error building extension 'cpu_lion'"], True, "build --ops cpu_lion"),
+        (["torch 2.8.0+rocm6.4", NO_CXX], False, None),
+        (["CppCompileError: C++ compile error", "g++: fatal error: cannot execute 'cc1plus'"], False, None),
+    ],
+)
+def test_torch_compile_is_offered_a_compiler_only_if_it_found_none(lines, needs_compiler, command):
+    diagnosis = of(*lines)
+    assert (diagnosis.needs_compiler, command_of(diagnosis)) == (needs_compiler, command)
+    assert to_json(diagnosis)["command"] == ("dsprebuild fix --log FILE" if needs_compiler else None)
+    assert ("dsprebuild fix" in render(diagnosis)) is needs_compiler
+
+
 def test_what_no_build_cures_is_named_beside_the_command():
     diagnosis = of(LOADER, NO_NINJA, "KeyError: 'getpwuid(): uid not found: 77'")
     report = render(diagnosis)

@@ -19,6 +19,8 @@ from .rule import Role
 from .scan import Hit, values
 from .versions import release_in
 
+NO_COMPILER_FOR_TORCH = "torch-compile-no-compiler"  # `fix` cures this with a compiler, and not with a build.
+
 
 def build_request(
     hits: Mapping[str, Hit], reported: Sequence[Hit], culprit: Culprit, versions: Versions
@@ -32,6 +34,10 @@ def build_request(
         return None
     if error := why_unsupported(versions):
         raise error
+    if root.rule.name == NO_COMPILER_FOR_TORCH:
+        if not failed_ops(hits, reported):
+            return None
+        culprit = Culprit.DEEPSPEED  # One of its ops has failed too, and `fix` cures both.
     # `fix` builds Triton's helper, which importing DeepSpeed compiles. Only the job shows its launchers.
     if culprit is Culprit.TRITON and ("triton-launcher-code" in hits or "deepspeed-frame" not in hits):
         return BuildRequest(targets=combine((0,), ()), record=(PLACEHOLDER,))

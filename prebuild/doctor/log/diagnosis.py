@@ -13,7 +13,7 @@ from typing import BinaryIO
 from ...errors import UsageError
 from ...model.request import BuildRequest
 from ...model.support import Versions
-from .command import build_request
+from .command import NO_COMPILER_FOR_TORCH, build_request
 from .culprit import Culprit, culprit_of, unfinished_loads
 from .installs import Package, install_line, package_in
 from .plain_fix import plain_fix
@@ -46,6 +46,7 @@ class Diagnosis:
     culprit: Culprit = Culprit.UNKNOWN
     package: Package | None = None  # This is the culprit, if that is another compiled package.
     request: BuildRequest | None = None  # It is None if no build of ours cures the failure.
+    needs_compiler: bool = False  # torch.compile found no C++ compiler, and `fix` can give it one.
     # This is False when the log shows only that something failed, and `causes` then holds the earliest effect.
     conclusive: bool = False
     versions: Versions = field(default_factory=Versions)
@@ -55,6 +56,10 @@ class Diagnosis:
     cache: str = ""  # A miss in the log names this cache. Anyone can write a log, so it is not to be trusted.
     logs: tuple[str, ...] = ()  # These are the names of the files that were read. Standard input has none.
     python: str | None = None  # The user has named this as the job's Python.
+
+    @property
+    def has_command(self) -> bool:
+        return bool(self.request) or self.needs_compiler
 
 
 def diagnose(*streams: BinaryIO, python: str | None = None, accelerator: str | None = None) -> Diagnosis:
@@ -87,6 +92,7 @@ def diagnose(*streams: BinaryIO, python: str | None = None, accelerator: str | N
         culprit=culprit,
         package=package_in(hits) if culprit is Culprit.PACKAGE else None,
         request=request,
+        needs_compiler=causes[0].rule.name == NO_COMPILER_FOR_TORCH and not obstacle,
         conclusive=causes[0].rule.role is not Role.SYMPTOM,
         versions=versions,
         environment=environment_in(hits),

@@ -53,11 +53,11 @@ def _command(diagnosis: Diagnosis) -> list[str]:
     """Return the one command that cures the job, with what has to come before it, or why there is none."""
     if diagnosis.obstacle:
         return [f"No build cures this. {diagnosis.obstacle}"]
-    if not (request := diagnosis.request):
+    if not diagnosis.has_command:
         return []
-    lines = install_advice(diagnosis)
+    lines, request = install_advice(diagnosis), diagnosis.request or BuildRequest()
     if not request.record:
-        lines += _fix_advice(diagnosis, request)
+        lines += _fix_advice(diagnosis)
     if request.record or diagnosis.culprit is Culprit.TRITON:
         lines += recording_advice(request, diagnosis.culprit, diagnosis.causes[0].rule, diagnosis.python)
     if diagnosis.culprit is Culprit.EXTENSION and _lacks_archs(diagnosis, request):
@@ -71,7 +71,7 @@ def install_advice(diagnosis: Diagnosis) -> list[str]:
     if not diagnosis.install:
         return []
     lines = [
-        "DeepSpeed has to be installed with no op compiled in. First run this, with no other DS_BUILD_* variable set:",
+        "First install DeepSpeed with no op compiled in, unless you have done so. Set no other DS_BUILD_* variable:",
         f"  {diagnosis.install}",
     ]
     if SOURCE in diagnosis.install.split():
@@ -79,16 +79,24 @@ def install_advice(diagnosis: Diagnosis) -> list[str]:
     return lines
 
 
-def _fix_advice(diagnosis: Diagnosis, request: BuildRequest) -> list[str]:
+def _fix_command(diagnosis: Diagnosis) -> str:
     words = [word for log in diagnosis.logs or ["FILE"] for word in ("--log", log)]
     if diagnosis.python:
         words += ["--python", diagnosis.python]
-    lines = ["This builds the job's ops once, so that no node compiles:", f"  dsprebuild fix {shlex.join(words)}"]
+    return f"dsprebuild fix {shlex.join(words)}"
+
+
+def _fix_advice(diagnosis: Diagnosis) -> list[str]:
+    if diagnosis.needs_compiler:
+        lead = "This puts a compiler into the job's environment, for torch.compile on nodes that have none:"
+    else:
+        lead = "This builds the job's ops once, so that no node compiles:"
+    lines = [lead, f"  {_fix_command(diagnosis)}"]
     if diagnosis.versions.machine not in ("", HOST):
         lines.append(f"  Run it on an {diagnosis.versions.machine} node, as the job was.")
     if not diagnosis.logs:
         lines.append("  FILE stands for a file that holds this log.")
-    if _lacks_archs(diagnosis, request):
+    if diagnosis.request and _lacks_archs(diagnosis, diagnosis.request):
         lines.append("  The log names no GPU. Away from the job's GPUs, add their archs, as in --arch '8.0;9.0'.")
     return lines
 
@@ -99,17 +107,18 @@ def _lacks_archs(diagnosis: Diagnosis, request: BuildRequest) -> bool:
 
 
 def _plain_fixes(diagnosis: Diagnosis) -> list[str]:
-    causes = [cause for cause in diagnosis.causes if cause.prebuilding_helps or not diagnosis.request]
+    causes = [cause for cause in diagnosis.causes if cause.prebuilding_helps or not diagnosis.has_command]
     fixes = dict.fromkeys(f"  {cause.fix}" for cause in causes if cause.fix)
     if not fixes:
         return []
     if not diagnosis.conclusive:
         return ["To find the cause:", *fixes]
-    return ["Or, without prebuilding:" if diagnosis.request else "Fix:", *fixes]
+    return ["Or, without prebuilding:" if diagnosis.has_command else "Fix:", *fixes]
 
 
 def to_json(diagnosis: Diagnosis) -> dict[str, Any]:
     request, obstacle = diagnosis.request, diagnosis.obstacle
+    command = request.command() if request and not request.record else None
     return {
         "conclusive": diagnosis.conclusive,
         "causes": [_finding_json(finding) for finding in diagnosis.causes],
@@ -118,7 +127,7 @@ def to_json(diagnosis: Diagnosis) -> dict[str, Any]:
         "package": diagnosis.package and diagnosis.package.name,
         "ops": list(request.ops.names) if request else [],
         "archs": list(map(str, request.archs)) if request else [],
-        "command": request.command() if request and not request.record else None,
+        "command": _fix_command(diagnosis) if diagnosis.needs_compiler else command,
         "record": request.command() if request and request.record else None,
         "install": diagnosis.install or None,
         "obstacle": obstacle and {"cause": obstacle.cause, "fix": obstacle.fix},
