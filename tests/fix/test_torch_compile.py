@@ -53,7 +53,7 @@ def fix_and_empty_the_build_folder(prefix, log, variables):
 
 
 def test_the_compiler_comes_last_outlasts_gc_and_is_undone(cpu_base, as_a_user, tmp_path):
-    prefix = lab.clone(cpu_base, tmp_path / "env")
+    prefix = lab.clone(cpu_base, tmp_path / "env", without=["deepspeed"])
     python, before = prefix / "bin/python", {*prefix.iterdir(), *lab.site_packages(prefix).glob("*-info")}
 
     def ask(*node, status=0, **variables):
