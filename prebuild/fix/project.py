@@ -11,7 +11,10 @@ import shutil
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import tomlkit
+
 from ..builder.packing import pack_own_wheel
+from ..cache.own_wheel import own_wheel
 from ..errors import DsprebuildError, needing_extra
 from ..installer.programs import run_program
 from ..model.wheel import HOOK_PROJECT
@@ -19,6 +22,7 @@ from ..node.environment import Environment
 
 FOLDER = ".dsprebuild"
 _WHEELS = f"{FOLDER}/{HOOK_PROJECT}-*.whl"
+_IN_DEV = ("--dev", "--frozen")
 
 
 def project_of(environment: Environment) -> Path | None:
@@ -44,7 +48,10 @@ def add_hook(project: Path, python: str) -> Path:
         undo.callback(_delete, project, {wheel} - earlier)
         for file in (project / "pyproject.toml", project / "uv.lock"):
             undo.callback(file.write_bytes, file.read_bytes())
-        _uv(project, python, "add", "--marker", "sys_platform == 'linux'", f"./{FOLDER}/{wheel.name}")
+        # The pin is for tools that ignore uv's sources. They would take any package of that name.
+        for requirement in (f"./{FOLDER}/{wheel.name}", f"{HOOK_PROJECT}=={own_wheel().version}"):
+            _uv(project, python, "add", *_IN_DEV, "--marker", "sys_platform == 'linux'", requirement)
+        _uv(project, python, "lock")
         if changed := sorted({name for name, _ in before - _locked(project)} - {HOOK_PROJECT}):
             raise DsprebuildError(
                 f"uv would change {', '.join(changed)} in {project}/uv.lock, so the project was left as it was.",
@@ -56,9 +63,20 @@ def add_hook(project: Path, python: str) -> Path:
 
 
 def remove_hook(project: Path, python: str) -> None:
-    if locks_hook(project):
-        _uv(project, python, "remove", HOOK_PROJECT)
+    """Another dsprebuild that the user has added since, such as a site's, stays."""
+    file = project / "pyproject.toml"
+    if f"{FOLDER}/{HOOK_PROJECT}-" in file.read_text("utf-8"):
+        _uv(project, python, "remove", *_IN_DEV, HOOK_PROJECT)
+        _drop_empty_group(file)
+    _uv(project, python, "lock")
     _delete(project, set(project.glob(_WHEELS)))
+
+
+def _drop_empty_group(file: Path) -> None:
+    document = tomlkit.parse(file.read_bytes())
+    if document.get("dependency-groups") == {"dev": []}:
+        del document["dependency-groups"]
+        file.write_bytes(re.sub(r"(\r?\n)\s*\Z", r"\1", document.as_string()).encode())
 
 
 def _delete(project: Path, wheels: set[Path]) -> None:
@@ -80,5 +98,5 @@ def _uv(project: Path, python: str, verb: str, *arguments: str) -> None:
             from uv import find_uv_bin
 
         uv = find_uv_bin()
-    command = [uv, verb, "--dev", "--no-sync", "--python", python, *arguments]
+    command = [uv, verb, "--python", python, *arguments]
     run_program("uv", command, "Correct that, then run this command again.", cwd=str(project))

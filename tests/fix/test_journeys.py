@@ -69,7 +69,7 @@ def test_a_researchers_uv_project(cpu_base, cpu_cache, as_a_user, tmp_path):
         return dsprebuild_json("fix", "--yes", *flags, variables=as_a_user, cwd=project)
 
     sync()
-    before, lock = packages(prefix), (project / "uv.lock").read_text()
+    before = packages(prefix)
     failed = train(prefix, as_a_user, status=1)
     (log := tmp_path / "job.out").write_text(failed.stdout + failed.stderr)
     report = fix("--log", log, "--ops", f"cpu_adam,{toy.OP}", *HERE)
@@ -96,7 +96,7 @@ def test_a_researchers_uv_project(cpu_base, cpu_cache, as_a_user, tmp_path):
 
     assert installed_from_freeze(prefix, tmp_path / "frozen") == {each for each in with_hook if "dsprebuild" in each}
     run(prefix / "bin/dsprebuild", "fix", "--undo", "--yes", variables=as_a_user)
-    assert (packages(prefix), ours_in(prefix), (project / "uv.lock").read_text()) == (before, [], lock)
+    assert (packages(prefix), ours_in(prefix)) == (before, [])
     assert sorted(each.name for each in project.iterdir()) == [".venv", "pyproject.toml", "uv.lock"]
     assert (project / "pyproject.toml").read_text() == PROJECT
 
