@@ -140,7 +140,7 @@ def fix_json(plan: FixPlan, result: FixResult | None) -> Json:
         "ops": request.ops.names,
         "archs": list(map(str, request.archs)),
         "cpu_levels": list(map(level_name, request.cpu_levels)),
-        "to_build": plan.to_build,
+        "to_build": sorted({*plan.to_build, *plan.to_build_later}),
         "to_remove": plan.to_remove,
         "published": [artifact_json(record.artifact) for record in result.built] if result else [],
         "installed": [artifact_json(record.artifact) for record in result.installed] if result else [],
