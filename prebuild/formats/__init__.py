@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..backports import removeprefix
-from . import v1, v2
+from . import v1, v2, v3
 from .v1 import CONTENT_FIELDS as CONTENT_FIELDS
 from .v1 import FILE_PATTERN as FILE_PATTERN
 from .v1 import MANIFEST_FILE as MANIFEST_FILE
@@ -89,7 +89,23 @@ SECOND = FIRST._replace(
     folder_in_wheel=v2.folder_in_wheel,
     marker_in_wheel=v2.marker_in_wheel,
 )
-FORMATS = (SECOND, FIRST)  # The newest comes first, and each lookup takes the first row that fits.
+THIRD = SECOND._replace(
+    number=v3.FORMAT,
+    holds=lambda provider, machine: provider in v3.MAIN_FILES,
+    cache_root=v3.CACHE_FOLDER,
+    store_folder=v3.STORE_FOLDER,
+    installed_folder=lambda provider: f"{v3.INSTALLED_FOLDER}/{provider}",
+    key_prefix=v3.KEY_PREFIX,
+    key=v3.environment_key,
+    main_file=lambda provider, op: v3.MAIN_FILES[provider],
+    signed_bytes=v3.signed_bytes,
+    project=v3.project_name,
+    wheel_pattern=f"(?={v3.PROJECT_PREFIX}_){v1.WHEEL_PATTERN}",
+    wheel_filename=v3.wheel_filename,
+    folder_in_wheel=v3.folder_in_wheel,
+    marker_in_wheel=v3.marker_in_wheel,
+)
+FORMATS = (THIRD, SECOND, FIRST)  # The newest comes first, and each lookup takes the first row that fits.
 
 WHEEL_PATTERN = "(?:" + "|".join(each.wheel_pattern for each in FORMATS) + ")"
 
