@@ -35,7 +35,7 @@ described = together(
         "--requirements",
         metavar="FILE",
         type=PATH,
-        help="In place of --python: an environment that is not here, as `pip freeze` or `uv export` lists it.",
+        help="In place of --python: an environment that is not here, as `pip freeze` or uv.lock lists it.",
     ),
     click.option("--python-version", metavar="X.Y", help="That environment's Python. Default: our own."),
     click.option("--machine", metavar="TYPE", help="That environment's machine: x86_64 or aarch64. Default: this one."),
@@ -73,7 +73,7 @@ ops = together(
         metavar="FILE",
         type=LOCATION,
         multiple=True,
-        help="Take the ops that this DeepSpeed configuration needs.",
+        help="Take the ops that this DeepSpeed configuration, trainer's file or launch script needs.",
     ),
     click.option(
         "--accelerator",

@@ -24,7 +24,7 @@ _INDEX_OPTIONS = {"-i": "--index-url", "-f": "--find-links"}
 _OPTION = re.compile(r"(-\w|--[\w-]+)[ =]*(.*)")
 # pip and uv write a checkout as its path or address, and pip may add a comment with its name.
 _CHECKOUT = re.compile(
-    r"(?i)(?:-e |--editable\b|[./~]|\w+\+?\w*://).*?\b(torch|deepspeed)(?:\.git)?/?(?:[@\[&#].*)?"
+    r"(?i)(?:-e |--editable\b|[./~]|\w+\+?\w*://).*?(?<![\w-])(torch|deepspeed)(?:\.git)?/?(?:[@\[&#].*)?"
     r"|# Editable .*\((torch|deepspeed)==.*"
 )
 _CONDAS_TORCH = re.compile(r"(?m)^[ \t]*(?:- *[\"']?(?:[\w/-]+::)?pytorch(?:-[cg]pu)?(?![\w-])|pytorch=[^=]|@EXPLICIT)")

@@ -89,7 +89,7 @@ def test_the_lock_that_uv_writes_is_read(tmp_path):
         (PROJECT + 'optional-dependencies.a = ["DeepSpeed==0.16.9"]', "deepspeed==0.16.9 numpy==2.1.0 torch==2.6.0"),
         (PROJECT + '[dependency-groups]\na = [{include-group = "b"}]\nb = ["numpy==1.0"]', "numpy==2.1.0 torch==2.6.0"),
         (CONDA + "  - pip:\n    - 'torch==2.6.0'\n    - trl  # any\n  - scipy==1.15.0\n", "torch==2.6.0"),
-        ("torch==2.6.0\n-e ./deepspeed-tools\n# was: ./DeepSpeed", "torch==2.6.0"),
+        ("torch==2.6.0\n-e ./deepspeed-tools\n-e ./Megatron-DeepSpeed\n# was: ./DeepSpeed", "torch==2.6.0"),
     ],
 )
 def test_the_pins_of_other_files(read, text, pins):
