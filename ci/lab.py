@@ -32,6 +32,15 @@ ENVIRONMENTS = {
     "gpu-host": ("3.12", ["torch==2.11.0", "transformers==5.17.0", "lightning==2.6.6", "numpy==2.5.2", "typer<0.22"]),
 }
 
+# For each release of Triton whose kernels are tested: an environment, and what takes the place of its own Triton.
+TRITONS = {
+    "3.1": ("cu124", []),
+    "3.4": ("cu124", ["triton==3.4.0"]),
+    "3.6": ("gpu-host", []),
+    "3.9": ("cu132", []),
+}
+FLA = ("fla-core==0.6.2", "einops")
+
 
 def run(*command, **options):
     return subprocess.run([str(word) for word in command], check=True, **options)

@@ -71,6 +71,26 @@ def publish_own_wheel(cache: Cache, signing_key: bytes | None) -> None:
             Publisher(cache).publish_hook(pack_own_wheel(Path(folder)), signing_key)
 
 
+def keys_of_builder(settings: Settings) -> tuple[bytes | None, list[bytes]]:
+    """Return the signing key, and the keys that the builder trusts. What none of them signed is built again."""
+    signing_key = read_signing_key(settings.signing_key) if settings.signing_key else None
+    trusted = read_trusted_keys(settings.trusted_keys)
+    if not signing_key:
+        if trusted:
+            raise BuildError(
+                "trusted_keys is set and signing_key is not, so nodes would refuse what this build makes.",
+                fix="Set DSPREBUILD_SIGNING_KEY to a trusted key, or ask its holder to run this command.",
+            )
+        return None, []
+    own = trust.public_key_of(signing_key)
+    if trusted and own not in trusted:
+        say(
+            f"Warning: the signing key {trust.key_id(own)} is not among trusted_keys, so nodes with these "
+            "settings will refuse what it signs. Add its .pub file there."
+        )
+    return signing_key, [*trusted, own]
+
+
 class Builder:
     def __init__(
         self,
@@ -133,8 +153,8 @@ class _ProviderBuilder:
         self._request = request
         self._dry_run = dry_run
         self._jobs = jobs
-        self._signing_key = read_signing_key(settings.signing_key) if settings.signing_key else None
-        self._host = Node(self._environment, self._keys_that_count(read_trusted_keys(settings.trusted_keys)))
+        self._signing_key, trusted = keys_of_builder(settings)
+        self._host = Node(self._environment, trusted)
         self._conda = Conda(settings)
         self._downloading = None if request.toolchain == "system" else self._conda
         self._chooser = ToolchainChooser(environment, request, self._conda)
@@ -159,23 +179,6 @@ class _ProviderBuilder:
         outcome = self._carry_out() if plan.builds else Outcome(plan, [], [])
         publish_own_wheel(self._cache, self._signing_key)
         return outcome
-
-    def _keys_that_count(self, trusted: list[bytes]) -> list[bytes]:
-        """Return the keys that the builder trusts. An artifact that none of them signed is built again."""
-        if not self._signing_key:
-            if trusted:
-                raise BuildError(
-                    "trusted_keys is set and signing_key is not, so nodes would refuse what this build makes.",
-                    fix="Set DSPREBUILD_SIGNING_KEY to a trusted key, or ask its holder to run this command.",
-                )
-            return []
-        own = trust.public_key_of(self._signing_key)
-        if trusted and own not in trusted:
-            say(
-                f"Warning: the signing key {trust.key_id(own)} is not among trusted_keys, so nodes with these "
-                "settings will refuse what it signs. Add its .pub file there."
-            )
-        return [*trusted, own]
 
     def _forecast(self, builds: list[Build]) -> None:
         """Say which tools would be used. A missing one is only a warning, as the real build may run elsewhere."""

@@ -50,8 +50,12 @@ class Verdict(NamedTuple):
 
 def check(node: Node, all_built: Sequence[BuiltOp], conda: Conda | None = None) -> list[Verdict]:
     """Ops for another type of machine are checked under an emulator, if there is one and `conda` can equip it."""
-    if not all_built:
-        return []
+    binaries = [each for each in all_built if provider_of(node.environment, each.manifest.identity.op).has_binaries]
+    verdicts = iter(_check_binaries(node, binaries, conda) if binaries else ())
+    return [next(verdicts) if each in binaries else Verdict((), "") for each in all_built]
+
+
+def _check_binaries(node: Node, all_built: Sequence[BuiltOp], conda: Conda | None) -> list[Verdict]:
     variables = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
     python, emulator = node.environment.python, None
     if node.environment.machine != HOST:

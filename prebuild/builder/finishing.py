@@ -87,9 +87,7 @@ class Finisher:
             if verdict.error:
                 self._fail(each.manifest, f"it failed its check: {verdict.error}")
                 continue
-            provenance = each.manifest.provenance._replace(
-                checks=("audited", *each.manifest.provenance.checks, *verdict.passed)
-            )
+            provenance = each.manifest.provenance._replace(checks=(*each.manifest.provenance.checks, *verdict.passed))
             proven.append(each._replace(manifest=each.manifest._replace(provenance=provenance)))
         with ThreadPoolExecutor(self.jobs) as pool:
             for record, file in pool.map(self._pack, proven):
@@ -108,7 +106,7 @@ class Finisher:
             compiler=compiler,
             nvcc=nvcc,
             flags={"cxx": [*recipe.cxx_flags], "nvcc": [*recipe.nvcc_flags], "link": [*recipe.link_flags]},
-            checks=tuple(checks_for(build.identity, provider.version, recipe.mends, provider.root)),
+            checks=("audited", *checks_for(build.identity, provider.version, recipe.mends, provider.root)),
             mixed=build.mixed,
             generation=build.generation,
         )

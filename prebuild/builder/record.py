@@ -1,4 +1,7 @@
-"""`build --record` runs a command, and builds each op that its processes ask for. They wait meanwhile."""
+"""`build --record` runs a command, and builds each op that its processes ask for. They wait meanwhile.
+
+What the processes make for themselves is published when the command has ended.
+"""
 
 from __future__ import annotations
 
@@ -15,20 +18,25 @@ from typing import IO, NamedTuple
 from ..accelerators import has_gpus
 from ..accelerators.arch import Arch
 from ..accelerators.cuda.archs import parse_archs
+from ..cache.publisher import Publisher
+from ..cache.reader import Cache
 from ..errors import BuildError, DsprebuildError, UsageError
 from ..messages import say
 from ..model.ops import OpChoice
+from ..model.providers import PROVIDERS
 from ..model.recipe import Recorded
 from ..model.request import BuildRequest, Target, targets_to_build
 from ..model.toolchain import SEARCH_VARIABLES
 from ..node.environment import Environment
 from ..node.finding import find_environment
+from ..providers.base import provider_in
 from ..providers.catalog import provider_of
 from ..providers.loading import RECORDER
-from ..providers.recording import Question
+from ..providers.recording import Question, collecting_folders
 from ..settings import Settings, variable_name
 from ..versions import parse_version
-from .build import Builder, Outcome
+from .build import Builder, Outcome, keys_of_builder
+from .collected import publish_collected
 from .finishing import Failure
 from .plan import Plan
 from .targets import choose_targets, default_levels
@@ -53,13 +61,18 @@ class Recorder:
 
     @property
     def was_asked(self) -> bool:
-        return bool(self._errors)
+        return bool(self._errors or self.outcome.published or self.outcome.plan.cached or self.outcome.failures)
 
     def run(self, command: Sequence[str], output: IO[str] | None = None) -> int:
         """Return the command's exit status. Its standard output goes to `output`, if that is given."""
+        keys_of_builder(self._settings)  # A long job must not end in finding that it cannot be published.
+        Publisher(Cache.open(self._settings)).prepare()
         with _listening() as listener:
             variables = {name: value for name, value in os.environ.items() if name != variable_name("disable")}
-            variables.update({RECORDER: listener.getsockname(), variable_name("cache"): self._settings.cache})
+            address = listener.getsockname()
+            variables.update({RECORDER: address, variable_name("cache"): self._settings.cache})
+            # What Inductor finds in its own cache never reaches Triton, and so would not be recorded.
+            variables["TORCHINDUCTOR_CACHE_DIR"] = str(Path(address).with_name("inductor"))
             try:
                 child = subprocess.Popen(command, env=variables, stdout=output)
             except OSError as error:
@@ -73,6 +86,9 @@ class Recorder:
                         self._answer(listener.accept()[0])
             finally:
                 child.terminate()
+            for python, name, folder in collecting_folders(address):
+                provider = provider_in(find_environment(python), PROVIDERS[name])
+                self.outcome = self.outcome.merged(publish_collected(provider, folder, self._settings))
             return child.returncode
 
     def _answer(self, connection: socket.socket) -> None:

@@ -33,7 +33,7 @@ from .site import print_site_line
 
 # These go on `build`.
 record_options = options.together(
-    click.option("--record", is_flag=True, help="Run COMMAND, and build each extension that it loads."),
+    click.option("--record", is_flag=True, help="Run COMMAND, and publish its extensions and Triton kernels."),
     click.argument("command", nargs=-1, metavar="[-- COMMAND...]"),
 )
 _USED = ("python", "cache", "arch", "cpu", "mixed")
@@ -80,8 +80,8 @@ def build_recorded(
         say(f"Error: the command {ending}. {rest}")
     elif not recorder.was_asked:
         say(
-            "Error: the command loaded no extension, so nothing was built. It must run on this host, in an "
-            "environment that has this release of dsprebuild, and get as far as the code that loads the extension."
+            "Error: the command loaded no extension and no Triton kernel, so nothing was built. It must run on this "
+            "host, in an environment that has this release of dsprebuild, and get as far as the code that loads them."
         )
     return not status and recorder.was_asked and outcome.succeeded
 

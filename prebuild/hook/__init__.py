@@ -25,6 +25,9 @@ _WATCHED = {
     "triton.backends": "triton",
     "triton.runtime.driver": "triton",
     "triton.compiler.make_launcher": "triton",
+    "triton.compiler.compiler": "kernels",
+    "triton.runtime.autotuner": "kernels",
+    "triton.runtime.cache": "kernels",
 }
 
 

@@ -8,13 +8,13 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..backports import cache
 from ..errors import DsprebuildError, UsageError, only_our_errors
 from ..formats import provider_in_key
 from ..load.journal import to_standard_error
-from ..load.loader import Loader, Supplier
+from ..load.loader import Loader
 from ..load.local import is_set_up
 from ..load.store import names_in, ops_in, readable_stores
 from ..machines import HOST, MACHINES
@@ -24,6 +24,9 @@ from ..node.environment import Environment, current_environment
 from ..providers.base import provider_in
 from ..providers.loading import WAY_OUT
 from ..settings import Settings, is_disabled_by_variable, load_settings, variable_name
+
+if TYPE_CHECKING:
+    from ..load.supplier import Supplier
 
 send_to(to_standard_error)
 

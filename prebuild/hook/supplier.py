@@ -4,27 +4,36 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..backports import cache
 from ..cache.chain import open_chain
-from ..errors import MissError
+from ..cache.locks import best_effort_lock
+from ..errors import DsprebuildError, MissError, UntrustedError
 from ..lazy import cached_property
 from ..load.loader import Loader
 from ..load.store import LocalArtifact
 from ..messages import say
 from ..model.document import Document
-from ..model.selection import OpRequest
+from ..model.selection import Obstacle, OpRequest
 from ..providers.loading import RECORDER
 from ..providers.recording import Question, ask
 from ..resolver.listing import Listing
-from ..resolver.resolver import Miss, Resolver
+from ..resolver.resolver import FAULTS_OF_ONE_OP, Miss, Resolver
 
 if TYPE_CHECKING:
     from ..misses.advice import Advice
 
 _PROBE_SECONDS = 2
+_TURN_SECONDS = 600
+
+
+@cache
+def _say_waiting() -> None:
+    say(f"Waiting for what another process compiles, for at most {_TURN_SECONDS} s each time.")
 
 
 class CacheSupplier:
@@ -57,6 +66,32 @@ class CacheSupplier:
                 raise MissError("The cache has no build of it.")
             found = self._resolver.obtain(request)
             return self._answer(found, call) if isinstance(found, Miss) else found
+
+    def obtain_all(
+        self, start: OpRequest, since: float, tell: Callable[[OpRequest, DsprebuildError], None]
+    ) -> list[str]:
+        with closing(Resolver(self._settings, self._resolver.node)) as resolver:  # Any thread may come here.
+            # A recording must hear of revocations, or it would leave their kernels out of what it publishes.
+            obtain = resolver.fetch if RECORDER in os.environ else resolver.obtain
+            ops = [op for op in Listing(resolver).shared(self._provider.stack.key, since) if op.startswith(start.op)]
+            for request in (start._replace(op=op) for op in ops):
+                try:
+                    found = obtain(request)
+                except FAULTS_OF_ONE_OP as error:
+                    tell(request, error)
+                    continue
+                for each in found.rejections[:1] if isinstance(found, Miss) else ():
+                    kind = UntrustedError if each.obstacle is Obstacle.TRUST else MissError
+                    tell(request, kind(f"The cache has {each.artifact}, but {each.reason}."))
+        return ops
+
+    def writable_store(self) -> Path:
+        return self._resolver.writable_store().root
+
+    @contextmanager
+    def turn(self, name: str) -> Iterator[Path]:
+        with best_effort_lock(lock := self.writable_store() / name, wait=_TURN_SECONDS, on_wait=_say_waiting):
+            yield lock
 
     def retry(self, load: Callable[[], bool]) -> bool:
         """A job that can't compile waits for a slow cache after all, until that has once been in vain."""

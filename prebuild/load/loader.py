@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from ..errors import (
     CorruptError,
@@ -23,11 +23,14 @@ from ..model.selection import OpRequest, select
 from ..node.facts import Node
 from ..node.libraries import ProcessLibraries
 from ..providers.base import Provider
-from ..providers.loading import RECORDER, WAY_OUT, T, import_binary
+from ..providers.loading import RECORDER, WAY_OUT, Holdings, T, import_binary
 from ..settings import Settings
 from .journal import Journal
 from .local import LocalOps, best
 from .store import LocalArtifact
+
+if TYPE_CHECKING:
+    from .supplier import Supplier
 
 _loaded: dict[OpRequest, Any] = {}  # Some ops abort the process if they load twice.
 _compiled: set[OpRequest] = set()  # The package has loaded its own build of these, so ours would be a second load.
@@ -41,21 +44,6 @@ def _renew_lock() -> None:
 
 
 os.register_at_fork(after_in_child=_renew_lock)
-
-
-class Supplier(Protocol):
-    """What a loader turns to when nothing on the node fits."""
-
-    def is_listed(self, op: str) -> bool:
-        """Tell whether the cache has any build of the op."""
-
-    def obtain(self, request: OpRequest, call: Document | None) -> LocalArtifact: ...
-
-    def retry(self, load: Callable[[], bool]) -> bool:
-        """After a failed compile, call `load` again if more patience may get the op. Return whether it did."""
-
-    def say_fix(self, request: OpRequest) -> None:
-        """After a failed compile, tell the miss that led to it."""
 
 
 class Loader:
@@ -81,6 +69,12 @@ class Loader:
     @cached_property
     def _supplier(self) -> Supplier:
         return self._supplier_for(self)
+
+    @cached_property
+    def holdings(self) -> Holdings:
+        from .holdings import NodeHoldings  # Most providers never need it.
+
+        return NodeHoldings(self.provider.kind, self.node, self.settings, lambda: self._supplier)
 
     def is_available(self, request: OpRequest) -> bool:
         """Answer a package's probes, which run in every process. Only a node with no ops at all asks the cache."""

@@ -14,6 +14,7 @@ class ProviderKind(NamedTuple):
     miss_setting: str = "on_extension_miss"  # the setting that rules its misses
     version_at: tuple[str, str] | None = None  # the file of its package that states its release, and the name there
     accelerator_variable: str = ""  # If its ops differ by accelerator, a user chooses with this.
+    needs_exact_arch: bool = False  # Its GPU code serves only the arch that it was made on.
     cuda_ops: tuple[str, ...] = ()  # what a site's pins add to any release's ops on CUDA
 
     @property
@@ -47,6 +48,15 @@ PROVIDERS = {
             recorded_prefix="triton_launcher_",
             version_at=("__init__.py", "__version__"),
             cuda_ops=("triton_helper",),
+        ),
+        ProviderKind(
+            "kernels",
+            "Triton",
+            imported_as="triton",
+            op_prefix="kernels_",
+            recorded_prefix="",
+            version_at=("__init__.py", "__version__"),
+            needs_exact_arch=True,
         ),
         ProviderKind("extension", "Extensions", imported_as="torch", op_prefix="extension_", recorded_prefix=""),
     )

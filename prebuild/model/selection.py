@@ -113,7 +113,10 @@ def _misfits(request: OpRequest, node: Facts, artifact: Artifact) -> Iterator[tu
     newer = [each.gpu for each in needs.cubins[1:2]]
     if artifact.manifest.provenance.mixed and node.gpus and any(min(node.gpus) >= each for each in newer):
         yield Obstacle.GPU, f"it is for nodes that also have arch {needs.cubins[0]}, and lacks newer GPUs' features"
-    yield from _unmet(needs, node)
+    if not kind_of(request.op).needs_exact_arch:
+        yield from _unmet(needs, node)
+    elif node.gpus and not set(node.gpus) & set(needs.cubins):
+        yield Obstacle.GPU, f"it serves only arch {format_archs(needs.cubins)}"
 
 
 def fits_environment(request: OpRequest, node: Facts, manifest: Manifest) -> bool:

@@ -141,7 +141,7 @@ class Environment(NamedTuple):
 
     def __str__(self) -> str:
         releases = [kind.describe(self.version_of(kind.name)) for kind in self.providers if kind.version_at]
-        return ", ".join([*releases, str(self.stack(""))])
+        return ", ".join([*dict.fromkeys(releases), str(self.stack(""))])
 
 
 def current_environment() -> Environment:

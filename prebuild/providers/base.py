@@ -12,6 +12,7 @@ from ..model.providers import ProviderKind
 from ..node.environment import Environment, lacking
 
 if TYPE_CHECKING:
+    from ..accelerators.arch import Arch
     from ..model.document import Document
     from ..model.manifest import Identity, Stack
     from ..model.recipe import Capture, Job, Recorded
@@ -26,6 +27,15 @@ class ReferenceCheck(NamedTuple):
     options: dict[str, object]  # These are added to `subject`.
 
 
+class Collected(NamedTuple):
+    """An op that a recorded job has made for itself. One without a file is in the cache, and has served the job."""
+
+    op: str
+    file: Path | None = None
+    archs: tuple[Arch, ...] = ()
+    inputs: tuple[str, ...] = ()  # the files of the provider's package that must be the same on a node
+
+
 class Provider:
     """One installed package. Only `capture` imports it; the other methods read its files.
 
@@ -34,6 +44,7 @@ class Provider:
 
     kind: ClassVar[ProviderKind]
     has_gpu_code: ClassVar[bool] = False  # Some op that it lists needs archs to be built.
+    has_binaries: ClassVar[bool] = True  # Its ops are shared libraries, which a check can load.
     recorded_op = ""  # the recorded op that it can build
     job: Job | None = None  # the call whose code is to be compiled as its job would; code that we know has none
 
@@ -90,6 +101,10 @@ class Provider:
     def source_files(self) -> list[str]:
         """Return the files below `root` that any of its ops may have as inputs. Only a recipe tells which one has."""
         return []
+
+    def collect(self, folder: Path) -> Iterator[Collected]:
+        """Yield the ops in a recorded job's `collecting_folder`. A file lasts until the next is asked for."""
+        raise NotImplementedError
 
     def files_to_compile(self, inputs: Sequence[str]) -> Sequence[str]:
         """Return the files below `root` that compilers get to see, given those that the recipes name."""

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from importlib.machinery import ExtensionFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
 from types import ModuleType
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from ..errors import DsprebuildError
 from ..model.document import Document
@@ -37,10 +38,37 @@ class _OwnCompile(threading.local):
 own_compile = _OwnCompile()
 
 
+class HeldFile(NamedTuple):
+    path: Path
+    sha256: str
+
+
+class Holdings(Protocol):
+    """All of a provider's ops on this node, for a patch that searches them."""
+
+    def ops(self) -> list[str]: ...
+
+    def file_of(self, op: str) -> HeldFile | None:
+        """Return the op's main file, if this job may load it."""
+
+    def fetch(self, prefix: str, since: float) -> list[str]:
+        """Fetch and return the cache's ops whose names start so. A list that the node got after `since` will do."""
+
+    def stores(self) -> list[Path]: ...
+
+    def writable_store(self) -> Path: ...
+
+    def turn(self, name: str) -> AbstractContextManager[Path]:
+        """Wait while another process of the node compiles. The lock is the store's file of this name."""
+
+
 class OpLoader(Protocol):
     provider: Provider
     node: Node
     may_compile: bool  # A miss does not stop the job.
+
+    @property
+    def holdings(self) -> Holdings: ...
 
     def is_available(self, request: OpRequest) -> bool: ...
 

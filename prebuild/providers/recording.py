@@ -10,13 +10,16 @@ import json
 import os
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import BuildError
-from ..model.document import Document
+from ..model.document import Document, fingerprint
 from .loading import RECORDER
 
+_PYTHON = "python"  # a link in a collecting folder
 _WORD_LENGTH = 100_000  # Linux limits one argument to 128 KiB.
 
 
@@ -34,6 +37,23 @@ class Question(NamedTuple):
         text = json.dumps(self._asdict())
         words = (text[start : start + _WORD_LENGTH] for start in range(0, len(text), _WORD_LENGTH))
         return (self.python, "-m", f"{__package__}.recording", *words)
+
+
+def collecting_folder(provider: str) -> Path | None:
+    """Return where a recorded job leaves what it makes for itself. The builder publishes that when the job ends."""
+    if not os.path.exists(address := os.environ.get(RECORDER, "")):
+        return None
+    folder = Path(address).with_name(f"{provider}-{fingerprint(sys.executable)}")
+    folder.mkdir(exist_ok=True)
+    with suppress(FileExistsError):
+        (folder / _PYTHON).symlink_to(sys.executable)
+    return folder
+
+
+def collecting_folders(address: str) -> Iterator[tuple[str, str, Path]]:
+    """Yield each of those folders beside a builder's socket, after the Python and the provider that filled it."""
+    for link in sorted(Path(address).parent.glob(f"*/{_PYTHON}")):
+        yield os.readlink(link), link.parent.name.partition("-")[0], link.parent
 
 
 def ask(question: Question) -> None:

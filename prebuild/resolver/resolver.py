@@ -155,6 +155,11 @@ class Resolver:
 
         return sorted({artifact.op for artifact in artifacts if counts(artifact)} | unreadable)
 
+    def note_listed(self, key: str, ops: list[str]) -> None:
+        """Keep a stack's list of ops, so that neither a probe nor the next download asks for it."""
+        self.writable_store().keep_note("listed", ops, key)
+        self._listed.add(key)
+
     def _download(self, request: OpRequest, *, takes_local: bool) -> LocalArtifact | Miss:
         store, key = self.writable_store(), self.environment.key_of(request.op)
         with turn_to_fetch(store, key, request.op, str(self.cache)):
@@ -165,8 +170,7 @@ class Resolver:
             found = self._unpack_best(store, request, index)
         if found and has_cache and key not in self._listed:
             with suppress(DsprebuildError):
-                store.keep_note("listed", self.cache.ops(key), key)
-                self._listed.add(key)
+                self.note_listed(key, self.cache.ops(key))
         return found or self._miss(request, index)
 
     def _unpack_best(self, store: WritableStore, request: OpRequest, index: OpIndex) -> LocalArtifact | None:

@@ -122,7 +122,7 @@ def _run_ops(scope: Scope, *, as_json: bool) -> bool:
         print_json(ok=succeeded, node=hardware, ops=list(map(_trial_json, trials)))
         return succeeded
     click.echo(table([("OP", "ID", "RESULT"), *map(_row, trials)]))
-    if only_loaded := [trial.op for trial in trials if not trial.error and not trial.proof.startswith("ran ")]:
+    if only_loaded := [trial.op for trial in trials if not trial.error and trial.proof.startswith("loaded")]:
         no_gpu = has_gpus(scope.accelerator) and not resolver.node.gpus
         reason = "no GPU is visible here, or there is no check" if no_gpu else "there is no check"
         say(f"Only loaded, not run: {', '.join(only_loaded)} ({reason} that runs it).")
