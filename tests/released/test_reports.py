@@ -7,9 +7,12 @@ in that row's fields, and outside the table, the section's own. A link in such a
 import re
 
 import lab
+from dsprebuild.misses.inbox import open_inbox
 from released.site import TRUSTED_KEY, age
 from released.stand_in import add_slurm
 from support import toy
+from support.artifacts import open_cache
+from support.misses import make_report
 
 _PAGE = (lab.CHECKOUT / "docs/reference/json.md").read_text(encoding="utf-8")
 SECTIONS = {
@@ -91,6 +94,7 @@ def _with_stand_ins(site):
     yield "gc", 0, site.report("gc", "--this-node")
     yield "keygen", 0, site.report("keygen", "key")
     yield "sign", 0, site.report("sign", "--signing-key", "key", "--dry-run")
+    open_inbox(open_cache(site.cache).storage).add(make_report(version="0.16.0"))  # The worker passes this over.
     # The stand-in DeepSpeed cannot be built, so the op that `fetch` missed fails.
     yield "worker---once", 1, site.report("worker", "--once", "--only-missed", *env, "--toolchain", "system")
     yield "misses", 0, site.report("misses")
