@@ -46,6 +46,7 @@ def table(*, is_rehearsal):
         training("lightning", "cpu_adam", "train_lightning"),
         compiling("recorded-extension", recorded_extension),
         Check("triton-kernel", triton_kernel, ("environment",), seconds=150),
+        Check("served-kernels", served_kernels, ("environment",), seconds=300),
         Check("inference", inference, builds(INFERENCE)),
         Check("cuda-untouched", cuda_untouched, builds(*OPTIMIZERS, INFERENCE)),
         Check("verify", verify, builds(*OPTIMIZERS), seconds=150),
@@ -134,12 +135,25 @@ def recorded_extension(workspace, attempt):
 
 
 def triton_kernel(workspace, attempt):
-    """Triton compiles the kernel itself in both runs, with its own ptxas and no C compiler."""
+    """The job needs no C compiler. Triton asks its own ptxas for its version."""
     driver = workspace.driver_for_triton(attempt)
     ops = _record(workspace, attempt, "triton_kernel", **driver)
-    expect("triton_helper" in ops and len(ops) == 2, f"It published {ops}, not the helper and one launcher.")
+    expect("triton_helper" in ops and len(ops) == 3, f"It published {ops}, not the helper, a launcher and a pack.")
     variables = _recorded(workspace, attempt, "node") | driver | {"KIT_ALLOWED": "ptxas"}
     workspace.hidden_job(attempt, "triton_kernel", loads=ops, **variables)
+
+
+def served_kernels(workspace, attempt):
+    """An empty node launches recorded kernels, also under torch.compile. It compiles none."""
+    packs = [op for op in _record(workspace, attempt, "served_kernels") if op.startswith("kernels_")]
+    expect(len(packs) == 1, f"It published {packs}, not one pack.")
+    variables = _recorded(workspace, attempt, "node") | {"KIT_ALLOWED": "ptxas"}
+    workspace.hidden_job(attempt, "served_kernels", loads=packs, **variables)
+    groups = list((workspace.folder(attempt) / "compiled").rglob("__grp__*"))
+    compiled = [group.name for group in groups if packs[0] not in group.read_text()]
+    expect(groups and not compiled, f"Of {len(groups)} entries in Triton's cache, these came from no pack: {compiled}")
+    expect(not attempt.facts["benchmarked"], "Triton's autotuner measured its configurations again.")
+    attempt.ran.append(f"All {len(groups)} of the job's kernels and autotune results came from the pack.")
 
 
 def _recorded(workspace, attempt, store):
