@@ -1,34 +1,44 @@
-"""From a failed job to training, with `fix` run from outside the job's environment."""
+"""From a failed job to one that can start, with `fix` run from outside the job's environment."""
 
+import os
+import signal
 import time
 
 import lab
 from benchmarks.row import Row
-from support.processes import DSPREBUILD, as_a_user, run, torchrun, without_toolchain
+from benchmarks.timing import cost
+from support.processes import DSPREBUILD, as_a_user, run, start, torchrun, without_toolchain
 
 
 def measure(scratch):
-    """The first run starts with nothing. The second has the first's toolchain, and none of its objects."""
-    for number, how in enumerate(["with no toolchain at hand", "with the toolchain at hand"]):
-        folder = scratch / str(number)
-        (folder / "build").mkdir(parents=True)
-        if number:
-            (folder / "build/toolchains").symlink_to(scratch / "0/build/toolchains")
-        yield Row(f"from a failed job to training with `fix --ops cpu_adam`, {how}", "", _journey(folder))
+    """The first environment starts with nothing. The second finds the first's ops in the cache."""
+    variables = as_a_user(scratch) | {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
+    variables |= {"DSPREBUILD_BUILD_DIR": scratch / "build", "DSPREBUILD_STORE": scratch / "store"}
+    prefix, fix = _failed_job(scratch / "first", variables)
+    wall, cpu = _until_the_job_can_start(fix, variables)
+    run(*without_toolchain(prefix), *torchrun(prefix), variables=variables)
+    yield Row("`fix --log` for `cpu_adam`, with no toolchain at hand", "", f"{wall:.0f} s ({cpu:.0f} s of CPU)")
+    for installer, without in [("pip", []), ("uv", ["pip"])]:
+        _, fix = _failed_job(scratch / installer, variables, without)
+        wall, cpu, _ = cost(*fix, variables=variables | {"DSPREBUILD_STORE": scratch / installer / "store"})
+        yield Row(f"the same with the ops in a cache, through {installer}", "", f"{wall:.1f} s ({cpu:.1f} s of CPU)")
+    wall, cpu, _ = cost(*fix, variables=variables)
+    yield Row("the same with the hook installed", "", f"{wall:.1f} s ({cpu:.1f} s of CPU)")
 
 
-def _journey(folder):
-    prefix = lab.clone(lab.environment("cpu"), folder / "env", copy=["deepspeed"])
-    node, variables = (
-        without_toolchain(prefix),
-        as_a_user(folder) | {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"},
-    )
-    failed = run(*node, *torchrun(prefix), variables=variables, status=1)
-    (folder / "job.out").write_text(failed.stdout + failed.stderr)
+def _failed_job(folder, variables, without=()):
+    """Return the environment, and the command that fixes it."""
+    prefix = lab.clone(lab.environment("cpu"), folder / "env", copy=["deepspeed"], without=without)
+    failed = run(*without_toolchain(prefix), *torchrun(prefix), variables=variables, status=1)
+    (log := folder / "job.out").write_text(failed.stdout + failed.stderr)
+    return prefix, [*DSPREBUILD, "fix", "--log", log, "--python", prefix, "--toolchain", "managed", "--yes"]
+
+
+def _until_the_job_can_start(fix, variables):
     started = time.perf_counter()
-    fix = [*DSPREBUILD, "fix", "--log", folder / "job.out", "--python", prefix, "--ops", "cpu_adam", "--yes"]
-    fix += ["--toolchain", "managed"]
-    run(*fix, variables=variables | {"DSPREBUILD_BUILD_DIR": folder / "build"})
-    fixed = time.perf_counter()
-    run(*node, *torchrun(prefix), variables=variables)
-    return f"{fixed - started:.0f} s, then {time.perf_counter() - fixed:.0f} s for the job"
+    with start(*fix, variables=variables, stderr=None) as process:
+        assert any(line.startswith("Done") for line in process.stdout)
+        wall = time.perf_counter() - started
+        process.send_signal(signal.SIGTERM)
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+    return wall, usage.ru_utime + usage.ru_stime

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 import shutil
@@ -11,6 +12,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+from ..load.store import store_candidates
 from ..model.wheel import HOOK_PROJECT
 from ..node.compiler import compiler_in, compilers_folder
 from ..node.environment import Environment
@@ -92,5 +94,9 @@ def what_stays(settings: Settings) -> Iterator[tuple[str, str]]:
     """Yield the folders that other environments may share, each with the command that empties it."""
     if settings.build_dir.is_dir():
         yield str(settings.build_dir), "dsprebuild gc --build-dir --older-than 0s --delete"
-    if Path(cache := default_cache()).is_dir():
-        yield cache, shlex.join(["dsprebuild", "gc", "--cache", cache, "--older-than", "0s", "--delete"])
+    for flag, folder in [
+        ("--cache", default_cache()),
+        *(("--store", str(each)) for each in store_candidates(settings)),
+    ]:
+        if os.path.isdir(folder):
+            yield folder, shlex.join(["dsprebuild", "gc", flag, folder, "--older-than", "0s", "--delete"])

@@ -114,10 +114,12 @@ class CacheSupplier:
         from ..misses.wait import wait_for_worker
 
         advice = self._reported(miss)
-        if self._settings.on_miss not in ("build", "wait") or advice.is_untrusted:
-            raise advice.error()
-        if self._settings.on_miss == "wait":
+        # An unsigned build that only this node has, as after a private `fix`, says nothing about the site's cache.
+        is_refused = advice.is_untrusted and any(each.artifact in miss.listed.artifacts for each in miss.rejections[:1])
+        if self._settings.on_miss == "wait" and not is_refused:
             return wait_for_worker(self._resolver, miss, advice)
+        if self._settings.on_miss != "build" or advice.is_untrusted:
+            raise advice.error()
         record = self._question(miss.request, call).command() if call else ()
         return build_once(self._resolver, miss.request, advice, record, self._started)
 

@@ -103,6 +103,9 @@ def test_a_researchers_uv_project(cpu_base, cpu_cache, as_a_user, tmp_path):
 
 def test_a_sites_line_and_its_worker(cpu_base, cpu_cache, as_a_user, tmp_path):
     prefix = toy.plant(lab.clone(cpu_base, tmp_path / "env", copy=["deepspeed"]))
+    private = ["--python", prefix, "--ops", toy.OP]  # An unsigned build on the node must not keep a job from waiting.
+    dsprebuild("build", *private, *HERE)
+    dsprebuild("fetch", *private)
     ops, key = shutil.copytree(cpu_cache, tmp_path / "ops"), tmp_path / "site"
     dsprebuild("keygen", key)
     admin = {"DSPREBUILD_SIGNING_KEY": key, "DSPREBUILD_TOKEN": "the-token-that-may-publish"}

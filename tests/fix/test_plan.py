@@ -21,6 +21,7 @@ from dsprebuild.formats import v1
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest, combine
 from dsprebuild.node import finding
+from dsprebuild.providers.catalog import ops_in_config
 from dsprebuild.settings import fix_file
 from dsprebuild.settings.editing import write_settings
 from dsprebuild.settings.keys import generate_keys
@@ -172,6 +173,11 @@ def test_a_damaged_index_of_an_op_that_it_does_not_plan_leaves_that_wheel_alone(
     other = install("cpu_adam", accelerator="cpu", cpu=3).artifact
     cache.storage.write(layout.op_index(other.stack.key, other.op), b"damaged")
     assert plan(in_log=request("fused_adam", "8.0"), has_hook=True).is_empty
+
+
+def test_the_plan_names_the_op_that_nvme_offload_loads_first(environment, tmp_path):
+    (file := tmp_path / "ds.json").write_text('{"zero_optimization": {"offload_param": {"device": "nvme"}}}')
+    assert ops_in_config(environment, str(file)) == {"async_io", "pin_memory"}
 
 
 def test_a_second_configuration_is_not_taken_for_a_log():

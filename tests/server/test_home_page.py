@@ -120,7 +120,7 @@ def test_behind_a_proxy_with_a_damaged_index(tmp_path, hook_wheel):
         publish(cache, tmp_path, op)
     cache.storage.write(layout.op_index(STACK.key, "cpu_adam"), b"{")
     with serving(tmp_path / "cache", "--public-url", "https://ops.example.org/team/") as url:
-        assert "No install line yet" in requests.get(url).text
+        assert "/pins/" not in requests.get(url).text
         Publisher(cache).publish_hook(hook_wheel)
         text = requests.get(url).text
     assert f"pip install -r https://ops.example.org/team/pins/{STACK.key}/cuda-0.15.4.txt" in text
@@ -162,7 +162,7 @@ def test_each_release_has_a_line_that_pip_installs(page, tmp_path, hook_wheel):
         helper = publish(cache, tmp_path, "triton_helper", stack=environment._replace(provider="triton")).wheel.project
         titles = [f"DeepSpeed {release} with torch" for release in ("0.20.3", "0.20.2", "0.19.9")]
         expect(page.locator(".environment h2")).to_contain_text(titles)
-        newest, _, oldest = (line.split()[-1] for line in page.get_by_label("Install line").all_inner_texts())
+        newest, _, oldest = (line.split()[-1] for line in page.get_by_label("Install line").all_text_contents())
         assert projects_at(oldest) == {"dsprebuild", helper, *old}
         run(sys.executable, "-m", "pip", "install", "--no-index", "--target", tmp_path / "target", "-r", newest)
         assert requests.get(newest.replace("0.20.3", "0.1")).status_code == 404

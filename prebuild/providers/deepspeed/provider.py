@@ -104,7 +104,10 @@ class DeepSpeed(Provider):
     def ops_in_config(self, source: str) -> set[str]:
         from .config import ops_in_config
 
-        return ops_in_config(source, self.version)
+        ops = ops_in_config(source, self.version)
+        if "async_io" in ops and "pin_memory" in self.available_ops(self.environment.default_accelerator):
+            ops.add("pin_memory")  # `async_io` loads it first.
+        return ops
 
     def why_passed_over(self, *, has_gpu_code: bool) -> str | None:
         return why_other_code(lambda: has_gpu_code)
