@@ -278,6 +278,7 @@ _VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(st.sampled_from(sorted({*FIELDS, *FIELDS["environment"]})), _VALUES)
 def test_any_value_in_any_field_is_refused_or_harmless(name, value):
     fields = FIELDS | ({name: value} if name in FIELDS else {"environment": FIELDS["environment"] | {name: value}})

@@ -135,6 +135,7 @@ def test_verify_and_copy_refuse_what_pip_would_install_unsigned(member, data, wo
     assert not (tmp_path / "copy/wheels").exists()
 
 
+@pytest.mark.slow
 @settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.tuples(st.integers(-700, 300), st.integers(0, 255)), min_size=1, max_size=4))
 def test_a_damaged_wheel_is_only_ever_corrupt(tmp_path, changes):

@@ -93,6 +93,7 @@ def cluster(site, monkeypatch):
 
 
 def test_a_waiting_rank_gets_its_op_and_the_rest_of_the_training_set_from_one_environment(site, cluster):
+    needs("uv")  # A pure run would stop at it, and leave the rank waiting.
     with ThreadPoolExecutor() as pool:
         rank = pool.submit(site.wait, environment=(user := cluster.user()))
         site.until_reported()
