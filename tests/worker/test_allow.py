@@ -26,6 +26,7 @@ from support.artifacts import STACK
 from support.index import add_wheel, use_index
 from support.misses import make_report
 from support.processes import dsprebuild
+from support.pure import needs
 
 RANGES = 'version = 1\ntorch = ">=2.0,<2.7"\ndeepspeed = ">=0.14,!=0.16.3"\n'
 MEGABYTE = 10**6
