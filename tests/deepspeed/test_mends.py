@@ -142,10 +142,10 @@ def test_only_a_mended_build_counts_as_built(site, checks, counts):
 def test_fix_replaces_an_installed_build_that_lacks_a_mend(site):
     site.install(ADAM)
     request = BuildRequest(OpChoice((REQUEST.op,)), (Target(3, parse_archs("8.0")),), "cuda")
-    assert make_plan(site.environment, site.settings, request).to_build == [REQUEST.op]
+    assert make_plan(site.environment, site.settings, request, request).to_build == [REQUEST.op]
     mended = site.publish(ADAM, checks=MENDED)
-    plan = make_plan(site.environment, site.settings, request)
-    assert (plan.to_build, plan.to_install) == ([], [mended])
+    plan = make_plan(site.environment, site.settings, request, request)
+    assert (plan.to_build, plan.to_take) == ([], [mended])
 
 
 def test_a_node_with_an_unmended_build_is_warm_until_a_fetch_replaces_it(site):

@@ -148,7 +148,7 @@ def test_without_a_cross_compiler_the_package_to_install_is_named(arm, tmp_path,
 def test_fix_sends_an_arm_environment_to_an_arm_node(arm, tmp_path):
     request = BuildRequest(OpChoice.of("cpu_adam"), (Target(NEON),), "cpu")
     with pytest.raises(UsageError, match=r"(?s)aarch64 node.*dsprebuild build --ops cpu_adam --cpu neon"):
-        make_plan(arm, settings(cache=tmp_path / "cache"), request)
+        make_plan(arm, settings(cache=tmp_path / "cache"), request, request)
 
 
 def test_verify_does_not_pass_ops_that_it_cannot_load_here(arm):

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from dsprebuild.fleet.file import draft, read_fleet
+from dsprebuild.fleet.file import node_types, read_fleet
 from dsprebuild.model import document
 from dsprebuild.node.facts import Description, cpu_level
 from dsprebuild.slurm import probe as probed
@@ -117,8 +117,8 @@ def test_nodes_with_the_same_answer_are_one_type_named_for_its_gpus_and_cpu(monk
         return document.dump(**answer).decode()
 
     monkeypatch.setattr(probed, "ask", srun)
-    monkeypatch.setattr(draft, "host_list", ",".join)
-    assert draft.node_types(probed.probe_nodes(None, None, {}, 600)) == {
+    monkeypatch.setattr("dsprebuild.fleet.file.host_list", ",".join)
+    assert node_types(probed.probe_nodes(None, None, {}, 600)) == {
         "sm80-sm100-v4": {**mixed, "hosts": "a,b"},
         "sm80-sm100-v4-2": {**answers["c"], "hosts": "c"},
         "cpu-v1": {**plain, "hosts": "d"},
