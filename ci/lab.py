@@ -35,6 +35,8 @@ ENVIRONMENTS = {
 # For each release of Triton whose kernels are tested: an environment, and what takes the place of its own Triton.
 TRITONS = {
     "3.1": ("cu124", []),
+    "3.2": ("torch26", []),
+    "3.3": ("cu124", ["triton==3.3.1"]),
     "3.4": ("cu124", ["triton==3.4.0"]),
     "3.6": ("gpu-host", []),
     "3.9": ("cu132", []),

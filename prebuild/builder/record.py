@@ -86,10 +86,14 @@ class Recorder:
                         self._answer(listener.accept()[0])
             finally:
                 child.terminate()
-            for python, name, folder in collecting_folders(address):
-                provider = provider_in(find_environment(python), PROVIDERS[name])
-                self.outcome = self.outcome.merged(publish_collected(provider, folder, self._settings))
+                self._publish_collected(address)  # Ctrl-C is a usual way to end a job after a few steps.
             return child.returncode
+
+    def _publish_collected(self, address: str) -> None:
+        for python, name, folder in collecting_folders(address):
+            provider = provider_in(find_environment(python), PROVIDERS[name])
+            say(f"Publishing what is new among the command's {provider.kind.title} {name}.")
+            self.outcome = self.outcome.merged(publish_collected(provider, folder, self._settings))
 
     def _answer(self, connection: socket.socket) -> None:
         connection.settimeout(_QUESTION_SECONDS)

@@ -7,6 +7,7 @@ import pytest
 import lab
 from support.faults import faulty_server
 from support.kernels import Cluster, all_told
+from support.processes import dsprebuild
 
 H100 = "90 NVIDIA H100"
 
@@ -23,7 +24,7 @@ def edit(cluster, node, old, new):
     script.write_text(script.read_text().replace(old, new))
 
 
-@releases("3.1", "3.4", "3.6", "3.9")
+@releases("3.1", "3.2", "3.3", "3.4", "3.6", "3.9")
 def test_an_empty_node_gets_the_stock_cubins_and_compiles_only_what_differs(cluster, tmp_path):
     stages = "triton_driver.seen['stages'] = sorted(run(1)[0].asm)"
     stock = cluster.job("recorder", "run(1, 2)", stages, DSPREBUILD_DISABLE=1)
@@ -81,6 +82,14 @@ def test_a_second_recording_adds_only_what_is_new(cluster):
     assert for_another_cache["op"] != first["op"]
 
 
+def test_a_recording_that_is_interrupted_keeps_its_kernels(cluster):
+    command = cluster.command(
+        "recorder", "run(1)", "import signal; os.kill(os.getppid(), signal.SIGINT); signal.pause()"
+    )
+    dsprebuild("build", "--record", "--", *command, variables=cluster.variables("recorder"), status=None)
+    assert cluster.job("node", "run(1)")["compiled"] == []
+
+
 def test_a_recording_takes_no_kernel_from_tritons_cache(cluster):
     stock = cluster.job("recorder", "run(1)", DSPREBUILD_DISABLE=1)
     [cubin] = (cluster.folder / "recorder").glob(".triton/cache/*/add.cubin")
@@ -111,6 +120,7 @@ def test_a_job_compiles_if_the_cache_fails_whatever_it_does_about_other_misses(c
             assert len(cluster.job(node, "run(1)", **variables)["compiled"]) == 1
 
 
+@pytest.mark.matrix
 @releases("3.1", "3.6", "3.9")
 def test_inductors_workers_record_kernels_and_put_served_ones_where_inductor_looks(cluster, tmp_path):
     ptxas = lab.site_packages(cluster.prefix) / "triton/backends/nvidia/bin/ptxas"
