@@ -96,11 +96,12 @@ def find_earlier(environment: Environment, settings: Settings) -> Earlier:
     if own := [each for each in own if not kind_of(each.op).is_optional]:
         return Earlier(own, is_own=True)
     stack = environment.stack(environment.providers[0].name)
+    listed = cache.ops(stack.key)
     for key in alike_stacks(stack, cache)[:1] if environment.has_hook else ():
         artifacts = [artifact for op in cache.ops(key) for artifact in cache.index(key, op).artifacts]
         kind = (stack.python, stack.machine)
-        return Earlier([each for each in artifacts if (each.stack.python, each.stack.machine) == kind])
-    return Earlier()
+        return Earlier([each for each in artifacts if (each.stack.python, each.stack.machine) == kind], listed=listed)
+    return Earlier(listed=listed)
 
 
 def make_plan(environment: Environment, settings: Settings, first: BuildRequest, request: BuildRequest) -> FixPlan:

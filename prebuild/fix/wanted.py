@@ -17,7 +17,7 @@ from ..model.providers import kind_of
 from ..model.request import BuildRequest
 from ..node.environment import Environment
 from ..node.facts import cpu_level
-from ..providers.catalog import available_ops, default_ops, training_set, unasked_ops
+from ..providers.catalog import available_ops, default_ops, likely_ops, training_set, unasked_ops
 from ..versions import parse_version
 
 
@@ -26,6 +26,7 @@ class Earlier(NamedTuple):
 
     artifacts: Sequence[Artifact] = ()
     is_own: bool = False  # They were installed or fixed for this environment, and not merely found in its cache.
+    listed: Sequence[str] = ()  # the ops that the cache has for this torch
 
 
 def choose_accelerator(environment: Environment, in_log: BuildRequest, earlier: Earlier) -> str:
@@ -65,6 +66,10 @@ def needed_first(
     """Return the part of `wanted` that the job needs to start: its ops, for its hardware or else this host's."""
     needed = {*given.ops.names, *in_log.ops.names, *(each.op for each in earlier.artifacts if earlier.is_own)}
     always = unasked_ops(environment, wanted.accelerator)
+    if in_log != BuildRequest() and not given.ops.names and needed.issubset(always):
+        # The job failed before it came to its optimizer. A cache that has a likely one shows what people use here.
+        likely = likely_ops(environment, wanted.accelerator)
+        needed.update([op for op in likely if op in earlier.listed] or likely)
     ops = [op for op in wanted.ops.names if not needed or op in needed or op in always or kind_of(op).is_optional]
     here = [level for level in wanted.cpu_levels if runs_on(with_any_vectors(level), cpu_level())]
     levels = given.cpu_levels or in_log.cpu_levels or here[-1:] or wanted.cpu_levels

@@ -78,6 +78,10 @@ class Provider:
         """Return the ops that every job loads, whatever its configuration says."""
         return []
 
+    def likely_ops(self, accelerator: str) -> list[str]:
+        """Return the ops that most jobs go on to load."""
+        return []
+
     def ops_in_config(self, source: str) -> set[str]:
         """Return the ops that a job with this configuration file loads."""
         return set()

@@ -52,6 +52,10 @@ def unasked_ops(environment: Environment, accelerator: str) -> list[str]:
     return [op for provider in providers_in(environment) for op in provider.unasked_ops(accelerator)]
 
 
+def likely_ops(environment: Environment, accelerator: str) -> list[str]:
+    return [op for provider in providers_in(environment) for op in provider.likely_ops(accelerator)]
+
+
 def warnings_about(environment: Environment) -> Iterator[tuple[str, str]]:
     for provider in providers_in(environment):
         yield from provider.warnings()

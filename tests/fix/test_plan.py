@@ -80,6 +80,15 @@ def test_the_logs_op_comes_first_for_this_cpu_and_then_all_that_a_job_may_need(p
     assert re.findall(r"(\S+) \(about", dict(describe(made))["Download"])[-1].startswith("nvcc-12.4")
 
 
+def test_a_job_that_failed_before_its_optimizer_gets_the_likely_ones_first(plan, cache, tmp_path, monkeypatch):
+    monkeypatch.setattr("dsprebuild.fix.wanted.unasked_ops", lambda *_: ["pin_memory"])
+    assert plan(in_log=request("pin_memory", "8.0")).to_build == ["cpu_adam", "fused_adam", "pin_memory"]
+    for op in ("cpu_adam", "pin_memory"):
+        publish(cache, tmp_path, op)
+    made = plan(in_log=request("pin_memory", "8.0"))
+    assert (made.first.ops.names, made.to_build) == (("cpu_adam", "pin_memory"), [])
+
+
 def test_the_cpu_of_the_node_that_missed_comes_before_this_hosts(plan):
     assert plan(in_log=request("cpu_adam", "8.0", [2])).first.cpu_levels == [2]
 

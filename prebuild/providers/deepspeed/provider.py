@@ -89,6 +89,9 @@ class DeepSpeed(Provider):
     def unasked_ops(self, accelerator: str) -> list[str]:
         return self._offered(releases.loaded_in_every_run(self.version), accelerator)
 
+    def likely_ops(self, accelerator: str) -> list[str]:
+        return self._offered(("cpu_adam", "fused_adam"), accelerator)
+
     def _offered(self, ops: Sequence[str], accelerator: str) -> list[str]:
         available = self.available_ops(accelerator)
         return sorted(op for op in ops if op in available and self._has_code_for(op))
