@@ -65,6 +65,7 @@ def make_app(site: Site, scratch: Path) -> Starlette:
         Route(f"/{layout.WHEELS}{{rest:path}}", handlers.download),
         Route("/simple/{name}/", handlers.project),
         Route("/simple/{name}", handlers.add_slash),
+        Route("/simple/{stack}/{name}/", handlers.project),
         Route("/simple/", handlers.projects),
         Route("/simple", handlers.add_slash),
         Route("/healthz", handlers.health),
@@ -165,12 +166,13 @@ class _Handlers:
         return body_response(request, root_page(names, media_type), Kind.PAGE, media_type)
 
     async def project(self, request: Request) -> Response:
-        name = canonicalize_name(request.path_params["name"])
+        name, stack = canonicalize_name(request.path_params["name"]), request.path_params.get("stack")
+        path = layout.page(f"{stack}/{name}" if stack else name)
         # uv asks about every package and gives up on anything but a 404, so no token or storage is involved.
-        if not kind_of(layout.page(name)):
+        if not kind_of(path):
             return _not_found()
         self._site.access.require_reader(request)
-        if not (stored := await self._downloads.document(layout.page(name))):
+        if not (stored := await self._downloads.document(path)):
             return self._counted(Kind.PAGE, None)
         media_type = negotiate(request.headers.get("Accept", ""))
         page = project_page(name, stored, media_type)

@@ -5,7 +5,6 @@ from enum import Enum
 from functools import lru_cache
 
 from dsprebuild.cache import layout
-from dsprebuild.model.wheel import HOOK_PROJECT
 
 _LONGEST_NAME = 255  # what filesystems allow
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"  # never `..` or a dot-folder
@@ -17,7 +16,7 @@ class Kind(Enum):
 
     WHEEL = layout.WHEEL_PATTERN
     INDEX = rf"{layout.ROOT_PATTERN}{layout.INDEXES}({_NAME}/){{0,2}}{_NAME}\.json"
-    PAGE = rf"{layout.PAGES}{HOOK_PROJECT}[0-9]?(-[a-z0-9]+)*/index\.html"
+    PAGE = rf"{layout.PAGES}(?:{layout.PAGE_PATTERN})/index\.html"
     METADATA = rf"{layout.WHEEL_PATTERN}\.metadata"
     MARKER = re.escape(layout.MARKER)
     MANIFEST = rf"{_ARTIFACT}\.json"

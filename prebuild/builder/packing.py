@@ -15,15 +15,23 @@ import stat
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
+from ..cache.contents import executables_in
 from ..cache.own_wheel import own_wheel
+from ..formats import BLANK_ID
 from ..messages import say
 from ..model.manifest import DEEPSPEED, MANIFEST_FILE, Artifact
 from ..model.wheel import HOOK_PROJECT
 
 # Our own conda installs and RHEL use the first place, Debian the second, and older RHEL the third.
 _PLACES = ("share/licenses/{}/*", "share/doc/{}[0-9]*/copyright", "share/doc/{}*/COPYING")
+
+
+class File(NamedTuple):
+    data: bytes
+    is_executable: bool = False
 
 
 def pack_artifact(artifact: Artifact, folder: Path, destination: Path) -> Path:
@@ -41,27 +49,68 @@ def pack_own_wheel(destination: Path) -> Path:
     return pack(destination / f"{HOOK_PROJECT}-{own.version}-py3-none-any.whl", own.files, own.metadata, own.commands)
 
 
+def pack_whole(artifact: Artifact, files: Mapping[str, File], listing: bytes, destination: Path) -> Path:
+    """Pack a package's wheel from files in which the artifact's id is blank."""
+    listed = {f"{artifact.folder_in_wheel}/{artifact.manifest.main_file}": File(listing)}
+    return _relabelled({**files, **listed}, BLANK_ID, artifact, destination)
+
+
+def pack_twin(wheel: Path, source: Artifact, twin: Artifact, destination: Path) -> Path:
+    """Pack the checked wheel of `source` again, for an artifact that differs only in its signatures."""
+    with ZipFile(wheel) as archive:
+        executables = executables_in(archive)
+        files = {name: File(archive.read(name), name in executables) for name in archive.namelist()}
+    return _relabelled(files, source.id, twin, destination)
+
+
+def _relabelled(files: Mapping[str, File], old_id: str, artifact: Artifact, destination: Path) -> Path:
+    wheel = destination / artifact.wheel_filename
+    renamed = {name.replace(old_id, artifact.id): file for name, file in files.items()}
+    metadata = f"{_info_folder(wheel)}/METADATA"
+    renamed[metadata] = File(renamed[metadata].data.replace(old_id.encode(), artifact.id.encode()))
+    return _write(wheel, {**renamed, f"{artifact.folder_in_wheel}/{MANIFEST_FILE}": File(artifact.dump())})
+
+
 def pack(wheel: Path, files: Mapping[str, bytes], metadata: str = "", commands: str = "") -> Path:
     """Write a wheel for the project, version and tag in its name. `metadata` has further lines of its METADATA."""
-    project, version, tag = wheel.stem.split("-", 2)
-    is_pure = "true" if tag.endswith("-any") else "false"
-    folder = f"{project}-{version}.dist-info"
+    project, version, _ = wheel.stem.split("-", 2)
     info = {
         "METADATA": f"Metadata-Version: 2.1\nName: {project.replace('_', '-')}\nVersion: {version}\n{metadata}",
-        "WHEEL": f"Wheel-Version: 1.0\nGenerator: {HOOK_PROJECT}\nRoot-Is-Purelib: {is_pure}\nTag: {tag}\n",
+        "WHEEL": wheel_text(wheel.name),
         "entry_points.txt": commands and f"[console_scripts]\n{commands}",
     }
-    members = dict(sorted(files.items()))
-    members.update({f"{folder}/{name}": text.encode() for name, text in info.items() if text})
-    rows = [(name, f"sha256={_digest(data)}", len(data)) for name, data in members.items()]
-    csv.writer(record := io.StringIO(), lineterminator="\n").writerows([*rows, (f"{folder}/RECORD", "", "")])
-    members[f"{folder}/RECORD"] = record.getvalue().encode()
+    members = {name: File(data) for name, data in files.items()}
+    members.update({f"{_info_folder(wheel)}/{name}": File(text.encode()) for name, text in info.items() if text})
+    return _write(wheel, members)
+
+
+def wheel_text(filename: str) -> str:
+    """Return the file WHEEL of the wheel with this name."""
+    tag = Path(filename).stem.split("-", 2)[2]
+    is_pure = "true" if tag.endswith("-any") else "false"
+    return f"Wheel-Version: 1.0\nGenerator: {HOOK_PROJECT}\nRoot-Is-Purelib: {is_pure}\nTag: {tag}\n"
+
+
+def _write(wheel: Path, files: Mapping[str, File]) -> Path:
+    """Write these files, with the metadata last and with a new RECORD."""
+    record_name = f"{_info_folder(wheel)}/RECORD"
+    members = {
+        name: files[name]
+        for name in sorted(files.keys() - {record_name}, key=lambda name: (".dist-info/" in name, name))
+    }
+    rows = [(name, f"sha256={_digest(file.data)}", len(file.data)) for name, file in members.items()]
+    csv.writer(record := io.StringIO(), lineterminator="\n").writerows([*rows, (record_name, "", "")])
+    members[record_name] = File(record.getvalue().encode())
     with ZipFile(wheel, "w") as archive:
-        for name, data in members.items():
+        for name, file in members.items():
             member = ZipInfo(name)  # Its time is always the start of 1980.
-            member.external_attr = (stat.S_IFREG | 0o644) << 16
-            archive.writestr(member, data, ZIP_DEFLATED)
+            member.external_attr = (stat.S_IFREG | (0o755 if file.is_executable else 0o644)) << 16
+            archive.writestr(member, file.data, ZIP_DEFLATED)
     return wheel
+
+
+def _info_folder(wheel: Path) -> str:
+    return "-".join(wheel.name.split("-")[:2]) + ".dist-info"
 
 
 def _digest(data: bytes) -> str:

@@ -6,16 +6,20 @@ import re
 import zipfile
 import zlib
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import nullcontext
 from pathlib import Path
 
 from ..errors import CorruptError
+from ..formats import BLANK_ID, canonical
 from ..load.store import content_of, measure
-from ..model.manifest import MANIFEST_FILE, Artifact
+from ..model.manifest import MANIFEST_FILE, Artifact, Content
+from ..model.providers import kind_named
 
 # zipfile raises all of these for a damaged archive.
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError)
 _HARMLESS_METADATA = ("METADATA", "WHEEL", "RECORD", "top_level.txt")
+_MAX_UNPACKED_BYTES = 8 * 2**30
 
 
 def unpack(wheel: Path, artifact: Artifact, folder: Path | None) -> None:
@@ -41,6 +45,9 @@ def unpack(wheel: Path, artifact: Artifact, folder: Path | None) -> None:
 def check_wheel(wheel: Path, artifact: Artifact) -> None:
     """Check that a wheel holds the artifact and nothing else. `unpack` ignores the rest, but pip installs it."""
     unpack(wheel, artifact, None)
+    if kind_named(artifact.stack.provider).is_whole:
+        _check_listing(wheel, artifact)
+        return
     info = "-".join(artifact.wheel_filename.split("-")[:2]) + ".dist-info"
     allowed = [f"{artifact.folder_in_wheel}/{name}" for name in (*artifact.manifest.files, MANIFEST_FILE)]
     allowed += [f"{info}/{name}" for name in _HARMLESS_METADATA]
@@ -51,6 +58,37 @@ def check_wheel(wheel: Path, artifact: Artifact) -> None:
         raise _mismatch(artifact, f"it also holds {min(extra)[:100]!r}")
     if re.search(rb"(?im)^requires-dist\s*:", wheel_metadata(wheel).replace(b"\r", b"\n")):
         raise _mismatch(artifact, "it requires other packages")
+
+
+def listing_of(files: Iterable[tuple[str, Content, bool]]) -> bytes:
+    """Return the listing of a package's wheel, given each file's name, its content, and whether it is executable."""
+    return canonical([[name, *content, is_executable] for name, content, is_executable in sorted(files)])
+
+
+def _check_listing(wheel: Path, artifact: Artifact) -> None:
+    """A package's manifest covers one file, which lists all the others. So we list them again, and compare."""
+    manifest, folder = artifact.manifest, artifact.folder_in_wheel
+    info = folder.rpartition("/")[0]
+    unlisted = [f"{folder}/{manifest.main_file}", f"{folder}/{MANIFEST_FILE}", f"{info}/RECORD"]
+    files = []
+    try:
+        metadata = wheel_metadata(wheel).replace(artifact.id.encode(), BLANK_ID.encode())
+        with zipfile.ZipFile(wheel) as archive:
+            if sum(member.file_size for member in archive.infolist()) > _MAX_UNPACKED_BYTES:
+                raise ValueError("it is too large")
+            executables = executables_in(archive)
+            for name in (Counter(archive.namelist()) - Counter(unlisted)).elements():
+                with archive.open(_member(archive, name)) as source:
+                    content = content_of(metadata) if name == f"{info}/METADATA" else measure(source)
+                files.append((name.replace(artifact.id, BLANK_ID), content, name in executables))
+    except DAMAGE as error:
+        raise _mismatch(artifact, error) from None
+    if content_of(listing_of(files)) != manifest.files[manifest.main_file]:
+        raise _mismatch(artifact, "its files are not the listed ones")
+
+
+def executables_in(archive: zipfile.ZipFile) -> set[str]:
+    return {member.filename for member in archive.infolist() if member.external_attr >> 16 & 0o111}
 
 
 def wheel_metadata(wheel: Path) -> bytes:

@@ -110,8 +110,12 @@ def project_page(wheels: Iterable[Wheel]) -> bytes:
     """Return a project's page of the simple repository API. Wheel names hold nothing that HTML must escape."""
     links = (
         # uv sends a raw `+` as it is, and S3 reads that as a space.
-        f'<a href="../../{layout.wheel(wheel).replace("+", "%2B")}#sha256={wheel.content.sha256}"'
+        f'<a href="{_way_to_root(wheel)}{layout.wheel(wheel).replace("+", "%2B")}#sha256={wheel.content.sha256}"'
         f' data-core-metadata="sha256={wheel.metadata.sha256}">{wheel.filename}</a>'
         for wheel in sorted(wheels)
     )
     return html_page("Links", links)
+
+
+def _way_to_root(wheel: Wheel) -> str:
+    return "".join("../" for _ in layout.page(layout.page_of(wheel.filename)).split("/")[1:])

@@ -139,12 +139,14 @@ class OpIndexer:
         # A remover goes by the manifests alone, since another may be between its pages and its index.
         without = [record.artifact.id for record in stored.records if is_removing]
         return project_page(
-            each.wheel for each in self.derive(stored, without).records if each.wheel.project == project
+            each.wheel
+            for each in self.derive(stored, without).records
+            if layout.page_of(each.wheel.filename) == project
         )
 
     def _revoked_projects(self) -> set[str]:
         revocations = [self._record(path) for path in self._documents() if path.endswith(layout.REVOKED_SUFFIX)]
-        return {record.wheel.project for record in revocations if record}
+        return {layout.page_of(record.wheel.filename) for record in revocations if record}
 
     def _documents(self) -> list[str]:
         return list(filter(layout.is_document, self._storage.paths(layout.manifests(*self._place))))

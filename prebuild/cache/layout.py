@@ -34,6 +34,7 @@ INDEXES = "index/"
 PAGES = "simple/"
 STACKS_INDEX = "index/environments.json"
 HOOK_INDEX = "index/hook.json"
+PAGE_PATTERN = r"dsprebuild[0-9]?(?:-[a-z0-9]+)*|t[0-9a-f]{12}/[a-z0-9-]+"  # of a page's name
 
 # These folders hold work in progress.
 PENDING = "pending/"
@@ -108,8 +109,11 @@ def owner_of(wheel_path: str) -> str:
     return formats.format_of_path(wheel_path).id_in_version(filename.split("-")[1])
 
 
-def project_of(wheel_path: str) -> str:
-    return wheel_path.rpartition("/")[2].partition("-")[0].replace("_", "-")
+def page_of(wheel_path: str) -> str:
+    """Return the name of the page that lists a wheel. Each stack has a folder for the pages of its packages."""
+    filename = wheel_path.rpartition("/")[2]
+    project, package = filename.partition("-")[0].replace("_", "-"), re.fullmatch(formats.PACKAGE_PATTERN, filename)
+    return f"{package[1]}/{project}" if package else project
 
 
 def is_document(path: str) -> bool:
@@ -121,7 +125,7 @@ def indexes_of(record: Record) -> list[str]:
     """Return the derived files that change when this artifact comes or goes."""
     stack, op = record.artifact.stack.key, record.artifact.op
     lists = [ops_index(stack), stacks_index(stack)]
-    return [op_index(stack, op), page(record.wheel.project), *lists]
+    return [op_index(stack, op), page(page_of(record.wheel.filename)), *lists]
 
 
 def hook(file: Wheel) -> str:
@@ -147,8 +151,8 @@ def place_of_index(path: str) -> tuple[str, str] | None:
     return (found[1], found[2]) if found else None
 
 
-def page(project: str) -> str:
-    return f"{PAGES}{project}/index.html"
+def page(name: str) -> str:
+    return f"{PAGES}{name}/index.html"
 
 
 def pending(name: str) -> str:

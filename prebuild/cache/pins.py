@@ -24,6 +24,11 @@ def index_url(cache: Cache) -> str:
     return f"{cache.storage.url}/simple"
 
 
+def stack_index_url(cache_url: str, wheel: Wheel) -> str:
+    """Return the index that has a package's wheel. It has only those for one build of torch."""
+    return f"{cache_url}/{layout.PAGES}{layout.page_of(wheel.filename).partition('/')[0]}"
+
+
 def hook_wheel(cache: Cache, trusted_keys: Collection[bytes]) -> Wheel:
     """Take this very dsprebuild if the cache has it, or else the latest build of the newest release."""
     if not (wheels := [wheel for wheel in cache.hook_wheels() if not revision_of(wheel.version)]):

@@ -110,7 +110,7 @@ class Publisher:
         """Update every index that lists this artifact, or did."""
         artifact = record.artifact
         indexer = OpIndexer(self._storage, artifact.stack.key, artifact.op, reread=layout.manifest(artifact))
-        index = indexer.refresh(record.wheel.project)
+        index = indexer.refresh(layout.page_of(record.wheel.filename))
         if artifact.id not in index.revoked and artifact not in index.artifacts:
             # Either a rival took the index's last room, or a manifest that cannot be read was in the way.
             read_record(self._storage, layout.manifest(artifact))

@@ -27,6 +27,8 @@ from .v1 import is_within as is_within
 from .v1 import key_id as key_id
 from .v1 import split_arch as split_arch
 from .v2 import PROVIDER_PATTERN as PROVIDER_PATTERN
+from .v3 import BLANK_ID as BLANK_ID
+from .v3 import PACKAGE_PATTERN as PACKAGE_PATTERN
 
 DEEPSPEED = "deepspeed"  # the one provider of format 1
 
@@ -100,10 +102,11 @@ THIRD = SECOND._replace(
     main_file=lambda provider, op: v3.MAIN_FILES[provider],
     signed_bytes=v3.signed_bytes,
     project=v3.project_name,
-    wheel_pattern=f"(?={v3.PROJECT_PREFIX}_){v1.WHEEL_PATTERN}",
+    wheel_pattern=f"(?={v3.PROJECT_PREFIX}_){v1.WHEEL_PATTERN}|{v3.PACKAGE_PATTERN}",
     wheel_filename=v3.wheel_filename,
     folder_in_wheel=v3.folder_in_wheel,
     marker_in_wheel=v3.marker_in_wheel,
+    id_in_version=lambda version: version.rpartition("h")[2],
 )
 FORMATS = (THIRD, SECOND, FIRST)  # The newest comes first, and each lookup takes the first row that fits.
 

@@ -16,6 +16,7 @@ class ProviderKind(NamedTuple):
     accelerator_variable: str = ""  # If its ops differ by accelerator, a user chooses with this.
     needs_exact_arch: bool = False  # Its GPU code serves only the arch that it was made on.
     cuda_ops: tuple[str, ...] = ()  # what a site's pins add to any release's ops on CUDA
+    is_whole: bool = False  # Its wheels are whole packages, which an installer installs and no hook loads.
 
     @property
     def is_optional(self) -> bool:
@@ -59,6 +60,7 @@ PROVIDERS = {
             needs_exact_arch=True,
         ),
         ProviderKind("extension", "Extensions", imported_as="torch", op_prefix="extension_", recorded_prefix=""),
+        ProviderKind("package", "Packages", op_prefix="package_", is_whole=True),
     )
 }
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..accelerators.arch import Arch, format_archs
 from .cpu import level_name
@@ -32,6 +32,10 @@ def targets_to_build(levels: tuple[int, ...], archs: tuple[Arch, ...], *, mixed:
     return tuple(dict.fromkeys(combine(levels, archs) + combine(levels, archs, mixed=mixed)))
 
 
+if TYPE_CHECKING:
+    from .package import Spec
+
+
 class BuildRequest(NamedTuple):
     """An empty field is left to the defaults of `dsprebuild build`, and so is a target's CPU level of 0."""
 
@@ -41,6 +45,7 @@ class BuildRequest(NamedTuple):
     toolchain: str = "auto"
     python: str = ""
     record: tuple[str, ...] = ()  # If there is a command here, what it loads is built, and `ops` does not count.
+    packages: tuple[Spec, ...] = ()
 
     @property
     def archs(self) -> list[Arch]:
@@ -67,7 +72,7 @@ class BuildRequest(NamedTuple):
         }
         if self.record:
             values.update({"--ops": "", "--accelerator": ""})
-        words = ["build"]
+        words = ["build", *(word for spec in self.packages for word in ("--package", str(spec)))]
         for flag, value in values.items():
             words += [flag, value] if value else []
             if flag == "--accelerator" and self.is_mixed:

@@ -24,7 +24,7 @@ from ..versions import dotted, parse_version
 from . import elf
 
 HOOK_MODULE = "dsprebuild.hook"
-PACKAGES = {"torch", *(kind.imported_as for kind in PROVIDERS.values())}
+PACKAGES = {"torch", *(kind.imported_as for kind in PROVIDERS.values() if kind.imported_as)}
 _TORCH_LIBRARIES = ("libc10.so", "libtorch_cpu.so", "libtorch_python.so")
 _TORCH_CUDA_LIBRARIES = ("libc10_cuda.so", "libtorch_cuda.so")
 
@@ -191,7 +191,7 @@ def environment_of(
         cuda=cuda,
         cxx11_abi=cxx11_abi,
         torch_build=torch_build,
-        roots={name: Path(root) for name, kind in PROVIDERS.items() if (root := packages[kind.imported_as])},
+        roots={name: Path(root) for name, kind in PROVIDERS.items() if (root := packages.get(kind.imported_as))},
         foreign_accelerator=next((each.name for each in foreign if each.torch_field in versions), ""),
         has_hook=HOOK_MODULE in finders,
     )

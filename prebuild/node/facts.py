@@ -47,6 +47,11 @@ class Node:
         self._described = described or Description()
         self._digests: dict[str, str | None] = {}
 
+    def for_hardware(self, gpus: tuple[Arch, ...], cpu_level: int | None) -> Node:
+        """Return a node like this one, with other hardware."""
+        described = self._described._replace(gpus=gpus, cpu_level=cpu_level)
+        return Node(self.environment, self._trusted_keys, described, self.libraries)
+
     def stack(self, provider: str) -> Stack:
         return self.environment.stack(provider)
 

@@ -14,7 +14,7 @@ from ..indexer import derive_hook_files, derive_names, derive_stacks, read_deriv
 from ..storage.base import Storage
 from .inventory import Inventory, records_named
 
-_OP_PAGE = re.compile(r"simple/(dsprebuild[0-9]?-[^/]+)/index\.html")
+_OP_PAGE = re.compile(rf"simple/(?!{HOOK_PROJECT}/)({layout.PAGE_PATTERN})/index\.html")
 
 
 class Stale(NamedTuple):
@@ -65,7 +65,7 @@ class Pages:
     def see(self, inventory: Inventory) -> None:
         for record in inventory.records + inventory.revoked:
             self._ids.add(record.artifact.id)
-            self._projects.add(record.wheel.project)
+            self._projects.add(layout.page_of(record.wheel.filename))
         self._is_certain &= not inventory.unreadable
 
     def leftovers(self, among: Iterable[str] | None = None, keep_turn: Callable[[], None] = lambda: None) -> list[str]:
@@ -90,9 +90,9 @@ def _compare_op(storage: Storage, stack: str, op: str, inventory: Inventory, has
     is_vacant = not has_folder and index == OpIndex()
     if stale or is_vacant:
         stale = _difference(storage, path, None if is_vacant else index.dump())
-    wheels: dict[str, list[Wheel]] = {record.wheel.project: [] for record in revoked}
+    wheels: dict[str, list[Wheel]] = {layout.page_of(record.wheel.filename): [] for record in revoked}
     for _, wheel in index.records:
-        wheels.setdefault(wheel.project, []).append(wheel)
+        wheels.setdefault(layout.page_of(wheel.filename), []).append(wheel)
     for project, links in wheels.items():
         stale += _difference(storage, layout.page(project), project_page(links))
     return stale

@@ -31,7 +31,7 @@ def remove_artifacts(storage: Storage, stack: str, removes: Mapping[str, str], c
     """
     projects = defaultdict(set)
     for wheel, manifest in removes.items():
-        projects[layout.place_of(manifest)[1]].add(layout.project_of(wheel))
+        projects[layout.place_of(manifest)[1]].add(layout.page_of(wheel))
     updates = [layout.ops_index(stack), layout.stacks_index(stack)]
     for op, names in sorted(projects.items()):
         updates += [layout.op_index(stack, op), *map(layout.page, sorted(names))]

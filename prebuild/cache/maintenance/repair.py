@@ -53,8 +53,8 @@ def repair_stack(cache: Cache, stack: str) -> set[str]:
     stale = {each.path for each in compare_stack(storage, stack, inventory)}
     projects: dict[str, set[str]] = defaultdict(set)
     for record in inventory.records + inventory.revoked:
-        if layout.page(record.wheel.project) in stale:
-            projects[record.artifact.op].add(record.wheel.project)
+        if layout.page(layout.page_of(record.wheel.filename)) in stale:
+            projects[record.artifact.op].add(layout.page_of(record.wheel.filename))
     for op in (ops := derive_names(storage, stack)):
         if projects[op] or not stale.isdisjoint([layout.op_index(stack, op), layout.ops_index(stack)]):
             turn.keep()
@@ -124,7 +124,7 @@ def _drop_what_has_no_manifest(storage: Storage, stack: str, contested: list[str
                 index = stored_index(storage, stack, op)
                 if not storage.is_linked(layout.op_index(stack, op)):
                     ids = [record.artifact.id for record in index.records]
-                    projects = sorted({record.wheel.project for record in index.records})
+                    projects = sorted({layout.page_of(record.wheel.filename) for record in index.records})
                     OpIndexer(storage, stack, op).unlist(ids, projects)
         turn.keep()
         listed = stored_names(storage, stack)

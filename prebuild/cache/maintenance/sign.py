@@ -18,7 +18,7 @@ from ...model import trust
 from ...model.manifest import Artifact
 from ...model.revocation import is_revoked
 from ...model.wheel import Record
-from ..contents import check_wheel, unpack
+from ..contents import check_wheel
 from ..publisher import Publisher, describe_wheel
 from ..reader import Cache
 from ..vouching import downloaded
@@ -38,11 +38,11 @@ class Signer:
         cache: Cache,
         key: bytes,
         trusted_keys: Collection[bytes],
-        pack: Callable[[Artifact, Path, Path], Path],
+        pack: Callable[[Path, Artifact, Artifact, Path], Path],
         *,
         dry_run: bool = False,
     ) -> None:
-        """With `trusted_keys`, only what one of them has signed is signed. `pack` is the builder's `pack_artifact`."""
+        """With `trusted_keys`, only what one of them has signed is signed. `pack` is the builder's `pack_twin`."""
         self._cache, self._key, self._trusted_keys = cache, key, trusted_keys
         self._pack, self._dry_run = pack, dry_run
         self._public_key = trust.public_key_of(key)
@@ -103,9 +103,7 @@ class Signer:
     def _publish(self, source: Record, file: Path, twin: Artifact) -> bool:
         """Return False if the source was revoked meanwhile. Its twin is then revoked too."""
         with tempfile.TemporaryDirectory(prefix="dsprebuild-") as scratch:
-            (files := Path(scratch, "files")).mkdir()
-            unpack(file, source.artifact, files)
-            wheel = self._pack(twin, files, Path(scratch))
+            wheel = self._pack(file, source.artifact, twin, Path(scratch))
             Publisher(self._cache).publish(record := Record(twin, describe_wheel(wheel)), wheel)
         if is_withdrawn := source.artifact.id in self._cache.index(twin.stack.key, twin.op).revoked:
             Publisher(self._cache).revoke(record)

@@ -219,7 +219,7 @@ class Verifier:
 
     def _check_link(self, wheel: Wheel, mark: str) -> None:
         """Over HTTP, ask as pip does. A server may word its pages as it likes."""
-        path = removesuffix(layout.page(wheel.project), "index.html")
+        path = removesuffix(layout.page(layout.page_of(wheel.filename)), "index.html")
         if f"#sha256={wheel.content.sha256}".encode() in (self._storage.read(path) or b""):
             return
         problem = f"{self._storage.describe(path)} does not link to {wheel.filename}"

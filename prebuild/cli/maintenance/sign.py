@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from ...builder.packing import pack_artifact
+from ...builder.packing import pack_twin
 from ...cache.maintenance.inventory import find_records, inventories, require_cache
 from ...cache.maintenance.sign import Signer
 from ...cache.reader import Cache
@@ -82,7 +82,7 @@ def sign(
         )
     key, cache = read_signing_key(settings.signing_key), Cache.open(settings)
     require_cache(cache)
-    signer = Signer(cache, key, () if untrusted else settings.read_keys(), pack_artifact, dry_run=dry_run)
+    signer = Signer(cache, key, () if untrusted else settings.read_keys(), pack_twin, dry_run=dry_run)
     named = find_records(cache, ids) if ids else []
     parts = inventories(cache, chosen.stack, chosen.ops, with_prerequisites=True)
     outcome = signer.run(parts, {record.artifact.id for record in named})
