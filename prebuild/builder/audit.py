@@ -70,7 +70,8 @@ def audit(
     With `may_search`, it may have search paths of its own. What it finds through them is among its inputs.
     """
     binary, *others = map(read_binary, (file, *companions))
-    searched = [folder for paths in binary.search_paths for folder in paths.split(":") if folder != "$ORIGIN"]
+    folders = [folder for paths in binary.search_paths for folder in paths.split(":")]
+    searched = [folder for folder in folders if folder.partition("/")[0] != "$ORIGIN"]
     if searched and not may_search:
         raise BuildError(f"the compiler wrote the search path {searched[0]} into it;", fix="use --toolchain managed")
     machine = MACHINES[host.environment.machine]

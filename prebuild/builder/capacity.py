@@ -11,7 +11,7 @@ from pathlib import Path
 _BYTES_PER_COMPILE = 2 * 2**30
 
 
-def default_jobs(root: Path = Path("/")) -> int:
+def default_jobs(root: Path = Path("/"), bytes_per_job: int = _BYTES_PER_COMPILE) -> int:
     """Return as many jobs as the cores and the free memory allow, within the limits of this process's cgroups."""
     cores: list[float] = [len(os.sched_getaffinity(0))]
     memory = [1024 * size for size in _numbers(root / "proc/meminfo", r"MemAvailable:\s*(\d+)")]
@@ -21,7 +21,7 @@ def default_jobs(root: Path = Path("/")) -> int:
         quota = _numbers(group / "cpu.max") or old_quota
         if len(quota) == 2 and quota[0] > 0:
             cores.append(quota[0] / quota[1])
-    return max(1, min([math.ceil(min(cores)), *(size // _BYTES_PER_COMPILE for size in memory)]))
+    return max(1, min([math.ceil(min(cores)), *(size // bytes_per_job for size in memory)]))
 
 
 def _cgroups(root: Path) -> Iterator[Path]:

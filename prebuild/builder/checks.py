@@ -20,7 +20,7 @@ from ..providers.catalog import provider_of
 if TYPE_CHECKING:
     from .toolchain.conda import Conda
 
-_SCRIPT = Path(__file__).parent / "scripts/check.py"
+CHECK_SCRIPT = Path(__file__).parent / "scripts/check.py"
 # A program needs these to start, to find its packages and to see its GPUs. None leads to a toolchain.
 _KEPT_VARIABLES = (
     "HOME",
@@ -48,6 +48,10 @@ class Verdict(NamedTuple):
     error: str  # empty if nothing failed
 
 
+def variables_for_checks() -> dict[str, str]:
+    return {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
+
+
 def check(node: Node, all_built: Sequence[BuiltOp], conda: Conda | None = None) -> list[Verdict]:
     """Ops for another type of machine are checked under an emulator, if there is one and `conda` can equip it."""
     binaries = [each for each in all_built if provider_of(node.environment, each.manifest.identity.op).has_binaries]
@@ -56,7 +60,7 @@ def check(node: Node, all_built: Sequence[BuiltOp], conda: Conda | None = None) 
 
 
 def _check_binaries(node: Node, all_built: Sequence[BuiltOp], conda: Conda | None) -> list[Verdict]:
-    variables = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
+    variables = variables_for_checks()
     python, emulator = node.environment.python, None
     if node.environment.machine != HOST:
         from .toolchain.managed import find_emulator  # A node that checks its own ops lacks the `build` extra.
@@ -66,7 +70,7 @@ def _check_binaries(node: Node, all_built: Sequence[BuiltOp], conda: Conda | Non
         python, variables = emulator.python, emulator.variables
         node = Node(node.environment, described=Description((), emulator.cpu_level))
     request = [_describe(node, built) for built in all_built]
-    answers = run_script(python, _SCRIPT, request, {**variables, "PATH": ""}, emulator.command if emulator else ())
+    answers = run_script(python, CHECK_SCRIPT, request, {**variables, "PATH": ""}, emulator.command if emulator else ())
     verdicts = []
     for built, answer in zip_strict(all_built, answers):
         # Even an import can execute instructions that this host lacks. That says nothing about the op.

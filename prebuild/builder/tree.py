@@ -64,7 +64,7 @@ class Tree:
             self._write(f"{self.package}/{file}", data)
         for name, target in roots.items():
             self._link(name, target)
-        for entry in _lent_headers(toolchain, python_headers):
+        for entry in lent_headers(toolchain, python_headers):
             self._link(f"{SYSTEM_HEADERS}/{entry.name}", entry)
         self._write(f"{SYSTEM_HEADERS}/crypt.h", CRYPT_HEADER)
 
@@ -98,7 +98,7 @@ class Tree:
             (self.root / name).symlink_to(target)
 
 
-def _lent_headers(toolchain: Toolchain, python_headers: Path) -> list[Path]:
+def lent_headers(toolchain: Toolchain, python_headers: Path) -> list[Path]:
     """Return the headers to link into the tree, since Debian keeps CUDA's and some of Python's in /usr/include.
 
     The managed compiler may see those, but nothing of the host's C library.

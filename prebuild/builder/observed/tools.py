@@ -101,8 +101,7 @@ class Tools:
 
     @property
     def _toolkit_libraries(self) -> list[Path]:
-        """Debian's toolkit lies among the system's libraries, which the managed compiler must not see."""
-        folders = self._toolkit.library_folders if self._toolkit and self._toolkit.headers != _USR_INCLUDE else ()
+        folders = self._toolkit.own_library_folders if self._toolkit else ()
         return [folder for folder in folders if folder.name != "stubs"]
 
     def _headers_to_lend(self) -> Iterator[tuple[str, Path]]:

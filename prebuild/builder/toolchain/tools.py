@@ -93,6 +93,11 @@ class Toolkit(NamedTuple):
         return self.release[:2]
 
     @property
+    def own_library_folders(self) -> tuple[Path, ...]:
+        """Debian's toolkit lies among the system's libraries, which the managed compiler must not see."""
+        return () if self.headers == Path("/usr/include") else self.library_folders
+
+    @property
     def has_runtime(self) -> bool:
         """NVIDIA packages the runtime's headers apart from nvcc."""
         return (self.headers / "cuda_runtime.h").is_file()

@@ -1,0 +1,159 @@
+"""This module runs a package's steps with our toolchain, file by file, and keeps each object as soon as it is made."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ...accelerators.arch import format_archs
+from ...backports import cache
+from ...errors import BuildError
+from ...files import draft_beside, replacing
+from ...load.store import content_of
+from ...messages import say
+from ...model.document import fingerprint
+from ...node.environment import Environment
+from ...providers.package.steps import Step
+from ..build_folder import BuildFolder, mark_used
+from ..compile import first_error, showing_progress, variables_for
+from ..cuda.headers import CudaHeaders
+from ..cuda.nvcc import gencode
+from ..flags import for_old_gcc
+from ..observed.watching import reported_by_compiler
+from ..toolchain import Toolchain
+from ..toolchain.runtime import ARCHIVE
+from .capture import ROOT, c_compiler, run_logged
+
+_SECONDS = 4 * 3600  # far more than any one file takes
+_KILLED = "Killed"
+
+
+class Objects:
+    """The kept objects. One is reused if its step is the same, and so is each file that its compiler read."""
+
+    def __init__(self, tools: Tools) -> None:
+        self._folder, self._root = tools.build_folder.objects, str(tools.root)
+        self._context = [tools.context, str(tools.toolchain)]
+        self._digest = cache(lambda file: content_of(Path(file.replace(ROOT, self._root))).sha256)
+
+    def find(self, step: Step) -> Path | None:
+        with suppress(OSError, ValueError):
+            found = self._object(step, json.loads(self._listing(step).read_bytes()))
+            if found.is_file():
+                mark_used(self._listing(step))
+                mark_used(found)
+                return found
+        return None
+
+    def keep(self, step: Step, made: Path, read: Sequence[str]) -> None:
+        files = sorted({os.path.join(step.folder, file).replace(self._root, ROOT) for file in read})
+        contents = {self._object(step, files): made.read_bytes(), self._listing(step): json.dumps(files).encode()}
+        for file, data in contents.items():
+            with replacing(file, draft_beside(file), 0o644) as stream:
+                stream.write(data)
+
+    def _key(self, step: Step) -> str:
+        return fingerprint(
+            [self._context, step.tool, step.words, step.folder, step.variables, format_archs(step.archs)]
+        )
+
+    def _listing(self, step: Step) -> Path:
+        return self._folder / f"{self._key(step)}.json"
+
+    def _object(self, step: Step, files: Sequence[str]) -> Path:
+        digest = fingerprint([self._key(step), list(map(self._digest, files))])
+        return self._folder / f"{digest}-{os.path.basename(step.source)[-100:]}.o"
+
+
+class Tools(NamedTuple):
+    """All that it takes to run a package's steps. An array task gets a copy, so it holds no settings or variables."""
+
+    environment: Environment
+    toolchain: Toolchain
+    build_folder: BuildFolder
+    root: Path
+    context: object  # whatever decides an object, apart from its step, its compiler and the files that were read
+    include_folders: Sequence[Path] = ()  # with the headers that a host with no toolkit lacks
+    libraries: Mapping[str, Path] = {}  # CUDA's, by the name after -l
+
+    def missing(self, steps: Sequence[Step]) -> list[Step]:
+        """Return the steps that have no kept object. nvcc's take longest, so they come first."""
+        objects = Objects(self)
+        return sorted((step for step in steps if not objects.find(step)), key=lambda step: step.tool != "nvcc")
+
+    def compile(self, steps: Sequence[Step], jobs: int) -> None:
+        """Compile these files. The first failure ends that, once the running compilers have finished."""
+        objects, started = Objects(self), time.monotonic()
+        try:
+            with ThreadPoolExecutor(jobs) as pool, showing_progress() as show:
+                running = {pool.submit(self._compile, step, objects): step for step in steps}
+                try:
+                    for done, finished in enumerate(as_completed(running), 1):
+                        finished.result()
+                        left = time_left(time.monotonic() - started, done, len(steps), jobs)
+                        show(done, len(steps), f"compile {os.path.basename(running[finished].source)}{left}")
+                finally:
+                    for each in running:
+                        each.cancel()
+        except BuildError as error:
+            if _KILLED not in error.cause or jobs == 1:
+                raise
+            say("A compiler was killed, most likely for want of memory. Going on with fewer at a time.")
+            self.compile(self.missing(steps), jobs // 2)
+
+    def link(self, step: Step, objects: Objects) -> Path:
+        """Return the output of a step whose files have been compiled."""
+        if step.source:
+            if not (found := objects.find(step)):
+                raise BuildError(f"a file that {os.path.basename(step.source)} includes has changed during the build.")
+            return found
+        (compiler, toolkit), output = self.toolchain, self.build_folder.fresh_folder() / "linked.o"
+        words = [str(self.link(word, objects)) if isinstance(word, Step) else word for word in step.words]
+        if step.tool != "nvcc":
+            # conda's g++ has a specs file that writes its own folder into every binary. The built-in ones don't.
+            (specs := output.with_name("specs")).write_text(compiler.ask("-dumpspecs"))
+            runtime = [f"-L{compiler.runtime}", f"-Wl,--exclude-libs,{ARCHIVE}"] if compiler.runtime else []
+            folders = [f"-L{each}" for each in toolkit.own_library_folders] if toolkit else []
+            words = [str(self.libraries.get(word[2:], word)) if word.startswith("-l") else word for word in words]
+            # Before glibc 2.34 the last three are apart from libc, and an unversioned call gets their oldest code.
+            words = [f"-specs={specs}", *runtime, *words, *folders, "-lpthread", "-lrt", "-ldl"]
+        self._run(step, [*words, "-o", str(output)])
+        return output
+
+    def _compile(self, step: Step, objects: Objects) -> None:
+        output = self.build_folder.fresh_folder() / "compiled.o"
+        includes = [word for folder in self.include_folders for word in ("-isystem", str(folder))]
+        self._run(step, [*step.flags, *includes, "-MD", "-MF", f"{output}.d", "-o", str(output)])
+        objects.keep(step, output, reported_by_compiler(Path(f"{output}.d")))
+        output.unlink()
+
+    def _run(self, step: Step, words: Sequence[str]) -> None:
+        (compiler, toolkit), root = self.toolchain, str(self.root)
+        program = [str(c_compiler(compiler.path) if step.tool == "gcc" else compiler.path)]
+        if toolkit and step.tool == "nvcc":
+            program = [str(toolkit.nvcc), "-ccbin", str(compiler.path), *gencode(step.archs)]
+        command = (*program, *(word.replace(ROOT, root) for word in words))
+        command = for_old_gcc(command) if compiler.version < (11,) else command
+        variables = variables_for(compiler, CudaHeaders(self.environment))
+        variables.update({name: value.replace(ROOT, root) for name, value in step.variables}, LC_ALL="C", TMPDIR=root)
+        status, printed = run_logged(
+            command, step.folder.replace(ROOT, root), variables, self.build_folder.log, _SECONDS
+        )
+        if status:
+            lines = [_KILLED] if status in (-signal.SIGKILL, 128 + signal.SIGKILL) else printed
+            raise BuildError(first_error([line.replace(f"{root}/source/", "") for line in lines]))
+
+
+def time_left(elapsed: float, done: int, total: int, jobs: int) -> str:
+    """Return the end of a line of progress. Until a round of files has finished, it is too early to tell."""
+    if not jobs <= done < total:
+        return ""
+    hours, minutes = divmod(max(round(elapsed / done * (total - done) / 60), 1), 60)
+    return f", about {hours} h {minutes} min left" if hours else f", about {minutes} min left"

@@ -1,0 +1,1 @@
+"""These scripts run in other processes, and import nothing of ours."""

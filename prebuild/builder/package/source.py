@@ -1,0 +1,122 @@
+"""This module gets a package's source, and what its `setup.py` imports. It runs none of the package's code."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from importlib.metadata import distributions
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
+
+import unearth
+from packaging.requirements import InvalidRequirement, Requirement
+
+from ...errors import BuildError, DsprebuildError
+from ...installer.programs import Installer, pip_settings
+from ...messages import say
+from ...model.document import fingerprint
+from ...model.package import Spec
+from ...node.environment import Environment
+from ...providers.package.known import known
+from ...resolver.packages import digest_of, is_leftover
+from ...settings import Settings
+from ...settings.textfile import read_toml
+from ...settings.values import YES
+from ...versions import parse_version
+from ..tool_folders import ToolFolders
+
+_ALWAYS_IMPORTED = ("setuptools", "wheel", "packaging", "psutil", "ninja")
+_DEFAULT_INDEX = "https://pypi.org/simple"
+_VARIABLES = {"cert": "SSL_CERT_FILE", "proxy": "ALL_PROXY"}  # for pip's settings of these names
+
+
+class Source(NamedTuple):
+    folder: Path
+    digest: str
+
+
+def fetch_source(spec: Spec, environment: Environment, scratch: Path) -> Source:
+    """Put the source into the empty folder `scratch`, where no edit during the build can reach it."""
+    if address := known(spec.name).address:
+        raise BuildError(f"the index's {spec.name} is another project.", fix=f"Name its source: --package {address}")
+    try:
+        if spec.path and spec.path.is_dir():
+            copy_source(spec.path, scratch / "source")
+            source = Source(scratch / "source", digest_of(scratch / "source"))
+        else:
+            source = _download(spec, environment, scratch)
+    except DsprebuildError:
+        raise
+    except Exception as error:  # Each of unearth's releases has errors of its own, and those of its HTTP client.
+        text = " ".join(re.sub(r"://[^/\s]*@", "://", str(error)).split())[:300]
+        raise BuildError(f"its source cannot be had: {text}.", fix="Check the spec, and pip's settings.") from None
+    if not (source.folder / "setup.py").is_file():
+        raise BuildError("its source has no setup.py.", fix="Only packages that compile with setuptools can be built.")
+    return source
+
+
+def copy_source(source: Path, destination: Path) -> None:
+    def left_out(parent: str, names: list[str]) -> list[str]:
+        paths = [Path(parent, name) for name in names]
+        return [path.name for path in paths if not path.is_file() and (not path.is_dir() or is_leftover(path, source))]
+
+    shutil.copytree(source, destination, ignore=left_out)
+    for folder, _, names in os.walk(destination):  # A setup.py writes beside itself, and the source may be read-only.
+        for path in (folder, *(os.path.join(folder, name) for name in names)):
+            os.chmod(path, os.stat(path).st_mode | 0o200)
+
+
+def _download(spec: Spec, environment: Environment, scratch: Path) -> Source:
+    """pip is of no use here, because even `pip download` runs the package's `setup.py`."""
+    settings = pip_settings() if find_spec("pip") else {}  # `fix` may run in an environment of uv's.
+    indexes = [settings.get("index-url", _DEFAULT_INDEX), *settings.get("extra-index-url", "").split()]
+    finder = unearth.PackageFinder(
+        index_urls=indexes,
+        find_links=[each for each in settings.get("find-links", "").split() if "://" in each or os.path.exists(each)],
+        trusted_hosts=settings.get("trusted-host", "").split(),
+        target_python=unearth.TargetPython(parse_version(environment.python_version)),
+        no_binary=[":all:"],
+    )
+    if settings.get("no-index", "").lower() in YES:
+        del finder.sources[: len(indexes)]
+    with patch.dict(os.environ, {_VARIABLES[name]: value for name, value in settings.items() if name in _VARIABLES}):
+        if not spec.requirement:
+            link = unearth.Link.from_path(spec.path) if spec.path else unearth.Link(spec.source)
+        elif best := finder.find_best_match(spec.requirement).best:
+            link = best.link
+            say(f"Getting {link.filename}.")
+        else:
+            raise BuildError("pip's indexes offer no source of it.", fix="Check its version, and pip's settings.")
+        folder = finder.download_and_unpack(link, scratch / "source", scratch)
+    archive = link.file_path if link.is_file else scratch / link.filename
+    return Source(folder, digest_of(folder if link.is_vcs else archive))
+
+
+def setup_tools(
+    source: Source, environment: Environment, settings: Settings, installer_for: Callable[[Environment], Installer]
+) -> list[Path]:
+    """Return folders with what `setup.py` imports and the environment lacks, which stays as it is."""
+    path = list(map(str, environment.path))
+    wanted = {each.name: str(each) for each in _build_requirements(source.folder)}
+    if not (lacking := sorted(text for name, text in wanted.items() if not any(distributions(name=name, path=path)))):
+        return []
+
+    def install(folder: Path) -> None:
+        installer_for(environment).install(["--target", folder, "--only-binary", ":all:", *lacking])
+
+    name = f"setup-tools-{environment.abi}-{fingerprint(lacking, 8)}"
+    return [ToolFolders(settings).once(name, f"{', '.join(lacking)} from pip's index", install)]
+
+
+def _build_requirements(folder: Path) -> Iterator[Requirement]:
+    file = folder / "pyproject.toml"
+    table = read_toml(file).get("build-system", {}) if file.is_file() else {}
+    try:
+        listed = [Requirement(text) for text in (*_ALWAYS_IMPORTED, *table.get("requires", ()))]
+    except (AttributeError, TypeError, InvalidRequirement):
+        raise BuildError("its pyproject.toml has a wrong [build-system].", fix="Correct its `requires`.") from None
+    return (each for each in listed if not each.url)
