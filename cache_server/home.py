@@ -20,7 +20,7 @@ from dsprebuild.model.defects import verdict_on
 from dsprebuild.model.manifest import Stack
 from dsprebuild.model.providers import kind_named
 from dsprebuild.model.trust import distrust
-from dsprebuild.model.wheel import Record
+from dsprebuild.model.wheel import Record, Wheel
 from dsprebuild.text import count
 from dsprebuild.versions import Version, parse_version
 
@@ -56,15 +56,20 @@ class Section(NamedTuple):
     rows: list[Row]
     builds: int
     requirements: str  # the path of its file; empty while the cache lacks dsprebuild's own wheel
+    wheel: Wheel | None = None  # the one wheel of a package that compiles in its setup.py
+    spec: str = ""  # what that was built from
 
     @property
     def package(self) -> str:
+        if self.wheel:
+            return f"{self.wheel.project} {self.version}"
         return kind_named(self.stack.provider).describe(self.version)
 
     @property
     def details(self) -> str:
         stack = self.stack
         parts = [
+            self.spec,
             f"{self.accelerator} accelerator",
             stack.cuda and f"CUDA {stack.cuda}",
             stack.machine,
@@ -181,7 +186,10 @@ def _rank(key: str, words: list[str]) -> tuple[int, Version, str]:
 
 def _section(records: list[Record], requirements: str) -> Section:
     identity, version = records[0].artifact.manifest.identity, records[0].artifact.manifest.provenance.version
-    return Section(identity.stack, identity.accelerator, version, _rows(records), len(records), requirements)
+    section = Section(identity.stack, identity.accelerator, version, _rows(records), len(records), requirements)
+    if kind_named(identity.stack.provider).is_whole:
+        return section._replace(wheel=records[0].wheel, spec=records[0].artifact.manifest.provenance.recipe)
+    return section
 
 
 def _rows(records: list[Record]) -> list[Row]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from dsprebuild.accelerators import has_gpus
 from dsprebuild.cache.pins import url_pin, wheels_to_install
 from dsprebuild.cache.reader import Cache
+from dsprebuild.cache.vouching import require_vouched
 from dsprebuild.model.defects import why_wrong
 from dsprebuild.model.providers import PROVIDERS, kind_named
 from dsprebuild.model.trust import distrust
@@ -24,6 +25,8 @@ class Release(NamedTuple):
     @classmethod
     def of(cls, record: Record) -> Release:
         manifest = record.artifact.manifest
+        if kind_named(record.artifact.stack.provider).is_whole:  # An environment holds one wheel of a package.
+            return cls(record.artifact.stack.key, f"{record.wheel.project}-{record.artifact.id}")
         version = re.sub(r"[^A-Za-z0-9.]+", "_", manifest.provenance.version)[:60]
         return cls(record.artifact.stack.key, f"{manifest.identity.accelerator}-{version}")
 
@@ -44,6 +47,9 @@ def wheels_of(cache: Cache, trusted_keys: Collection[bytes], release: Release) -
     if not (own := [record for record in records if Release.of(record) == release]):
         return []
     identity, further = own[0].artifact.manifest.identity, []
+    if kind_named(identity.stack.provider).is_whole:
+        require_vouched(cache, own, trusted_keys)
+        return [own[0].wheel]
     if not kind_named(identity.stack.provider).is_optional and has_gpus(identity.accelerator):
         for name, provider in PROVIDERS.items():
             further += trusted(identity.stack._replace(provider=name).key, provider.cuda_ops)

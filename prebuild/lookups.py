@@ -61,7 +61,7 @@ def resolvers_for(
     return [open_resolver(environment, settings, other_node=node) for node in nodes]
 
 
-def usual_ops(resolver: Resolver, accelerator: str) -> list[str]:
+def usual_ops(resolver: Resolver, accelerator: str, *, may_be_empty: bool = False) -> list[str]:
     """Return the ops that were built for this environment or, if none was, its training set.
 
     An op that jobs may compile counts only if it fits the node, since its lack is no miss.
@@ -74,7 +74,9 @@ def usual_ops(resolver: Resolver, accelerator: str) -> list[str]:
         else:
             available = provider.available_ops(accelerator)
             ops += [op for op in own if op in available] or provider.default_ops(accelerator)
-    return ops or known or list(choose_ops(environment, accelerator, None).names)
+    if ops or known or may_be_empty:
+        return ops or known
+    return list(choose_ops(environment, accelerator, None).names)
 
 
 def look_up(resolver: Resolver, accelerator: str, ops: Iterable[str]) -> list[Lookup]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import lab
 
-MODULES = ("hook", "extensions", "kernels", "compiling", "fixing", "server", "site", "scale")
+MODULES = ("hook", "extensions", "kernels", "compiling", "packages", "fixing", "server", "site", "scale")
 
 for name in [name for name in os.environ if name.startswith(("DSPREBUILD_", "DS_")) and name != "DSPREBUILD_LAB"]:
     del os.environ[name]

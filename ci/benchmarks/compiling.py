@@ -10,6 +10,7 @@ from dsprebuild.model.cpu import level_name
 from dsprebuild.node.facts import cpu_level
 from dsprebuild.node.finding import find_environment
 from dsprebuild.providers.catalog import training_set
+from support.packages import toolkit_for_stock
 from support.processes import DSPREBUILD, run
 
 ARCHS = "7.0;7.5;8.0"
@@ -54,22 +55,11 @@ def _binary_bytes(wheels):
     return sum(each.file_size for archive in archives for each in archive.infolist() if each.filename.endswith(".so"))
 
 
-def _toolkit_for_stock(prefix, home):
-    """Our nvcc and torch's libraries, laid out as the whole toolkit that DeepSpeed's setup.py expects."""
-    nvcc, packages = lab.BUILD_DIR / "toolchains/nvcc-12.4", lab.site_packages(prefix) / "nvidia"
-    (home / "lib64").mkdir(parents=True)
-    (home / "bin").symlink_to(nvcc / "bin")
-    (home / "include").symlink_to(nvcc / "targets/x86_64-linux/include")
-    for library in packages.glob("cu*/lib/lib*.so.[0-9][0-9]"):
-        (home / "lib64" / library.stem).symlink_to(library)
-    return {"CUDA_HOME": home, "CPATH": ":".join(map(str, packages.glob("cu[brs]*/include")))}
-
-
 def _cuda(scratch):
     base = lab.environment("cu124")
     ours = _ours(base, scratch, "--ops", "fused_adam,cpu_adam", "--arch", ARCHS)
     variables = {
-        **_toolkit_for_stock(base, scratch / "toolkit"),
+        **toolkit_for_stock(base, scratch / "toolkit"),
         "DS_BUILD_FUSED_ADAM": 1,
         "DS_BUILD_CPU_ADAM": 1,
         "DS_ACCELERATOR": "cuda",

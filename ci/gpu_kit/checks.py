@@ -7,11 +7,13 @@ from functools import partial
 from pathlib import Path
 
 from .runner import ALONE, Check, expect
+from .workspace import WHEELS
 
 ARCHS = "8.0;9.0"
 OPTIMIZERS = ("fused_adam", "fused_lamb", "fused_lion", "cpu_adam")
 INFERENCE = "transformer_inference"
 COMPILE_SECONDS = 380
+PACKAGE_SECONDS = 480  # One of causal-conv1d's files takes minutes by itself.
 
 
 def table(*, is_rehearsal):
@@ -32,6 +34,7 @@ def table(*, is_rehearsal):
 
     return [
         Check("environment", environment),
+        Check("package", package, ("environment",), PACKAGE_SECONDS, cores=3),
         compiling(f"build-{INFERENCE}", build, cores=6, op=INFERENCE),
         *(compiling(f"build-{op}", build, op=op) for op in OPTIMIZERS),
         *(compiling(f"jit-{op}", jit, op=op) for op in OPTIMIZERS),
@@ -132,6 +135,19 @@ def recorded_extension(workspace, attempt):
     """It is recorded with the GPU hidden, as on a login node."""
     [op] = _record(workspace, attempt, "extension", "--arch", ARCHS, sees_gpu=False)
     workspace.hidden_job(attempt, "extension", loads=[op], **_recorded(workspace, attempt, "node"))
+
+
+def package(workspace, attempt):
+    """causal-conv1d is built from its source with the GPU hidden, installed by pip, and run with no compiler."""
+    wanted = ["--package", next(WHEELS.glob("causal_conv1d-*.tar.gz")), "--arch", "9.0"]
+    variables = {"cache": attempt.name, "sees_gpu": False, "DSPREBUILD_BUILD_DIR": workspace.kept / "build/package"}
+    workspace.dsprebuild(attempt, "build", *wanted, "--toolchain", "system", "--jobs", attempt.cores, **variables)
+    attempt.ran.append("Built, audited and published causal-conv1d for 9.0, with no GPU in sight.")
+    pins = workspace.dsprebuild(attempt, "pin", *wanted, "--urls", **variables)["requirements"]
+    pip, folder = next(WHEELS.glob("pip-*.whl")) / "pip", workspace.folder(attempt) / "site"
+    options = ["--no-index", "--no-deps", "--target", folder]
+    attempt.run(workspace.python, pip, "install", *options, *pins, variables=workspace.variables())
+    workspace.hidden_job(attempt, "package", folder)
 
 
 def triton_kernel(workspace, attempt):

@@ -7,15 +7,18 @@ import sys
 import tempfile
 from pathlib import Path
 
+import unearth
+
 import lab
 
 MAX_BYTES = 50_000_000
 # DeepSpeed 0.20.3 imports its Triton kernels only when they are asked for, so no job needs Triton's C helper.
 DEEPSPEED = "deepspeed==0.20.3"
 # A later pydantic needs a recent typing-extensions, and the host's own copy must stay in use.
-CARRIED = [DEEPSPEED, "accelerate==1.15.0", "pydantic<2.10", "pip"]
+CARRIED = [DEEPSPEED, "accelerate==1.15.0", "pydantic<2.10", "pip", "setuptools", "wheel"]
 # The first four come with the host's torch and transformers. The last installs toolchains, which takes a network.
 LEFT_OUT = ["torch", "numpy", "huggingface-hub", "safetensors", "py-rattler"]
+PACKAGE = "causal-conv1d==1.7.0"
 PYTHON, GLIBC_MINOR = "3.12", 28
 STARTER = "from gpu_kit.main import main\n\nraise SystemExit(main())\n"
 WITHOUT_NETWORK = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -52,6 +55,8 @@ def collect_wheels(folder):
         plain = {name: value for name, value in os.environ.items() if not name.startswith("DS_BUILD")}
         lab.run(*pip, "wheel", "--no-deps", "--wheel-dir", folder, DEEPSPEED, env=plain)
         shutil.copy(own, folder)
+        finder = unearth.PackageFinder(no_binary=[":all:"])  # pip would run its setup.py.
+        finder.download_and_unpack(finder.find_best_match(PACKAGE).best.link, Path(scratch, "source"), folder)
 
 
 def rehearse(arguments):

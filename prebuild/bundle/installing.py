@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ..cache.pins import best_of_each_project
 from ..errors import MissError
+from ..installer.packages import install_packages
 from ..installer.programs import Installer
 from ..installer.wheels import download_checked, unwanted_projects
 from ..lookups import required_records
@@ -18,9 +19,11 @@ from ..misses.advice import Advice
 from ..misses.explain import explain
 from ..model.ops import OpChoice
 from ..model.providers import kind_of
+from ..model.request import BuildRequest
 from ..model.wheel import HOOK_PROJECT, Record
 from ..node.environment import Environment
 from ..providers.catalog import available_ops, unasked_ops
+from ..resolver.packages import published_packages, why_misfit
 from ..resolver.records import records_for
 from ..resolver.resolver import Resolver
 from .label import FOLDER, Label, pip_in
@@ -41,11 +44,32 @@ def ops_to_install(label: Label, environment: Environment, accelerator: str, cho
     optional = [provider for provider in environment.providers if provider.is_optional]
     offered = [op for op in label.ops if op in available or kind_of(op) in optional]
     wanted = choice.names if choice and not choice.is_everything else offered or label.ops
-    return sorted({*wanted, *unasked_ops(environment, accelerator)})
+    return sorted({*wanted, *unasked_ops(environment, accelerator)}) if wanted else []
+
+
+def packages_to_install(label: Label, resolver: Resolver, request: BuildRequest) -> list[Record]:
+    """Return the bundle's packages. Raise unless each fits this torch and the request's hardware."""
+    records = [record for record in published_packages(resolver) if record.artifact.id in label.packages]
+    misfits = [
+        f"{each.wheel.project}: {reason}"
+        for each in records
+        if (reason := why_misfit(each.artifact, resolver.node, request))
+    ]
+    if len(records) < len(label.packages):
+        misfits.append(f"it lacks them for {resolver.environment}")
+    if misfits:
+        cause = f"Nothing was installed, because the bundle's packages do not fit ({'; '.join(misfits)})."
+        raise MissError(cause, fix="Outside, build them for this environment and its GPUs, and make the bundle again.")
+    return records
 
 
 def install_bundle(
-    bundle: Path, label: Label, resolvers: Sequence[Resolver], accelerator: str, ops: Sequence[str]
+    bundle: Path,
+    label: Label,
+    resolvers: Sequence[Resolver],
+    accelerator: str,
+    ops: Sequence[str],
+    packages: list[Record],
 ) -> Installed:
     """The resolvers' cache is the bundle. Every hardware variant is installed, since nodes share an environment."""
     resolver = resolvers[0]
@@ -65,9 +89,14 @@ def install_bundle(
         wheels = [download_checked(resolver.cache, record, Path(scratch)) for record in records]
         hook = next(name.split("-")[1] for name in label.wheels if name.startswith(f"{HOOK_PROJECT}-"))
         installer.install([f"{HOOK_PROJECT}=={hook}", *wheels])
+        if packages:
+            install_packages(
+                installer, environment, [download_checked(resolver.cache, each, Path(scratch)) for each in packages]
+            )
     if removed:
         installer.remove(removed)
-    return Installed(records, removed, shlex.join(installer.removal([HOOK_PROJECT, *projects])))
+    projects += [record.wheel.project for record in packages]
+    return Installed([*records, *packages], removed, shlex.join(installer.removal([HOOK_PROJECT, *projects])))
 
 
 def _what_to_run_outside(label: Label, resolver: Resolver, ops: Sequence[str], misses: Sequence[Advice]) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,11 +26,14 @@ class Label(NamedTuple):
     wheels: dict[str, str]  # the SHA-256 of dsprebuild's wheel, its requirements' and pip's, by file name
     script: str = ""  # the SHA-256 of the script
     signatures: object = None
+    packages: Sequence[str] = ()  # the ids of the packages' wheels
 
     @property
     def signed(self) -> trust.Signed:
-        """A signature covers all the other fields."""
+        """A signature covers all the other fields. A label with no packages is signed without that field."""
         fields = self._replace(signatures=None)._asdict()
+        if not self.packages:
+            del fields["packages"]
         return trust.Signed.of(b"dsprebuild bundle 1\n" + document.canonical(fields), self.signatures)
 
     def dump(self) -> bytes:

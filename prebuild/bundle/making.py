@@ -67,7 +67,7 @@ def require_room(bundle: Path) -> None:
             raise UsageError(f"{path} exists, and is no part of a bundle.", fix="Move it, or choose another folder.")
 
 
-def add_installer(bundle: Path, resolver: Resolver, accelerator: str, ops: list[str]) -> Path:
+def add_installer(bundle: Path, resolver: Resolver, accelerator: str, ops: list[str], packages: list[str]) -> Path:
     """Write the script and its wheels, in place of those of an earlier bundle in that folder. Return the script."""
     environment, source = resolver.environment, str(resolver.cache)
     version, machine = environment.python_version, environment.machine
@@ -84,7 +84,15 @@ def add_installer(bundle: Path, resolver: Resolver, accelerator: str, ops: list[
         _download(python, version, machine, draft, Path(scratch))
         wheels = {file.name: content_of(file).sha256 for file in sorted(draft.iterdir())}
         label = Label(
-            version, machine, accelerator, ops, source, str(bundle), wheels, content_of(_SCRIPT_SOURCE).sha256
+            version,
+            machine,
+            accelerator,
+            ops,
+            source,
+            str(bundle),
+            wheels,
+            content_of(_SCRIPT_SOURCE).sha256,
+            packages=packages,
         )
         (draft / LABEL).write_bytes(label._replace(signatures=signatures_on(label.signed.message, key)).dump())
         shutil.copyfile(_SCRIPT_SOURCE, bundle / SCRIPT)

@@ -9,11 +9,12 @@ import click
 
 from ..errors import DsprebuildError
 from ..messages import say
+from ..model.ops import OpChoice
 from ..model.request import BuildRequest
 from ..providers.catalog import choose_ops, provider_of
 from . import options
 from .json_output import outcome_json, print_json, reporting_failure
-from .output import install_line, print_outcome
+from .output import install_line, packages_line, print_outcome
 from .record import build_recorded, record_options
 from .scope import scope_of
 from .site import print_site_line
@@ -21,6 +22,7 @@ from .site import print_site_line
 
 @click.command()
 @options.ops
+@options.packages
 @options.hardware
 @options.python
 @options.described
@@ -46,7 +48,7 @@ def build(
 ) -> None:
     """Compile what the cache lacks, check it and publish it. No GPU is needed.
 
-    Without --ops it takes the training set. Without --arch: TORCH_CUDA_ARCH_LIST and the visible GPUs.
+    Without --ops or --package it takes the training set. Without --arch: TORCH_CUDA_ARCH_LIST and the visible GPUs.
 
     \b
     Examples:
@@ -54,6 +56,7 @@ def build(
       dsprebuild build --arch H100 --from-config ds_config.json --cache s3://bucket/ops
       dsprebuild build --python /opt/train/bin/python --arch A100 --ops all --dry-run
       dsprebuild build --requirements requirements.txt --python-version 3.11 --machine aarch64 --arch GH200
+      dsprebuild build --package flash-attn==2.8.3 --arch 'A100;H100'
       dsprebuild build --arch A100 --record -- python train.py
       dsprebuild build --fleet dsprebuild.toml --executor slurm --sbatch partition=cpu
     """
@@ -71,12 +74,13 @@ def build(
         raise SystemExit(not build_fleet(fleet, given, toolchain, jobs, array, dry_run=dry_run, as_json=as_json))
     scope = scope_of(**given)
     environment, accelerator = scope.environment, scope.accelerator
-    ops = scope.ops or choose_ops(environment, accelerator, None)
-    needs_archs = any(provider_of(environment, op).has_gpu_code for op in ops.names)
+    ops = scope.ops or (OpChoice() if scope.has_only_packages else choose_ops(environment, accelerator, None))
+    needs_archs = scope.packages or any(provider_of(environment, op).has_gpu_code for op in ops.names)
     targets = choose_targets(
         environment, accelerator if needs_archs else "cpu", scope.levels, scope.archs, mixed=scope.mixed
     )
-    job = Job(accelerator, environment, BuildRequest(ops, targets, accelerator, toolchain), scope.settings, jobs)
+    request = BuildRequest(ops, targets, accelerator, toolchain, packages=scope.packages)
+    job = Job(accelerator, environment, request, scope.settings, jobs)
     [outcome] = run_jobs([job], array, dry_run=dry_run)
     if isinstance(outcome, DsprebuildError):
         raise outcome
@@ -84,7 +88,9 @@ def build(
         print_json(**outcome_json(job, outcome, install_line(job, outcome, dry_run=dry_run)))
     else:
         print_outcome(outcome, dry_run=dry_run)
-        if outcome.succeeded:
+        if not dry_run and (line := packages_line(job, outcome)):
+            click.echo(f"To install into an environment with this very torch:\n{line}")
+        if outcome.succeeded and not scope.has_only_packages:
             has_line = not dry_run and print_site_line(job.settings)
             for warning in advice_after(job, has_install_line=has_line, is_described=bool(given["requirements"])):
                 say(warning)

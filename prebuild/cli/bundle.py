@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from ..bundle.installing import install_bundle, ops_to_install
+from ..bundle.installing import install_bundle, ops_to_install, packages_to_install
 from ..bundle.label import SCRIPT, Label, require_sealed
 from ..cache.reader import Cache
 from ..node.finding import find_environment
@@ -38,7 +38,8 @@ def install(place: tuple[Path, str], /, accelerator: str | None, **given: Any) -
     resolvers = scope.resolvers()
     for resolver in resolvers:  # A removable disk may show every file as writable by all.
         resolver.cache = Cache.open(scope.settings)
-    installed = install_bundle(bundle, label, resolvers, scope.accelerator, ops)
+    packages = packages_to_install(label, resolvers[0], scope.package_request)
+    installed = install_bundle(bundle, label, resolvers, scope.accelerator, ops, packages)
     names = ", ".join(sorted({record.artifact.op for record in installed.records}))
     click.echo(f"Installed the hook and {count(len(installed.records), 'build')} of {names}. Start your job as before.")
     if installed.removed:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, BinaryIO
 
 import click
@@ -14,6 +14,7 @@ from ..doctor.log.diagnosis import Diagnosis, diagnose
 from ..doctor.log.report import install_advice, render
 from ..errors import DsprebuildError, UsageError
 from ..fix.caches import settings_for
+from ..fix.compiled import PackagePlan, carry_out_packages, describe_packages, plan_packages, spec_in_log
 from ..fix.compiler import lacks_compiler
 from ..fix.environment import environment_to_fix
 from ..fix.plan import FixPlan, describe, find_earlier, hardware_in, make_plan, plan_without_ops
@@ -22,6 +23,7 @@ from ..fix.undo import describe_undo, plan_undo, undo, what_stays
 from ..fix.wanted import choose_accelerator, needed_first, wanted_build
 from ..messages import say
 from ..model.ops import OpChoice
+from ..model.package import Spec
 from ..model.request import BuildRequest, combine
 from ..node.environment import Environment
 from ..providers.catalog import choose_ops, require_support, warnings_about
@@ -37,6 +39,7 @@ from .scope import hardware_of, ops_of
 @click.option("--missed", metavar="OP", help="In place of --log: what a job missed, on the node of --arch and --cpu.")
 @click.option("--python", type=options.LOCATION, help="The job's Python. Default: the active one, else the log's.")
 @options.ops
+@options.packages
 @options.hardware
 @options.cache
 @options.toolchain
@@ -55,6 +58,7 @@ def fix(log: tuple[BinaryIO, ...], is_undo: bool, yes: bool, dry_run: bool, as_j
     Examples:
       dsprebuild fix --log slurm-1234.out
       dsprebuild fix --python /opt/train/bin/python --from-config ds_config.json --arch A100 --yes
+      dsprebuild fix --package flash-attn==2.8.3 --arch 'A100;H100'
       dsprebuild fix --undo
     """
     python, cache = given.pop("python"), given.pop("cache")
@@ -67,21 +71,83 @@ def fix(log: tuple[BinaryIO, ...], is_undo: bool, yes: bool, dry_run: bool, as_j
     diagnosis = _diagnose(log, python, given["accelerator"])
     environment = environment_to_fix(python, diagnosis.environment)
     settings, unused = _with_cache_of_log(environment, cache, diagnosis.cache, may_ask=not (yes or dry_run))
-    if diagnosis.needs_compiler and not (diagnosis.request or given["ops"] or given["from_config"]):
+    specs = _specs(environment, given.pop("package"), diagnosis, may_ask=dry_run or not yes)
+    packages = _plan_packages(environment, settings, specs, given)
+    names_ops = diagnosis.request or given["ops"] or given["from_config"] or given["missed"]
+    if specs and not (names_ops or diagnosis.needs_compiler):
+        return _fix_packages(environment, settings, packages, yes=yes, dry_run=dry_run, as_json=as_json)
+    if diagnosis.needs_compiler and not names_ops:
         plan = plan_without_ops(environment, settings)
     else:
         plan = _plan(environment, settings, diagnosis.request or BuildRequest(), **given)
     if diagnosis.needs_compiler:
         plan = plan._replace(adds_compiler=lacks_compiler(environment, given["toolchain"]))
-    _show([*describe(plan), *unused], as_json)
-    if not dry_run and not yes and not plan.is_empty:
+    _show([*describe(plan), *describe_packages(environment, settings, packages), *unused], as_json)
+    if not dry_run and not yes and (packages or not plan.is_empty):
         _ask()
-    result = None if dry_run else _carry_out(plan, as_json)
+    result = None if dry_run else _install(environment, settings, packages, as_json).merged(_carry_out(plan, as_json))
     if as_json:
-        print_json(**fix_json(plan, result))
-    elif plan.is_empty:
+        print_json(**fix_json(plan, result, [each.spec for each in packages]))
+    elif plan.is_empty and not packages:
         click.echo("Nothing to do: the environment has all of these ops." if plan.has_ops else "Nothing to do.")
     return None
+
+
+def _specs(environment: Environment, texts: Sequence[str], diagnosis: Diagnosis, *, may_ask: bool) -> tuple[Spec, ...]:
+    """Return the packages that the user names or, if the user will be asked, the one that the log blames."""
+    if texts or not diagnosis.package:
+        return tuple(dict.fromkeys(map(Spec.parse, texts)))
+    spec = spec_in_log(environment, diagnosis.package)
+    if not may_ask:
+        raise UsageError(
+            f"Only the log names {spec}, and a package's setup.py is code. Nothing was changed.",
+            fix=f"If you trust that package, add --package {shlex.quote(str(spec))}.",
+        )
+    return (spec,)
+
+
+def _plan_packages(
+    environment: Environment, settings: Settings, specs: tuple[Spec, ...], given: Mapping[str, Any]
+) -> list[PackagePlan]:
+    archs, levels = hardware_of(given["arch"], given["cpu"], given["accelerator"])
+    targets, accelerator = combine(levels or (0,), archs), given["accelerator"] or ""
+    return plan_packages(
+        environment, settings, BuildRequest(OpChoice(), targets, accelerator, given["toolchain"], packages=specs)
+    )
+
+
+def _fix_packages(
+    environment: Environment,
+    settings: Settings,
+    packages: list[PackagePlan],
+    *,
+    yes: bool,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Install packages and nothing else. They need no hook."""
+    _show(
+        [("Environment", f"{environment.python} ({environment})"), *describe_packages(environment, settings, packages)],
+        as_json,
+    )
+    if packages and not dry_run and not yes:
+        _ask()
+    result = None if dry_run else _install(environment, settings, packages, as_json)
+    if as_json:
+        request = packages[0].request if packages else BuildRequest()
+        plan = FixPlan(environment, settings, request, request, [], [], [], [])
+        print_json(**fix_json(plan, result, [each.spec for each in packages]))
+    elif not packages:
+        click.echo("Nothing to do: the environment has these packages, built for its torch.")
+
+
+def _install(environment: Environment, settings: Settings, packages: list[PackagePlan], as_json: bool) -> FixResult:
+    if not packages:
+        return FixResult([], [], {}, "")
+    result = carry_out_packages(environment, settings, packages)
+    names = ", ".join(record.wheel.project for record in result.installed)
+    (say if as_json else click.echo)(f"Installed {names}, built for this torch.")
+    return result
 
 
 def _carry_out(plan: FixPlan, as_json: bool) -> FixResult:

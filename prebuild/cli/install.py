@@ -17,14 +17,16 @@ from ..errors import ForbiddenError, MissError, UnreachableError, UsageError
 from ..lookups import required_records
 from ..messages import say
 from ..model.request import BuildRequest
-from ..model.wheel import Record, Wheel
+from ..model.wheel import HOOK_PROJECT, Record, Wheel
 from ..node.finding import find_environment
+from ..package_lookups import required_packages
 from ..resolver.records import records_for
+from ..resolver.resolver import Resolver
 from ..settings import Settings, config_files, environment_file, merge_settings, read_config_file, variable_name
 from . import options
 from .json_output import print_json
 from .output import warn_of_missing_hook
-from .scope import default_python, scope_of
+from .scope import Scope, default_python, scope_of
 from .site import pin_site
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ _PATIENCE_SECONDS = 3
 
 @click.command()
 @options.ops
+@options.packages
 @options.hardware
 @options.python
 @options.described
@@ -51,7 +54,7 @@ def pin(hashes: bool, urls: bool, site: bool, as_json: bool, **given: Any) -> No
 
     --site publishes the site's wheel if the cache lacks it, or if its settings change. Without --site, it pins the ops
     themselves, for images and air gaps: for all hardware, unless --arch and --cpu say which. With trusted_keys set, it
-    checks those wheels, and gives each by its URL and hash.
+    checks those wheels, and gives each by its URL and hash. With --package and no --ops, it pins only those packages.
 
     \b
     Examples:
@@ -81,12 +84,39 @@ def _refuse(given: dict[str, Any], why: str) -> None:
 
 
 def _pin_ops(hashes: bool, urls: bool, as_json: bool, given: dict[str, Any]) -> None:
-    from ..cache.maintenance.verify import require_trust
-    from ..cache.pins import index_url, install_caveat, url_pin
-    from ..settings.keys import read_trusted_keys
+    from ..cache.pins import index_url, install_caveat, stack_index_url, url_pin
 
     scope = scope_of(**given)
-    resolvers = scope.resolvers()
+    resolvers, keys = scope.resolvers(), scope.settings.read_keys()
+    cache, packages = resolvers[0].cache, required_packages(resolvers[0], scope.package_request)
+    if scope.has_only_packages:
+        sources = {
+            wheel: each for wheel, each in _sources(cache, packages, keys).items() if wheel.project != HOOK_PROJECT
+        }
+    else:
+        sources = _sources(cache, [*_op_records(scope, resolvers, keys), *packages], keys)
+    urls = urls or bool(keys)  # For a bare name, the cache's page could offer another wheel.
+    pins = [url_pin(source.storage.url, wheel) if urls else wheel.pin for wheel, source in sources.items()]
+    if hashes:
+        pins = [f"{pin} --hash=sha256:{wheel.content.sha256}" for pin, wheel in zip(pins, sources)]
+    used = [member for member in cache.members if member in sources.values()]
+    indexes = list(map(index_url, used))
+    whole = [] if urls else [record.wheel for record in packages if record.wheel in sources]
+    stack_indexes = sorted({stack_index_url(sources[wheel].storage.url, wheel) for wheel in whole})
+    if as_json:
+        print_json(index_url=indexes[0], extra_index_urls=[*indexes[1:], *stack_indexes], requirements=pins)
+        return
+    click.echo("\n".join([*(f"--extra-index-url {index}" for index in stack_indexes), *pins]))
+    if not urls and used != cache.members[:1] and not scope.has_only_packages:
+        flags = shlex.join(word for index in indexes for word in ("--extra-index-url", index))
+        say(f"These include wheels of an upstream cache, so give the installer: {flags}")
+    for caveat in filter(None, map(install_caveat, used)):
+        say(caveat)
+
+
+def _op_records(scope: Scope, resolvers: list[Resolver], keys: list[bytes]) -> list[Record]:
+    from ..cache.maintenance.verify import require_trust
+
     cache = resolvers[0].cache
     named = scope.ops and not scope.ops.is_everything and scope.ops.names
     ops = named or resolvers[0].known_ops(scope.accelerator)
@@ -96,7 +126,6 @@ def _pin_ops(hashes: bool, urls: bool, as_json: bool, given: dict[str, Any]) -> 
         records = required_records(resolvers[0], scope.accelerator, ops, any_hardware=True)
     else:
         records, _ = records_for(resolvers[0], scope.accelerator, ops, any_hardware=True)
-    keys = read_trusted_keys(scope.settings.trusted_keys)
     if not records:
         for op in ops:
             for record in cache.index(scope.environment.key_of(op), op).understood:
@@ -104,22 +133,7 @@ def _pin_ops(hashes: bool, urls: bool, as_json: bool, given: dict[str, Any]) -> 
         build = BuildRequest(accelerator=scope.accelerator, python=scope.environment.python).command(str(cache))
         arch = ", with --arch for your GPUs" if has_gpus(scope.accelerator) else ""
         raise MissError(f"The cache at {cache} has no ops for {scope.environment}.", fix=f"Run `{build}` first{arch}.")
-    sources = _sources(cache, records, keys)
-    urls = urls or bool(keys)  # For a bare name, the cache's page could offer another wheel.
-    pins = [url_pin(source.storage.url, wheel) if urls else wheel.pin for wheel, source in sources.items()]
-    if hashes:
-        pins = [f"{pin} --hash=sha256:{wheel.content.sha256}" for pin, wheel in zip(pins, sources)]
-    used = [member for member in cache.members if member in sources.values()]
-    indexes = list(map(index_url, used))
-    if as_json:
-        print_json(index_url=indexes[0], extra_index_urls=indexes[1:], requirements=pins)
-        return
-    click.echo("\n".join(pins))
-    if not urls and used != cache.members[:1]:
-        flags = shlex.join(word for index in indexes for word in ("--extra-index-url", index))
-        say(f"These include wheels of an upstream cache, so give the installer: {flags}")
-    for caveat in filter(None, map(install_caveat, used)):
-        say(caveat)
+    return records
 
 
 def _sources(cache: Cache, records: list[Record], keys: list[bytes]) -> dict[Wheel, Cache]:

@@ -131,7 +131,7 @@ def gc_json(report: GcReport) -> Json:
     }
 
 
-def fix_json(plan: FixPlan, result: FixResult | None) -> Json:
+def fix_json(plan: FixPlan, result: FixResult | None, packages: Sequence[object] = ()) -> Json:
     """After a dry run there is no result."""
     request = plan.request
     return {
@@ -142,6 +142,7 @@ def fix_json(plan: FixPlan, result: FixResult | None) -> Json:
         "cpu_levels": list(map(level_name, request.cpu_levels)),
         "to_build": sorted({*plan.to_build, *plan.to_build_later}),
         "to_remove": plan.to_remove,
+        "packages": list(map(str, packages)),
         "published": [artifact_json(record.artifact) for record in result.built] if result else [],
         "installed": [artifact_json(record.artifact) for record in result.installed] if result else [],
         "loaded": result.loaded if result else {},

@@ -12,6 +12,7 @@ from ..lookups import Lookup, fetch_ops, fixes_for, for_job_from_here, look_up, 
 from ..messages import say
 from ..model.defects import verdict_on
 from ..model.wheel import Record
+from ..package_lookups import look_up_installed, look_up_packages
 from ..providers.catalog import training_set, warnings_about
 from ..resolver.resolver import Resolver
 from ..text import table
@@ -23,6 +24,7 @@ from .scope import scope_of
 
 @click.command()
 @options.ops
+@options.packages
 @options.hardware
 @options.python
 @options.described
@@ -34,7 +36,7 @@ def status(fleet: Path | None, as_json: bool, **given: Any) -> None:
     """Show what this node would load for each op, or why nothing. Exits with 1 on a miss.
 
     --arch and --cpu describe other nodes. Without --ops, it checks the ops that were built for this
-    environment.
+    environment, and the packages that were installed from the cache.
 
     \b
     Examples:
@@ -48,7 +50,12 @@ def status(fleet: Path | None, as_json: bool, **given: Any) -> None:
         raise SystemExit(not fleet_status(fleet, given, as_json=as_json))
     scope = scope_of(**given)
     resolvers = scope.resolvers()
-    ops = scope.ops.names if scope.ops else usual_ops(resolvers[0], scope.accelerator)
+    packages = look_up_packages(resolvers[0], scope.package_request)
+    if scope.has_only_packages:
+        _report(packages, as_json)
+    if not scope.ops:
+        packages = look_up_installed(resolvers)
+    ops = scope.ops.names if scope.ops else usual_ops(resolvers[0], scope.accelerator, may_be_empty=bool(packages))
     lookups = [
         _if_whole(each, resolver) for resolver in resolvers for each in look_up(resolver, scope.accelerator, ops)
     ]
@@ -68,7 +75,7 @@ def status(fleet: Path | None, as_json: bool, **given: Any) -> None:
             warn_of_missing_hook(scope.environment)
             for cause, fix in warnings_about(scope.environment):
                 say(f"Warning: {cause}. {fix}")
-    _report(lookups, as_json)
+    _report([*lookups, *packages], as_json)
 
 
 @click.command()

@@ -56,7 +56,7 @@ executor = together(
         "--executor",
         type=click.Choice(["local", "slurm"], case_sensitive=False),
         default="local",
-        help="slurm compiles in a job array, with an array task for each op.",
+        help="slurm compiles in a job array, with an array task for each op, or for a few of a package's files.",
     ),
     click.option(
         "--sbatch", metavar="NAME=VALUE", multiple=True, help="An option for that array, such as partition=cpu."
@@ -80,6 +80,12 @@ ops = together(
         type=click.Choice(ACCELERATORS, case_sensitive=False),
         help="Default: DS_ACCELERATOR, else cuda for a CUDA torch.",
     ),
+)
+packages = click.option(
+    "--package",
+    metavar="SPEC",
+    multiple=True,
+    help="A package that compiles in setup.py: a requirement, folder, archive or git address, after any NAME=VALUE.",
 )
 hardware = together(
     click.option("--arch", metavar="LIST", multiple=True, help="GPU archs, quoted: '7.0;8.0', A100, 9.0a, 12.0+PTX."),

@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING
 import click
 
 from ..cache.pins import index_url, install_command, url_pin, wheels_to_install
+from ..cache.reader import Cache
+from ..cache.vouching import require_vouched
 from ..errors import CorruptError, UntrustedError
 from ..messages import say
+from ..model.providers import kind_of
 from ..model.trust import distrust
 from ..node.environment import Environment
 from ..resolver.records import records_for
@@ -28,8 +31,9 @@ def warn_of_missing_hook(environment: Environment) -> None:
 
 def install_line(job: Job, outcome: Outcome, *, dry_run: bool) -> str | None:
     """Return the command that installs the hook and the ops' own wheels."""
-    if dry_run or not (records := [*outcome.plan.cached, *outcome.published]):
-        return None
+    records = [each for each in (*outcome.plan.cached, *outcome.published) if not kind_of(each.artifact.op).is_whole]
+    if dry_run or not records:
+        return None if dry_run else packages_line(job, outcome)
     # A new environment needs the ops of earlier builds too, as `pin` gives them.
     settings = job.settings._replace(upstream=())  # pip gets one index.
     resolver, accelerator = open_resolver(job.environment, settings), job.request.accelerator
@@ -44,6 +48,15 @@ def install_line(job: Job, outcome: Outcome, *, dry_run: bool) -> str | None:
     if keys:  # The cache's index could offer other wheels, also in place of the hook's requirements.
         return shlex.join(["pip", "install", *(url_pin(cache.storage.url, wheel) for wheel in (hook, *ops))])
     return install_command(index_url(cache), [hook.pin, *(wheel.pin for wheel in ops)])
+
+
+def packages_line(job: Job, outcome: Outcome) -> str | None:
+    """Return the command that installs the packages' wheels, each by its URL and hash."""
+    cache = Cache.open(job.settings)
+    records = [each for each in (*outcome.plan.cached, *outcome.published) if kind_of(each.artifact.op).is_whole]
+    require_vouched(cache, [each for each in records if each not in outcome.published], job.settings.read_keys())
+    pins = [url_pin(cache.storage.url, each.wheel) for each in records]
+    return shlex.join(["pip", "install", *pins]) if pins else None
 
 
 def print_outcome(outcome: Outcome, *, dry_run: bool) -> None:

@@ -16,6 +16,8 @@ from ..machines import HOST
 from ..messages import say
 from ..model.cpu import parse_levels, parse_machine, require_levels_of
 from ..model.ops import OpChoice
+from ..model.package import Spec
+from ..model.request import BuildRequest, combine
 from ..node.environment import Environment
 from ..node.finding import active_environment, find_environment
 from ..providers.catalog import available_ops, choose_ops, ops_in_config, require_support
@@ -33,6 +35,17 @@ class Scope(NamedTuple):
     archs: tuple[Arch, ...]
     levels: tuple[int, ...]
     mixed: bool
+    packages: tuple[Spec, ...] = ()
+
+    @property
+    def package_request(self) -> BuildRequest:
+        """An environment holds one wheel of a package, so that has to serve all of the hardware."""
+        targets = combine(self.levels or (0,), self.archs) if self.levels or self.archs else ()
+        return BuildRequest(targets=targets, accelerator=self.accelerator, packages=self.packages)
+
+    @property
+    def has_only_packages(self) -> bool:
+        return bool(self.packages) and not self.ops
 
     def resolvers(self) -> list[Resolver]:
         return resolvers_for(self.environment, self.settings, self.levels, self.archs, mixed=self.mixed)
@@ -49,9 +62,11 @@ def scope_of(
     arch: tuple[str, ...] = (),
     cpu: tuple[str, ...] = (),
     mixed: bool = False,
+    package: tuple[str, ...] = (),
     **described: Any,
 ) -> Scope:
     archs, levels = hardware_of(arch, cpu, accelerator)
+    packages = tuple(dict.fromkeys(map(Spec.parse, package)))
     if described.get("requirements"):  # This is refused before the environment is installed.
         require_levels_of(parse_machine(described.get("machine") or HOST), levels)
     environment = find_environment(python_of(python, **described) or default_python())
@@ -62,7 +77,7 @@ def scope_of(
     # An environment that was installed from requirements has no settings of its own.
     prefix = Path(sys.prefix) if described.get("requirements") else environment.prefix
     settings = load_settings(prefix, environment.path, cache=cache, store=store)
-    return Scope(environment, settings, accelerator, choice, archs, levels, mixed)
+    return Scope(environment, settings, accelerator, choice, archs, levels, mixed, packages)
 
 
 def python_of(

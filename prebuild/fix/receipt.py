@@ -30,6 +30,7 @@ class Build(NamedTuple):
 class Receipt(NamedTuple):
     had: frozenset[str] | None = None  # the packages from before `fix` brought the hook; None if it did not
     builds: frozenset[Build] = frozenset()  # of the ops that jobs have needed
+    added: frozenset[str] = frozenset()  # the packages that were new with a wheel of `--package`
 
     @classmethod
     def read(cls, environment: Environment) -> Receipt:
@@ -38,7 +39,8 @@ class Receipt(NamedTuple):
         try:
             with document.reading(file.read_bytes(), file) as fields:
                 builds = [Build(*(document.matching(name, NAME_PATTERN) for name in each)) for each in fields["builds"]]
-                return cls(None if fields["had"] is None else frozenset(fields["had"]), frozenset(builds))
+                had = None if fields["had"] is None else frozenset(fields["had"])
+                return cls(had, frozenset(builds), frozenset(fields["added"]))
         except CorruptError as error:
             raise CorruptError(error.cause, fix="Delete it. `fix --undo` then leaves the hook installed.") from None
 
@@ -53,7 +55,8 @@ class Receipt(NamedTuple):
     def write(self, environment: Environment) -> None:
         make_public_folder((file := receipt_file(environment)).parent)
         with replacing(file, draft_beside(file), 0o644) as draft:
-            draft.write(document.dump(had=None if self.had is None else sorted(self.had), builds=sorted(self.builds)))
+            had = None if self.had is None else sorted(self.had)
+            draft.write(document.dump(had=had, builds=sorted(self.builds), added=sorted(self.added)))
 
 
 def receipt_file(environment: Environment) -> Path:

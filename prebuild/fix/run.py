@@ -46,6 +46,10 @@ class FixResult(NamedTuple):
     loaded: dict[str, str]  # each op's file, as a job got it
     undo: str  # a shell command; empty if nothing was changed
 
+    def merged(self, other: FixResult) -> FixResult:
+        built, installed = self.built + other.built, self.installed + other.installed
+        return FixResult(built, installed, {**self.loaded, **other.loaded}, self.undo or other.undo)
+
 
 def carry_out(plan: FixPlan) -> FixResult:
     """Do all that the job needs to start."""
@@ -56,7 +60,7 @@ def carry_out(plan: FixPlan) -> FixResult:
     built: list[Record] = []
     if plan.to_build:
         request = plan.first._replace(ops=OpChoice(tuple(plan.to_build), plan.first.ops.named))
-        settings, outcome = _build(environment, request, plan.settings)
+        settings, outcome = build_into_cache(environment, request, plan.settings)
         _stop_for_failures(outcome, plan)
         lookups, built = look_up_everywhere(environment, settings, request), outcome.published
         caches, records = [*caches, settings.cache], [*records, *records_in(lookups)]
@@ -66,12 +70,14 @@ def carry_out(plan: FixPlan) -> FixResult:
     undo = ""
     if not plan.is_empty:
         set_up(plan, list(dict.fromkeys(caches)), records)
-        undo = shlex.join(
-            [sys.executable, "-m", "dsprebuild", "fix", "--undo", "--yes", "--python", environment.python]
-        )
+        undo = undo_command(environment)
     # Only the ops that a job stops for are tried. Triton's helper, for one, loads only where there is a GPU driver.
     loaded = _load(plan, sorted(op for op in ops if not kind_of(op).is_optional)) if plan.has_ops else {}
     return FixResult(built, records, loaded, undo)
+
+
+def undo_command(environment: Environment) -> str:
+    return shlex.join([sys.executable, "-m", "dsprebuild", "fix", "--undo", "--yes", "--python", environment.python])
 
 
 def build_rest(plan: FixPlan, result: FixResult) -> FixResult:
@@ -79,7 +85,7 @@ def build_rest(plan: FixPlan, result: FixResult) -> FixResult:
     environment = find_environment(plan.environment.python)
     request = plan.request._replace(ops=OpChoice(tuple(plan.to_build_later)))
     try:
-        _, outcome = _build(environment, request, plan.settings)
+        _, outcome = build_into_cache(environment, request, plan.settings)
     except BuildError as error:
         say(f"Warning: {', '.join(plan.to_build_later)} could not be built for other nodes and jobs. {error}")
         return result
@@ -89,7 +95,7 @@ def build_rest(plan: FixPlan, result: FixResult) -> FixResult:
     return result._replace(built=result.built + outcome.published, installed=result.installed + outcome.published)
 
 
-def _build(environment: Environment, request: BuildRequest, settings: Settings) -> tuple[Settings, Outcome]:
+def build_into_cache(environment: Environment, request: BuildRequest, settings: Settings) -> tuple[Settings, Outcome]:
     """Return the settings that name the cache which took the builds, and the outcome."""
     if not has_tools(settings):
         fetch_tools(settings)

@@ -20,7 +20,13 @@ from ..settings import Settings
 from .packages import requirements_in
 
 TOOLS_BYTES = 100 * 10**6
-_MODULES = {"ninja": "ninja", "py-rattler": "rattler", "pyelftools": "elftools", "rich": "rich"}  # by project
+_MODULES = {
+    "ninja": "ninja",
+    "py-rattler": "rattler",
+    "pyelftools": "elftools",
+    "rich": "rich",
+    "unearth": "unearth",
+}  # by project
 
 
 def has_tools(settings: Settings) -> bool:

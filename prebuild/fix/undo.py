@@ -41,8 +41,8 @@ class UndoPlan(NamedTuple):
 
 
 def plan_undo(environment: Environment) -> UndoPlan:
-    """A package that came with the hook stays if another one has come to require it."""
-    installed, had = packages_in(environment), Receipt.read(environment).had
+    """A package that `fix` has added stays if another one has come to require it."""
+    installed, (had, _, added) = packages_in(environment), Receipt.read(environment)
     ours = {name for name, each in installed.items() if _SCRATCH_URL.fullmatch(installed_from(each.record))}
     files = [cache_inside(environment), fix_file(environment.prefix), builder_file(environment.prefix)]
     # The program goes before its folder, so that no job finds half a compiler.
@@ -53,6 +53,7 @@ def plan_undo(environment: Environment) -> UndoPlan:
     elif had is not None and HOOK_PROJECT in installed and not environment.site_wheel:
         came = with_requirements(environment, [HOOK_PROJECT]) - had
         ours |= {HOOK_PROJECT, *came - with_requirements(environment, installed.keys() - came - {HOOK_PROJECT})}
+    ours |= (added & installed.keys()) - with_requirements(environment, installed.keys() - added - ours)
     folder = project.project_of(environment)
     return UndoPlan(
         environment,

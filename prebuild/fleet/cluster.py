@@ -1,9 +1,11 @@
-"""Builds are spread over the cluster as a job array, with an array task for each op that the cache lacks."""
+"""Builds are spread over the cluster as a job array, with an array task for each op or share of a package."""
 
 from __future__ import annotations
 
+import math
 import os
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,18 +13,22 @@ from typing import NamedTuple
 from ..builder.build import Builder, Outcome
 from ..builder.capacity import default_jobs
 from ..builder.finishing import Failure
+from ..builder.package.compile import Tools, time_left
 from ..builder.plan import Build, Plan
 from ..cache.publisher import Publisher
 from ..cache.reader import Cache
+from ..errors import BuildError
 from ..messages import say
 from ..model.ops import OpChoice
 from ..model.request import BuildRequest
 from ..node.environment import Environment
+from ..providers.package.steps import Step
 from ..settings import load_settings
 from ..slurm.array import run_array
 from .matrix import Job
 
 _CPUS = 4
+_MOST_SHARES = 100
 _CACHE_VARIABLE = "DSPREBUILD_CACHE_OF_JOB_{}"
 
 
@@ -80,3 +86,26 @@ def _run_task(task: ArrayTask) -> Outcome:
         settings = load_settings(prefix, task.environment.path, cache=cache)
     jobs = min(default_jobs(), int(os.environ.get("SLURM_CPUS_PER_TASK", _CPUS)))
     return Builder(task.environment, task.request, settings, jobs=jobs, name=task.name).run()
+
+
+def compile_on_cluster(
+    sbatch: Mapping[str, str], compilers: int | None, tools: Tools, steps: Sequence[Step], memory: int
+) -> None:
+    """Share a package's files among array tasks, which keep their objects in the build folder."""
+    number = min(math.ceil(len(steps) / (compilers or _CPUS)), _MOST_SHARES)
+    shares = [(tools, steps[first::number], memory) for first in range(number)]
+    folder = load_settings(Path(sys.prefix)).build_dir / "slurm"
+    options, started, errors = {"cpus-per-task": str(compilers or _CPUS), **sbatch}, time.monotonic(), []
+    for done, ended in enumerate(run_array(_compile_share, shares, folder, options, {}), 1):
+        if ended.error:
+            errors.append(f"{ended.error} (log: {ended.log})")
+        left = time_left(time.monotonic() - started, done, number, 1)
+        say(f"[{done}/{number}] share {ended.item + 1}: {'failed' if ended.error else 'done'}{left}")
+    if errors:
+        raise BuildError(errors[0])
+
+
+def _compile_share(share: tuple[Tools, Sequence[Step], int]) -> None:
+    """This runs on the compute node."""
+    tools, steps, memory = share
+    tools.compile(steps, min(default_jobs(bytes_per_job=memory), int(os.environ.get("SLURM_CPUS_PER_TASK", _CPUS))))

@@ -14,6 +14,7 @@ from ..accelerators.cuda.archs import parse_archs
 from ..backports import removeprefix
 from ..errors import UsageError
 from ..model.cpu import machine_of, parse_levels, parse_machine, short_name
+from ..model.package import Spec
 from ..node.environment import Environment
 from ..node.facts import Description
 from ..settings import values
@@ -46,8 +47,9 @@ class FleetEnvironment(NamedTuple):
     python: str | None  # the environment's own or, with requirements, the one to make it from
     requirements: tuple[str, ...]  # empty for an environment that exists
     index_url: str | None
-    ops: tuple[str, ...]  # empty for the training set
+    ops: tuple[str, ...] | None  # empty for the training set, and None in a fleet of packages alone
     nodes: tuple[NodeType, ...]
+    packages: tuple[Spec, ...] = ()  # those to build
 
 
 class Fleet(NamedTuple):
@@ -57,14 +59,17 @@ class Fleet(NamedTuple):
 
 
 def read_fleet(file: Path) -> Fleet:
-    top = _Table(read_toml(file), ("cache", "ops", "environments", "nodes"), str(file), file.parent)
+    top = _Table(read_toml(file), ("cache", "ops", "packages", "environments", "nodes"), str(file), file.parent)
     node_tables = top.tables("nodes", ("arch", "cpu", "machine", "driver", "glibc", "hosts"), 'cpu = "x86-64-v3"')
     nodes = {name: _node_type(name, table) for name, table in node_tables.items()}
     tables = top.tables(
         "environments", ("python", "machine", "ops", "nodes", *_INSTALL_KEYS), 'python = "/opt/train/bin/python"'
     )
-    ops = top.get("ops", _ops) or ()
-    environments = tuple(_environment(name, table, ops, nodes) for name, table in tables.items())
+    ops = None if top.given.get("ops") == [] and "packages" in top.given else top.get("ops", _ops) or ()
+    packages = top.setting("packages", _specs) or ()
+    environments = tuple(
+        _environment(name, table, ops, nodes)._replace(packages=packages) for name, table in tables.items()
+    )
     return Fleet(file, top.setting("cache", values.location), environments)
 
 
@@ -117,7 +122,7 @@ def _node_type(name: str, table: _Table) -> NodeType:
     return NodeType(name, levels[0], table.get("arch", _archs) or (), driver, glibc)
 
 
-def _environment(name: str, table: _Table, ops: tuple[str, ...], nodes: dict[str, NodeType]) -> FleetEnvironment:
+def _environment(name: str, table: _Table, ops: tuple[str, ...] | None, nodes: dict[str, NodeType]) -> FleetEnvironment:
     python = table.setting("python", _interpreter)
     requirements: list[str] = []
     if not python or any(key in table.given for key in _INSTALL_KEYS):
@@ -158,6 +163,10 @@ def _words(value: object) -> list[str]:
 
 def _ops(value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(word.lower().replace("-", "_") for word in _words(value)))
+
+
+def _specs(value: object, folder: Path) -> tuple[Spec, ...]:
+    return tuple(dict.fromkeys(Spec.parse(text, folder) for text in _texts(value)))
 
 
 def _archs(value: object) -> tuple[Arch, ...]:

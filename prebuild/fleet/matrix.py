@@ -23,6 +23,7 @@ from ..model.request import BuildRequest, targets_to_build
 from ..node.environment import Environment
 from ..node.facts import Description
 from ..node.finding import find_environment
+from ..package_lookups import look_up_packages
 from ..providers.catalog import available_ops, choose_ops, require_support, training_set, unasked_ops
 from ..resolver.resolver import open_resolver
 from ..settings import Settings, load_settings, variable_name
@@ -78,6 +79,9 @@ def lay_out(fleet: Fleet, cache: str | None, *, may_install: bool) -> tuple[list
         for node in own_nodes or entry.nodes:
             try:
                 request = _request(environment, entry.ops, node)
+                # An environment holds one wheel of a package, and one with GPU code also serves its other nodes.
+                if request.archs or not (environment.cuda and any(each.gpus for each in own_nodes)):
+                    request = request._replace(packages=entry.packages)
                 cells.append(Cell(entry.name, node, environment, request, settings))
             except UsageError as error:
                 gaps.append(Gap(entry.name, node.name, str(error)))
@@ -89,7 +93,7 @@ def lay_out(fleet: Fleet, cache: str | None, *, may_install: bool) -> tuple[list
     for warning in dict.fromkeys(warning for cell in cells for warning in _warnings(cell)):
         say(f"Warning: {warning}")
     # An environment with no op on any node would pass every check.
-    with_ops = {cell.name for cell in cells if cell.request.ops.names}
+    with_ops = {cell.name for cell in cells if cell.request.ops.names or cell.request.packages}
     gaps += [_gap_for_no_ops(cell) for cell in cells if cell.name not in with_ops]
     return [cell for cell in cells if cell.name in with_ops], gaps
 
@@ -102,7 +106,7 @@ def jobs_of(cells: Sequence[Cell], toolchain: str, compilers: int | None) -> Ite
         groups.setdefault(f"{cell.name}-{cell.request.accelerator}{machine}", []).append(cell)
     for name, group in groups.items():
         targets = tuple(dict.fromkeys(target for cell in group for target in cell.request.targets))
-        if group[0].request.ops.names:
+        if group[0].request.ops.names or group[0].request.packages:
             request = group[0].request._replace(targets=targets, toolchain=toolchain)
             yield Job(name, group[0].environment, request, group[0].settings, compilers)
 
@@ -114,7 +118,9 @@ def coverage_of(cell: Cell) -> list[Lookup]:
         for lookup in _look_up_for(cell, target.gpus or cell.node.gpus):
             if lookups.setdefault(lookup.op, lookup).artifact and not lookup.artifact:
                 lookups[lookup.op] = lookup
-    return list(lookups.values())
+    described = Description(driver=cell.node.driver, glibc=cell.node.glibc)
+    resolver = open_resolver(cell.environment, cell.settings, other_node=described)
+    return [*lookups.values(), *look_up_packages(resolver, cell.request)]
 
 
 def _look_up_for(cell: Cell, gpus: tuple[Arch, ...]) -> list[Lookup]:
@@ -134,7 +140,7 @@ def _warnings(cell: Cell) -> Iterator[str]:
     if cell.node.gpus and accelerator == "cpu":
         yield f"{cell.name} has a CPU-only torch, so it gets no GPU ops for {cell.node.name}."
     for op in unasked_ops(cell.environment, accelerator):
-        if op not in choice.names:
+        if choice.names and op not in choice.names:
             yield f"{kind_of(op).title} loads {op} in every {accelerator} job of {cell.name}. Add it to 'ops'."
 
 
@@ -161,7 +167,7 @@ def _environment(entry: FleetEnvironment, may_install: bool) -> Environment:
     return find_environment(str(prefix))
 
 
-def _request(environment: Environment, ops: Sequence[str], node: NodeType) -> BuildRequest:
+def _request(environment: Environment, ops: Sequence[str] | None, node: NodeType) -> BuildRequest:
     accelerator = accelerator_with(node.gpus and environment.cuda)
     targets = targets_to_build((node.cpu_level,), node.gpus if has_gpus(accelerator) else (), mixed=True)
     request = BuildRequest(_offered_ops(environment, accelerator, ops), targets, accelerator)
@@ -170,8 +176,10 @@ def _request(environment: Environment, ops: Sequence[str], node: NodeType) -> Bu
     return request
 
 
-def _offered_ops(environment: Environment, accelerator: str, ops: Sequence[str]) -> OpChoice:
+def _offered_ops(environment: Environment, accelerator: str, ops: Sequence[str] | None) -> OpChoice:
     """One list serves the whole fleet, so an op is left out for an environment that does not have it."""
+    if ops is None:
+        return OpChoice()
     if not ops:
         return choose_ops(environment, accelerator, None)
     available = [ALL, *available_ops(environment, accelerator)]
@@ -181,7 +189,7 @@ def _offered_ops(environment: Environment, accelerator: str, ops: Sequence[str])
 
 def _check_op_names(fleet: Fleet, environments: Sequence[Environment]) -> None:
     known = {op for each in environments for name in ACCELERATORS for op in available_ops(each, name)}
-    for op in (op for entry in fleet.environments for op in entry.ops):
+    for op in (op for entry in fleet.environments for op in entry.ops or ()):
         if op != ALL and op not in known:
             raise UsageError(f"{fleet.file}: no environment has an op {op[:64]!r}.", fix=suggestion(op, known))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ..backports import zip_strict
@@ -24,6 +25,36 @@ def run_jobs(
     jobs: Sequence[Job], sbatch: Mapping[str, str] | None, *, dry_run: bool
 ) -> list[Outcome | DsprebuildError]:
     """Run the jobs here or, given `sbatch` options, on the cluster. Either way the plan is made here."""
+    return [
+        result if isinstance(result, DsprebuildError) else _with_packages(result, job, sbatch, dry_run=dry_run)
+        for job, result in zip_strict(jobs, _build_ops(jobs, sbatch, dry_run=dry_run))
+    ]
+
+
+def _with_packages(
+    outcome: Outcome, job: Job, sbatch: Mapping[str, str] | None, *, dry_run: bool
+) -> Outcome | DsprebuildError:
+    if not job.request.packages:
+        return outcome
+    from ..builder.package.build import PackageBuilder, compile_here
+
+    compile_files = compile_here(job.compilers)
+    if sbatch is not None and not dry_run:
+        from .cluster import compile_on_cluster
+
+        compile_files = partial(compile_on_cluster, sbatch, job.compilers)
+    try:
+        for spec in job.request.packages:
+            builder = PackageBuilder(job.environment, spec, job.request, job.settings, compile_files)
+            outcome = outcome.merged(builder.run(dry_run=dry_run))
+    except DsprebuildError as error:
+        return error
+    return outcome
+
+
+def _build_ops(
+    jobs: Sequence[Job], sbatch: Mapping[str, str] | None, *, dry_run: bool
+) -> list[Outcome | DsprebuildError]:
     if sbatch is None or dry_run:
         return [_attempt(job, dry_run=dry_run) for job in jobs]
     with needing_extra("build,slurm", "--executor slurm"):

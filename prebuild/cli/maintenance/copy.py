@@ -14,6 +14,7 @@ from ...cache.maintenance.copy import Outcome, copy_cache, open_both
 from ...cache.maintenance.inventory import inventories, require_cache, take_hooks
 from ...errors import MissError, UsageError, needing_extra
 from ...lookups import require_fitting_ops
+from ...package_lookups import required_packages
 from ...text import count
 from .. import options
 from ..json_output import print_json
@@ -28,6 +29,7 @@ from ..scope import Filter, python_of, scope_of, settings_of
 @options.described
 @click.option("--bundle", is_flag=True, help="Make DST a folder that installs itself there, with no network.")
 @options.ops
+@options.packages
 @options.hardware
 @options.as_json
 def copy(source: str, destination: str, bundle: bool, as_json: bool, **given: Any) -> None:
@@ -36,8 +38,8 @@ def copy(source: str, destination: str, bundle: bool, as_json: bool, **given: An
     Hashes are checked, and signatures if trusted_keys is set. Revocations, dsprebuild's own wheel and the ops
     that the chosen ones load first go along. Between two servers the token is for DST: put SRC's in its URL.
 
-    A bundle is for one environment, and is made only if SRC has all of its ops. --from-config, --accelerator,
-    --arch, --cpu and --mixed say what that means, and need --bundle.
+    A bundle is for one environment, and is made only if SRC has all of its ops. --package, --from-config,
+    --accelerator, --arch, --cpu and --mixed say what that means, and need --bundle.
 
     \b
     Examples:
@@ -62,7 +64,7 @@ def copy(source: str, destination: str, bundle: bool, as_json: bool, **given: An
 
 
 def _filter_of(python: str | None, ops: tuple[str, ...], **given: Any) -> Filter:
-    for name in ("from_config", "accelerator", "arch", "cpu", "mixed"):
+    for name in ("package", "from_config", "accelerator", "arch", "cpu", "mixed"):
         if given.pop(name):
             raise UsageError(f"--{name.replace('_', '-')} only applies to --bundle.", fix="Add it, or leave that out.")
     chosen = Filter.of(python_of(python, **given), ops)
@@ -96,11 +98,17 @@ def _make_bundle(source: str, destination: str, given: dict[str, Any]) -> tuple[
     environment, resolvers = scope.environment, scope.resolvers()
     folder = Path(settings_of(None, cache=destination).cache)
     making.require_room(folder)
-    ops = making.ops_to_bundle(resolvers, scope.accelerator, scope.ops, any_hardware=not (scope.archs or scope.levels))
+    packages = [record.artifact for record in required_packages(resolvers[0], scope.package_request)]
+    any_hardware = not (scope.archs or scope.levels)
+    ops = (
+        []
+        if scope.has_only_packages
+        else making.ops_to_bundle(resolvers, scope.accelerator, scope.ops, any_hardware=any_hardware)
+    )
     prefix = Path(sys.prefix) if given["requirements"] else environment.prefix
-    chosen = Filter(prefix, environment.key, " ".join(ops))
+    chosen = Filter(prefix, environment.key, " ".join([*ops, *(each.op for each in packages)]))
     outcome, target = _copy(source, destination, chosen)
     if outcome.problems:
         return outcome, target, None
-    script = making.add_installer(folder, resolvers[0], scope.accelerator, ops)
+    script = making.add_installer(folder, resolvers[0], scope.accelerator, ops, [each.id for each in packages])
     return outcome, target, shlex.join(["python", str(script)])

@@ -54,6 +54,7 @@ def check_up(python: str | None, **flags: object) -> Checkup:
         checks["site"] = connection.check_site(environment, settings)
         checks["ops"] = jobs.check_ops(environment, settings, accelerator)
         checks["extensions"] = jobs.check_extensions(environment, settings, accelerator)
+        checks["packages"] = jobs.check_packages(environment, settings)
         checks["libstdc++"] = jobs.check_libstdcxx(environment)
         checks["building"] = jobs.check_toolchain(environment, settings, accelerator)
     checks["store"] = filesystems.check_store(settings)

@@ -12,11 +12,13 @@ from ...hook import is_whole
 from ...load.local import is_set_up
 from ...lookups import fixes_for, for_job_from_here, look_up, usual_ops
 from ...machines import HOST
+from ...model.package import name_of
 from ...model.providers import kind_of
 from ...model.request import BuildRequest, Target
 from ...model.wheel import HOOK_FILE
 from ...node.environment import Environment
 from ...node.facts import Node
+from ...package_lookups import look_up_installed
 from ...providers.catalog import available_ops, required_providers, training_set, unasked_ops, warnings_about
 from ...resolver.resolver import open_resolver
 from ...settings import Settings
@@ -94,6 +96,15 @@ def check_extensions(environment: Environment, settings: Settings, accelerator: 
         command = "dsprebuild build --record -- COMMAND" if is_recorded else f"dsprebuild build --ops {miss.op}"
         text = f"no {miss.op} fits, and a job here cannot compile it: {miss.reason}"
         yield Finding("extensions", Level.WARNING, text, f"If jobs use it, run `{command}`.")
+
+
+def check_packages(environment: Environment, settings: Settings) -> Iterator[Finding]:
+    """Check the packages that were installed from a cache. An installer does not notice that torch has changed."""
+    for lookup in look_up_installed([open_resolver(environment, settings)]):
+        if lookup.miss:
+            yield Finding("packages", Level.PROBLEM, f"{name_of(lookup.op)}: {lookup.reason}", lookup.miss.fix)
+        else:
+            yield Finding("packages", Level.OK, f"{name_of(lookup.op)} fits this torch and this node")
 
 
 def check_libstdcxx(environment: Environment) -> Iterator[Finding]:

@@ -34,6 +34,8 @@ def build_request(
         return None
     if error := why_unsupported(versions):
         raise error
+    if culprit is Culprit.PACKAGE and package_in(hits):
+        return None  # `fix` builds a package that a log names only once the user has confirmed it.
     if root.rule.name == NO_COMPILER_FOR_TORCH:
         if not failed_ops(hits, reported):
             return None
@@ -60,8 +62,7 @@ def build_request(
 def _out_of_reach(hits: Mapping[str, Hit], culprit: Culprit) -> UsageError:
     """Return the reason why none of our builds helps this culprit."""
     if culprit is Culprit.PACKAGE:
-        package = package_in(hits)
-        return UsageError(f"Installing {package.name if package else 'another package'} is what failed.")
+        return UsageError("Installing a package is what failed, and the log does not name it.")
     if culprit is Culprit.FLASHINFER:
         return UsageError(
             "FlashInfer compiles its kernels with a JIT of its own.",

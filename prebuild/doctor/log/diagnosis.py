@@ -59,7 +59,11 @@ class Diagnosis:
 
     @property
     def has_command(self) -> bool:
-        return bool(self.request) or self.needs_compiler
+        return bool(self.request) or self.needs_compiler or self.needs_package
+
+    @property
+    def needs_package(self) -> bool:
+        return bool(self.package) and not self.obstacle and self.causes[0].prebuilding_helps
 
 
 def diagnose(*streams: BinaryIO, python: str | None = None, accelerator: str | None = None) -> Diagnosis:

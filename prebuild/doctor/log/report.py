@@ -87,7 +87,15 @@ def _fix_command(diagnosis: Diagnosis) -> str:
 
 
 def _fix_advice(diagnosis: Diagnosis) -> list[str]:
-    if diagnosis.needs_compiler:
+    if diagnosis.package and not diagnosis.package.is_published:
+        return [
+            f"If {diagnosis.package.name} compiles in its setup.py, this builds it for your torch and installs it:",
+            f"  dsprebuild fix --package {SOURCE}",
+            f"  {SOURCE} stands for its release, or for the folder or the address from which you installed it.",
+        ]
+    if diagnosis.package:
+        lead = f"This builds {diagnosis.package.name} for your torch and installs it. Away from the GPUs, add --arch:"
+    elif diagnosis.needs_compiler:
         lead = "This puts a compiler into the job's environment, for torch.compile on nodes that have none:"
     else:
         lead = "This builds the job's ops once, so that no node compiles:"
@@ -127,7 +135,7 @@ def to_json(diagnosis: Diagnosis) -> dict[str, Any]:
         "package": diagnosis.package and diagnosis.package.name,
         "ops": list(request.ops.names) if request else [],
         "archs": list(map(str, request.archs)) if request else [],
-        "command": _fix_command(diagnosis) if diagnosis.needs_compiler else command,
+        "command": _fix_command(diagnosis) if diagnosis.needs_compiler or diagnosis.needs_package else command,
         "record": request.command() if request and request.record else None,
         "install": diagnosis.install or None,
         "obstacle": obstacle and {"cause": obstacle.cause, "fix": obstacle.fix},

@@ -51,6 +51,5 @@ OTHER_BINARIES = (
         summary="The package that holds {module} was built for another torch or C++ ABI than the one in use.",
         fix="Install its build for this torch, or compile it again with pip's --force-reinstall --no-deps "
         "--no-cache-dir --no-build-isolation.",
-        prebuilding_helps=False,
     ),
 )

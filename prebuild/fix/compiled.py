@@ -1,0 +1,156 @@
+"""What `fix` does for packages that compile in their `setup.py`: it builds their wheels, and installs them."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from packaging.version import Version
+
+from ..accelerators import accelerator_with, has_gpus
+from ..accelerators.arch import each_once
+from ..accelerators.cuda.archs import why_cuda_cannot_build
+from ..builder.support import check_request
+from ..builder.targets import choose_targets
+from ..cache.chain import open_chain
+from ..cache.storage.location import without_credentials
+from ..doctor.log.installs import Package
+from ..errors import BuildError, DsprebuildError
+from ..installer.packages import install_packages
+from ..installer.wheels import download_checked
+from ..load.store import LocalArtifact
+from ..messages import say
+from ..model.manifest import Artifact
+from ..model.ops import OpChoice
+from ..model.package import Spec, name_of
+from ..model.request import BuildRequest, combine
+from ..model.wheel import Record
+from ..node.environment import Environment
+from ..package_lookups import look_up_packages
+from ..resolver.packages import digest_of, gpus_of, installed_packages, why_unfit
+from ..resolver.resolver import Resolver, open_resolver
+from ..settings import Settings
+from ..text import count, size
+from ..versions import parse_version
+from .packages import packages_in
+from .plan import hardware_in
+from .project import project_of
+from .receipt import Receipt
+from .room import require_room
+from .run import FixResult, build_into_cache, undo_command
+from .tools import installer_for
+
+
+class PackagePlan(NamedTuple):
+    """What to do for one package that the environment lacks."""
+
+    request: BuildRequest
+    found: Record | None  # None if it has to be built
+
+    @property
+    def spec(self) -> Spec:
+        return self.request.packages[0]
+
+
+def spec_in_log(environment: Environment, package: Package) -> Spec:
+    """Return the spec of the package that a log blames. Only a name and a version come from the log."""
+    if any(name_of(each.artifact.op) == package.name for each in installed_packages(environment)):
+        return Spec(package.name)
+    if not package.is_published:
+        raise DsprebuildError(
+            f"The log does not show where {package.name} came from, so nothing was changed.",
+            fix="Name its release, folder, archive or git address with --package.",
+        )
+    installed = packages_in(environment).get(package.name)
+    version = package.version or (installed and Version(installed.version).public)
+    return Spec.parse(f"{package.name}=={version}" if version else package.name)
+
+
+def plan_packages(environment: Environment, settings: Settings, given: BuildRequest) -> list[PackagePlan]:
+    """Plan for the given packages or, if there are none, for those of ours that no longer fit."""
+    resolver = open_resolver(environment, settings)
+    ours = [each.artifact for each in installed_packages(environment)]
+    specs = given.packages or [Spec.of(each.manifest) for each in ours if why_unfit(resolver, each)]
+    plans = [plan for spec in specs for plan in _plan(resolver, spec, given, ours)]
+    if plans:
+        require_room(environment)
+    return plans
+
+
+def _plan(resolver: Resolver, spec: Spec, given: BuildRequest, ours: Sequence[Artifact]) -> Iterator[PackagePlan]:
+    """A wheel that takes the place of one of ours is of the same release, and serves the same GPUs too."""
+    environment, archs, accelerator = resolver.environment, given.archs, given.accelerator
+    digest = digest_of(spec.path) if spec.path else ""
+    for earlier in (each for each in ours if spec.name == name_of(each.op) or spec.names(each.manifest, digest)):
+        spec = Spec.of(earlier.manifest) if spec == Spec(name_of(earlier.op)) else spec
+        cuda = parse_version(environment.cuda)
+        archs = [*archs, *(arch for arch in gpus_of(earlier) if cuda and not why_cuda_cannot_build(cuda, arch))]
+        had_gpus = has_gpus(earlier.manifest.identity.accelerator)
+        accelerator = accelerator or accelerator_with(archs or (had_gpus and cuda))
+    accelerator = accelerator or (accelerator_with(archs) if archs else environment.default_accelerator)
+    gpus, levels = each_once(archs) if has_gpus(accelerator) else (), tuple(given.cpu_levels)
+    request = BuildRequest(OpChoice(), combine(levels or (0,), gpus), accelerator, given.toolchain, packages=(spec,))
+    [lookup] = look_up_packages(resolver, request)
+    if isinstance(lookup.found, Record):
+        yield PackagePlan(request, lookup.found)
+    elif not isinstance(lookup.found, LocalArtifact):
+        request = request._replace(targets=choose_targets(environment, accelerator, levels, gpus, mixed=False))
+        check_request(environment, request)
+        yield PackagePlan(request, None)
+
+
+def describe_packages(
+    environment: Environment, settings: Settings, plans: Sequence[PackagePlan]
+) -> Iterator[tuple[str, str]]:
+    """Yield the plan's lines, each with its label."""
+    installed = packages_in(environment)
+    for plan in plans:
+        if plan.found:
+            spec, weight = Spec.of(plan.found.artifact.manifest), size(plan.found.wheel.content.size)
+            yield "Take", f"the wheel of {spec} from {without_credentials(settings.cache)} ({weight})"
+        else:
+            yield "Build", f"{plan.spec} for {hardware_in(plan.request)}; that runs its setup.py, and may take hours"
+        if (name := plan.found.wheel.project if plan.found else plan.spec.name) in installed:
+            yield "Replace", f"the environment's {name} {installed[name].version}"
+    if plans:
+        yield (
+            "Install",
+            f"{count(len(plans), 'package')}, with the requirements that are missing; no other version changes",
+        )
+    if plans and project_of(environment):
+        yield (
+            "Warning",
+            "`uv sync` would undo that. Add what `dsprebuild pin --urls --package SPEC` prints to the project.",
+        )
+
+
+def carry_out_packages(environment: Environment, settings: Settings, plans: Sequence[PackagePlan]) -> FixResult:
+    """Build and install the packages. The environment changes only once all of their wheels exist."""
+    sources = [(settings, plan.found) if plan.found else _build(environment, settings, plan) for plan in plans]
+    records = [record for _, record in sources]
+    before, receipt = packages_in(environment).keys(), Receipt.read(environment)
+    with tempfile.TemporaryDirectory(prefix="dsprebuild-") as scratch:
+        wheels = [download_checked(open_chain(source), record, Path(scratch)) for source, record in sources]
+        say(f"Installing {', '.join(record.wheel.project for record in records)} into {environment.prefix}.")
+        try:
+            install_packages(installer_for(environment), environment, wheels)
+        finally:
+            receipt._replace(added=receipt.added.union(packages_in(environment).keys() - before)).write(environment)
+    built = [record for record, plan in zip(records, plans) if not plan.found]
+    return FixResult(built, records, {}, undo_command(environment))
+
+
+def _build(environment: Environment, settings: Settings, plan: PackagePlan) -> tuple[Settings, Record]:
+    """Also return the settings that name the cache which took it."""
+    settings, _ = build_into_cache(
+        environment, plan.request, settings
+    )  # With no op, that fetches tools and opens a cache.
+    from ..builder.package.build import PackageBuilder, compile_here
+
+    outcome = PackageBuilder(environment, plan.spec, plan.request, settings, compile_here(None), installer_for).run()
+    if outcome.failures:
+        log = f" The full output is in {outcome.log}." if outcome.log else ""
+        raise BuildError(f"{outcome.failures[0]}\nThe environment was not changed.{log}")
+    return settings, [*outcome.published, *outcome.plan.cached][0]

@@ -1,0 +1,80 @@
+"""The toy package's way into another environment, and out of it after an upgrade of torch."""
+
+import shlex
+import shutil
+import sys
+
+import pytest
+import requests
+
+import lab
+from dsprebuild_server.home import Query, read_coverage
+from support import packages
+from support.artifacts import open_cache
+from support.processes import dsprebuild, dsprebuild_json, run
+from support.server import serving
+
+
+@pytest.fixture
+def prefix(tmp_path):
+    return lab.clone(lab.environment("cu124"), tmp_path / "env")
+
+
+def releases(prefix):
+    return {each.name for each in lab.site_packages(prefix).glob("*.dist-info")}
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_an_installer_takes_it_from_the_server_and_it_runs_with_no_compiler(installer, toy_site, prefix, tmp_path):
+    before, python = releases(prefix), prefix / "bin/python"
+    program = [python, "-m", "pip"] if installer == "pip" else [sys.executable, "-m", "uv", "--no-cache", "pip"]
+    with serving(toy_site / "cache") as url:
+        pins = dsprebuild("pin", "--python", prefix, "--cache", url, "--package", "toy-kernels").stdout
+        (tmp_path / "pins.txt").write_text(pins)
+        options = ["--python", python] if installer == "uv" else []
+        run(*program, "install", *options, "--index-url", f"{url}/simple", "-r", tmp_path / "pins.txt")
+        [section] = read_coverage(open_cache(toy_site / "cache"), (), Query()).sections
+        assert section.requirements in requests.get(url, timeout=60).text
+        assert requests.get(f"{url}/{section.requirements}", timeout=60).text.startswith(f"toy-kernels@{url}/v3/")
+    assert [name.partition("+")[0] for name in releases(prefix) ^ before] == ["toy_kernels-1.2"]
+    assert packages.toy_answers(prefix) == {"scaled": 6, "int": "int", "standard": 201703, "major": 0}
+    [row] = dsprebuild_json("status", "--python", prefix, "--package", "toy-kernels", "--arch", "9.0")["ops"]
+    assert row["source"] == "installed wheel"
+
+
+def test_nothing_is_pinned_for_another_torch_or_gpu(toy_site, cpu_base):
+    wanted = ["pin", "--cache", toy_site / "cache", "--package", "toy-kernels", "--python"]
+    assert dsprebuild(*wanted, cpu_base, status=1).stdout == ""
+    assert dsprebuild(*wanted, lab.environment("cu124"), "--arch", "7.5", status=1).stdout == ""
+
+
+def test_after_an_upgrade_of_torch_it_is_named_and_replaced(toy_site, prefix, cpu_base, toolchains, tmp_path):
+    shutil.copytree(toy_site / "cache", tmp_path / "cache")
+    assert (
+        dsprebuild_json("fix", "--python", prefix, "--package", "toy-kernels", "--arch", "9.0", "--yes")["published"]
+        == []
+    )
+    upgraded = lab.clone(cpu_base, tmp_path / "upgraded")
+    for folder in lab.site_packages(prefix).glob("toy_kernels*"):
+        shutil.copytree(folder, lab.site_packages(upgraded) / folder.name)
+
+    def rows(status):
+        found = dsprebuild_json("status", "--python", upgraded, status=status)["ops"]
+        return [row for row in found if row["op"] == "package_toy_kernels"]
+
+    [row] = rows(1)
+    findings = dsprebuild_json("doctor", "--python", upgraded, status=1)["findings"]
+    assert not row["hit"] and [each["level"] for each in findings if each["topic"] == "packages"] == ["problem"]
+    before = releases(upgraded)
+    dsprebuild(*shlex.split(row["cure"].splitlines()[-1])[1:], "--yes")
+    assert [row["hit"] for row in rows(None)] == [True] and packages.toy_answers(upgraded)["scaled"] == 6
+    assert {name.partition("+")[0] for name in releases(upgraded) ^ before} == {"toy_kernels-1.2"}
+
+
+@pytest.mark.matrix
+def test_a_bundle_installs_it_with_no_network(toy_site, prefix, tmp_path):
+    dsprebuild(
+        "copy", toy_site / "cache", tmp_path / "bundle", "--bundle", "--python", prefix, "--package", "toy-kernels"
+    )
+    run("unshare", "--net", prefix / "bin/python", tmp_path / "bundle/install.py")
+    assert packages.toy_answers(prefix)["scaled"] == 6

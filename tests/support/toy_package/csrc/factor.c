@@ -1,0 +1,3 @@
+#include "factor.h"
+
+int factor(void) { return FACTOR; }

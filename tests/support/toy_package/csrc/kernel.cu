@@ -1,0 +1,1 @@
+__global__ void scale_kernel(float* values) { values[threadIdx.x] *= FACTOR; }

@@ -1,0 +1,3 @@
+from ._native import facts, scale
+
+__all__ = ["facts", "scale"]
