@@ -14,6 +14,12 @@ from support import processes
 from support.processes import dsprebuild, losses, run, torchrun, without_toolchain
 
 ASK = "from torch._inductor import codecache, cpp_builder; print(cpp_builder.get_cpp_compiler())"
+# Older releases of torch compile nothing of a model that has only torch's own modules.
+GATE = """
+class Gate(torch.nn.Module):
+    def forward(self, x):
+        return x * x.sigmoid()
+"""
 MODULE = """
 #include <Python.h>
 #include <omp.h>
@@ -83,8 +89,8 @@ def test_the_compiler_comes_last_outlasts_gc_and_is_undone(cpu_base, as_a_user, 
 @pytest.mark.parametrize("name", ["cpu", "cu124"], ids=["debians-python", "condas-python"])
 def test_a_job_that_compiles_its_model_trains_as_it_does_with_the_systems_compiler(name, as_a_user, tmp_path):
     prefix = lab.clone(lab.environment(name), tmp_path / "env")
-    text = processes.TRAIN.read_text().replace("losses = []", "losses = []\nengine.compile()")
-    (script := tmp_path / "train.py").write_text(text)
+    text = processes.TRAIN.read_text().replace("torch.nn.ReLU()", "Gate()").replace("CONFIG = ", f"{GATE}\nCONFIG = ")
+    (script := tmp_path / "train.py").write_text(text.replace("losses = []", "losses = []\nengine.compile()"))
     as_a_user |= {"VIRTUAL_ENV": prefix, "DS_ACCELERATOR": "cpu"}
     ops = ["--ops", "cpu_adam", "--accelerator", "cpu", "--cpu", level_name(cpu_level())]
     dsprebuild("fix", *ops, "--yes", variables=as_a_user | {"DSPREBUILD_BUILD_DIR": lab.BUILD_DIR})
