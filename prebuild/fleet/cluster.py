@@ -74,7 +74,7 @@ def _tasks_of(number: int, job: Job, plan: Plan) -> Iterator[ArrayTask]:
     for group in groups:
         builds = [build for build in plan.builds if build.op in group]
         names = tuple(sorted({build.op for build in builds}))
-        request = job.request._replace(ops=OpChoice(names, job.request.ops.named & group))
+        request = job.request._replace(ops=OpChoice(names, job.request.ops.named & group), packages=())
         yield ArrayTask(number, f"{job.name}-{names[0]}", job.environment, request, builds)
 
 

@@ -87,8 +87,8 @@ class Spec(NamedTuple):
         return identity.inputs.get(SOURCE) == digest if digest else str(self) == str(built)
 
     def __str__(self) -> str:
-        """Return the text that `parse` reads, less an address's password or token."""
-        source = re.sub(r"^((?:git\+)?https?://)[^/]*@", r"\1", self.source)
+        """Return the text that `parse` reads, less an address's password and query, which may be a token."""
+        source = re.sub(r"^((?:git\+)?https?://)(?:[^/]*@)?([^?#]*)[^#]*", r"\1\2", self.source)
         return " ".join([*(f"{name}={_quoted(value)}" for name, value in self.variables), source])
 
 

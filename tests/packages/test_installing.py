@@ -29,7 +29,7 @@ def test_an_installer_takes_it_from_the_server_and_it_runs_with_no_compiler(inst
     before, python = releases(prefix), prefix / "bin/python"
     program = [python, "-m", "pip"] if installer == "pip" else [sys.executable, "-m", "uv", "--no-cache", "pip"]
     with serving(toy_site / "cache") as url:
-        pins = dsprebuild("pin", "--python", prefix, "--cache", url, "--package", "toy-kernels").stdout
+        pins = dsprebuild("pin", "--python", prefix, "--cache", url, "--package", "toy-kernels", "--arch", "A10").stdout
         (tmp_path / "pins.txt").write_text(pins)
         options = ["--python", python] if installer == "uv" else []
         run(*program, "install", *options, "--index-url", f"{url}/simple", "-r", tmp_path / "pins.txt")
@@ -71,10 +71,38 @@ def test_after_an_upgrade_of_torch_it_is_named_and_replaced(toy_site, prefix, cp
     assert {name.partition("+")[0] for name in releases(upgraded) ^ before} == {"toy_kernels-1.2"}
 
 
+def test_a_package_that_only_a_log_names_is_built_once_the_user_confirms(cpu_base, toolchains, tmp_path):
+    prefix, links = lab.clone(cpu_base, tmp_path / "env"), packages.toy_sdist(tmp_path / "links").parent
+    (log := tmp_path / "job.out").write_text(
+        "  Downloading toy_kernels-1.2.tar.gz (9 kB)\n"
+        "  Building wheel for toy_kernels (setup.py) ... error\n"
+        "  error: subprocess-exited-with-error\n"
+        "      OSError: CUDA_HOME environment variable is not set. Please set it to your CUDA install root.\n"
+    )
+    before, variables = releases(prefix), {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": links}
+    command = shlex.split(dsprebuild_json("doctor", "--log", log, "--python", prefix, status=None)["command"])[1:]
+    dsprebuild(*command, "--yes", status=2, variables=variables)
+    dsprebuild(*command, input="n\n", status=1, variables=variables)
+    assert releases(prefix) == before and not any(tmp_path.glob("build/v3-*"))
+    assert dsprebuild_json(*command, input="y\n", variables=variables)["packages"] == ["toy-kernels==1.2"]
+    assert packages.toy_answers(prefix)["scaled"] == 6
+    dsprebuild("fix", "--undo", "--yes", "--python", prefix)
+    assert releases(prefix) == before
+
+
 @pytest.mark.matrix
 def test_a_bundle_installs_it_with_no_network(toy_site, prefix, tmp_path):
     dsprebuild(
-        "copy", toy_site / "cache", tmp_path / "bundle", "--bundle", "--python", prefix, "--package", "toy-kernels"
+        "copy",
+        toy_site / "cache",
+        tmp_path / "bundle",
+        "--bundle",
+        "--python",
+        prefix,
+        "--package",
+        "toy-kernels",
+        "--arch",
+        "9.0",
     )
     run("unshare", "--net", prefix / "bin/python", tmp_path / "bundle/install.py")
     assert packages.toy_answers(prefix)["scaled"] == 6

@@ -42,6 +42,9 @@ def test_what_is_no_spec_is_refused(text):
 
 def test_a_spec_shows_no_password():
     assert str(Spec.parse("git+https://me:secret@git.example/a@main")) == "git+https://git.example/a@main"
+    assert (
+        str(Spec.parse("https://files.example/a.zip?token=secret#sha256=0")) == "https://files.example/a.zip#sha256=0"
+    )
 
 
 @given(st.dictionaries(st.from_regex(r"[A-Z_]{1,4}", fullmatch=True), st.text(" ='\"\\$a;", max_size=6), max_size=3))

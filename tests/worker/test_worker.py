@@ -332,3 +332,9 @@ def test_a_long_history_is_read_whole_unless_the_cache_answers_for_any_file(site
     assert len(claims.history()) == 25
     monkeypatch.setattr(site.cache.storage, "read", lambda *_: b"<html>Welcome</html>")
     assert claims.history() == []
+
+
+def test_a_report_never_makes_a_worker_run_a_packages_setup_py(site):
+    report = site.report("package_flash_attn", stack=STACK._replace(provider="package"))
+    assert (site.drain(), site.builds) == ([], [])
+    assert why_passed_over(site.cache.storage, report)

@@ -50,7 +50,7 @@ from .compile import Objects, Tools
 from .finishing import audit_all, files_of, import_all, release_of
 from .source import Source, fetch_source, setup_tools
 
-Compile = Callable[[Tools, Sequence[Step], int], None]  # The last is the memory that one file may take, in bytes.
+Compile = Callable[[Tools, "Sequence[Step]", int], None]  # The last is the memory that one file may take, in bytes.
 _MISSING_HEADER = re.compile(r"fatal error: (\S+): No such file")
 
 

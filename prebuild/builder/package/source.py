@@ -106,6 +106,7 @@ def setup_tools(
         return []
 
     def install(folder: Path) -> None:
+        folder.mkdir()  # The markers may leave nothing to install.
         installer_for(environment).install(["--target", folder, "--only-binary", ":all:", *lacking])
 
     name = f"setup-tools-{environment.abi}-{fingerprint(lacking, 8)}"
