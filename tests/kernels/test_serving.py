@@ -38,11 +38,13 @@ def test_an_empty_node_gets_the_stock_cubins_and_compiles_only_what_differs(clus
     assert len(cluster.job("homeless", "run(1, 2, 3)", HOME="/proc/no-home")["compiled"]) == 1
     assert len(cluster.job("node", "run(1)", TEST_GPU=H100)["compiled"]) == 1
 
-    edit(cluster, "edited", "+ AMOUNT", "- AMOUNT")
-    assert len(cluster.job("edited", "run(1)")["compiled"]) == 1
-    edit(cluster, "node", "tl.constexpr(1)", "tl.constexpr(7)")  # Up to 3.4, this leaves Triton's key as it is.
-    seen = cluster.job("node", "run(1)")
-    assert len(seen["compiled"]) == 1 and seen["loaded"][0] not in stock["loaded"]
+    # Triton's key has the first change. It lacks the second up to 3.4, and always the third.
+    for number, change in enumerate(
+        [("+ AMOUNT", "- AMOUNT"), ("constexpr(1)", "constexpr(7)"), ("SCALE = 2", "SCALE = 3")]
+    ):
+        edit(cluster, node := f"edited-{number}", *change)
+        seen = cluster.job(node, "run(1)", TRITON_CACHE_DIR=tmp_path / "node/.triton/cache")
+        assert len(seen["compiled"]) == 1 and seen["loaded"][0] not in stock["loaded"]
 
 
 @releases("3.4", "3.6", "3.9")

@@ -5,6 +5,7 @@ import os
 import random
 import sys
 import traceback
+import types
 
 import triton
 import triton.language as tl
@@ -12,11 +13,18 @@ import triton_driver
 from triton_driver import Tensor, tell
 
 STEP = tl.constexpr(1)
+settings = types.ModuleType("settings")
+settings.SCALE = 2
+
+
+@triton.jit
+def scaled(value):
+    return value * settings.SCALE
 
 
 @triton.jit
 def add(values, AMOUNT: tl.constexpr):
-    tl.store(values, tl.load(values) + AMOUNT * STEP)
+    tl.store(values, scaled(tl.load(values)) + AMOUNT * STEP)
 
 
 @triton.jit

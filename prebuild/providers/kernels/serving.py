@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import inspect
 import os
-import re
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -18,6 +17,7 @@ from ...messages import say
 from ...model.document import fingerprint
 from ..loading import RECORDER, OpLoader
 from . import running
+from .constants import digest_of_constants
 from .manager import Address, Manager
 from .packs import Packs
 from .recording import has_real_gpu, recording_folder
@@ -34,10 +34,14 @@ def _compile(stock: partial[Any], loader: OpLoader) -> Any:
     target = arguments.get("target") or _driver().get_current_target()
     if not _is_served(target) or (arguments.get("options") or {}).get("ir_override"):
         return stock()
+    try:
+        constants = digest_of_constants(arguments["src"])
+    except Exception:  # Triton tells what is wrong with a kernel. Inductor may also have stripped it for pickling.
+        return stock()
     recording = recording_folder(target.arch)
 
     def address(key: str, cache: Path | None) -> Address:
-        return Address(f"{key}-{_constants_of(arguments['src'])}", key, cache, recording)
+        return Address(f"{key}-{constants}", key, cache, recording)
 
     return _run(stock, address, _packs_for(loader, target.arch))
 
@@ -93,13 +97,6 @@ def _is_served(target: Any) -> bool:
     if reasons and RECORDER in os.environ:
         _say_once(f"This job's Triton kernels are not recorded, because {reasons[0]}.")
     return not reasons and getattr(target, "backend", None) == "cuda"
-
-
-def _constants_of(source: Any) -> str:
-    """Return a digest of the global values that a kernel reads. Up to Triton 3.4, its key leaves them out."""
-    used = getattr(getattr(source, "fn", None), "used_global_vals", {})
-    values = sorted(f"{name}={value!r}" for (name, _), (value, _) in used.items())
-    return fingerprint(re.sub(r" at 0x[0-9a-f]+", "", "\n".join(values)), 12)
 
 
 def _model_of(driver: Any) -> str:
