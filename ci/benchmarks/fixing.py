@@ -17,7 +17,7 @@ def measure(scratch):
     prefix, fix = _failed_job(scratch / "first", variables)
     wall, cpu = _until_the_job_can_start(fix, variables)
     run(*without_toolchain(prefix), *torchrun(prefix), variables=variables)
-    yield Row("`fix --log` for `cpu_adam`, with no toolchain at hand", "", f"{wall:.0f} s ({cpu:.0f} s of CPU)")
+    yield Row("`fix --log job.out --ops cpu_adam`, with no toolchain at hand", "", f"{wall:.0f} s ({cpu:.0f} s of CPU)")
     for installer, without in [("pip", []), ("uv", ["pip"])]:
         _, fix = _failed_job(scratch / installer, variables, without)
         wall, cpu, _ = cost(*fix, variables=variables | {"DSPREBUILD_STORE": scratch / installer / "store"})
@@ -31,7 +31,8 @@ def _failed_job(folder, variables, without=()):
     prefix = lab.clone(lab.environment("cpu"), folder / "env", copy=["deepspeed"], without=without)
     failed = run(*without_toolchain(prefix), *torchrun(prefix), variables=variables, status=1)
     (log := folder / "job.out").write_text(failed.stdout + failed.stderr)
-    return prefix, [*DSPREBUILD, "fix", "--log", log, "--python", prefix, "--toolchain", "managed", "--yes"]
+    flags = ["--log", log, "--python", prefix, "--ops", "cpu_adam", "--toolchain", "managed", "--yes"]
+    return prefix, [*DSPREBUILD, "fix", *flags]
 
 
 def _until_the_job_can_start(fix, variables):

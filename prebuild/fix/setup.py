@@ -93,4 +93,6 @@ def _install_hook(environment: Environment, requirement: str | Path) -> None:
     with tempfile.NamedTemporaryFile("w", prefix="dsprebuild-", suffix=".txt") as constraints:
         constraints.write(constraints_for(environment))
         constraints.flush()
-        installer_for(environment).install(["--constraint", Path(constraints.name).as_uri(), requirement])
+        # The trial load compiles the few modules that jobs import.
+        flags = ["--no-compile", "--constraint", Path(constraints.name).as_uri()]
+        installer_for(environment).install([*flags, requirement])
