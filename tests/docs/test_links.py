@@ -1,6 +1,7 @@
 """Whatever the manual points to exists, and so does every page that the code points to."""
 
 import re
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -58,3 +59,11 @@ def test_the_pages_that_the_code_names_exist():
     named = {path for file in sources for path in re.findall(r"docs/[\w/-]+\.md", file.read_text(encoding="utf-8"))}
     assert named
     assert [path for path in named if not (ROOT / path).exists()] == []
+
+
+def test_the_names_that_the_scripts_import_exist():
+    """No linter reads the Python inside a shell script."""
+    scripts = [file.read_text(encoding="utf-8") for file in ROOT.glob("ci/*") if file.is_file()]
+    imports = [found for script in scripts for found in re.findall(r"from (dsprebuild[\w.]*) import (\w+)", script)]
+    assert imports
+    assert [name for module, name in imports if not hasattr(import_module(module), name)] == []
