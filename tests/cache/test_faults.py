@@ -4,6 +4,7 @@ import datetime
 import errno
 import ipaddress
 import os
+import socket
 import sys
 import threading
 
@@ -108,6 +109,18 @@ def test_a_request_that_was_given_up_leaves_no_thread(server, location, capsys):
     said = capsys.readouterr().err
     assert f"{location}/{layout.MARKER}" in said and "0.4 s" in said
     until(lambda: "dsprebuild-storage" not in str(threading.enumerate()), "the helpers to end")
+
+
+@pytest.mark.slow
+def test_a_request_that_was_given_up_while_it_connected_is_never_sent(server, location, monkeypatch):
+    healed, look_up = threading.Event(), socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *arguments: healed.wait() and look_up(*arguments))
+    with pytest.raises(UnreachableError):
+        open_cache(location, timeout=0.1).exists()
+    healed.set()
+    until(lambda: "dsprebuild-storage" not in str(threading.enumerate()), "the helpers to end")
+    assert open_cache(server.url).exists()
+    assert len(server.requests) == 1
 
 
 @pytest.mark.parametrize(

@@ -108,6 +108,22 @@ def test_a_hung_mount_is_named_and_given_up_and_nothing_is_written_late(name, st
     assert left == ([] if name == "delete" else [(PATH, b"old")])
 
 
+def test_a_download_that_was_given_up_leaves_its_file_to_the_next_attempt(storage):
+    other_threads, sink = set(threading.enumerate()), io.BytesIO()
+    impatient, healed = open_cache(storage.root, timeout=0.05).storage, threading.Event()
+    with pytest.MonkeyPatch.context() as patch:
+        before_each(
+            patch, (builtins, "open"), lambda: isinstance(threading.current_thread(), watch._Helper) and healed.wait()
+        )
+        with pytest.raises(UnreachableError):
+            impatient.download(PATH, sink, 10)
+    sink.write(b"next")
+    healed.set()
+    for helper in set(threading.enumerate()) - other_threads:
+        helper.join()
+    assert sink.getvalue() == b"next"
+
+
 def test_a_command_ends_although_a_read_never_does(tmp_path):
     (tmp_path / "cache").mkdir()
     os.mkfifo(tmp_path / "cache" / layout.MARKER)

@@ -143,6 +143,7 @@ class Storage(ABC):
 
     def _receive(self, path: str, chunks: Iterable[bytes], sink: BinaryIO, limit: int, grace: float) -> None:
         """Copy a download to `sink`, and give up on one that is too large or only trickles."""
+        progress()  # If this call was given up, the next attempt may be filling the sink by now.
         started, size = time.monotonic(), 0
         with self._saving(path, sink):
             sink.seek(0)

@@ -24,6 +24,10 @@ def interruptible(pool_classes: dict[str, Any]) -> dict[str, Any]:
 
     def adapted(pool: Any) -> type:
         class Connection(pool.ConnectionCls):  # type: ignore[misc]
+            def connect(self) -> None:
+                super().connect()
+                on_abandon(partial(_shut, self.sock))  # A request that was given up meanwhile is not sent.
+
             def getresponse(self, *arguments: object, **options: object) -> object:
                 on_abandon(partial(_shut, self.sock))
                 return super().getresponse(*arguments, **options)
