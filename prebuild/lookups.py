@@ -61,6 +61,17 @@ def resolvers_for(
     return [open_resolver(environment, settings, other_node=node) for node in nodes]
 
 
+def built_ops(resolver: Resolver, accelerator: str) -> list[str]:
+    """Return the known ops, or none if nobody has built for this accelerator.
+
+    Most providers have one build for all accelerators, which only shows that the default one is in use.
+    """
+    environment, known = resolver.environment, resolver.known_ops(accelerator)
+    differing = {kind for kind in environment.providers if kind.accelerator_variable}
+    is_in_use = accelerator == environment.default_accelerator or any(kind_of(op) in differing for op in known)
+    return known if is_in_use or not differing else []
+
+
 def usual_ops(resolver: Resolver, accelerator: str, *, may_be_empty: bool = False) -> list[str]:
     """Return the ops that were built for this environment or, if none was, its training set.
 

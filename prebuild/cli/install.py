@@ -14,7 +14,7 @@ import click
 
 from ..accelerators import has_gpus
 from ..errors import ForbiddenError, MissError, UnreachableError, UsageError
-from ..lookups import required_records
+from ..lookups import built_ops, required_records
 from ..messages import say
 from ..model.request import BuildRequest
 from ..model.wheel import HOOK_PROJECT, Record, Wheel
@@ -119,7 +119,7 @@ def _op_records(scope: Scope, resolvers: list[Resolver], keys: list[bytes]) -> l
 
     cache = resolvers[0].cache
     named = scope.ops and not scope.ops.is_everything and scope.ops.names
-    ops = named or resolvers[0].known_ops(scope.accelerator)
+    ops = named or built_ops(resolvers[0], scope.accelerator)
     if scope.archs or scope.levels:
         records = [record for resolver in resolvers for record in required_records(resolver, scope.accelerator, ops)]
     elif named:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ..cache.locks import best_effort_lock
 from ..errors import CorruptError, DsprebuildError, MissError, UsageError
 from ..load.store import readable_stores
-from ..lookups import Lookup, fetch_ops, fixes_for, usual_ops
+from ..lookups import Lookup, built_ops, fetch_ops, fixes_for, usual_ops
 from ..messages import say
 from ..model.selection import OpRequest
 from ..node.finding import find_environment
@@ -141,7 +141,7 @@ def _fetch(
     with asking_cache(resolver, store, insist=must_hit):
         if named:
             return fetch_ops(resolver, accelerator, named)
-        if must_hit or resolver.known_ops(accelerator):
+        if must_hit or built_ops(resolver, accelerator):
             return stage(resolver, store, accelerator, usual_ops(resolver, accelerator))
         return []
 

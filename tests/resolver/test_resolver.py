@@ -18,7 +18,7 @@ from dsprebuild.errors import CorruptError, ForbiddenError, UnreachableError
 from dsprebuild.hook.supplier import CacheSupplier
 from dsprebuild.load import store
 from dsprebuild.load.loader import Loader
-from dsprebuild.lookups import fetch_ops, look_up, usual_ops
+from dsprebuild.lookups import built_ops, fetch_ops, look_up, usual_ops
 from dsprebuild.misses.explain import explain
 from dsprebuild.model.manifest import Artifact
 from dsprebuild.model.ops import OpChoice
@@ -162,6 +162,16 @@ def test_a_damaged_op_is_its_own_answer(tmp_path, cache, resolver, damaged, word
     first, second = fetch_ops(resolver(), "cuda", usual_ops(resolver(), "cuda"))
     assert (first.op, first.artifact, first.miss) == ("async_io", None, None) and words in first.fault
     assert second.artifact == good.artifact
+
+
+def test_an_extension_does_not_make_every_accelerator_count_as_built(tmp_path, cache, resolver):
+    """Otherwise a job without a GPU would report the cpu accelerator's whole training set as missed."""
+    publish(cache, tmp_path, "extension_toy", stack=STACK._replace(provider="extension"), version="")
+    publish(cache, tmp_path)
+    assert built_ops(resolver(), "cuda") == ["extension_toy", "fused_adam"]
+    assert built_ops(resolver(), "cpu") == []
+    publish(cache, tmp_path, "cpu_adam", accelerator="cpu")
+    assert built_ops(resolver(), "cpu") == ["cpu_adam", "extension_toy"]
 
 
 def test_revocations_come_before_any_download(tmp_path, cache, resolver, monkeypatch):
