@@ -6,6 +6,7 @@ The GPU is a stand-in, so CUDA ops are loaded and not run.
 import json
 import shutil
 import sys
+import zipfile
 
 import lab
 from dsprebuild.builder.toolchain.conda import Conda
@@ -111,7 +112,8 @@ def test_torch_113_with_no_nvcc(tmp_path):
     site.fails(PRETENDED_GPU + FUSED_ADAM, "nvcc")
     assert site.fix("--ops", "cpu_adam").keys() >= {"fused_adam", "cpu_adam"}
     site.trains(f"{PRETENDED_GPU}{LOAD_CPU_ADAM}\n{FUSED_ADAM}")
-    assert list(lab.site_packages(site.prefix).glob("*/*/*/libcurand.LICENSE"))
+    with zipfile.ZipFile(next(tmp_path.rglob("dsprebuild_cpu_adam_*.whl"))) as wheel:
+        assert any(name.endswith("/libcurand.LICENSE") for name in wheel.namelist())
 
 
 def test_torch_112_gets_its_cpu_ops_and_the_way_to_the_rest(tmp_path):
