@@ -5,7 +5,7 @@ Every rank imports this module and `arch.py`. A folder is imported only by a job
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from ..lazy import NamedTuple
 
 
 class Accelerator(NamedTuple):

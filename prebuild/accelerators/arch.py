@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
+
+from ..lazy import NamedTuple
 
 SUFFIXES = ("a", "f")
 # CUDA promises neither that their cubins run on another GPU, nor that another GPU's cubins run on them.

@@ -6,9 +6,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import NamedTuple
 
 from ..backports import removeprefix
+from ..lazy import NamedTuple
 from . import v1, v2, v3
 from .v1 import CONTENT_FIELDS as CONTENT_FIELDS
 from .v1 import FILE_PATTERN as FILE_PATTERN

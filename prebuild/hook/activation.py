@@ -8,11 +8,12 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ..backports import cache
 from ..errors import DsprebuildError, UsageError, only_our_errors
 from ..formats import provider_in_key
+from ..lazy import NamedTuple
 from ..load.journal import to_standard_error
 from ..load.loader import Loader
 from ..load.local import is_set_up

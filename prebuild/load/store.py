@@ -8,10 +8,11 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 from ..errors import CorruptError, NewerFormatError
 from ..formats import FORMATS, Format, format_of_key
+from ..lazy import NamedTuple
 from ..model import document
 from ..model.manifest import MANIFEST_FILE, Artifact, Content
 from ..settings import Settings, user_folder

@@ -9,8 +9,8 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
+from ..lazy import NamedTuple
 from ..versions import parse_version
 from .manifest import EDITED, MENDED, Identity, Manifest
 

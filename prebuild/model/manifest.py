@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import NamedTuple
 
 from .. import formats
 from ..accelerators.arch import SUFFIXES, Arch, Code, best_code, format_archs
@@ -13,6 +12,7 @@ from ..formats import DEEPSPEED as DEEPSPEED
 from ..formats import FILE_PATTERN, FIRST, OP_PATTERN, Format, fields_of
 from ..formats import MANIFEST_FILE as MANIFEST_FILE
 from ..formats import SHA256_PATTERN as SHA256_PATTERN
+from ..lazy import NamedTuple
 from ..versions import Version, dotted, parse_version
 from .cpu import LEVELS_BY_NAME, level_name
 from .document import Document, beyond, dump, matching, printable, typed

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from itertools import chain
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from ..accelerators.arch import Arch, format_archs
+from ..lazy import NamedTuple
 from ..versions import Version, dotted
 from .cpu import level_name, runs_on
 from .defects import lacking_mends, why_wrong

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from ..accelerators import ACCELERATORS, KNOWN_ACCELERATORS, has_gpus
 from ..errors import UsageError
+from ..lazy import NamedTuple
 from ..machines import MACHINES
 from ..versions import Version, dotted, parse_version
 

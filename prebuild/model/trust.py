@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import base64
 from collections.abc import Collection
-from typing import NamedTuple
 
 from ..formats import key_id as key_id
+from ..lazy import NamedTuple
 from .manifest import Artifact
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from ..formats import MANYLINUX, WHEEL_PATTERN, is_within
+from ..lazy import NamedTuple
 from ..versions import Version
 from .document import Document, matching
 from .manifest import Artifact, Content

@@ -13,8 +13,8 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
+from ..lazy import NamedTuple
 from ..machines import MACHINES
 from ..versions import Version, parse_version
 

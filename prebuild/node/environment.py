@@ -11,10 +11,10 @@ from collections.abc import Mapping, Sequence
 from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
 
 from ..accelerators import KNOWN_ACCELERATORS, accelerator_with
 from ..errors import DsprebuildError, UsageError
+from ..lazy import NamedTuple
 from ..model.document import fingerprint
 from ..model.manifest import Stack
 from ..model.providers import PROVIDERS, ProviderKind, kind_of

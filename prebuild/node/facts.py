@@ -6,11 +6,11 @@ import hashlib
 import os
 from collections.abc import Collection
 from importlib import import_module
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ..accelerators import accelerator_with, has_gpus
 from ..accelerators.arch import Arch
-from ..lazy import cached_property
+from ..lazy import NamedTuple, cached_property
 from ..machines import HOST, MACHINES
 from ..model.cpu import level_of
 from ..model.manifest import Artifact, Stack, describe_hardware

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar
 
-from ..lazy import cached_property
+from ..lazy import NamedTuple, cached_property
 from ..model.providers import ProviderKind
 from ..node.environment import Environment, lacking
 

@@ -7,10 +7,11 @@ import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..backports import cache
 from ..errors import UsageError
+from ..lazy import NamedTuple
 from ..messages import say
 from . import values
 from .textfile import known_keys, our_spelling, read_toml

@@ -6,9 +6,9 @@ import ctypes
 import os
 import sys
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from ...errors import DsprebuildError
+from ...lazy import NamedTuple
 from ...versions import Version
 from ..arch import Arch
 
