@@ -43,7 +43,7 @@ def carry_out(tmp_path, environment, monkeypatch):
         cache, chosen = open_cache(tmp_path / "cache"), settings(cache=tmp_path / "cache", **flags)
         built = [publish(cache, tmp_path, op, libraries=libraries) for op in OPS[:2] if op not in failing]
         outcome = Outcome(Plan([], [], []), built, [Failure(op, "any hardware", "error") for op in failing])
-        monkeypatch.setattr(run, "_build", lambda *_: (chosen, outcome))
+        monkeypatch.setattr(run, "build_into_cache", lambda *_: (chosen, outcome))
         request = BuildRequest(OpChoice(OPS, frozenset(named)), (Target(3, parse_archs("8.0")),), "cuda")
         plan = FixPlan(environment, chosen, request, request, [] if is_rest else list(OPS), list(OPS), [], [])
         return run.build_rest(plan, run.carry_out(plan)) if is_rest else run.carry_out(plan)
