@@ -24,6 +24,7 @@ from ..providers.package.known import known
 from ..versions import parse_version
 from .resolver import Resolver
 
+DRIVER_LIBRARY = "libcuda.so.1"
 _LEFTOVERS = re.compile(r"dist|\.eggs|build/(lib|temp|bdist)(\..*)?|(.*/)?(__pycache__|[^/]+\.egg-info)")
 
 
@@ -56,8 +57,17 @@ def why_misfit(artifact: Artifact, node: Node, request: BuildRequest) -> str:
     wanted = known(name_of(artifact.op)).supported(request.archs or node.gpus) or request.archs or node.gpus
     if built_for and (lacking := [arch for arch in wanted if not _is_among(arch, built_for)]):
         return f"it was built for GPU {format_archs(built_for)}, and not for {format_archs(lacking)}"
-    node = node.for_hardware(tuple(wanted), min(request.cpu_levels, default=None))
-    rejections = select(OpRequest(artifact.op, request.accelerator), node, [artifact]).rejections
+    return _why_rejected(
+        artifact, node.for_hardware(tuple(wanted), min(request.cpu_levels, default=None)), request.accelerator
+    )
+
+
+def _why_rejected(artifact: Artifact, node: Node, accelerator: str) -> str:
+    """A package is installed where no GPU is, for nodes that have one, so the driver's library counts as there."""
+    needs = artifact.manifest.requirements
+    needs = needs._replace(libraries=tuple(name for name in needs.libraries if name != DRIVER_LIBRARY))
+    judged = artifact._replace(manifest=artifact.manifest._replace(requirements=needs))
+    rejections = select(OpRequest(artifact.op, accelerator), node, [judged]).rejections
     return rejections[0].reason if rejections else ""
 
 
@@ -91,12 +101,10 @@ def installed_packages(environment: Environment) -> Iterator[LocalArtifact]:
 
 def why_unfit(resolver: Resolver, artifact: Artifact) -> str:
     """Return why an installed package would fail or must not be used on the resolver's node, or nothing."""
-    request = OpRequest(artifact.op, artifact.manifest.identity.accelerator)
-    node = resolver.node.for_hardware(
-        tuple(known(name_of(artifact.op)).supported(resolver.node.gpus)), resolver.node.cpu_level
-    )
-    if rejections := select(request, node, [artifact]).rejections:
-        return rejections[0].reason
+    gpus = known(name_of(artifact.op)).supported(resolver.node.gpus)
+    node = resolver.node.for_hardware(tuple(gpus), resolver.node.cpu_level)
+    if reason := _why_rejected(artifact, node, artifact.manifest.identity.accelerator):
+        return reason
     with suppress(UnreachableError):  # A job that uses it needs no cache either.
         return "it was revoked" if is_revoked(artifact, resolver.revoked(artifact.op)) else ""
     return ""

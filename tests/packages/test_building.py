@@ -160,7 +160,7 @@ def test_a_git_branch_is_built_again_once_it_has_moved(build, tmp_path):
 def test_a_killed_build_goes_on_and_another_arch_compiles_only_the_gpus_files(toolchains, tmp_path):
     wanted = ["build", "--python", lab.environment("cu124"), "--package", packages.TOY, "-j1", "--arch"]
     with start(*DSPREBUILD, *wanted, "8.0") as process:
-        until(lambda: any(tmp_path.glob("build/v3-*/objects/*.json")))
+        until(lambda: any(tmp_path.glob("build/v3-*/objects/*.json")), "the first object")
         process.send_signal(signal.SIGKILL)
     assert "kernel.cu" not in compiled(dsprebuild_json(*wanted, "8.0"))
     assert compiled(dsprebuild_json(*wanted, "8.0;9.0")) == ["kernel.cu"]
@@ -182,3 +182,20 @@ def test_what_setup_py_imports_is_supplied_outside_the_environment(cpu_base, too
     before = sorted(lab.site_packages(prefix).iterdir())
     dsprebuild("build", "--python", prefix, "--accelerator", "cpu", "--package", packages.TOY)
     assert sorted(lab.site_packages(prefix).iterdir()) == before
+
+
+@pytest.mark.matrix
+def test_cudas_other_parts_are_supplied_and_the_wheel_is_signed(toolchains, tmp_path):
+    """The profiler's header and the driver's stub are packaged apart from nvcc. Its files are also linked by nvcc."""
+    source = packages.toy(tmp_path / "a folder")
+    (source / "csrc/factor.h").write_text("#include <cuda_profiler_api.h>\n" + (source / "csrc/factor.h").read_text())
+    script = (source / "setup.py").read_text().replace('"--threads", "4"', '"-rdc=true"')
+    more = 'extra_compile_args=arguments | {"nvcc_dlink": ["-dlink"]}, libraries=["cuda"]'
+    (source / "setup.py").write_text(script.replace("extra_compile_args=arguments", more))
+    dsprebuild("keygen", tmp_path / "key")
+    keys = {"DSPREBUILD_SIGNING_KEY": tmp_path / "key", "DSPREBUILD_TRUSTED_KEYS": tmp_path / "key.pub"}
+    wanted = ["--python", lab.environment("cu124"), "--package", source, "--arch", "8.0"]
+    [built] = dsprebuild_json("build", *wanted, variables=keys)["published"]
+    assert built["signed_by"] and "libcuda.so.1" in built["requirements"]["libraries"]
+    assert len(dsprebuild_json("build", *wanted, variables=keys)["cached"]) == 1
+    assert "#sha256=" in dsprebuild("pin", *wanted, variables=keys).stdout

@@ -22,6 +22,7 @@ from ...model.wheel import HOOK_PROJECT
 from ...node.environment import Environment
 from ...node.facts import Node
 from ...node.scripts import run_script
+from ...resolver.packages import DRIVER_LIBRARY
 from ..audit import audit, read_binary
 from ..checks import CHECK_SCRIPT, variables_for_checks
 from ..packing import File, wheel_text
@@ -68,7 +69,7 @@ def import_all(captured: Captured, environment: Environment, driver_stub: Path |
     for name in captured.binaries:
         file, module = captured.folder / name, name.partition(".")[0].replace("/", ".")
         is_module = f"PyInit_{module.rpartition('.')[2]}\0".encode() in file.read_bytes()
-        needs_driver = driver_stub and "libcuda.so.1" in read_binary(file).needed
+        needs_driver = driver_stub and DRIVER_LIBRARY in read_binary(file).needed
         libraries = [str(driver_stub)] if needs_driver else []
         subject = {"op": name, "file": str(file), "module": module if is_module else "", "libraries": libraries}
         subjects.append({**subject, "loads_first": [], "run": False})
