@@ -27,6 +27,7 @@ from ..versions import parse_version
 from .advice import Advice
 
 _STACKS_TO_TRY = 5
+_COMMAND = "COMMAND"  # A job's own command line may hold a token, so it is never printed.
 _TRUST_IT = "Add its signer's key to DSPREBUILD_TRUSTED_KEYS, or build it again with a trusted DSPREBUILD_SIGNING_KEY"
 
 
@@ -45,22 +46,26 @@ def explain(resolver: Resolver, miss: Miss) -> Advice:
     obstacle = nearest.obstacle if nearest else None
     plain_fix = "" if obstacle is Obstacle.TRUST else _fix_that_is_no_build(request, node, obstacle)
     reason = _reason(miss, provider, cache, nearest, outdated)
+    if revoked and obstacle is not Obstacle.TRUST:
+        reason += f" ({len(ids_among(revoked))} revoked)"
     is_first = request.op in provider.default_ops(request.accelerator) and not cache.ops(provider.stack.key)
+    build = _build_for(request, node, OpChoice() if is_first else OpChoice.of(request.op), obstacle)
+    if provider.kind.is_recorded(request.op):
+        build = build._replace(ops=OpChoice(), accelerator="", record=(_COMMAND,))
     return Advice(
         op=request.op,
         node=f"{provider}, {request.accelerator} accelerator, {node.hardware(request.accelerator)}",
         cache=str(cache),
-        reason=f"{reason} ({len(ids_among(revoked))} revoked)"
-        if revoked and obstacle is not Obstacle.TRUST
-        else reason,
+        reason=reason,
         lead=plain_fix or _lead(request, node, obstacle),
-        request=_build_for(request, node, OpChoice() if is_first else OpChoice.of(request.op), obstacle),
+        request=build,
         is_first=is_first,
         is_curable=not plain_fix,
         is_untrusted=obstacle is Obstacle.TRUST,
         revoke_first=outdated.id if outdated else "",
         program=_program(resolver.settings.python_that_builds),
         upstream=", ".join(map(str, cache.members[1:])),
+        postscript=f"{_COMMAND} stands for the command that starts your job." if build.record else "",
     )
 
 

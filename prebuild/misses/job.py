@@ -14,19 +14,14 @@ from ..text import count
 from .advice import Advice
 from .explain import explain
 
-_COMMAND = "COMMAND"  # A job's own command line may hold a token, so it is never printed.
-
 
 def advise_job(resolver: Resolver, miss: Miss) -> Advice:
     advice, op, settings = explain(resolver, miss), miss.request.op, resolver.settings
-    kind, postscript = kind_of(op), []
-    if kind.is_recorded(op):
-        reason = advice.reason if advice.is_untrusted else _other_recordings(resolver, op) or advice.reason
-        request = advice.request._replace(ops=OpChoice(), accelerator="", record=(_COMMAND,))
-        advice = advice._replace(request=request, reason=reason)
-        postscript.append(f"{_COMMAND} stands for the command that starts your job.")
-    else:
+    kind, postscript = kind_of(op), [advice.postscript] if advice.postscript else []
+    if not kind.is_recorded(op):
         advice = _for_user(resolver, advice)
+    elif not advice.is_untrusted:
+        advice = advice._replace(reason=_other_recordings(resolver, op) or advice.reason)
     if settings.on_miss != "jit" and shutil.which(os.environ.get("CXX") or "c++"):
         postscript.append(f"Or set {variable_name(kind.miss_setting)}=jit, and the job compiles what is missing.")
     return advice._replace(postscript=" ".join(postscript))

@@ -392,3 +392,8 @@ os.seteuid(54321)
 print(writable_store(load_settings(None)).root)
 """
     assert run("unshare", "--mount", sys.executable, "-c", program).stdout == "/tmp/dsprebuild-54321\n"
+
+
+def test_a_commands_miss_of_a_recorded_op_advises_a_recording(resolver):
+    [answer] = look_up(resolver(), "cuda", ["extension_toy_0123"])
+    assert (answer.miss.request.record, answer.miss.request.ops.names) == (("COMMAND",), ())
