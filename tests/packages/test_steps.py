@@ -46,14 +46,25 @@ def test_a_listed_arch_that_runs_on_the_gpu_is_built(listed, gpus, name, expecte
     ],
 )
 def test_the_standard_is_raised_only_to_what_torch_needs(given, torch, expected):
-    assert changes(torch=torch).applied(step("nvcc", f"{given} -c a.cu")).flags[0] == expected
+    assert changes(torch=torch).applied(step("nvcc", f"{given} -I/env/torch/include -c a.cu")).flags[0] == expected
+    assert changes(torch=torch).applied(step("nvcc", f"{given} -c a.cu")).flags[0] == given
+
+
+def test_a_file_that_serves_a_newer_gpu_by_its_ptx_keeps_that():
+    compiling = step("nvcc", "-gencode arch=compute_80,code=[sm_80,compute_80] -c a.cu")
+    assert format_archs(changes("9.0").applied(compiling).archs) == "8.0+PTX"
+
+
+def test_only_a_binary_that_links_torch_takes_openmp_from_there():
+    assert changes().applied(step("g++", "-ltorch_cpu -fopenmp -lgomp")).flags == ["-ltorch_cpu"]
+    assert changes().applied(step("g++", "-shared -fopenmp")).flags == ["-shared", "-fopenmp"]
 
 
 def test_nothing_of_the_build_host_goes_into_a_binary():
     compiling = step("g++", "-g -fopenmp -march=native -I/usr/include -I/opt/include -c a.cpp")
     assert changes().applied(compiling).flags == ["-g", "-fopenmp", "-march=x86-64-v3", "-I/opt/include", "-c", "a.cpp"]
     assert (cpu_level_of([compiling], 3), cpu_level_of([step("g++", "-O3 -c a.cpp")], 3)) == (3, None)
-    linking = "-B /conda/compiler_compat -shared -Wl,-rpath,/conda/lib -Wl,-rpath,$ORIGIN/lib -L/usr/lib -fopenmp -lm"
+    linking = "-B /conda/compiler_compat -shared -Wl,-rpath,/conda/lib -Wl,-rpath,$ORIGIN/lib -L/usr/lib -lm"
     assert changes().applied(step("g++", linking)).flags == ["-shared", "-Wl,-rpath,$ORIGIN/lib", "-lm"]
 
 

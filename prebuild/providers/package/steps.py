@@ -69,7 +69,7 @@ class Changes(NamedTuple):
     torch: Version
 
     def applied(self, step: Step) -> Step:
-        words = [self.applied(word) if isinstance(word, Step) else self._changed(word) for word in step.words]
+        words = [self.applied(word) if isinstance(word, Step) else self._changed(word, step) for word in step.words]
         kept: list[str | Step] = []
         for word in words:
             if isinstance(word, str) and kept[-1:] == ["-B"] and word.endswith(_CONDAS_LINKER):
@@ -78,8 +78,8 @@ class Changes(NamedTuple):
                 kept.append(word)
         return step._replace(words=tuple(kept), archs=self._archs(step.archs) if step.tool == "nvcc" else ())
 
-    def _changed(self, word: str) -> str:
-        if standard := _STANDARD.fullmatch(word):
+    def _changed(self, word: str, step: Step) -> str:
+        if (standard := _STANDARD.fullmatch(word)) and any("torch/include" in flag for flag in step.flags):
             needed = _STANDARDS[max(first for first in _STANDARDS if first <= self.torch)]
             return f"{standard[1]}{max(int(standard[2]), needed)}"
         # A binary for the build host's CPU dies on an older one.
@@ -89,13 +89,19 @@ class Changes(NamedTuple):
         """A file that is only for other GPUs keeps one arch, because the other files call it."""
         if not listed:
             return self.gpus
-        chosen = [listed_for(gpu, [arch for arch in listed if arch.cubin not in self.avoided]) for gpu in self.gpus]
+        usable = [arch for arch in listed if arch.cubin not in self.avoided]
+        chosen = [listed_for(gpu, usable) or _ptx_for(gpu, usable) for gpu in self.gpus if gpu not in self.unlisted]
         return each_once([*filter(None, chosen), *self.unlisted]) or (min(listed).cubin,)
 
 
 def listed_for(gpu: Arch, listed: Iterable[Arch]) -> Arch | None:
     """Return the newest of a package's archs that runs on a GPU. Its authors have built and tried that one."""
     return max((arch._replace(ptx=gpu.ptx) for arch in listed if arch.cubin_runs_on(gpu.gpu)), default=None)
+
+
+def _ptx_for(gpu: Arch, listed: Iterable[Arch]) -> Arch | None:
+    """Return the arch whose PTX the driver would compile for a GPU, if a file has no cubin for it."""
+    return max((arch for arch in listed if arch.ptx and arch.ptx_runs_on(gpu.gpu)), default=None)
 
 
 def cpu_level_of(steps: Iterable[Step], native: int) -> int | None:
@@ -105,5 +111,6 @@ def cpu_level_of(steps: Iterable[Step], native: int) -> int | None:
 
 
 def _is_dropped(word: str, step: Step) -> bool:
-    is_openmp_library = not step.source and not flags.link_words([word])
+    """A binary that links torch gets OpenMP from there. Any other needs the system's."""
+    is_openmp_library = "-ltorch_cpu" in step.flags and not step.source and not flags.link_words([word])
     return is_openmp_library or bool(_SYSTEM_FOLDER.fullmatch(word) or _HOST_PATH.fullmatch(word))
