@@ -13,7 +13,7 @@ from .model.ops import OpChoice
 from .model.package import Spec, name_of, op_of
 from .model.request import BuildRequest
 from .model.wheel import Record
-from .resolver.packages import digest_of, find_package, installed_packages, why_misfit, why_unfit
+from .resolver.packages import digest_at, find_package, installed_packages, source_of, why_misfit, why_unfit
 from .resolver.resolver import Resolver
 
 
@@ -23,7 +23,9 @@ def look_up_packages(resolver: Resolver, request: BuildRequest) -> list[Lookup]:
 
 
 def _look_up(resolver: Resolver, spec: Spec, request: BuildRequest) -> Lookup:
-    digest = digest_of(spec.path) if spec.path else ""
+    digest = digest_at(spec)
+    if spec.can_change and isinstance(latest := find_package(resolver, spec, request), Record):
+        digest = source_of(latest.artifact)  # The installed wheel may be of a branch's earlier commit.
     for local in installed_packages(resolver.environment):
         artifact = local.artifact
         is_named = spec.names(artifact.manifest, digest)

@@ -89,6 +89,7 @@ class Spec(NamedTuple):
     def __str__(self) -> str:
         """Return the text that `parse` reads, less an address's password and query, which may be a token."""
         source = re.sub(r"^((?:git\+)?https?://)(?:[^/]*@)?([^?#]*)[^#]*", r"\1\2", self.source)
+        source = re.sub(r"^([a-z+]+://[^/:@]*):[^/]*@", r"\1@", source)  # ssh needs the user's name.
         return " ".join([*(f"{name}={_quoted(value)}" for name, value in self.variables), source])
 
 
@@ -115,6 +116,8 @@ def _source(text: str, folder: Path) -> str:
         requirement = None
     if requirement and requirement.url and _ADDRESS.fullmatch(requirement.url):
         return requirement.url
+    if "://" in text:  # It is not shown, because it may hold a password.
+        raise UsageError("A package's address starts with https:// or as in git+ssh://, and has no space.", fix=FORMS)
     if _PATH.fullmatch(text):
         return os.path.abspath(folder / os.path.expanduser(text))
     if not requirement or requirement.marker or requirement.url:

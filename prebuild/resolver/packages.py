@@ -13,7 +13,7 @@ from ..errors import CorruptError, NewerFormatError, UnreachableError, UsageErro
 from ..load.store import LocalArtifact, content_of
 from ..model import document
 from ..model.manifest import MANIFEST_FILE, Artifact
-from ..model.package import FORMS, GPUS, PACKAGES, Spec, name_of, op_of
+from ..model.package import FORMS, GPUS, PACKAGES, SOURCE, Spec, name_of, op_of
 from ..model.request import BuildRequest
 from ..model.revocation import is_revoked
 from ..model.selection import OpRequest, select, standing
@@ -36,7 +36,7 @@ def published_packages(resolver: Resolver, name: str = "") -> list[Record]:
 
 def find_package(resolver: Resolver, spec: Spec, request: BuildRequest, digest: str = "") -> Record | str:
     """Return the wheel that serves all of the request's hardware or, if it names none, this node. Or say why none."""
-    digest = digest or (digest_of(spec.path) if spec.path else "")
+    digest = digest or digest_at(spec)
     fitting, reason = [], f"{resolver.cache} has no build of it for {resolver.environment.stack(PACKAGES.name)}"
     for record in published_packages(resolver, spec.name):
         if not spec.names(record.artifact.manifest, digest):
@@ -45,7 +45,19 @@ def find_package(resolver: Resolver, spec: Spec, request: BuildRequest, digest: 
             reason = misfit
         else:
             fitting.append(record)
-    return max(fitting, key=_merit) if fitting else reason
+    return max(fitting, key=lambda record: _merit(record, fitting)) if fitting else reason
+
+
+def next_generation(resolver: Resolver, name: str) -> int:
+    """Return the number of a package's next build. It follows those of all earlier builds, revoked or not."""
+    revoked = [each.partition("-")[2] for each in resolver.revoked(op_of(name))]
+    published = [each.artifact.manifest.provenance.generation for each in published_packages(resolver, name)]
+    return max([*published, *map(int, filter(None, revoked))], default=-1) + 1
+
+
+def source_of(artifact: Artifact) -> str:
+    """Return the digest of the source that a package was built from."""
+    return artifact.manifest.identity.inputs.get(SOURCE, "")
 
 
 def why_misfit(artifact: Artifact, node: Node, request: BuildRequest) -> str:
@@ -75,12 +87,14 @@ def _is_among(arch: Arch, built_for: Collection[Arch]) -> bool:
     return any(arch.gpu == each.gpu and arch.suffix in ("", each.suffix) and arch.ptx <= each.ptx for each in built_for)
 
 
-def _merit(record: Record) -> tuple[object, ...]:
-    """The index's release comes before a fork, then the newest release, then the wheel for the most GPUs."""
+def _merit(record: Record, rivals: Collection[Record]) -> tuple[object, ...]:
+    """The index's release comes before a fork, then the newest release, the source built last, and the most GPUs."""
     manifest = record.artifact.manifest
     spec, version = Spec.of(manifest), manifest.provenance.version
     origin = bool(spec.name), not spec.variables
-    return origin, parse_version(version), version, len(gpus_of(record.artifact)), standing(record.artifact)
+    alike = [each.artifact for each in rivals if source_of(each.artifact) == source_of(record.artifact)]
+    latest = max(each.manifest.provenance.generation for each in alike)
+    return origin, parse_version(version), version, latest, len(gpus_of(record.artifact)), standing(record.artifact)
 
 
 def gpus_of(artifact: Artifact) -> list[Arch]:
@@ -122,6 +136,11 @@ def files_in(source: Path) -> list[str]:
         folders[:] = [name for name in folders if name != ".git" and not is_leftover(Path(parent, name), source)]
         files += [Path(parent, name) for name in names if name != ".git"]
     return sorted(str(file.relative_to(source)) for file in files if file.is_file())
+
+
+def digest_at(spec: Spec) -> str:
+    """Return the digest of a spec's folder or archive, if it is here. A site's builder may be alone in having it."""
+    return digest_of(spec.path) if spec.path and os.access(spec.path, os.R_OK) else ""
 
 
 def digest_of(source: Path) -> str:

@@ -76,6 +76,25 @@ def test_it_is_the_stock_build_and_an_edit_or_a_variable_is_another(build, cpu_b
     assert sorted(scaled) == [9, 18]
 
 
+def test_a_file_is_compiled_again_once_its_embedded_data_or_its_file_of_flags_has_changed(build, cpu_base, tmp_path):
+    (source := tmp_path / "source").mkdir()
+    (source / "setup.py").write_text(
+        "from setuptools import Extension, setup\n"
+        "flagged = Extension('flagged', ['flagged.c'], extra_compile_args=['@flags'])\n"
+        "setup(name='tiny', version='1', ext_modules=[flagged, Extension('rest', ['embeds.c', 'plain.c'])])\n"
+    )
+    (source / "flagged.c").write_text("int number = NUMBER;\n")
+    (source / "embeds.c").write_text('__asm__(".incbin \\"data\\"");\n')
+    (source / "plain.c").write_text("int plain;\n")
+    for number in "12":
+        (source / "flags").write_text(f"-DNUMBER={number}")
+        (source / "data").write_text(number)
+        report = build(source)
+    assert compiled(report) == ["embeds.c", "flagged.c"]
+    pins = dsprebuild_json("pin", "--python", cpu_base, "--accelerator", "cpu", "--package", "tiny")["requirements"]
+    assert [pin[-20:] for pin in pins] == [report["published"][0]["id"]]
+
+
 def test_a_failure_shows_the_first_error_publishes_nothing_and_keeps_what_compiled(build, tmp_path):
     source = packages.toy(tmp_path)
     (source / "csrc/module.cpp").write_text("int answer = no_such_name;\n")

@@ -11,7 +11,7 @@ from dsprebuild.errors import UsageError
 from dsprebuild.model.package import Spec
 from dsprebuild.model.request import BuildRequest, combine
 from dsprebuild.model.wheel import Record
-from dsprebuild.resolver.packages import digest_of, find_package
+from dsprebuild.resolver.packages import digest_of, find_package, next_generation
 from dsprebuild.resolver.resolver import open_resolver
 from support import artifacts, packages
 from support.artifacts import STACK
@@ -40,7 +40,15 @@ def test_what_is_no_spec_is_refused(text):
         Spec.parse(text)
 
 
+@pytest.mark.parametrize("text", ["hg+https://me:secret@hg.example/a", "a @ ftp://me:secret@files.example/a.zip"])
+def test_an_address_of_another_kind_is_refused_without_its_password(text):
+    with pytest.raises(UsageError) as error:
+        Spec.parse(text)
+    assert "secret" not in str(error.value)
+
+
 def test_a_spec_shows_no_password():
+    assert str(Spec.parse("git+ssh://git:secret@git.example:22/a@v1")) == "git+ssh://git@git.example:22/a@v1"
     assert str(Spec.parse("git+https://me:secret@git.example/a@main")) == "git+https://git.example/a@main"
     assert (
         str(Spec.parse("https://files.example/a.zip?token=secret#sha256=0")) == "https://files.example/a.zip#sha256=0"
@@ -97,3 +105,14 @@ def test_each_spec_gets_its_own_build(spec, arch, expected, tmp_path):
     request = BuildRequest(targets=combine((3,), parse_archs(arch)), accelerator="cuda")
     found = find_package(resolver, Spec.parse(spec), request)
     assert (found if isinstance(found, Record) else None) == builds.get(expected)
+
+
+@pytest.mark.parametrize("spec", ["flash-attn", "/only/on/the/builder"])
+def test_of_one_release_the_source_that_was_built_last_is_taken(spec, tmp_path):
+    cache, dist = artifacts.open_cache(tmp_path / "cache"), tmp_path / "dist"
+    packages.publish(cache, dist, "/only/on/the/builder", arch="8.0;9.0")
+    edited = packages.publish(cache, dist, "/only/on/the/builder", edit=1)
+    settings = artifacts.settings(cache=cache, store=tmp_path / "store")
+    resolver = open_resolver(artifacts.stand_in_environment(tmp_path), settings)
+    request = BuildRequest(targets=combine((3,), parse_archs("8.0")), accelerator="cuda")
+    assert (find_package(resolver, Spec.parse(spec), request), next_generation(resolver, "flash-attn")) == (edited, 2)

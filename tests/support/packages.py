@@ -37,14 +37,16 @@ exec {nvcc} "${{words[@]}}"
 """
 
 
-def make_wheel(folder, spec="flash-attn", version="2.8.3", *, name="flash-attn", arch="8.0", stack=STACK, key=None):
-    """The record and the file of a package with no binary, made in a millisecond."""
+def make_wheel(
+    folder, spec="flash-attn", version="2.8.3", *, name="flash-attn", arch="8.0", stack=STACK, key=None, edit=0
+):
+    """The record and the file of a package with no binary, made in a millisecond. Each edit is another source."""
     spec, stack, archs = Spec.parse(spec), stack._replace(provider="package"), parse_archs(arch)
-    inputs = {SOURCE: "0" * 64, VARIABLES: fingerprint(spec.variables), GPUS: arch}
+    inputs = {SOURCE: f"{edit:064}", VARIABLES: fingerprint(spec.variables), GPUS: arch}
     manifest = Manifest(
         Identity(op_of(name), "cuda", "setup.py", stack, inputs),
         Requirements(None, archs, (), (), (), {}),
-        Provenance(version, str(spec), "g++ 12.4.0 (managed)", "", {}, ("audited", "loaded")),
+        Provenance(version, str(spec), "g++ 12.4.0 (managed)", "", {}, ("audited", "loaded"), generation=edit),
         {},
     )
     filename = stack.format.wheel_filename(manifest.to_json(), BLANK_ID)

@@ -30,7 +30,7 @@ from ...node.facts import Description, Node
 from ...providers.loading import Unservable
 from ...providers.package.known import known
 from ...providers.package.steps import Changes, Step, cpu_level_of, listed_for
-from ...resolver.packages import files_in, find_package
+from ...resolver.packages import digest_of, files_in, find_package, next_generation
 from ...resolver.resolver import Resolver
 from ...settings import Settings
 from ...text import count
@@ -83,7 +83,7 @@ class PackageBuilder:
     def run(self, *, dry_run: bool = False) -> Outcome:
         """A dry run gets no source, and runs no `setup.py`."""
         spec, request = self._spec, self._request
-        if (dry_run or not spec.can_change) and (cached := self._cached()):
+        if (dry_run or not spec.can_change) and (cached := self._cached(digest_of(spec.path) if spec.path else "")):
             return cached
         recipe = Recipe(op_of(spec.name) if spec.name else str(spec), "setup.py", (), (), (), (), (), (), None)
         build = Build(recipe, self._identity(recipe.op, "", request.archs), tuple(request.archs), False, 0)
@@ -101,7 +101,7 @@ class PackageBuilder:
                 failure = Failure(str(spec), build.hardware, str(error))
                 return Outcome(Plan([], [build], []), [], [failure], log if log.exists() else None)
 
-    def _cached(self, digest: str = "") -> Outcome | None:
+    def _cached(self, digest: str) -> Outcome | None:
         found = find_package(self._resolver, self._spec, self._request, digest)
         return Outcome(Plan([found], [], []), [], []) if isinstance(found, Record) else None
 
@@ -116,25 +116,26 @@ class PackageBuilder:
         toolchain, root = Toolchain(chooser.compiler(toolkit), toolkit), folder.fresh_folder().resolve()
         modules = setup_tools(source, environment, self._settings, self._installer_for)
         say(f"Running the setup.py of {self._spec} (source {source.digest[:12]}), with no network.")
-        setup = Setup(self._spec, source.folder, environment.python, modules, toolchain, root, folder.log)
+        setup = Setup(self._spec, source, environment.python, modules, toolchain, root, folder.log)
         captured = setup.capture(request.archs)
         name, version = release_of(captured)
         if self._spec.name not in ("", name):
             raise BuildError(f"its setup.py makes another package, {name}.")
         gpus, names = self._gpus_for(name), files_in(source.folder)
-        _require_code(captured, gpus, names)
+        _require_code(captured, gpus, files_in(source.project))
         cpu_level = cpu_level_of(captured.steps, min(request.cpu_levels))
         captured = self._changed(captured, name, gpus)
 
-        generation = len(ids_among(Resolver(self._settings, self._resolver.node).revoked(op_of(name))))
-        tools = self._compile(Tools(environment, toolchain, folder, root, [names, generation]), captured.steps, name)
+        resolver = Resolver(self._settings, self._resolver.node)
+        revocations = len(ids_among(resolver.revoked(op_of(name))))
+        tools = self._compile(Tools(environment, toolchain, folder, root, [names, revocations]), captured.steps, name)
         say(f"Linking and checking {name} {version}.")
         objects = Objects(tools)
         for binary, link in captured.binaries.items():
             tools.link(link, objects).replace(captured.folder / binary)
         requirements = audit_all(captured, cpu_level, toolchain, self._resolver.node)
         import_all(captured, environment, tools.libraries.get("cuda"))
-        compilers = str(toolchain.compiler), str(toolkit or "")
+        compilers, generation = (str(toolchain.compiler), str(toolkit or "")), next_generation(resolver, name)
         provenance = Provenance(version, str(self._spec), *compilers, {}, ("audited", "loaded"), generation=generation)
         identity = self._identity(op_of(name), source.digest, gpus if requirements.cubins else ())
         return self._publish(Manifest(identity, requirements, provenance, {}), captured)
@@ -161,7 +162,8 @@ class PackageBuilder:
 
     def _compile(self, tools: Tools, steps: Sequence[Step], name: str) -> Tools:
         """Compile all files, and return the tools with the headers and libraries that this took."""
-        environment, lent = self._environment, self._build_folder.fresh_folder()
+        environment, lent = self._environment, tools.root / "lent"  # Any other place would differ in the next run.
+        lent.mkdir()
         own_headers = environment.base_prefix / "include" / f"python{environment.python_version}"
         finder = DependencyFinder(environment, tools.toolchain, own_headers, self._conda)
         (lent / "crypt.h").write_bytes(CRYPT_HEADER)

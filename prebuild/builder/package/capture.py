@@ -27,7 +27,7 @@ from ...resolver.packages import digest_of
 from ..compile import end_with_parent
 from ..toolchain import Toolchain
 from .scripts import recorder
-from .source import copy_source
+from .source import Source, copy_source
 
 ROOT = "${root}"  # It stands for the folder of one run, so that a step is the same in every run.
 _SCRIPTS = Path(recorder.__file__).parent
@@ -67,7 +67,7 @@ class Setup(NamedTuple):
     """A package's `setup.py`, ready to run in `root`."""
 
     spec: Spec
-    source: Path
+    source: Source
     python: str
     tools: Sequence[Path]  # folders with the modules that it imports and the environment lacks
     toolchain: Toolchain
@@ -90,7 +90,7 @@ class Setup(NamedTuple):
 
     def _run(self, gpu: Arch | None, variables: Mapping[str, str]) -> Captured:
         shutil.rmtree(self.root, ignore_errors=True)
-        copy_source(self.source, self.root / "source")
+        copy_source(self.source.folder, self.root / "source")
         request = {
             "gpu": gpu[:2] if gpu else [],
             "tools": list(map(str, self.tools)),
@@ -107,7 +107,8 @@ class Setup(NamedTuple):
             **_FIXED,
             **self._stand_ins(),
         }
-        status, printed = run_logged(command, self.root / "source", variables, self.log, _SECONDS)
+        project = self.root / "source" / self.source.subdirectory
+        status, printed = run_logged(command, project, variables, self.log, _SECONDS)
         if status:
             last = [line for line in printed if line.strip()][-1:] or [f"exit status {status}"]
             raise BuildError(f"its setup.py failed: {last[0].strip()[:500]}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import signal
 import time
 from collections.abc import Mapping, Sequence
@@ -33,6 +34,7 @@ from .capture import ROOT, c_compiler, run_logged
 
 _SECONDS = 4 * 3600  # far more than any one file takes
 _KILLED = "Killed"
+_SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 
 
 class Objects:
@@ -40,7 +42,9 @@ class Objects:
 
     def __init__(self, tools: Tools) -> None:
         self._folder, self._root = tools.build_folder.objects, str(tools.root)
-        self._context = [tools.context, str(tools.toolchain)]
+        variables = tools.toolchain.compiler.variables  # The system's compiler sees those of the user's shell.
+        searched = [f"{name}={variables[name]}" for name in _SEARCH_PATHS if variables.get(name)]
+        self._context = [tools.context, str(tools.toolchain), *searched]
         self._digest = cache(lambda file: content_of(Path(file.replace(ROOT, self._root))).sha256)
 
     def find(self, step: Step) -> Path | None:
@@ -130,8 +134,16 @@ class Tools(NamedTuple):
     def _compile(self, step: Step, objects: Objects) -> None:
         output = self.build_folder.fresh_folder() / "compiled.o"
         includes = [word for folder in self.include_folders for word in ("-isystem", str(folder))]
-        self._run(step, [*step.flags, *includes, "-MD", "-MF", f"{output}.d", "-o", str(output)])
-        objects.keep(step, output, reported_by_compiler(Path(f"{output}.d")))
+        folder, assembled = step.folder.replace(ROOT, str(self.root)), output.resolve().with_suffix(".as.d")
+        assembled.touch()
+        # The path is relative because nvcc would split it at a space or a comma.
+        report = ["-Xassembler", f"--MD={os.path.relpath(assembled, folder)}"]
+        report = ["-Xcompiler", ",".join(report)] if step.tool == "nvcc" else report
+        self._run(step, [*step.flags, *includes, *report, "-MD", "-MF", f"{output}.d", "-o", str(output)])
+        # The preprocessor knows neither of `.incbin` nor of a file that a flag names, such as `@flags.txt`.
+        named = [part.replace(ROOT, str(self.root)) for flag in step.flags for part in re.split("[@=,]", flag)]
+        others = [file for file in (*reported_by_compiler(assembled), *named) if os.path.isfile(Path(folder, file))]
+        objects.keep(step, output, [*reported_by_compiler(Path(f"{output}.d")), *others])
         output.unlink()
 
     def _run(self, step: Step, words: Sequence[str]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import shutil
 from collections.abc import Callable, Iterator
 from importlib.metadata import distributions
@@ -15,6 +14,7 @@ from unittest.mock import patch
 import unearth
 from packaging.requirements import InvalidRequirement, Requirement
 
+from ...cache.storage.location import without_credentials
 from ...errors import BuildError, DsprebuildError
 from ...installer.programs import Installer, pip_settings
 from ...messages import say
@@ -37,6 +37,11 @@ _VARIABLES = {"cert": "SSL_CERT_FILE", "proxy": "ALL_PROXY"}  # for pip's settin
 class Source(NamedTuple):
     folder: Path
     digest: str
+    subdirectory: str = ""  # An address may name one, whose setup.py may use the files around it.
+
+    @property
+    def project(self) -> Path:
+        return self.folder / self.subdirectory
 
 
 def fetch_source(spec: Spec, environment: Environment, scratch: Path) -> Source:
@@ -52,16 +57,19 @@ def fetch_source(spec: Spec, environment: Environment, scratch: Path) -> Source:
     except DsprebuildError:
         raise
     except Exception as error:  # Each of unearth's releases has errors of its own, and those of its HTTP client.
-        text = " ".join(re.sub(r"://[^/\s]*@", "://", str(error)).split())[:300]
+        text = " ".join(map(without_credentials, str(error).split()))[:300]
         raise BuildError(f"its source cannot be had: {text}.", fix="Check the spec, and pip's settings.") from None
-    if not (source.folder / "setup.py").is_file():
+    if not (source.project / "setup.py").is_file():
         raise BuildError("its source has no setup.py.", fix="Only packages that compile with setuptools can be built.")
     return source
 
 
 def copy_source(source: Path, destination: Path) -> None:
+    # setuptools takes an sdist's data files from the list in its egg-info.
+    kept = list(source.glob("**/*.egg-info")) if (source / "PKG-INFO").is_file() else []
+
     def left_out(parent: str, names: list[str]) -> list[str]:
-        paths = [Path(parent, name) for name in names]
+        paths = [Path(parent, name) for name in names if Path(parent, name) not in kept]
         return [path.name for path in paths if not path.is_file() and (not path.is_dir() or is_leftover(path, source))]
 
     shutil.copytree(source, destination, ignore=left_out)
@@ -91,9 +99,19 @@ def _download(spec: Spec, environment: Environment, scratch: Path) -> Source:
             say(f"Getting {link.filename}.")
         else:
             raise BuildError("pip's indexes offer no source of it.", fix="Check its version, and pip's settings.")
-        folder = finder.download_and_unpack(link, scratch / "source", scratch)
+        os.umask(mask := os.umask(0o077))
+        try:
+            project = finder.download_and_unpack(link, scratch / "source", scratch)
+        finally:
+            os.umask(mask)  # unearth sets it to 0 when it unpacks a program, and then anyone could edit what we write.
     archive = link.file_path if link.is_file else scratch / link.filename
-    return Source(folder, digest_of(folder if link.is_vcs else archive))
+    folder = archive if link.is_file and not link.is_vcs and archive.is_dir() else scratch / "source"
+    digest, subdirectory = digest_of(folder if link.is_vcs else archive), os.path.relpath(project, folder)
+    if subdirectory.startswith(".."):
+        raise BuildError("its subdirectory is outside its source.", fix="Correct the address.")
+    if subdirectory == ".":
+        return Source(folder, digest)
+    return Source(folder, fingerprint([digest, subdirectory], 64), subdirectory)
 
 
 def setup_tools(
@@ -101,7 +119,7 @@ def setup_tools(
 ) -> list[Path]:
     """Return folders with what `setup.py` imports and the environment lacks, which stays as it is."""
     path = list(map(str, environment.path))
-    wanted = {each.name: str(each) for each in _build_requirements(source.folder)}
+    wanted = {each.name: str(each) for each in _build_requirements(source.project)}
     if not (lacking := sorted(text for name, text in wanted.items() if not any(distributions(name=name, path=path)))):
         return []
 
