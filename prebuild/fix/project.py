@@ -23,6 +23,7 @@ from ..node.environment import Environment
 FOLDER = ".dsprebuild"
 _WHEELS = f"{FOLDER}/{HOOK_PROJECT}-*.whl"
 _IN_DEV = ("--dev", "--frozen")
+_INDEX_VARIABLES = ("UV_INDEX", "UV_DEFAULT_INDEX")  # `uv add` would write these, a token in their path included.
 
 
 def project_of(environment: Environment) -> Path | None:
@@ -99,4 +100,5 @@ def _uv(project: Path, python: str, verb: str, *arguments: str) -> None:
 
         uv = find_uv_bin()
     command = [uv, verb, "--python", python, *arguments]
-    run_program("uv", command, "Correct that, then run this command again.", cwd=str(project))
+    variables = {name: value for name, value in os.environ.items() if verb != "add" or name not in _INDEX_VARIABLES}
+    run_program("uv", command, "Correct that, then run this command again.", variables, cwd=str(project))

@@ -46,6 +46,14 @@ def test_the_line_is_exact_holds_in_a_copy_and_comes_out_again(project, tmp_path
     assert ((moved / "pyproject.toml").read_text(), locks_hook(moved)) == (text, False)
 
 
+def test_an_index_of_the_users_shell_stays_out_of_the_project(project, monkeypatch):
+    lock(project, PROJECT.format("packaging"))
+    (index := project.parent / "a-token").mkdir()
+    monkeypatch.setenv("UV_INDEX", index.as_uri())
+    add_hook(project, sys.executable)
+    assert "a-token" not in (project / "pyproject.toml").read_text()
+
+
 def test_a_locked_version_never_changes(project):
     lock(project, PROJECT.format("click>=7"), "--upgrade-package", "click==7.1.2")
     before = contents(project)
