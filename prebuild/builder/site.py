@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import tempfile
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,16 +25,16 @@ from .packing import pack
 def offer_site(settings: Settings, address: str = "", *, sets_keys: bool = False, sets_on_miss: bool = False) -> Offer:
     """Return the site's wheel for an address, which is by default the cache's own. Publish one if that is due.
 
-    The first takes its keys and `on_miss` from `settings`. A later one keeps them unless it is told to set them, so
-    one publisher's own settings never change the site's.
+    The first takes its keys and `on_miss` from `settings`. A later one, also for another address, keeps them unless
+    it is told to set them, so one publisher's own settings never change the site's.
     """
     cache, keys = Cache.open(settings), set(settings.read_keys())
     address = address or str(cache)
     signing_key = read_signing_key(settings.signing_key) if settings.signing_key else None
     signers = keys | {public_key_of(signing_key)} if signing_key else keys
     ours = Site(address, frozenset(keys or signers), settings.on_miss)
-    if not (current := current_offer(cache, address, signers)):
-        latest = current_offer(cache, address, ())
+    if not (current := _nearest_offer(cache, address, signers)):
+        latest = _nearest_offer(cache, address, ())
         if latest and latest.site.keys and not sets_keys:
             raise UntrustedError(
                 f"No key that is trusted here has signed the site's wheel {latest.wheel.filename}.",
@@ -47,6 +48,10 @@ def offer_site(settings: Settings, address: str = "", *, sets_keys: bool = False
         with suppress(DiskError, ForbiddenError, UntrustedError):  # The earlier release's wheel serves meanwhile.
             return _publish(cache, settings, site, signing_key)
     return current
+
+
+def _nearest_offer(cache: Cache, address: str, keys: Collection[bytes]) -> Offer | None:
+    return current_offer(cache, address, keys) or current_offer(cache, None, keys)
 
 
 def _publish(cache: Cache, settings: Settings, site: Site, signing_key: bytes | None) -> Offer:

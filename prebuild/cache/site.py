@@ -74,11 +74,11 @@ def next_version(cache: Cache, release: str, address: str) -> str:
     return str(Version(pin.partition("==")[2].rstrip(".")))
 
 
-def current_offer(cache: Cache, address: str, trusted_keys: Collection[bytes]) -> Offer | None:
-    """Return the latest wheel for this address. With trusted keys, only one that they have signed counts."""
+def current_offer(cache: Cache, address: str | None, trusted_keys: Collection[bytes]) -> Offer | None:
+    """Return the latest wheel for this address, or for any. With trusted keys, one of them must have signed it."""
     wheels = [wheel for wheel in cache.hook_wheels() if revision_of(wheel.version)]
     for wheel in sorted(wheels, key=lambda each: revision_of(each.version), reverse=True):
-        if is_vouched_hook(cache, wheel, trusted_keys) and (site := _site_in(cache, wheel)).address == address:
+        if is_vouched_hook(cache, wheel, trusted_keys) and address in ((site := _site_in(cache, wheel)).address, None):
             return Offer(wheel, site)
     return None
 

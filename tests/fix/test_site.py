@@ -1,6 +1,7 @@
 """The one requirement that sets an environment up for a site, with real pip and uv."""
 
 import json
+import shlex
 import sys
 import zipfile
 from contextlib import ExitStack
@@ -159,6 +160,14 @@ def test_only_a_flag_changes_the_line_and_the_earlier_one_stays(cache, key):
     assert command("verify").exit_code == 0
 
 
+def test_a_further_address_keeps_the_sites_keys_and_on_miss(cache, key):
+    pin_site("--on-miss", "wait", DSPREBUILD_SIGNING_KEY=key)
+    url = "https://ops.invalid"
+    assert isinstance(command("pin", "--site", "--public-url", url).exception, UntrustedError)
+    pin_site("--public-url", url, DSPREBUILD_SIGNING_KEY=key)
+    assert current_offer(cache, url, ()).site == current_offer(cache, str(cache), ()).site._replace(address=url)
+
+
 def test_another_key_does_not_take_the_line_over_unasked(tmp_path, cache, key):
     pin_site(DSPREBUILD_SIGNING_KEY=key)
     generate_keys(other := tmp_path / "other")
@@ -215,6 +224,14 @@ def test_doctor_names_a_later_line(tmp_path, cache):
     assert list(check_site(environment, settings(cache=cache))) == []
     _, later = pin_site("--on-miss", "jit")
     assert [finding.fix.split()[-1] for finding in check_site(environment, settings(cache=cache))] == [later]
+
+
+def test_with_keys_doctor_names_the_later_wheel_by_its_hash(tmp_path, cache, key):
+    environment = stand_in_environment(tmp_path / "env")
+    unpack(pin_site(DSPREBUILD_SIGNING_KEY=key)[1], cache, environment.path[0])
+    _, later = pin_site("--on-miss", "jit", "--urls", DSPREBUILD_SIGNING_KEY=key)
+    [finding] = check_site(environment, settings(cache=cache, trusted_keys=f"{key}.pub"))
+    assert shlex.split(finding.fix) == ["pip", "install", later]
 
 
 def test_pins_and_copies_leave_the_sites_wheel_out(tmp_path, cache):

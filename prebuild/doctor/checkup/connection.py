@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Iterator
 
 from ...cache.chain import open_chain, open_upstream
-from ...cache.pins import index_url, install_command
+from ...cache.pins import index_url, install_command, url_pin
 from ...cache.reader import Cache
 from ...cache.site import current_offer, revision_of
 from ...cache.storage.location import without_credentials
@@ -74,7 +75,11 @@ def check_site(environment: Environment, settings: Settings) -> Iterator[Finding
     offer = current_offer(cache, str(cache), settings.read_keys())
     if offer and revision_of(offer.wheel.version) > revision_of(environment.site_wheel):
         text = f"{cache} has a later wheel than {environment.site_wheel}, with other settings or a newer dsprebuild"
-        yield Finding("site", Level.WARNING, text, install_command(index_url(cache), [offer.wheel.pin]))
+        if settings.trusted_keys:  # For a bare name, the cache's page could offer a wheel that nobody has signed.
+            command = shlex.join(["pip", "install", url_pin(cache.storage.url, offer.wheel)])
+        else:
+            command = install_command(index_url(cache), [offer.wheel.pin])
+        yield Finding("site", Level.WARNING, text, command)
 
 
 def _check_upstream(settings: Settings, location: str) -> Finding:
