@@ -85,7 +85,7 @@ def install_bundle(
     # A mirror in pip's settings would be tried in vain, even with --no-index.
     offline = {"PIP_CONFIG_FILE": os.devnull, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": (bundle / FOLDER).as_uri()}
     installer = Installer(pip_in(bundle / FOLDER, environment.python), variables=offline)
-    with tempfile.TemporaryDirectory(prefix="dsprebuild-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="dsprebuild-bundle-") as scratch:
         wheels = [download_checked(resolver.cache, record, Path(scratch)) for record in records]
         hook = next(name.split("-")[1] for name in label.wheels if name.startswith(f"{HOOK_PROJECT}-"))
         installer.install([f"{HOOK_PROJECT}=={hook}", *wheels])

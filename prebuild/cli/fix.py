@@ -172,7 +172,8 @@ def _achieved(plan: FixPlan, result: FixResult) -> str:
 
 
 def _undo(environment: Environment, *, yes: bool, dry_run: bool, as_json: bool) -> None:
-    plan, stays = plan_undo(environment), dict(what_stays(load_settings(environment.prefix, environment.path)))
+    plan = plan_undo(environment)
+    stays = dict(what_stays(environment, load_settings(environment.prefix, environment.path)))
     _show(describe_undo(plan), as_json)
     if not dry_run and not plan.is_empty:
         if not yes:
@@ -185,7 +186,7 @@ def _undo(environment: Environment, *, yes: bool, dry_run: bool, as_json: bool) 
     elif not dry_run:
         click.echo("Done: the environment has nothing from `fix` any more.")
         for folder, command in stays.items():
-            click.echo(f"{folder} stays, since other environments may use it. To empty it: {command}")
+            click.echo(f"{folder} stays, since other builds and jobs may use it. To empty it: {command}")
 
 
 def _show(lines: Iterable[tuple[str, str]], as_json: bool) -> None:

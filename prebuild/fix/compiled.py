@@ -37,9 +37,10 @@ from ..versions import parse_version
 from .packages import packages_in
 from .plan import hardware_in
 from .project import project_of
-from .receipt import Receipt
+from .receipt import Receipt, pins_of
 from .room import require_room
 from .run import FixResult, build_into_cache, undo_command
+from .setup import package_in_a_cache
 from .tools import installer_for
 
 
@@ -130,14 +131,17 @@ def carry_out_packages(environment: Environment, settings: Settings, plans: Sequ
     """Build and install the packages. The environment changes only once all of their wheels exist."""
     sources = [(settings, plan.found) if plan.found else _build(environment, settings, plan) for plan in plans]
     records = [record for _, record in sources]
-    before, receipt = packages_in(environment).keys(), Receipt.read(environment)
+    before, receipt = packages_in(environment), Receipt.read(environment)
+    theirs = before.keys() - receipt.still_added(before)
     with tempfile.TemporaryDirectory(prefix="dsprebuild-") as scratch:
         wheels = [download_checked(open_chain(source), record, Path(scratch)) for source, record in sources]
+        pins = [package_in_a_cache(environment, *source, file) for source, file in zip(sources, wheels)]
         say(f"Installing {', '.join(record.wheel.project for record in records)} into {environment.prefix}.")
         try:
-            install_packages(installer_for(environment), environment, wheels)
+            install_packages(installer_for(environment), environment, wheels, pins)
         finally:
-            receipt._replace(added=receipt.added.union(packages_in(environment).keys() - before)).write(environment)
+            added = {name: each for name, each in packages_in(environment).items() if name not in theirs}
+            receipt._replace(added=pins_of(added)).write(environment)
     built = [record for record, plan in zip(records, plans) if not plan.found]
     return FixResult(built, records, {}, undo_command(environment))
 

@@ -21,6 +21,11 @@ class Package(NamedTuple):
     version: str
     record: Path  # its `.dist-info` or `.egg-info`
 
+    @property
+    def is_from_a_cache(self) -> bool:
+        """A plain dsprebuild that was packed for a cache or a project has a digest in its version."""
+        return "+h" in self.version
+
 
 def packages_in(environment: Environment) -> dict[str, Package]:
     """Return the packages by name. Of two with one name, the one that Python imports counts."""

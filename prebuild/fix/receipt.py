@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,8 +12,14 @@ from ..errors import CorruptError
 from ..files import draft_beside, make_public_folder, replacing
 from ..model import document
 from ..model.manifest import Artifact
+from ..model.wheel import HOOK_PROJECT
 from ..node.environment import Environment
 from ..settings import fix_file
+from .caches import installed_from
+from .packages import Package, packages_in
+
+# Releases up to 0.2.0 left no receipt. They installed the hook and op wheels from a folder with such a name.
+_SCRATCH_URL = re.compile(rf"file:.*/dsprebuild-\w{{8}}/{HOOK_PROJECT}[^/]*(%2B|\+)h[^/]*\.whl")
 
 
 class Build(NamedTuple):
@@ -30,12 +37,12 @@ class Build(NamedTuple):
 class Receipt(NamedTuple):
     had: frozenset[str] | None = None  # the packages from before `fix` brought the hook; None if it did not
     builds: frozenset[Build] = frozenset()  # of the ops that jobs have needed
-    added: frozenset[str] = frozenset()  # the packages that were new with a wheel of `--package`
+    added: frozenset[str] = frozenset()  # the other packages that it brought, as `name==version`
 
     @classmethod
     def read(cls, environment: Environment) -> Receipt:
         if not (file := receipt_file(environment)).exists():
-            return cls()
+            return cls._of_earlier_release(environment)
         try:
             with document.reading(file.read_bytes(), file) as fields:
                 builds = [Build(*(document.matching(name, NAME_PATTERN) for name in each)) for each in fields["builds"]]
@@ -43,6 +50,20 @@ class Receipt(NamedTuple):
                 return cls(had, frozenset(builds), frozenset(fields["added"]))
         except CorruptError as error:
             raise CorruptError(error.cause, fix="Delete it. `fix --undo` then leaves the hook installed.") from None
+
+    @classmethod
+    def _of_earlier_release(cls, environment: Environment) -> Receipt:
+        """A bundle installs its ops from such a folder too, but its hook by name."""
+        packages = packages_in(environment)
+        ours = {name: each for name, each in packages.items() if _SCRATCH_URL.fullmatch(installed_from(each.record))}
+        if ours.pop(HOOK_PROJECT, None):
+            return cls(had=frozenset(packages.keys() - {HOOK_PROJECT}), added=pins_of(ours))
+        is_bundled = (hook := packages.get(HOOK_PROJECT)) and hook.is_from_a_cache and not installed_from(hook.record)
+        return cls() if is_bundled else cls(added=pins_of(ours))
+
+    def still_added(self, packages: Mapping[str, Package]) -> set[str]:
+        """Return the names in `added`, less those that the user has replaced or removed since."""
+        return {name for name, each in packages.items() if f"{name}=={each.version}" in self.added}
 
     def with_builds(self, artifacts: Iterable[Artifact]) -> Receipt:
         """Add these. An op's builds for an earlier torch give way to them."""
@@ -57,6 +78,10 @@ class Receipt(NamedTuple):
         with replacing(file, draft_beside(file), 0o644) as draft:
             had = None if self.had is None else sorted(self.had)
             draft.write(document.dump(had=had, builds=sorted(self.builds), added=sorted(self.added)))
+
+
+def pins_of(packages: Mapping[str, Package]) -> frozenset[str]:
+    return frozenset(f"{name}=={each.version}" for name, each in packages.items())
 
 
 def receipt_file(environment: Environment) -> Path:

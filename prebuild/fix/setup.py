@@ -70,17 +70,26 @@ def _copy_inside(settings: Settings, records: Sequence[Record]) -> None:
                 Publisher(inside).publish(record, file)
 
 
-def _hook_in_a_cache(environment: Environment, settings: Settings) -> str:
-    """Return the hook's requirement, with an address that lasts, since `pip freeze` repeats it.
+def _is_open(cache: Cache, settings: Settings) -> bool:
+    """Tell whether an installer can read the cache with no token of ours."""
+    return not cache.storage.is_remote or (str(cache) == settings.cache == cache.storage.url and not settings.token)
 
-    The environment's cache serves only if it has these very bytes, and an installer can read it with no token of ours.
-    """
+
+def package_in_a_cache(environment: Environment, settings: Settings, record: Record, file: Path) -> str:
+    """Return a package's requirement, with its hash and an address that lasts, since `pip freeze` repeats it."""
+    cache, artifact = Cache.open(settings), record.artifact
+    if not (_is_open(cache, settings) and record in cache.index(artifact.stack.key, artifact.op).records):
+        cache = Cache.open(open_own(environment, settings))
+        Publisher(cache).prepare()
+        Publisher(cache).publish(record, file)
+    return url_pin(cache.storage.url, record.wheel)
+
+
+def _hook_in_a_cache(environment: Environment, settings: Settings) -> str:
+    """Return the hook's requirement, with an address that lasts, since `pip freeze` repeats it."""
     with tempfile.TemporaryDirectory(prefix="dsprebuild-") as scratch:
         wheel, cache = describe_wheel(file := pack_own_wheel(Path(scratch))), Cache.open(settings)
-        is_open = not cache.storage.is_remote or (
-            str(cache) == settings.cache == cache.storage.url and not settings.token
-        )
-        if is_open and wheel in cache.hook_wheels():
+        if _is_open(cache, settings) and wheel in cache.hook_wheels():
             return url_pin(cache.storage.url, wheel)
         own = Cache.open(open_own(environment, settings))
         Publisher(own).prepare()

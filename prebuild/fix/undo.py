@@ -12,20 +12,20 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+from ..hook import is_whole
 from ..load.store import store_candidates
 from ..model.wheel import HOOK_PROJECT
 from ..node.compiler import compiler_in, compilers_folder
 from ..node.environment import Environment
 from ..settings import Settings, builder_file, default_cache, fix_file
 from . import project
-from .caches import cache_inside, installed_from
+from .caches import cache_inside
 from .packages import packages_in, with_requirements
 from .receipt import Receipt, receipt_file
 from .room import has_half_hook
 from .tools import installer_for
 
-# Releases up to 0.2.0 left no receipt. They installed the hook and op wheels from a folder with such a name.
-_SCRATCH_URL = re.compile(rf"file:.*/dsprebuild-\w{{8}}/{HOOK_PROJECT}[^/]*\.whl")
+_COMPILER = re.compile(r"cp3\d+[dt]*|draft-\w{8}")  # An admin may keep other files beside these.
 _HOOK_FILES = (f"{HOOK_PROJECT}_hook.*", HOOK_PROJECT, f"{HOOK_PROJECT}_server", f"{HOOK_PROJECT}-*.dist-info")
 
 
@@ -41,19 +41,17 @@ class UndoPlan(NamedTuple):
 
 
 def plan_undo(environment: Environment) -> UndoPlan:
-    """A package that `fix` has added stays if another one has come to require it."""
-    installed, (had, _, added) = packages_in(environment), Receipt.read(environment)
-    ours = {name for name, each in installed.items() if _SCRATCH_URL.fullmatch(installed_from(each.record))}
-    files = [cache_inside(environment), fix_file(environment.prefix), builder_file(environment.prefix)]
+    """A package that `fix` has added stays if the user has replaced it, or if another one has come to require it."""
+    installed, receipt, prefix = packages_in(environment), Receipt.read(environment), environment.prefix
+    had, ours, hook = receipt.had, receipt.still_added(installed), installed.get(HOOK_PROJECT)
     # The program goes before its folder, so that no job finds half a compiler.
-    files += [compiler_in(environment.prefix, environment.abi), compilers_folder(environment.prefix)]
+    files = [fix_file(prefix), builder_file(prefix), compiler_in(prefix, environment.abi)]
+    files += [each for each in sorted(compilers_folder(prefix).glob("*")) if _COMPILER.fullmatch(each.name)]
     if had is not None and has_half_hook(environment):  # No installer can remove that.
-        files = [*environment.package_folders(*_HOOK_FILES), *files]
-        ours.discard(HOOK_PROJECT)
-    elif had is not None and HOOK_PROJECT in installed and not environment.site_wheel:
-        came = with_requirements(environment, [HOOK_PROJECT]) - had
-        ours |= {HOOK_PROJECT, *came - with_requirements(environment, installed.keys() - came - {HOOK_PROJECT})}
-    ours |= (added & installed.keys()) - with_requirements(environment, installed.keys() - added - ours)
+        files[:0] = [each for each in environment.package_folders(*_HOOK_FILES) if not is_whole(str(each.parent))]
+    elif had is not None and hook and hook.is_from_a_cache:
+        ours |= {HOOK_PROJECT, *with_requirements(environment, [HOOK_PROJECT]) - had}
+    ours -= with_requirements(environment, installed.keys() - ours)
     folder = project.project_of(environment)
     return UndoPlan(
         environment,
@@ -85,18 +83,19 @@ def undo(plan: UndoPlan) -> None:
             shutil.rmtree(file)
         else:
             file.unlink()
-    for file in (cache_inside(environment), compilers_folder(environment.prefix), receipt_file(environment)):
+    for file in (compiler_in(environment.prefix, environment.abi).parent, receipt_file(environment)):
         with suppress(OSError):  # The folders between it and the environment's go too, if they are empty now.
             for folder in takewhile(environment.prefix.__ne__, file.parents):
                 folder.rmdir()
 
 
-def what_stays(settings: Settings) -> Iterator[tuple[str, str]]:
-    """Yield the folders that other environments may share, each with the command that empties it."""
+def what_stays(environment: Environment, settings: Settings) -> Iterator[tuple[str, str]]:
+    """Yield the folders that other builds may have filled too, each with the command that empties it."""
     if settings.build_dir.is_dir():
         yield str(settings.build_dir), "dsprebuild gc --build-dir --older-than 0s --delete"
     for flag, folder in [
         ("--cache", default_cache()),
+        ("--cache", str(cache_inside(environment))),
         *(("--store", str(each)) for each in store_candidates(settings)),
     ]:
         if os.path.isdir(folder):

@@ -23,9 +23,11 @@ def versions_in(environment: Environment) -> dict[str, str]:
     return {canonicalize_name(each.metadata["Name"] or ""): each.version for each in found if each.version}
 
 
-def install_packages(installer: Installer, environment: Environment, wheels: Sequence[Path]) -> None:
-    """Install the wheels, and then those of their requirements that the environment lacks, as wheels."""
-    installer.install(["--no-deps", *wheels])
+def install_packages(
+    installer: Installer, environment: Environment, wheels: Sequence[Path], pins: Sequence[str] = ()
+) -> None:
+    """Install the wheels, by `pins` if given, and then those of their requirements that are lacking, as wheels."""
+    installer.install(["--no-deps", *(pins or wheels)])
     installed = versions_in(environment)
     texts = [
         text

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,16 +12,20 @@ from dsprebuild.errors import DsprebuildError
 from dsprebuild.fix import run
 from dsprebuild.fix.caches import cache_inside, own_cache, settings_for
 from dsprebuild.fix.packages import constraints_for
-from dsprebuild.fix.plan import make_plan
-from dsprebuild.fix.undo import plan_undo, undo
+from dsprebuild.fix.plan import describe, make_plan, plan_without_ops
+from dsprebuild.fix.receipt import Receipt
+from dsprebuild.fix.undo import plan_undo, undo, what_stays
 from dsprebuild.installer.programs import Installer
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest, Target
+from dsprebuild.node.compiler import compiler_in, compilers_folder
 from dsprebuild.providers.deepspeed.provider import DeepSpeed
 from dsprebuild.settings import builder_file, default_cache, environment_file, fix_file, saved_settings
 from dsprebuild.settings.editing import write_settings
-from support.artifacts import open_cache, publish, stand_in_environment
+from support.artifacts import open_cache, publish, settings, stand_in_environment
 from support.server import serving
+
+SCRATCH = "file:///tmp/dsprebuild-73b2qpyg"
 
 
 @pytest.fixture
@@ -41,7 +46,7 @@ def add(environment, name, *requirements, url=None):
 @pytest.fixture
 def fix(tmp_path, environment, monkeypatch):
     def install(*_):
-        add(environment, "dsprebuild-99", "click", "requests", "packaging", "boto3; extra == 's3'")
+        add(environment, "dsprebuild-99+h0", "click", "requests", "packaging", "boto3; extra == 's3'")
         for name, *requirements in [("click-8.1",), ("requests-2.32", "idna"), ("idna-3",)]:
             add(environment, name, *requirements)
 
@@ -118,10 +123,51 @@ def test_undo_covers_a_run_that_was_interrupted_in_the_install(fix, cache, envir
 
 
 def test_undo_knows_what_an_earlier_release_added(environment):
-    add(environment, "dsprebuild_a-1+h0", url="file:///tmp/dsprebuild-73b2qpyg/dsprebuild_a-1%2Bh0-py3-none-any.whl")
+    add(environment, "dsprebuild_a-1+h0", url=f"{SCRATCH}/dsprebuild_a-1%2Bh0-py3-none-any.whl")
     add(environment, "dsprebuild_pinned-1+h0", url="https://ops.example.org/wheels/0/dsprebuild_pinned-1.whl")
     write_settings(builder_file(environment.prefix), {"builder_python": "/gone"})
     assert plan_undo(environment)[1:3] == (["dsprebuild-a"], [builder_file(environment.prefix)])
+
+
+def test_an_earlier_releases_hook_goes_although_fix_has_upgraded_it(fix, cache, environment):
+    add(environment, "dsprebuild-0.1.0+h0", url=f"{SCRATCH}/dsprebuild-0.1.0%2Bh0-py3-none-any.whl")
+    fix(cache, has_hook=True)
+    shutil.rmtree(environment.path[0] / "dsprebuild-0.1.0+h0.dist-info")
+    assert "dsprebuild" in plan_undo(environment).packages
+
+
+def test_what_a_bundle_installed_stays(environment):
+    add(environment, "dsprebuild-0.2.0+h0")
+    (environment.path[0] / "dsprebuild-0.2.0+h0.dist-info/direct_url.json").unlink()
+    add(environment, "dsprebuild_a-1+h0", url=f"{SCRATCH}/dsprebuild_a-1%2Bh0-py3-none-any.whl")
+    assert plan_undo(environment).is_empty
+
+
+def test_what_the_user_has_installed_in_place_of_ours_stays(environment):
+    add(environment, "dsprebuild-0.2.1", url="file:///home/me/dsprebuild-releases/dsprebuild-0.2.1-py3-none-any.whl")
+    for name in ("flash_attn-2.9", "einops-0.8"):
+        add(environment, name)
+    assert plan_undo(environment).is_empty
+    Receipt(had=frozenset(), added=frozenset({"flash-attn==2.8.3+h0", "einops==0.8"})).write(environment)
+    assert plan_undo(environment).packages == ["einops"]
+
+
+def test_files_that_others_put_into_our_folders_stay(environment, tmp_path):
+    record = publish(inside := open_cache(cache_inside(environment)), tmp_path)
+    compiler_in(environment.prefix, environment.abi).parent.mkdir(parents=True)
+    (prolog := compilers_folder(environment.prefix) / "dsprebuild-prolog").touch()
+    undo(plan_undo(environment))
+    assert (list(prolog.parent.iterdir()), list(inside.records())) == ([prolog], [record])
+    assert str(inside) in dict(what_stays(environment, settings()))
+
+
+def test_the_plan_warns_of_a_sites_wheel_that_the_uv_project_lacks(tmp_path):
+    environment = stand_in_environment(tmp_path / "project/.venv")._replace(has_hook=True)
+    add(environment, "dsprebuild-99+site.1")
+    plan = plan_without_ops(environment, settings())
+    for lock, is_warned in [("", True), ('name = "dsprebuild"\nversion = "99+site.1"\n', False)]:
+        (tmp_path / "project/uv.lock").write_text(lock)
+        assert ("Warning" in dict(describe(plan))) == is_warned
 
 
 def test_a_load_that_fails_is_an_error(fix, cache):

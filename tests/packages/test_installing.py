@@ -86,6 +86,9 @@ def test_a_package_that_only_a_log_names_is_built_once_the_user_confirms(cpu_bas
     assert releases(prefix) == before and not any(tmp_path.glob("build/v3-*"))
     assert dsprebuild_json(*command, input="y\n", variables=variables)["packages"] == ["toy-kernels==1.2"]
     assert packages.toy_answers(prefix)["scaled"] == 6
+    pip = [prefix / "bin/python", "-m", "pip"]
+    [frozen] = [line for line in run(*pip, "freeze").stdout.splitlines() if line.startswith("Toy_Kernels")]
+    run(*pip, "download", "--no-deps", "--no-index", "--dest", tmp_path / "again", frozen)
     dsprebuild("fix", "--undo", "--yes", "--python", prefix)
     assert releases(prefix) == before
 
