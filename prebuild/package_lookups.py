@@ -11,9 +11,9 @@ from .misses.advice import Advice
 from .model.manifest import describe_hardware
 from .model.ops import OpChoice
 from .model.package import Spec, name_of, op_of
-from .model.request import BuildRequest
+from .model.request import BuildRequest, combine
 from .model.wheel import Record
-from .resolver.packages import digest_at, find_package, installed_packages, source_of, why_misfit, why_unfit
+from .resolver.packages import digest_at, find_package, gpus_of, installed_packages, source_of, why_misfit, why_unfit
 from .resolver.resolver import Resolver
 
 
@@ -62,7 +62,9 @@ def _judged(resolver: Resolver, local: LocalArtifact) -> Lookup:
     op, hardware = local.artifact.op, resolver.node.hardware(local.artifact.manifest.identity.accelerator)
     if not (reason := why_unfit(resolver, local.artifact)):
         return Lookup(op, hardware, local)
-    fix = BuildRequest(python=resolver.environment.python, packages=(Spec(name_of(op)),)).command(start=("fix",))
+    targets = combine((0,), resolver.node.gpus if gpus_of(local.artifact) else ())
+    request = BuildRequest(targets=targets, python=resolver.environment.python, packages=(Spec(name_of(op)),))
+    fix = request.command(start=("fix",))
     advice = Advice(op, hardware, "", f"the installed wheel no longer fits: {reason}", "To replace it", BuildRequest())
     return Lookup(op, hardware, miss=advice._replace(command=fix))
 

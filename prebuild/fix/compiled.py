@@ -17,19 +17,19 @@ from ..builder.targets import choose_targets
 from ..cache.chain import open_chain
 from ..cache.storage.location import without_credentials
 from ..doctor.log.installs import Package
-from ..errors import BuildError, DsprebuildError
+from ..errors import BuildError, DsprebuildError, UsageError
 from ..installer.packages import install_packages
 from ..installer.wheels import download_checked
 from ..load.store import LocalArtifact
 from ..messages import say
 from ..model.manifest import Artifact
 from ..model.ops import OpChoice
-from ..model.package import Spec, name_of
+from ..model.package import FORMS, Spec, name_of
 from ..model.request import BuildRequest, combine
 from ..model.wheel import Record
 from ..node.environment import Environment
 from ..package_lookups import look_up_packages
-from ..resolver.packages import digest_of, gpus_of, installed_packages, why_unfit
+from ..resolver.packages import digest_at, gpus_of, installed_packages, source_of, why_unfit
 from ..resolver.resolver import Resolver, open_resolver
 from ..settings import Settings
 from ..text import count, size
@@ -81,13 +81,14 @@ def plan_packages(environment: Environment, settings: Settings, given: BuildRequ
 
 
 def _plan(resolver: Resolver, spec: Spec, given: BuildRequest, ours: Sequence[Artifact]) -> Iterator[PackagePlan]:
-    """A wheel that takes the place of one of ours is of the same release, and serves the same GPUs too."""
+    """A wheel that takes the place of one of ours is of the same release, and serves its GPUs and this node's."""
     environment, archs, accelerator = resolver.environment, given.archs, given.accelerator
-    digest = digest_of(spec.path) if spec.path else ""
-    for earlier in (each for each in ours if spec.name == name_of(each.op) or spec.names(each.manifest, digest)):
+    for earlier in (each for each in ours if spec.name == name_of(each.op) or _is_from(spec, each)):
         spec = Spec.of(earlier.manifest) if spec == Spec(name_of(earlier.op)) else spec
         cuda = parse_version(environment.cuda)
-        archs = [*archs, *(arch for arch in gpus_of(earlier) if cuda and not why_cuda_cannot_build(cuda, arch))]
+        here = resolver.node.gpus if gpus_of(earlier) and not given.archs else ()
+        served = [*gpus_of(earlier), *here]
+        archs = [*archs, *(arch for arch in served if cuda and not why_cuda_cannot_build(cuda, arch))]
         had_gpus = has_gpus(earlier.manifest.identity.accelerator)
         accelerator = accelerator or accelerator_with(archs or (had_gpus and cuda))
     accelerator = accelerator or (accelerator_with(archs) if archs else environment.default_accelerator)
@@ -96,10 +97,27 @@ def _plan(resolver: Resolver, spec: Spec, given: BuildRequest, ours: Sequence[Ar
     [lookup] = look_up_packages(resolver, request)
     if isinstance(lookup.found, Record):
         yield PackagePlan(request, lookup.found)
-    elif not isinstance(lookup.found, LocalArtifact):
+    elif not isinstance(lookup.found, LocalArtifact) and _may_build(spec, given, ours):
         request = request._replace(targets=choose_targets(environment, accelerator, levels, gpus, mixed=False))
         check_request(environment, request)
         yield PackagePlan(request, None)
+
+
+def _is_from(spec: Spec, artifact: Artifact) -> bool:
+    """The folder may have been edited since, or moved."""
+    return spec.names(artifact.manifest) or spec.names(artifact.manifest, digest_at(spec))
+
+
+def _may_build(spec: Spec, given: BuildRequest, ours: Sequence[Artifact]) -> bool:
+    """A path that only a wheel names may hold anything by now, so it has to hold that wheel's source."""
+    if not spec.path:
+        return True
+    if given.packages and not digest_at(spec):
+        raise UsageError(f"Cannot read {spec.path}, and the cache has no wheel of it that fits.", fix=FORMS)
+    if given.packages or digest_at(spec) in map(source_of, ours):
+        return True
+    say(f"Warning: a package no longer fits, and {spec.path} has changed or is gone. Name its source with --package.")
+    return False
 
 
 def describe_packages(
