@@ -88,7 +88,8 @@ def install_bundle(
     with tempfile.TemporaryDirectory(prefix="dsprebuild-bundle-") as scratch:
         wheels = [download_checked(resolver.cache, record, Path(scratch)) for record in records]
         hook = next(name.split("-")[1] for name in label.wheels if name.startswith(f"{HOOK_PROJECT}-"))
-        installer.install([f"{HOOK_PROJECT}=={hook}", *wheels])
+        # A site's wheel stays, since the environment's trusted keys would go with it.
+        installer.install([f"{HOOK_PROJECT}=={environment.site_wheel or hook}", *wheels])
         if packages:
             install_packages(
                 installer, environment, [download_checked(resolver.cache, each, Path(scratch)) for each in packages]
@@ -96,7 +97,8 @@ def install_bundle(
     if removed:
         installer.remove(removed)
     projects += [record.wheel.project for record in packages]
-    return Installed([*records, *packages], removed, shlex.join(installer.removal([HOOK_PROJECT, *projects])))
+    hooks = [] if environment.site_wheel else [HOOK_PROJECT]
+    return Installed([*records, *packages], removed, shlex.join(installer.removal([*hooks, *projects])))
 
 
 def _what_to_run_outside(label: Label, resolver: Resolver, ops: Sequence[str], misses: Sequence[Advice]) -> str:

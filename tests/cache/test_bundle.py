@@ -111,6 +111,14 @@ def test_an_old_python_with_no_pip_gets_the_ops_then_an_update_and_can_undo_it(b
     assert ours_in(inside) == []
 
 
+def test_a_sites_wheel_of_another_release_stays(bundle, inside):
+    (site := lab.site_packages(inside) / "dsprebuild-0.0.1+site.1.ops.dist-info").mkdir()
+    (site / "METADATA").write_text("Name: dsprebuild\nVersion: 0.0.1+site.1.ops\n")
+    undo = install(inside, bundle).stdout.partition("To undo this:")[2].splitlines()[1].split()
+    assert site.exists() and ours_in(inside).count("dsprebuild") == 1
+    assert "uninstall" in undo and "dsprebuild" not in undo
+
+
 def test_pins_cover_tritons_helper_too(made, any_cache, command):
     command("copy", made / "cache", any_cache)
     hook = next(made.glob("usb/bundle/dsprebuild-*.whl"))
