@@ -124,6 +124,13 @@ def test_a_setup_py_downloads_nothing_and_the_source_comes_from_pips_links(build
     assert (asked, [each["op"] for each in report["published"]]) == ([], ["package_toy_kernels"])
 
 
+def test_a_library_for_the_build_hosts_cpu_is_refused(build, tmp_path):
+    (source := tmp_path / "source").mkdir()
+    library = ("fast", {"sources": ["fast.c"], "cflags": ["-msse2", "-march=native"]})
+    (source / "setup.py").write_text(f"from setuptools import setup\nsetup(name='tiny', libraries=[{library}])\n")
+    assert "-march=native" in build(source, status=1)["failed"][0]["reason"]
+
+
 def test_a_binary_that_we_did_not_compile_is_refused(build, tmp_path):
     (packages.toy(tmp_path) / "toy_kernels/vendored.so").write_bytes(b"\x7fELF")
     assert "toy_kernels/vendored.so" in build(tmp_path / "toy", status=1)["failed"][0]["reason"]

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import site
 import sys
 import types
 from typing import Any
 from urllib.error import HTTPError
+
+_FOR_A_CPU = re.compile(r"(?<!\S)-m(?!64\b|sse2?\b(?!\.)|no-|tune=)\S+")
 
 
 def refuse_network(event: str, arguments: tuple[Any, ...]) -> None:
@@ -44,7 +47,7 @@ def record_extensions(switch: str) -> None:
         build(self)
         del os.environ[switch]
 
-    build_ext.build_extensions = build_extensions  # type: ignore[assignment]
+    build_ext.build_extensions = build_extensions
 
 
 def refuse_other_builds(setuptools: Any) -> None:
@@ -55,6 +58,11 @@ def refuse_other_builds(setuptools: Any) -> None:
         for extension in options.get("ext_modules") or ():
             if not extension.sources:
                 sys.exit(f"error: {extension.name} is built by another tool than setuptools, such as CMake")
+        # `build_clib` really compiles too, so neither we nor a node would know of the CPU that its code needs.
+        for name, library in options.get("libraries") or ():
+            flags = " ".join([os.environ.get("CFLAGS", ""), *(library.get("cflags") or ())])
+            if flag := _FOR_A_CPU.search(flags):
+                sys.exit(f"error: its library {name} has {flag[0]}, so it might not run on another CPU")
         return setup(**options)
 
     setuptools.setup = checked_setup
