@@ -47,6 +47,22 @@ def test_an_empty_node_gets_the_stock_cubins_and_compiles_only_what_differs(clus
         assert len(seen["compiled"]) == 1 and seen["loaded"][0] not in stock["loaded"]
 
 
+@releases("3.1", "3.4", "3.6", "3.9")
+def test_a_change_that_tritons_key_leaves_out_gets_the_stock_cubin(cluster, tmp_path):
+    script = {"script": "constants_job.py"}
+    without_us = {"DSPREBUILD_DISABLE": 1, "TRITON_CACHE_DIR": tmp_path / "stock"}
+    recorded = cluster.record("run()", **script)["told"]
+    assert cluster.job("node", "run()", **script) == recorded | {"compiled": []}
+
+    stock = cluster.job("node", "change()", "run()", **without_us, **script)
+    assert cluster.job("node", "change()", "run()", **script) == stock
+
+    precise = {"TRITON_F32_DEFAULT": "ieee", **script}
+    stock = cluster.job("node", "multiply()", **without_us, **precise)
+    cluster.record("multiply()", **script)
+    assert cluster.job("node", "multiply()", **precise) == stock
+
+
 @releases("3.4", "3.6", "3.9")
 def test_autotune_results_serve_only_the_model_that_they_were_measured_on(cluster):
     recorded = cluster.record("tune()")["told"]

@@ -7,7 +7,7 @@ from pathlib import Path
 import lab
 from support.processes import dsprebuild, run
 
-_JOBS = ("triton_driver.py", "triton_job.py", "inductor_job.py", "delta_rule.py")
+_JOBS = ("triton_driver.py", "triton_job.py", "constants_job.py", "inductor_job.py", "delta_rule.py")
 
 
 def with_triton(release, prefix, *more):

@@ -1,12 +1,15 @@
 """Finds the constants that a kernel reads from outside its own source.
 
-Triton's key leaves some out: all global values up to 3.4, and any that is read as `module.NAME`. Its users get over
-that by emptying its cache, which would not help against a pack. So an entry's name also has a digest of these values.
+Triton's key leaves some out: all global values up to 3.4, and always a function's default arguments and whatever is
+read as `module.NAME`. Its users get over that by emptying its cache, which would not help against a pack. So an
+entry's name also has a digest of these values.
 """
 
 from __future__ import annotations
 
 import ast
+import inspect
+import os
 import re
 from collections.abc import Iterator
 from types import ModuleType
@@ -14,36 +17,82 @@ from typing import Any
 
 from ...model.document import fingerprint
 
-
-def digest_of_constants(source: Any) -> str:
-    """`source` is what Triton is to compile. If that is the path of a file, it reads no constants."""
-    kernel = getattr(source, "fn", None)
-    used = kernel.used_global_vals if kernel and kernel.cache_key else {}  # Triton notes them as it makes that key.
-    values = {f"{name}={value!r}" for (name, _), (value, _) in used.items()}
-    values.update(_attributes_read(kernel, set()))
-    return fingerprint(sorted(re.sub(r" at 0x[0-9a-f]+", "", value) for value in values), 12)
+_PRECISION = "TRITON_F32_DEFAULT"  # It decides how `tl.dot` rounds, and older Tritons leave it out of their key.
+_UNKNOWN = object()
 
 
-def _attributes_read(function: Any, seen: set[int]) -> Iterator[str]:
-    """Yield the attributes of modules and classes that a kernel reads, and that the functions which it names read."""
-    if not _is_kernel(function) or id(function) in seen:
+def digest_of_constants(holder: Any) -> str:
+    """`holder` is an autotuner, or the source that Triton is to compile. A file's path reads no constants."""
+    kernel = getattr(holder, "fn", None)
+    while kernel is not None and not _is_kernel(kernel):
+        kernel = kernel.fn
+    arguments = getattr(holder, "constants", {})
+    values = [os.environ.get(_PRECISION), kernel, *(arguments[name] for name in sorted(arguments, key=str))]
+    return fingerprint([re.sub(r" at 0x[0-9a-f]+", "", line) for line in _described(values, {})], 12)
+
+
+def _described(value: Any, seen: dict[int, tuple[int, Any]]) -> Iterator[str]:
+    """Yield lines that differ if the value does. `seen` numbers the functions and objects that were described."""
+    value = _unwrapped(value)
+    if isinstance(value, ModuleType):
         return
-    seen.add(id(function))
-    for node in ast.walk(function.parse()):
-        value = _value_of(node, function.fn)
-        if _is_kernel(value):
-            yield from _attributes_read(value, seen)
-        elif isinstance(node, ast.Attribute) and value is not None and not isinstance(value, ModuleType):
-            yield f"{node.attr}={value!r}"
+    if id(value) in seen:
+        yield f"again {seen[id(value)][0]}"
+        return
+    label, parts = _label_and_parts(value)
+    if parts and hasattr(value, "__dict__"):
+        seen[id(value)] = len(seen), value
+    yield f"{len(parts)} {label}"
+    for part in parts:
+        yield from _described(part, seen)
 
 
-def _value_of(node: ast.AST, function: Any) -> object:
-    """Return what a global name or a dotted one stands for. Triton's own modules are in its key already."""
-    if isinstance(node, ast.Name) and node.id not in function.__code__.co_varnames:
-        return function.__globals__.get(node.id)
-    if isinstance(node, ast.Attribute) and isinstance(owner := _value_of(node.value, function), (ModuleType, type)):
-        return None if owner.__name__.partition(".")[0] == "triton" else getattr(owner, node.attr, None)
-    return None
+def _label_and_parts(value: Any) -> tuple[str, list[Any]]:
+    if hasattr(value, "__func__") and hasattr(value, "__self__"):
+        return "method", [value.__func__, value.__self__]
+    if str(getattr(value, "__module__", "")).startswith("triton."):  # Triton's own code is in its key already.
+        return repr(value), []
+    if _is_kernel(value):
+        return value.src, _values_read_by(value)
+    if isinstance(value, (list, tuple, dict)):
+        return type(value).__name__, list(value.items() if isinstance(value, dict) else value)
+    if isinstance(value, (set, frozenset)):
+        return "set", sorted(value, key=repr)
+    owners = value.__mro__ if isinstance(value, type) else (value,)
+    fields = [field for owner in owners for field in getattr(owner, "__dict__", {}).items()]
+    return repr(value), [field for field in fields if not field[0].startswith("_")]
+
+
+def _values_read_by(kernel: Any) -> list[Any]:
+    """Return what the global names in a function stand for, in the order of its source."""
+    [definition] = kernel.parse().body
+    outer = {**kernel.fn.__globals__, **inspect.getclosurevars(kernel.fn).nonlocals}
+    inner = {**outer, **dict.fromkeys(kernel.fn.__code__.co_varnames, _UNKNOWN)}
+    defaults = filter(None, [*definition.args.defaults, *definition.args.kw_defaults])
+    values = [value for default in defaults for value in _values_in(default, outer)]
+    return values + [value for statement in definition.body for value in _values_in(statement, inner)]
+
+
+def _values_in(node: ast.AST, scope: dict[str, Any]) -> Iterator[Any]:
+    if (value := _value_of(node, scope)) is not _UNKNOWN:
+        yield value
+        return
+    for child in ast.iter_child_nodes(node):
+        yield from _values_in(child, scope)
+
+
+def _value_of(node: ast.AST, scope: dict[str, Any]) -> Any:
+    """Return what a name or a dotted one stands for. A built-in method, such as a table's `get`, tells nothing."""
+    if isinstance(node, ast.Name):
+        return scope.get(node.id, _UNKNOWN)
+    if isinstance(node, ast.Attribute) and (owner := _value_of(node.value, scope)) is not _UNKNOWN:
+        value = getattr(_unwrapped(owner), node.attr, _UNKNOWN)
+        return _UNKNOWN if inspect.isbuiltin(value) else value
+    return _UNKNOWN
+
+
+def _unwrapped(value: Any) -> Any:
+    return _unwrapped(value.value) if type(value).__name__ == "constexpr" else value
 
 
 def _is_kernel(value: object) -> bool:

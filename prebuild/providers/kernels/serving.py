@@ -34,9 +34,7 @@ def _compile(stock: partial[Any], loader: OpLoader) -> Any:
     target = arguments.get("target") or _driver().get_current_target()
     if not _is_served(target) or (arguments.get("options") or {}).get("ir_override"):
         return stock()
-    try:
-        constants = digest_of_constants(arguments["src"])
-    except Exception:  # Triton tells what is wrong with a kernel. Inductor may also have stripped it for pickling.
+    if not (constants := _constants_of(arguments["src"])):
         return stock()
     recording = recording_folder(target.arch)
 
@@ -51,12 +49,14 @@ def _check_disk_cache(stock: partial[Any], loader: OpLoader) -> Any:
     driver = _driver()
     if not _is_served(target := driver.get_current_target()) or not (model := _model_of(driver)):
         return stock()
+    if not (constants := _constants_of(stock.args[0])):
+        return stock()
     if (recording := recording_folder(target.arch)) and not has_real_gpu(driver):
         _say_once("This job's autotune results are not recorded, because no real GPU measures them.")
         recording = None
 
     def address(key: str, cache: Path | None) -> Address:
-        return Address(f"{key}-{model}", key, cache, recording)
+        return Address(f"{key}-{constants}-{model}", key, cache, recording)
 
     return _run(stock, address, _packs_for(loader, target.arch))
 
@@ -97,6 +97,13 @@ def _is_served(target: Any) -> bool:
     if reasons and RECORDER in os.environ:
         _say_once(f"This job's Triton kernels are not recorded, because {reasons[0]}.")
     return not reasons and getattr(target, "backend", None) == "cuda"
+
+
+def _constants_of(holder: Any) -> str:
+    """Return a digest of a kernel's constants, or nothing if they can't be told."""
+    with suppress(Exception):  # Triton tells what is wrong with a kernel. Inductor may have stripped it for pickling.
+        return digest_of_constants(holder)
+    return ""
 
 
 def _model_of(driver: Any) -> str:
