@@ -89,10 +89,12 @@ def _decide(provider: ProviderKind) -> _Decision:
 def _unasked(provider: ProviderKind, settings: Settings) -> _Decision:
     """Decide for an environment that nobody has set up. It takes ops that happen to be there, and never waits."""
     keys = {key for key in _keys_with_ops(settings) if provider_in_key(key) == provider.name}
-    if provider.is_optional:
-        return _Decision(_new_loader(provider, settings) if keys else None)
+    if provider.is_optional and not keys:
+        return _Decision()
     loader = _new_loader(provider, settings)
-    return _Decision(loader) if not loader or loader.provider.stack.key in keys else _Decision(awaits_setup=True)
+    if not loader or loader.provider.stack.key in keys:
+        return _Decision(loader)
+    return _Decision(awaits_setup=not provider.is_optional)
 
 
 def _keys_with_ops(settings: Settings) -> Iterator[str]:

@@ -31,6 +31,14 @@ def test_a_chosen_folder_gets_the_entries_that_stock_triton_would_put_there(clus
     assert cluster.job("other", "run(2)", TRITON_CACHE_DIR=tmp_path / "stock")["compiled"] == []
 
 
+def test_a_job_takes_nothing_that_others_have_left_in_an_earlier_jobs_folder(cluster, tmp_path):
+    first = cluster.job("node", "run(1)", TRITON_CACHE_DIR=tmp_path / "earlier")
+    cluster.job("node", "run(1)", TRITON_CACHE_DIR=tmp_path / "earlier", TRITON_ALWAYS_COMPILE=1)
+    [cubin] = tmp_path.glob("earlier/*/add.cubin")
+    cubin.write_bytes(b"what an override has left")
+    assert cluster.job("node", "run(1)", TRITON_CACHE_DIR=tmp_path / "fresh") == first
+
+
 def test_a_job_with_its_own_manager_or_one_that_debugs_triton_is_left_alone(cluster, tmp_path):
     cluster.record("run(1)")
     cluster.variables("node")
@@ -45,7 +53,13 @@ def test_a_job_with_its_own_manager_or_one_that_debugs_triton_is_left_alone(clus
 
 def test_an_environment_that_is_not_set_up_is_untouched(cluster, tmp_path):
     cluster.record("run(1)")
-    variables = as_a_user(tmp_path / "node") | {"DSPREBUILD_STORE": tmp_path / "node/store"}
+    cluster.job("neighbour", "run(1)")
+    [packs] = tmp_path.glob("neighbour/store/v3/v3-kernels-*")
+    packs.rename(packs.with_name(packs.name.replace("torch2", "torch9")))  # They are another environment's now.
+    variables = as_a_user(tmp_path / "node") | {
+        "DSPREBUILD_STORE": tmp_path / "node/store",
+        "DSPREBUILD_SITE_STORE": tmp_path / "neighbour/store",
+    }
     job = cluster.process(
         "node", "run(1)", "assert 'dsprebuild.providers.kernels.serving' not in sys.modules", **variables
     )

@@ -83,9 +83,11 @@ class Manager:
         return self._find()
 
     def _copy_from(self, *caches: Path) -> dict[str, str] | None:
+        """Take only what we wrote for this user. The job has not chosen these folders, and others may reuse them."""
         for entry in filter(None, map(self._read, caches)):
             with suppress(OSError):
-                return self._keep(entry.contents(), entry.label)
+                if entry.label.name and os.stat(entry.paths[self._main]).st_uid == os.geteuid():
+                    return self._keep(entry.contents(), entry.label)
         return None
 
     def _unpack(self) -> dict[str, str] | None:
