@@ -21,18 +21,14 @@ def test_the_first_writer_wins_and_no_draft_stays(group):
     assert (entry.contents(), entry.label, list(group.parents[1].iterdir())) == (FIRST, Label("first"), [group.parent])
 
 
-def test_what_a_killed_triton_left_is_completed(group):
-    group.parent.mkdir(parents=True)
-    group.with_name("k.cubin").write_bytes(b"first")
+@pytest.mark.parametrize("lost", ["k.cubin", "k.json", "__grp__k.json"])
+def test_an_entry_that_lost_a_file_is_none_and_is_not_mixed_with_the_next(group, lost):
+    write_entry(group, FIRST, Label("first"))
+    group.with_name(lost).unlink()
     assert read_entry(group) is None
-    write_entry(group, SECOND, Label())
-    assert read_entry(group).contents() == FIRST
-
-
-def test_an_entry_that_lost_a_file_is_none(group):
-    write_entry(group, FIRST, Label())
-    group.with_name("k.cubin").unlink()
-    assert read_entry(group) is None
+    write_entry(group, SECOND, Label("second"))
+    entry = read_entry(group)
+    assert (entry.contents(), entry.label) == (SECOND, Label("second"))
 
 
 def test_a_cache_may_be_moved(group, tmp_path):

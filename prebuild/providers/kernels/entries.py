@@ -46,7 +46,7 @@ def read_entry(group: Path) -> Entry | None:
 
 
 def write_entry(group: Path, contents: dict[str, bytes], label: Label, *, replace: bool = False) -> None:
-    """Add an entry. Where its folder has files already, they stay unless `replace` is set, and the rest join them."""
+    """Add an entry. A whole one that is there stays, unless `replace` is set. The remains of one give way."""
     listed = {"child_paths": {name: str(group.with_name(name)) for name in contents}, _LABEL: label}
     files = {**contents, group.name: json.dumps(listed).encode()}
     draft = draft_beside(group.parent)
@@ -57,8 +57,16 @@ def write_entry(group: Path, contents: dict[str, bytes], label: Label, *, replac
         try:
             draft.rename(group.parent)
         except OSError:  # Another writer was faster, or one was killed, or Inductor has put a cubin there.
-            for name in files:
-                with suppress(FileExistsError):
-                    (os.replace if replace else os.link)(draft / name, group.with_name(name))
+            if replace or any(_add_if_missing(draft / name, group.with_name(name)) for name in files):
+                for name in files:
+                    os.replace(draft / name, group.with_name(name))
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _add_if_missing(file: Path, place: Path) -> bool:
+    """Return whether `place` was free. NFS may answer a look from its cache, but a link asks the server."""
+    with suppress(FileExistsError):
+        os.link(file, place)
+        return True
+    return False
