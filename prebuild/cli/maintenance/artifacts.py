@@ -93,7 +93,8 @@ def revoke(ids: tuple[str, ...], cache: str | None, python: str | None, as_json:
         print_json(revoked=revoked, already_revoked=already_revoked, twins=[])  # No twin stays.
     else:
         for_all = shlex.join(["dsprebuild", "fetch", "--cache", str(opened), "--store", str(settings.site_store)])
-        say("`dsprebuild build` makes it anew. On each node, a user's jobs drop it at their next `dsprebuild fetch`,")
+        say("The `dsprebuild build` that made it makes it anew, with --record or --package if it had those.")
+        say("On each node, a user's jobs drop it at their next `dsprebuild fetch`,")
         say(f"and everybody's once root has run this for each environment:\n  {for_all} --python PATH")
 
 
