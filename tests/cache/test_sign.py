@@ -128,7 +128,8 @@ def test_a_revocation_that_cannot_be_read_keeps_its_stack_from_being_signed(cach
 
 def test_a_revocation_during_the_signing_takes_the_twin_too(cache, publish, new, sign, monkeypatch):
     source, pack = publish(cache), packing.pack_twin
-    monkeypatch.setattr(packing, "pack_twin", lambda *given: Publisher(cache).revoke(source) and pack(*given))
+    packer = "dsprebuild.cli.maintenance.sign.pack_twin"
+    monkeypatch.setattr(packer, lambda *given: Publisher(cache).revoke(source) and pack(*given))
     assert sign(cache, new)["withheld"] == [source.artifact.id] and live(cache) == set()
 
 
