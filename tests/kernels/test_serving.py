@@ -102,7 +102,7 @@ def test_a_second_recording_adds_only_what_is_new(cluster):
 
 def test_a_recording_that_is_interrupted_keeps_its_kernels(cluster):
     command = cluster.command(
-        "recorder", "run(1)", "import signal; os.kill(os.getppid(), signal.SIGINT); signal.pause()"
+        "recorder", "run(1)", "import signal; os.kill(os.getppid(), signal.SIGTERM); signal.pause()"
     )
     dsprebuild("build", "--record", "--", *command, variables=cluster.variables("recorder"), status=None)
     assert cluster.job("node", "run(1)")["compiled"] == []
