@@ -69,6 +69,16 @@ def test_a_job_makes_no_cache_that_others_can_reach(scratch, resolver_from):
     assert os.listdir(scratch) == []
 
 
+def test_a_cache_that_is_made_with_an_open_umask_serves_jobs(tmp_path, publish, resolver_from):
+    previous = os.umask(0)
+    try:
+        record = publish(open_cache(tmp_path / "new/ops"))
+    finally:
+        os.umask(previous)
+    assert {(tmp_path / name).stat().st_mode & 0o777 for name in ("new", "new/ops")} == {0o775}
+    assert resolver_from(tmp_path / "new/ops").obtain(REQUEST).artifact == record.artifact
+
+
 def test_nothing_that_is_published_can_be_written_by_all(scratch, publish):
     publish(open_cache(scratch))
     assert [path for path in scratch.rglob("*") if path.stat().st_mode & 0o002] == []

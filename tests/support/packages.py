@@ -98,7 +98,9 @@ def sdist(requirement):
     def make(folder):
         folder.mkdir()
         finder = unearth.PackageFinder(no_binary=[":all:"])
+        os.umask(mask := os.umask(0o022))
         finder.download_and_unpack(finder.find_best_match(requirement).best.link, folder / "unpacked", folder)
+        os.umask(mask)  # unearth has set it to 0.
         shutil.rmtree(folder / "unpacked")
 
     return next(lab.once(lab.ROOT / "stock" / f"sdist-{fingerprint(requirement)}", make).glob("*.tar.gz"))

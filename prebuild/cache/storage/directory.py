@@ -191,7 +191,7 @@ class DirectoryStorage(Storage):
 
     def _make_folder(self, folder: Path) -> None:
         if folder == self.root:
-            folder.mkdir(parents=True, exist_ok=True)
+            _make_root(folder)
         elif not folder.is_dir():
             self._make_folder(folder.parent)
             folder.mkdir(exist_ok=True)
@@ -228,7 +228,7 @@ def make_misses_folder(storage: Storage) -> None:
     """
 
     def make() -> None:
-        (root := Path(storage.location)).mkdir(exist_ok=True)
+        _make_root(root := Path(storage.location))
         (root / MISSES).mkdir(0o700)
         with pinned(root / MISSES) as folder:
             with suppress(OSError):
@@ -301,3 +301,10 @@ def _link(draft: Path, file: Path) -> bool:
         progress()
         draft.replace(file)
     return True
+
+
+def _make_root(folder: Path) -> None:
+    """Make a cache's folder and its parents. Jobs refuse one that all can write, so no umask may allow that."""
+    if not folder.is_dir():
+        _make_root(folder.parent)
+        folder.mkdir(0o775, exist_ok=True)
