@@ -8,7 +8,6 @@ from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.recipe import Recipe
 from dsprebuild.model.request import BuildRequest, Target
 from dsprebuild.node.finding import find_environment
-from dsprebuild.providers.catalog import available_ops
 from dsprebuild.providers.deepspeed.provider import DeepSpeed
 from dsprebuild.providers.deepspeed.recipes import capture
 from dsprebuild.versions import parse_version
@@ -49,7 +48,7 @@ def test_recipes(release):
     recipes = capture(
         DeepSpeed(environment), BuildRequest(OpChoice((), is_everything=True), (TURING, AMPERE), "cuda"), cuda
     ).recipes
-    assert sorted(recipes) == available_ops(environment, "cuda")
+    assert sorted(recipes) == DeepSpeed(environment).available_ops("cuda")
     refused = {op for op in recipes if not isinstance(recipes[op][AMPERE], Recipe)}
     assert refused <= {"cutlass_ops", "ragged_device_ops", "sparse_attn", "fp_quantizer"}
     assert {"-O3", "--use_fast_math"} <= set(recipes["fused_adam"][AMPERE].nvcc_flags)
@@ -59,7 +58,7 @@ def test_recipes(release):
     assert ("-DBF16_AVAILABLE" in recipes["transformer_inference"][AMPERE].cxx_flags) == (version != "0.9.2")
     assert str(lab.ROOT) not in repr([recipes[op][AMPERE] for op in set(recipes) - refused])
 
-    named = available_ops(environment, "cpu")
+    named = DeepSpeed(environment).available_ops("cpu")
     on_cpu = capture(
         DeepSpeed(environment), BuildRequest(OpChoice(tuple(named), is_everything=True), (HOST,), "cpu"), ()
     ).recipes
