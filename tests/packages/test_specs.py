@@ -25,13 +25,13 @@ GIT = "git+https://git.example/attention@v2"
         (" Flash_Attn == 2.8.3\r\n", Spec("flash-attn==2.8.3")),
         ("mamba-ssm[dev]>=2,<3", Spec("mamba-ssm<3,>=2")),
         ("B='x y' A=1 apex", Spec("apex", (("A", "1"), ("B", "x y")))),
-        ('A="" ./a b', Spec("/work/a b", (("A", ""),))),
-        ("Pack-1.0.TAR.GZ", Spec("/work/Pack-1.0.TAR.GZ")),
+        ('A="" ./a b', Spec("/srv/a b", (("A", ""),))),
+        ("Pack-1.0.TAR.GZ", Spec("/srv/Pack-1.0.TAR.GZ")),
         (f"flash-attn @ {GIT}", Spec(GIT)),
     ],
 )
 def test_a_spec_is_read(text, expected):
-    assert Spec.parse(text, folder=Path("/work")) == expected
+    assert Spec.parse(text, folder=Path("/srv")) == expected
 
 
 @pytest.mark.parametrize("text", ["", "A=1", "flash-attn=2", "a; os_name == 'nt'", "a\nb", "--pre", "a" * 2001])

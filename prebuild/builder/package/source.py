@@ -30,7 +30,6 @@ from ...versions import parse_version
 from ..tool_folders import ToolFolders
 
 _ALWAYS_IMPORTED = ("setuptools", "wheel", "packaging", "psutil", "ninja")
-_DEFAULT_INDEX = "https://pypi.org/simple"
 _VARIABLES = {"cert": "SSL_CERT_FILE", "proxy": "ALL_PROXY"}  # for pip's settings of these names
 
 
@@ -81,7 +80,8 @@ def copy_source(source: Path, destination: Path) -> None:
 def _download(spec: Spec, environment: Environment, scratch: Path) -> Source:
     """pip is of no use here, because even `pip download` runs the package's `setup.py`."""
     settings = pip_settings() if find_spec("pip") else {}  # `fix` may run in an environment of uv's.
-    indexes = [settings.get("index-url", _DEFAULT_INDEX), *settings.get("extra-index-url", "").split()]
+    default_index = unearth.PackageFinder().sources[0]["url"]
+    indexes = [settings.get("index-url", default_index), *settings.get("extra-index-url", "").split()]
     finder = unearth.PackageFinder(
         index_urls=indexes,
         find_links=[each for each in settings.get("find-links", "").split() if "://" in each or os.path.exists(each)],
