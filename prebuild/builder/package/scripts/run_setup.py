@@ -40,14 +40,15 @@ def pretend(gpu: list[int]) -> None:
 def record_extensions(switch: str) -> None:
     from setuptools.command.build_ext import build_ext
 
-    build = build_ext.build_extensions
+    command: Any = build_ext
+    build = command.build_extensions
 
     def build_extensions(self: build_ext) -> None:
         os.environ[switch] = "1"
         build(self)
         del os.environ[switch]
 
-    build_ext.build_extensions = build_extensions
+    command.build_extensions = build_extensions
 
 
 def refuse_other_builds(setuptools: Any) -> None:
