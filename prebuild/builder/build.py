@@ -28,7 +28,7 @@ from ..providers.catalog import providers_in
 from ..providers.loading import Unservable
 from ..resolver.resolver import open_resolver
 from ..settings import Settings
-from ..settings.keys import read_signing_key, read_trusted_keys
+from ..settings.keys import read_signing_key
 from ..text import count
 from .audit import audit, read_binary
 from .build_folder import BuildFolder
@@ -74,7 +74,7 @@ def publish_own_wheel(cache: Cache, signing_key: bytes | None) -> None:
 def keys_of_builder(settings: Settings) -> tuple[bytes | None, list[bytes]]:
     """Return the signing key, and the keys that the builder trusts. What none of them signed is built again."""
     signing_key = read_signing_key(settings.signing_key) if settings.signing_key else None
-    trusted = read_trusted_keys(settings.trusted_keys)
+    trusted = settings.read_keys()
     if not signing_key:
         if trusted:
             raise BuildError(

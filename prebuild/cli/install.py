@@ -225,7 +225,6 @@ def _require_answer(settings: Settings) -> None:
 def _checked(given: dict[str, str], file: Path, prefix: Path) -> Settings:
     """Return the settings as they will be. Whatever would break every job is refused now."""
     from ..cache.storage import open_storage
-    from ..settings.keys import read_trusted_keys
 
     others = [each for each in config_files(prefix) if each.absolute() != file.absolute()]
     try:
@@ -233,7 +232,7 @@ def _checked(given: dict[str, str], file: Path, prefix: Path) -> Settings:
     except UsageError:  # The file is new, or this command repairs it.
         settings = merge_settings(given, os.environ, others)
     if "trusted_keys" in given:
-        read_trusted_keys(settings.trusted_keys)
+        settings.read_keys()
     if "cache" in given and not settings.cache.startswith("s3://"):  # Opening a bucket needs credentials.
         open_storage(settings)
     return settings

@@ -32,7 +32,7 @@ from ..model import trust
 from ..model.ops import OpChoice
 from ..model.request import BuildRequest
 from ..settings import Settings
-from ..settings.keys import read_signing_key, read_trusted_keys
+from ..settings.keys import read_signing_key
 from ..settings.values import node_name
 from .environments import Environments
 from .queue import Queue, Task
@@ -197,4 +197,4 @@ def _result_of(task: Task, outcome: Outcome | DsprebuildError) -> Result:
 def _keys_that_count(settings: Settings) -> list[bytes]:
     """As for the builder, an op counts as built only if the worker's key or a trusted one has signed it."""
     own = [trust.public_key_of(read_signing_key(settings.signing_key))] if settings.signing_key else []
-    return [*read_trusted_keys(settings.trusted_keys), *own]
+    return [*settings.read_keys(), *own]
