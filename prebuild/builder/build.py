@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import shutil
-import tempfile
 from collections.abc import Iterator
 from functools import partial, reduce
 from pathlib import Path
-from typing import NamedTuple
 
 from ..accelerators.arch import format_archs
-from ..cache.own_wheel import own_wheel
 from ..cache.publisher import Publisher
 from ..cache.reader import Cache
 from ..errors import BuildError, UsageError
@@ -20,7 +17,6 @@ from ..model.cpu import level_name
 from ..model.providers import kind_of
 from ..model.recipe import Capture, Job
 from ..model.request import BuildRequest
-from ..model.wheel import Record
 from ..node.environment import Environment
 from ..node.facts import Node
 from ..providers.base import Provider
@@ -37,38 +33,16 @@ from .checks import BuiltOp
 from .compile import compile_all, variables_for
 from .cuda.headers import CudaHeaders
 from .dependencies import Dependencies, DependencyFinder
-from .finishing import Failure, Finisher
+from .finishing import Finisher
 from .graph import Graph
 from .observed.compile import ObservedCompiler
-from .packing import add_licence, pack_own_wheel
-from .plan import Build, Plan, Planner, Refusal, plan_table
-from .support import check_request, required_ops
+from .packing import add_licence
+from .plan import Build, Failure, Outcome, Plan, Planner, Refusal, plan_table, required_ops
+from .site import publish_own_wheel
+from .targets import check_request
 from .toolchain import Toolchain, ToolchainChooser
 from .toolchain.conda import Conda
 from .tree import Tree
-
-
-class Outcome(NamedTuple):
-    plan: Plan
-    published: list[Record]
-    failures: list[Failure]
-    log: Path | None = None  # None if nothing was compiled
-
-    @property
-    def succeeded(self) -> bool:
-        return not self.failures and not any(refusal.is_error for refusal in self.plan.refusals)
-
-    def merged(self, other: Outcome) -> Outcome:
-        ours, theirs = self.plan, other.plan
-        plan = Plan(ours.cached + theirs.cached, ours.builds + theirs.builds, ours.refusals + theirs.refusals)
-        log = self.log if self.failures else other.log or self.log
-        return Outcome(plan, self.published + other.published, self.failures + other.failures, log)
-
-
-def publish_own_wheel(cache: Cache, signing_key: bytes | None) -> None:
-    if own_wheel().version not in [wheel.version for wheel in cache.hook_wheels()]:
-        with tempfile.TemporaryDirectory(prefix="dsprebuild-") as folder:
-            Publisher(cache).publish_hook(pack_own_wheel(Path(folder)), signing_key)
 
 
 def keys_of_builder(settings: Settings) -> tuple[bytes | None, list[bytes]]:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -104,12 +106,41 @@ class _Watchdog:
             self._process.terminate()
 
 
+def run_logged(
+    command: Sequence[str], folder: Path | str, variables: Mapping[str, str], log: Path, seconds: int
+) -> tuple[int, list[str]]:
+    """Run a program that ends when we do. Return its exit status and the lines that it printed."""
+    try:
+        process = subprocess.run(
+            command,
+            cwd=folder,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            preexec_fn=end_with_parent,
+            timeout=seconds,
+        )
+    except subprocess.TimeoutExpired:
+        raise BuildError(f"{command[0]} had not finished after {seconds // 60} minutes.") from None
+    with log.open("a", errors="replace") as stream:
+        stream.write(f"{shlex.join(command)}\n{process.stdout}")
+    return process.returncode, process.stdout.splitlines()
+
+
 def first_error(lines: Sequence[str]) -> str:
     """Return the line of a compiler's output that best explains why it failed."""
     lines = lines[lines.index(SECOND_TRY) + 1 :] if SECOND_TRY in lines else lines
     line = next(filter(_ERROR.search, lines), None) or next(filter(None, lines), "the compiler printed nothing")
     fix = " (out of memory? Try a lower -j)" if "Killed" in line else ""
     return line.strip()[:500] + fix
+
+
+def reported_by_compiler(rule: Path) -> list[str]:
+    """Return the files in the rule for make that `-MD` has written."""
+    text = os.fsdecode(rule.read_bytes()).replace("\\\n", " ").partition(": ")[2]
+    return [re.sub(r"\\([ #])|\$(\$)", r"\1\2", word) for word in re.findall(r"(?:\\ |\S)+", text)]
 
 
 def end_with_parent() -> None:
@@ -135,3 +166,11 @@ def showing_progress() -> Iterator[Callable[[int, int, str], None]]:
     with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
         task = bar.add_task("compiling", total=None)
         yield lambda done, total, label: bar.update(task, completed=done, total=total, description=label)
+
+
+def time_left(elapsed: float, done: int, total: int, jobs: int) -> str:
+    """Return the end of a line of progress. Until a round of files has finished, it is too early to tell."""
+    if not jobs <= done < total:
+        return ""
+    hours, minutes = divmod(max(round(elapsed / done * (total - done) / 60), 1), 60)
+    return f", about {hours} h {minutes} min left" if hours else f", about {minutes} min left"

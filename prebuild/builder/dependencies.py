@@ -20,13 +20,56 @@ from ..node.environment import Environment
 from ..node.libraries import PACKAGED_LIBRARIES, Libraries, package_folders
 from ..versions import parse_version
 from .cuda.headers import CudaHeaders
-from .cuda.nvidia import CCCL, CUDA_PACKAGES, DRIVER, INCLUDED_BY_TORCH, RUNTIME, NvidiaArchives
-from .outside import Package
+from .cuda.nvidia import NvidiaArchives
 from .tool_folders import Unavailable
 from .toolchain import Toolchain
 from .toolchain.conda import Conda
 from .toolchain.managed import FIRST_CONDA_NVCC, for_cuda
 
+
+class Package(NamedTuple):
+    header: str
+    library: str
+    conda: str  # the conda-forge package that has them, if one does
+    fix: str
+    travels: bool = False  # nodes often lack it, and it is small: a copy goes into the wheel
+    archive: str = ""  # the redistributable archive that has them for CUDA 11, if one does
+
+
+def _cuda_library(name: str, header: str) -> Package:
+    fix = f"install the CUDA toolkit's lib{name} development files"
+    return Package(header, name, f"lib{name}-dev", fix, archive="" if name == "cufile" else f"lib{name}")
+
+
+# torch's CUDA headers include these, whatever the op does.
+INCLUDED_BY_TORCH = (
+    _cuda_library("cublas", "cublas_v2.h"),
+    _cuda_library("cusparse", "cusparse.h"),
+    _cuda_library("cusolver", "cusolverDn.h"),
+)
+# NVIDIA packages these apart from nvcc, so a toolkit may lack them.
+RUNTIME = Package(
+    "cuda_runtime.h", "cudart", "", "install the CUDA toolkit's cudart development files", archive="cuda_cudart"
+)
+CCCL = Package("thrust/complex.h", "", "", "install the CUDA toolkit's cuda-cccl package", archive="cuda_cccl")
+DRIVER = Package("", "cuda", "cuda-driver-dev_{platform}", "install the CUDA toolkit's stub of the driver")
+CUDA_PACKAGES = (
+    RUNTIME,
+    CCCL,
+    *INCLUDED_BY_TORCH,
+    _cuda_library("curand", "curand.h"),
+    _cuda_library("curand", "curand_kernel.h"),
+    _cuda_library("cufile", "cufile.h"),
+    DRIVER,
+    Package(
+        "cuda_profiler_api.h",
+        "",
+        "cuda-profiler-api",
+        "install the CUDA toolkit's profiler API",
+        archive="cuda_profiler_api",
+    ),
+    Package("nccl.h", "nccl", "nccl", "install NCCL's development files"),
+)
 _CUTLASS = Package("cutlass/cutlass.h", "", "cutlass", "set CUTLASS_PATH to a checkout of CUTLASS 3.1 or newer")
 _LIBAIO = Package("libaio.h", "aio", "libaio", "install libaio-dev (Debian, Ubuntu) or libaio-devel (RHEL)", True)
 _OTHER_PACKAGES = (_CUTLASS, _LIBAIO, Package("oneapi/ccl.hpp", "ccl", "", "install oneCCL and set CCL_ROOT"))

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from ..backports import zip_strict
 from ..cache.contents import unpack
@@ -27,17 +26,8 @@ from ..providers.base import Provider
 from .build_folder import BuildFolder
 from .checks import BuiltOp, check
 from .packing import pack_artifact
-from .plan import Build
+from .plan import Build, Failure
 from .toolchain.conda import Conda
-
-
-class Failure(NamedTuple):
-    op: str
-    hardware: str
-    reason: str
-
-    def __str__(self) -> str:
-        return f"{self.op} ({self.hardware}) was not built: {self.reason}"
 
 
 @dataclass

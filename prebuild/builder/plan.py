@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from ..accelerators.arch import Arch, format_archs
@@ -18,11 +19,12 @@ from ..model.recipe import Capture, Curable, Recipe
 from ..model.request import BuildRequest, Target
 from ..model.selection import OpRequest, cuda_misfits, identity_misfits
 from ..model.wheel import Record, is_portable
+from ..node.environment import Environment
 from ..node.facts import Node
 from ..providers.base import Provider
+from ..providers.catalog import default_ops
 from ..text import table
 from .packing import has_licences
-from .support import required_ops
 from .targets import with_newer_gpus
 
 
@@ -76,6 +78,32 @@ class Plan(NamedTuple):
     cached: list[Record]
     builds: list[Build]
     refusals: list[Refusal]
+
+
+class Failure(NamedTuple):
+    op: str
+    hardware: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.op} ({self.hardware}) was not built: {self.reason}"
+
+
+class Outcome(NamedTuple):
+    plan: Plan
+    published: list[Record]
+    failures: list[Failure]
+    log: Path | None = None  # None if nothing was compiled
+
+    @property
+    def succeeded(self) -> bool:
+        return not self.failures and not any(refusal.is_error for refusal in self.plan.refusals)
+
+    def merged(self, other: Outcome) -> Outcome:
+        ours, theirs = self.plan, other.plan
+        plan = Plan(ours.cached + theirs.cached, ours.builds + theirs.builds, ours.refusals + theirs.refusals)
+        log = self.log if self.failures else other.log or self.log
+        return Outcome(plan, self.published + other.published, self.failures + other.failures, log)
 
 
 class Planner:
@@ -191,6 +219,11 @@ class Planner:
             hardware = hardware or ("" if is_total else ", ".join(map(str, targets)))
             is_error = (is_total and op in self._request.ops.named) or (is_broken and op in required)
             yield Refusal(op, hardware, reason, is_error)
+
+
+def required_ops(environment: Environment, request: BuildRequest) -> set[str]:
+    """Return the ops whose loss for a curable reason fails the build, because jobs would miss them later."""
+    return {*request.ops.named, *default_ops(environment, request.accelerator)}
 
 
 def _singles(target: Target) -> list[Target]:

@@ -21,24 +21,30 @@ from ..accelerators.cuda.archs import parse_archs
 from ..cache.publisher import Publisher
 from ..cache.reader import Cache
 from ..errors import BuildError, DsprebuildError, UsageError
+from ..load.store import content_of
 from ..messages import say
+from ..model.manifest import Identity, Manifest, Provenance, Requirements
 from ..model.ops import OpChoice
 from ..model.providers import PROVIDERS
 from ..model.recipe import Recorded
 from ..model.request import BuildRequest, Target, targets_to_build
 from ..model.toolchain import SEARCH_VARIABLES
 from ..node.environment import Environment
+from ..node.facts import Node
 from ..node.finding import find_environment
-from ..providers.base import provider_in
+from ..providers.base import Collected, Provider, provider_in
 from ..providers.catalog import provider_of
 from ..providers.loading import RECORDER
 from ..providers.recording import Question, collecting_folders
+from ..resolver.resolver import Miss, open_resolver
 from ..settings import Settings, variable_name
 from ..versions import parse_version
-from .build import Builder, Outcome, keys_of_builder
-from .collected import publish_collected
-from .finishing import Failure
-from .plan import Plan
+from .build import Builder, keys_of_builder
+from .build_folder import BuildFolder
+from .checks import BuiltOp
+from .finishing import Finisher
+from .plan import Failure, Outcome, Plan
+from .site import publish_own_wheel
 from .targets import choose_targets, default_levels
 
 _POLL_SECONDS = 0.1
@@ -158,6 +164,40 @@ class Recorder:
             return tuple(sorted({recorded.archs.code_for(gpu, cuda) for gpu in gpus}))
 
         return tuple(dict.fromkeys(target._replace(gpus=as_asked(target.gpus)) for target in targets))
+
+
+def publish_collected(provider: Provider, folder: Path, settings: Settings) -> Outcome:
+    """Publish the new ops that a provider finds in a job's folder. Those that the job was served count as cached."""
+    signing_key, trusted = keys_of_builder(settings)
+    host, cache = Node(provider.environment, trusted), Cache.open(settings)
+    resolver = open_resolver(provider.environment, settings)
+    resolver.node = host
+    build_folder = BuildFolder(settings.build_dir, provider.stack)
+    finisher = Finisher(provider, host, cache, build_folder, signing_key, 1, resolver.revoked)
+    cached = []
+    with build_folder.occupied():
+        for each in provider.collect(folder):
+            request = resolver.request_for(each.op, "")
+            if each.file:
+                finisher.finish([BuiltOp(_manifest(provider, host, each, each.file), each.file.parent)])
+            elif isinstance(found := resolver.published(request), Miss):
+                reason = found.rejections[0].reason if found.rejections else "the cache has lost it"
+                finisher.failures.append(Failure(each.op, "served to the job", reason))
+            else:
+                cached.append(found)
+    publish_own_wheel(cache, signing_key)
+    return Outcome(Plan(cached, [], []), finisher.published, finisher.failures)
+
+
+def _manifest(provider: Provider, host: Node, collected: Collected, file: Path) -> Manifest:
+    kind, content = provider.kind, content_of(file)
+    inputs = {path: host.digest(kind.name, path) or "" for path in collected.inputs}
+    return Manifest(
+        Identity(collected.op, provider.environment.accelerator_for(kind), kind.name, provider.stack, inputs),
+        Requirements(None, collected.archs, (), (), (), {}),
+        Provenance(provider.version, content.sha256, kind.describe(provider.version), "", {}, ()),
+        {file.name: content},
+    )
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Publishing a site's wheel, whose pin is the one line that sets an environment up for a cache."""
+"""Publishes dsprebuild's own wheel, and a site's, whose pin is the one line that sets an environment up for a cache."""
 
 from __future__ import annotations
 
@@ -19,7 +19,13 @@ from ..model.wheel import HOOK_PROJECT
 from ..settings import Settings
 from ..settings.keys import read_signing_key
 from ..versions import parse_version
-from .packing import pack
+from .packing import pack, pack_own_wheel
+
+
+def publish_own_wheel(cache: Cache, signing_key: bytes | None) -> None:
+    if own_wheel().version not in [wheel.version for wheel in cache.hook_wheels()]:
+        with tempfile.TemporaryDirectory(prefix="dsprebuild-") as folder:
+            Publisher(cache).publish_hook(pack_own_wheel(Path(folder)), signing_key)
 
 
 def offer_site(settings: Settings, address: str = "", *, sets_keys: bool = False, sets_on_miss: bool = False) -> Offer:

@@ -1,4 +1,4 @@
-"""This module chooses the hardware to build for, where the user has not named all of it."""
+"""Chooses the hardware to build for where the user has not named it all, and refuses a request that can't be built."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ import os
 
 from ..accelerators import has_gpus
 from ..accelerators.arch import Arch, each_once
-from ..accelerators.cuda.archs import buildable_for, parse_archs
+from ..accelerators.cuda.archs import buildable_for, parse_archs, why_cuda_cannot_build
 from ..accelerators.cuda.devices import find_gpus
 from ..errors import UsageError
 from ..machines import HOST, MACHINES
-from ..model.cpu import with_any_vectors
-from ..model.request import Target, combine, targets_to_build
+from ..model.cpu import require_levels_of, with_any_vectors
+from ..model.request import BuildRequest, Target, combine, targets_to_build
 from ..node.environment import Environment
 from ..node.facts import Node
+from ..providers.catalog import provider_of
 from ..versions import Version, parse_version
 
 
@@ -78,3 +79,19 @@ def with_newer_gpus(targets: tuple[Target, ...]) -> list[Target]:
     """Add each mixed node without its oldest kinds of GPU, because a job may be given only the newer kinds."""
     newer = [each._replace(gpus=each.gpus[start:]) for each in targets for start in range(1, len(each.gpus) - 1)]
     return list(dict.fromkeys([*newer, *targets]))
+
+
+def check_request(environment: Environment, request: BuildRequest) -> None:
+    environment.require_support(request.accelerator)
+    for op in request.ops.names:
+        provider_of(environment, op).require_support()
+    require_levels_of(environment.machine, request.cpu_levels)
+    cuda = parse_version(environment.cuda)
+    for arch in request.archs:
+        if reason := why_cuda_cannot_build(cuda, arch):
+            other = buildable_for(cuda, arch)
+            fix = f"Build arch {other}, whose code runs there" if other else "Leave that arch out"
+            raise UsageError(
+                f"torch {environment.torch_version} uses CUDA {environment.cuda}, and {reason}.",
+                fix=f"{fix}, or use a torch that was built with such a CUDA.",
+            )

@@ -22,7 +22,7 @@ from .json_output import cell_json, gap_json, outcome_json, print_json
 from .output import install_line, print_outcome
 
 if TYPE_CHECKING:
-    from ..builder.build import Outcome
+    from ..builder.plan import Outcome
 
 
 def build_fleet(

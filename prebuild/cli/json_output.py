@@ -19,7 +19,7 @@ from ..model.manifest import DEEPSPEED, Artifact
 from ..model.wheel import Record
 
 if TYPE_CHECKING:
-    from ..builder.build import Outcome
+    from ..builder.plan import Outcome
     from ..cache.maintenance.retention import GcReport
     from ..fix.plan import FixPlan
     from ..fix.run import FixResult

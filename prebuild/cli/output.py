@@ -20,7 +20,7 @@ from ..resolver.resolver import open_resolver
 from ..text import count, table
 
 if TYPE_CHECKING:
-    from ..builder.build import Outcome
+    from ..builder.plan import Outcome
     from ..fleet.matrix import Job
 
 

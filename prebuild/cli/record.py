@@ -109,7 +109,7 @@ def _check_usage(is_asked: bool, command: Sequence[str], given: dict[str, Any]) 
 
 def _require_hook(environment: Environment, settings: Settings) -> None:
     """The hook is what asks for each extension. Our own wheel is published, so that one command installs it."""
-    from ..builder.build import publish_own_wheel
+    from ..builder.site import publish_own_wheel
     from ..cache.pins import hook_wheel, url_pin
 
     if environment.has_hook:

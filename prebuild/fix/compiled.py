@@ -12,8 +12,7 @@ from packaging.version import Version
 from ..accelerators import accelerator_with, has_gpus
 from ..accelerators.arch import each_once
 from ..accelerators.cuda.archs import why_cuda_cannot_build
-from ..builder.support import check_request
-from ..builder.targets import choose_targets
+from ..builder.targets import check_request, choose_targets
 from ..cache.chain import open_chain
 from ..cache.storage.location import without_credentials
 from ..doctor.log.installs import Package

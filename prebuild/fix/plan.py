@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..accelerators import has_gpus
 from ..accelerators.arch import format_archs
 from ..builder.capacity import default_jobs
-from ..builder.support import check_request
+from ..builder.targets import check_request
 from ..cache.chain import open_chain
 from ..cache.storage.location import without_credentials
 from ..errors import CorruptError, UntrustedError, UsageError

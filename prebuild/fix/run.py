@@ -32,9 +32,7 @@ from .setup import open_own, remember, set_up
 from .tools import fetch_tools, has_tools
 
 if TYPE_CHECKING:
-    from ..builder.build import Outcome
-    from ..builder.finishing import Failure
-    from ..builder.plan import Refusal
+    from ..builder.plan import Failure, Outcome, Refusal
 
 # A job must need none of these: those that name caches, DeepSpeed's, and those that lead to a toolchain.
 _DROPPED_VARIABLES = re.compile(r"DSPREBUILD_(CACHE|UPSTREAM)|DS_.*|CUDA_(HOME|PATH)|CC|CXX")

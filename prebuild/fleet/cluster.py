@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..builder.build import Builder, Outcome
+from ..builder.build import Builder
 from ..builder.capacity import default_jobs
-from ..builder.finishing import Failure
-from ..builder.package.compile import Tools, time_left
-from ..builder.plan import Build, Plan
+from ..builder.compile import time_left
+from ..builder.package.compile import Tools
+from ..builder.plan import Build, Failure, Outcome, Plan
 from ..cache.publisher import Publisher
 from ..cache.reader import Cache
 from ..errors import BuildError

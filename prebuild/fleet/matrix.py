@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from ..accelerators import ACCELERATORS, accelerator_with, has_gpus
 from ..accelerators.arch import Arch
-from ..builder.support import check_request
-from ..builder.targets import with_newer_gpus
+from ..builder.targets import check_request, with_newer_gpus
 from ..cache.reader import Cache
 from ..errors import DsprebuildError, UsageError
 from ..lookups import Lookup, look_up, usual_ops

@@ -18,7 +18,7 @@ from ..settings import load_settings
 from .matrix import Job
 
 if TYPE_CHECKING:
-    from ..builder.build import Outcome
+    from ..builder.plan import Outcome
 
 
 def run_jobs(

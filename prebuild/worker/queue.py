@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from ..builder.support import check_request
+from ..builder.targets import check_request
 from ..cache.reader import Cache
 from ..errors import CorruptError, NewerFormatError, UsageError
 from ..messages import say

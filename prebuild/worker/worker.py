@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
-from ..builder.build import Outcome
-from ..builder.finishing import Failure
-from ..builder.plan import Refusal
+from ..builder.plan import Failure, Outcome, Refusal
 from ..cache.publisher import Publisher
 from ..cache.reader import Cache
 from ..errors import DsprebuildError, only_our_errors

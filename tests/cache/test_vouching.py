@@ -6,8 +6,8 @@ import zipfile
 import pytest
 import requests
 
-from dsprebuild.builder.build import publish_own_wheel
 from dsprebuild.builder.packing import pack_own_wheel
+from dsprebuild.builder.site import publish_own_wheel
 from dsprebuild.cache import layout
 from dsprebuild.cache.publisher import Publisher, describe_wheel
 from dsprebuild.cli import dsprebuild, scope

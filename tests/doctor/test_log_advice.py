@@ -8,7 +8,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from dsprebuild.builder.support import check_request
+from dsprebuild.builder.targets import check_request
 from dsprebuild.doctor.log.diagnosis import diagnose
 from dsprebuild.doctor.log.report import render, to_json
 from dsprebuild.model.support import OLDEST_PYTHON, OLDEST_TORCH, Versions

@@ -5,9 +5,7 @@ import zipfile
 import pytest
 
 from dsprebuild.accelerators.cuda.archs import parse_archs
-from dsprebuild.builder.build import Outcome
-from dsprebuild.builder.finishing import Failure
-from dsprebuild.builder.plan import Plan
+from dsprebuild.builder.plan import Failure, Outcome, Plan
 from dsprebuild.errors import BuildError, MissError, UntrustedError
 from dsprebuild.fix import run
 from dsprebuild.fix.plan import FixPlan

@@ -4,7 +4,7 @@ import pytest
 
 from dsprebuild.accelerators.arch import format_archs
 from dsprebuild.accelerators.cuda.archs import parse_archs
-from dsprebuild.builder.package.compile import time_left
+from dsprebuild.builder.compile import time_left
 from dsprebuild.providers.package.known import known
 from dsprebuild.providers.package.steps import Changes, Step, cpu_level_of
 

@@ -5,9 +5,7 @@ import time
 
 from dsprebuild.accelerators.arch import format_archs
 from dsprebuild.accelerators.cuda.archs import parse_archs
-from dsprebuild.builder.build import Outcome
-from dsprebuild.builder.finishing import Failure
-from dsprebuild.builder.plan import Plan
+from dsprebuild.builder.plan import Failure, Outcome, Plan
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.misses.inbox import open_inbox
 from dsprebuild.misses.job import advise_job

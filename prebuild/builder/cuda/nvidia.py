@@ -1,7 +1,4 @@
-"""The parts of CUDA that a recipe may need, and where each can be had.
-
-conda-forge has none of CUDA 11's, so those are installed from NVIDIA's redistributable archives.
-"""
+"""Installs the parts of CUDA 11 from NVIDIA's redistributable archives, since conda-forge has none of them."""
 
 from __future__ import annotations
 
@@ -22,7 +19,6 @@ from ...cache.storage.location import without_credentials
 from ...machines import HOST
 from ...node.environment import Environment
 from ...settings import Settings
-from ..outside import Package
 from ..tool_folders import ToolFolders, Unavailable
 
 # Every CUDA 11 torch gets this release. Its code runs with the runtime and the drivers of the whole major version.
@@ -57,42 +53,6 @@ ARCHIVES = (
     Archive("libcurand", "10.3.0.86", 83523868, "9d30be251c1a0463b52203f6514dac5062844c606d13e234d1386e80c83db279"),
     Archive("libcusolver", "11.4.1.48", 85082320, "ed136d960d28001fef1fe896aab56ea3e6a886970ab732274c9306e1bec88c96"),
     Archive("libcusparse", "11.7.5.86", 227085840, "9250fe539d4bd6a378581dc0b528e8cfc418b57f28545bf39d70cae762075df7"),
-)
-
-
-def _cuda_library(name: str, header: str) -> Package:
-    fix = f"install the CUDA toolkit's lib{name} development files"
-    return Package(header, name, f"lib{name}-dev", fix, archive="" if name == "cufile" else f"lib{name}")
-
-
-# torch's CUDA headers include these, whatever the op does.
-INCLUDED_BY_TORCH = (
-    _cuda_library("cublas", "cublas_v2.h"),
-    _cuda_library("cusparse", "cusparse.h"),
-    _cuda_library("cusolver", "cusolverDn.h"),
-)
-# NVIDIA packages these apart from nvcc, so a toolkit may lack them.
-RUNTIME = Package(
-    "cuda_runtime.h", "cudart", "", "install the CUDA toolkit's cudart development files", archive="cuda_cudart"
-)
-CCCL = Package("thrust/complex.h", "", "", "install the CUDA toolkit's cuda-cccl package", archive="cuda_cccl")
-DRIVER = Package("", "cuda", "cuda-driver-dev_{platform}", "install the CUDA toolkit's stub of the driver")
-CUDA_PACKAGES = (
-    RUNTIME,
-    CCCL,
-    *INCLUDED_BY_TORCH,
-    _cuda_library("curand", "curand.h"),
-    _cuda_library("curand", "curand_kernel.h"),
-    _cuda_library("cufile", "cufile.h"),
-    DRIVER,
-    Package(
-        "cuda_profiler_api.h",
-        "",
-        "cuda-profiler-api",
-        "install the CUDA toolkit's profiler API",
-        archive="cuda_profiler_api",
-    ),
-    Package("nccl.h", "nccl", "nccl", "install NCCL's development files"),
 )
 
 

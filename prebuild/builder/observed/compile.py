@@ -17,14 +17,14 @@ from ...node.libraries import Libraries
 from ...text import count
 from ..audit import read_binary
 from ..build_folder import BuildFolder
-from ..compile import showing_progress
+from ..compile import reported_by_compiler, showing_progress
 from ..cuda.headers import CudaHeaders
 from ..dependencies import Dependencies, DependencyFinder
 from ..plan import Build
 from ..toolchain import Toolchain, ToolchainChooser
 from ..toolchain.conda import Conda
 from .tools import Tools
-from .watching import Watcher, reported_by_compiler, require_unchanged
+from .watching import Watcher, require_unchanged
 
 
 class Compiled(NamedTuple):

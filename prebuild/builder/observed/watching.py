@@ -76,12 +76,6 @@ class Watcher:
                 raise Unservable(f"the compiler used {file} in a way that can't be observed")
 
 
-def reported_by_compiler(rule: Path) -> list[str]:
-    """Return the files in the rule for make that `-MD` has written."""
-    text = os.fsdecode(rule.read_bytes()).replace("\\\n", " ").partition(": ")[2]
-    return [re.sub(r"\\([ #])|\$(\$)", r"\1\2", word) for word in re.findall(r"(?:\\ |\S)+", text)]
-
-
 def require_unchanged(lookups: Mapping[str, int]) -> None:
     for path, stamp in lookups.items():
         if stamp != (os.stat(path).st_ctime_ns + 1 if os.path.isfile(path) else 0):

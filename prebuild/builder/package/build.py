@@ -35,13 +35,12 @@ from ...resolver.resolver import Resolver
 from ...settings import Settings
 from ...text import count
 from ...versions import parse_version
-from ..build import Outcome, keys_of_builder
+from ..build import keys_of_builder
 from ..build_folder import BuildFolder
 from ..capacity import default_jobs
 from ..dependencies import Dependencies, DependencyFinder
-from ..finishing import Failure
 from ..packing import pack_whole
-from ..plan import Build, Plan
+from ..plan import Build, Failure, Outcome, Plan
 from ..toolchain import Toolchain, ToolchainChooser
 from ..toolchain.conda import Conda
 from ..tree import CRYPT_HEADER, lent_headers

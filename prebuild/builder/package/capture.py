@@ -6,7 +6,6 @@ import json
 import os
 import shlex
 import shutil
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -24,7 +23,7 @@ from ...model.package import Spec
 from ...providers.package.known import DEFAULT_VARIABLES
 from ...providers.package.steps import Step
 from ...resolver.packages import digest_of
-from ..compile import end_with_parent
+from ..compile import run_logged
 from ..toolchain import Toolchain
 from .scripts import recorder
 from .source import Source, copy_source
@@ -159,26 +158,3 @@ def _merged(alike: Sequence[Step]) -> Step:
 
 def c_compiler(cxx: Path) -> Path:
     return cxx.with_name(cxx.name.replace("g++", "gcc").replace("c++", "cc"))
-
-
-def run_logged(
-    command: Sequence[str], folder: Path | str, variables: Mapping[str, str], log: Path, seconds: int
-) -> tuple[int, list[str]]:
-    """Run a program that ends when we do. Return its exit status and the lines that it printed."""
-    try:
-        process = subprocess.run(
-            command,
-            cwd=folder,
-            env=variables,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-            preexec_fn=end_with_parent,
-            timeout=seconds,
-        )
-    except subprocess.TimeoutExpired:
-        raise BuildError(f"{command[0]} had not finished after {seconds // 60} minutes.") from None
-    with log.open("a", errors="replace") as stream:
-        stream.write(f"{shlex.join(command)}\n{process.stdout}")
-    return process.returncode, process.stdout.splitlines()

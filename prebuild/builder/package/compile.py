@@ -23,14 +23,13 @@ from ...model.document import fingerprint
 from ...node.environment import Environment
 from ...providers.package.steps import Step
 from ..build_folder import BuildFolder, mark_used
-from ..compile import first_error, showing_progress, variables_for
+from ..compile import first_error, reported_by_compiler, run_logged, showing_progress, time_left, variables_for
 from ..cuda.headers import CudaHeaders
 from ..cuda.nvcc import gencode
 from ..flags import for_old_gcc
-from ..observed.watching import reported_by_compiler
 from ..toolchain import Toolchain
 from ..toolchain.runtime import ARCHIVE
-from .capture import ROOT, c_compiler, run_logged
+from .capture import ROOT, c_compiler
 
 _SECONDS = 4 * 3600  # far more than any one file takes
 _KILLED = "Killed"
@@ -161,11 +160,3 @@ class Tools(NamedTuple):
         if status:
             lines = [_KILLED] if status in (-signal.SIGKILL, 128 + signal.SIGKILL) else printed
             raise BuildError(first_error([line.replace(f"{root}/source/", "") for line in lines]))
-
-
-def time_left(elapsed: float, done: int, total: int, jobs: int) -> str:
-    """Return the end of a line of progress. Until a round of files has finished, it is too early to tell."""
-    if not jobs <= done < total:
-        return ""
-    hours, minutes = divmod(max(round(elapsed / done * (total - done) / 60), 1), 60)
-    return f", about {hours} h {minutes} min left" if hours else f", about {minutes} min left"
