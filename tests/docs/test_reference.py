@@ -34,9 +34,12 @@ def options(context):
     return [row for flag in flags if (row := flag.get_help_record(context))]
 
 
-def block(title, usage, text, rows):
+def flag_of(row):
+    return re.search(r"--[\w-]+", row[0])[0]
+
+
+def block(title, text, rows):
     formatter = click.HelpFormatter(width=110)
-    formatter.write(usage)
     for paragraph in text:
         formatter.write_text(paragraph)
         formatter.write_paragraph()
@@ -46,22 +49,23 @@ def block(title, usage, text, rows):
 
 
 def commands_page():
-    """Return the commands' help without its examples. An option that three commands share is described once."""
+    """Return the commands' help without its examples. An option that several commands share is described once."""
     written, mark, _ = COMMANDS_PAGE.read_text(encoding="utf-8").partition(f"{REWRITE} -->\n")
     leaves = [each for each in commands() if not isinstance(each.command, click.Group)]
     uses = Counter(row for each in leaves for row in options(each))
     shared = {}
     for row, count in uses.most_common():
-        if count >= 3:
-            shared.setdefault(row[0].split()[0], row)
-    sections = [block("Shared options", "", [], sorted(shared.values()))]
+        if count > 1:
+            shared.setdefault(flag_of(row), row)
+    sections = [block("Shared options", [], sorted(shared.values(), key=flag_of))]
     for each in leaves:
-        usage = " ".join([each.command_path, *each.command.collect_usage_pieces(each)])
+        arguments = [piece for piece in each.command.collect_usage_pieces(each) if piece != "[OPTIONS]"]
+        usage = " ".join([each.command_path, *arguments])
         text = inspect.cleandoc(each.command.help).partition("\b")[0].strip().split("\n\n")
-        flags = [row[0].split()[0] for row in options(each) if row in shared.values()]
+        flags = [flag_of(row) for row in options(each) if row in shared.values()]
         text += [f"Shared options: {' '.join(flags)}"] if flags else []
         own = [row for row in options(each) if row not in shared.values()]
-        sections.append(block(f"`{each.command_path}`", f"{usage}\n\n", text, own))
+        sections.append(block(f"`{usage}`", text, own))
     return written + mark + "".join(sections)
 
 
