@@ -9,9 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsprebuild.doctor.log.diagnosis import diagnose
-from dsprebuild.doctor.log.reader import BLOCK
 from dsprebuild.doctor.log.report import render
-from dsprebuild.doctor.log.window import MARGIN
+from dsprebuild.doctor.log.window import BLOCK, MARGIN
 from dsprebuild.errors import UsageError
 
 ERROR = "ImportError: /x/cpu_adam.so: undefined symbol: _Z1fv"

@@ -14,12 +14,14 @@ from ...model.support import Versions, why_unsupported
 from ...providers.catalog import why_release_unsupported
 from .culprit import Culprit, failed_ops, ops_in_use
 from .installs import package_in
-from .recording import PLACEHOLDER, TRITON_HELPER
 from .rule import Role
 from .scan import Hit, values
 from .versions import release_in
 
 NO_COMPILER_FOR_TORCH = "torch-compile-no-compiler"  # `fix` cures this with a compiler, and not with a build.
+
+PLACEHOLDER = "COMMAND"
+TRITON_HELPER = "triton_helper"
 
 
 def build_request(

@@ -16,14 +16,22 @@ from ...model.support import Versions
 from .command import NO_COMPILER_FOR_TORCH, build_request
 from .culprit import Culprit, culprit_of, unfinished_loads
 from .installs import Package, install_line, package_in
-from .plain_fix import plain_fix
-from .reader import windows
+from .ops import OPS
 from .rule import STALLED_LOAD, UNFINISHED_LOAD, Role
 from .rules import RULES
 from .scan import Hit, scan
 from .versions import cache_in, environment_in, versions_in
+from .window import windows
 
 _FACT = re.compile(r"(node|cache|why|Nearest):|Error: \w+ \([^()]*\) was not built:")
+
+_NAMES_CUDA = re.compile("cuda|nvcc", re.IGNORECASE)
+_ON_WINDOWS = "Install Visual Studio's C++ build tools and start the job from their prompt, or run it in WSL 2."
+_ROCM_TOOLS = (
+    "Install ROCm's development packages, with hipcc, in the version that torch was built with (`torch.version.hip`), "
+    "and set ROCM_HOME to their root."
+)
+_ROCM_ARCHS = "Name your GPUs' archs in PYTORCH_ROCM_ARCH, and use a torch and a ROCm that have code for them."
 
 
 @dataclass(frozen=True)
@@ -144,3 +152,17 @@ def _finding(hit: Hit, versions: Versions, culprit: Culprit) -> Finding:
     summary, fix = rule.summary.format_map(hit.variants[0]), plain_fix(hit, versions, culprit)
     facts = tuple(takewhile(_FACT.match, rest))
     return Finding(rule.name, summary, hit.file, line, text, facts, fix, rule.prebuilding_helps)
+
+
+def plain_fix(hit: Hit, versions: Versions, culprit: Culprit) -> str:
+    rule, fields = hit.rule, hit.variants[0]
+    if versions.system == "Windows" and rule.is_fix_for_linux:
+        return _ON_WINDOWS
+    fix = rule.fix if culprit is Culprit.DEEPSPEED else rule.foreign_fix or rule.fix
+    if versions.accelerator == "rocm" and _NAMES_CUDA.search(fix):
+        return _ROCM_ARCHS if "arch" in fix.lower() or rule.name == "torch-lacks-arch" else _ROCM_TOOLS
+    return fix.format(**fields, oldest_gpu=_oldest_gpu(fields.get("op", "")))
+
+
+def _oldest_gpu(op: str) -> str:
+    return f"arch {OPS[op].oldest_gpu} or newer" if op in OPS and OPS[op].oldest_gpu else "a newer arch"

@@ -1,17 +1,20 @@
-"""A piece of a log, and the squeezed form of it in which rules are matched.
+"""Cuts a log of any size into windows, each with the squeezed form of it in which rules are matched.
 
 Pasting changes white space, quotes and decoration, and little else. Squeezing drops all of those, so a
 message reads the same whether its line was wrapped mid-word, joined to the next, or boxed by `rich`.
+Rules are ASCII and pass over NULs, so no log needs decoding.
 """
 
 from __future__ import annotations
 
 import re
 from bisect import bisect_right
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
+from ...errors import UsageError
 from .quote import excerpt
 
 # This many bytes at each end of a window only give context, because a message there may be cut short.
@@ -38,11 +41,52 @@ _BARE_COLOURS = re.compile(rb"\[(?:\d\d?(?:;\d{1,3}){0,9}m(?!s\]|in\])(?:\[K)?|m
 _NEXT_RECORD = re.compile(rb"\s*(?:$|Traceback|\[?[EWI]?\d{4}|\S+Error\b|srun:)")
 _MAX_MESSAGE_LINES = 12
 
+BLOCK = 256 * 1024
+
+# Windows overlap, so a message that is cut off at the end of one is whole in the next.
+_OVERLAP = 3 * MARGIN
+
+_COMPRESSED = {
+    b"\x1f\x8b": "zcat",
+    b"\xfd7zXZ": "xzcat",
+    b"\x28\xb5\x2f\xfd": "zstdcat",
+    b"PK\3\4": "unzip -p",
+}
+
 
 class Quote(NamedTuple):
     line: int
     text: str  # It is safe to print.
     rest: tuple[str, ...]  # These are the later lines of a message that has several.
+
+
+def windows(stream: BinaryIO) -> Iterator[Window]:
+    blocks = iter(lambda: _read_block(stream), b"")
+    text = next(blocks, b"")
+    _refuse_compressed(text)
+    # Progress bars redraw with CR, which `grep -n` doesn't count. It ends lines only where nothing else does.
+    newline = b"\n" if b"\n" in text else b"\r"
+    line, first = 1, True
+    for block in blocks:
+        yield Window(text, line, newline, first=first, last=False)
+        line += text.count(newline, 0, -_OVERLAP)
+        first = first and len(text) <= _OVERLAP
+        text = text[-_OVERLAP:] + block
+    yield Window(text, line, newline, first=first, last=True)
+
+
+def _read_block(stream: BinaryIO) -> bytes:
+    """Read until the block is full, because a pipe may give less than it was asked for."""
+    block = bytearray()
+    while len(block) < BLOCK and (more := stream.read(BLOCK - len(block))):
+        block += more
+    return bytes(block)
+
+
+def _refuse_compressed(head: bytes) -> None:
+    for magic, program in _COMPRESSED.items():
+        if head.startswith(magic):
+            raise UsageError("The log is compressed.", fix=f"Use `{program} FILE | dsprebuild doctor --log -`.")
 
 
 def squeeze(text: bytes) -> bytes:

@@ -1,15 +1,13 @@
 """The table of what each log line means. docs/contributing.md says how to add a rule."""
 
 from .compiling import HEADERS_AND_LIBRARIES, TOOLCHAIN
-from .installs import INSTALLS
 from .loading import LOADING, RUNNING
-from .noise import NOISE
 from .others import OTHER_BINARIES, OTHER_BUILDS
 from .own import OWN_ERRORS
-from .signs import SIGNS
+from .signs import INSTALLS, SIGNS
 from .surroundings import SURROUNDINGS
 from .suspects import SUSPECTS
-from .symptoms import SYMPTOMS
+from .symptoms import NOISE, SYMPTOMS
 from .versions import VERSIONS
 
 # Findings are reported in this order, which is that of cause and effect. The log's own order proves

@@ -1,6 +1,8 @@
-"""The errors that follow from a cause."""
+"""The errors that follow from a cause, and the lines that only look like failures."""
 
-from ..rule import echo, symptom
+from __future__ import annotations
+
+from ..rule import Role, Rule, echo, symptom
 
 _SEE_THE_REST = "Pass the whole log, with standard output and standard error of all ranks: only one compiles."
 
@@ -61,5 +63,26 @@ SYMPTOMS = (
         "launcher-exit",
         ("exits with return code =", "errors.ChildFailedError"),
         summary="The launcher stopped the job because a rank had failed.",
+    ),
+)
+
+
+def _probe(name: str, op: str, library: str, messages: tuple[str, ...]) -> Rule:
+    return Rule(
+        Role.NOISE,
+        name,
+        messages,
+        summary=f"DeepSpeed probes for {library} when it is imported. Only a job that uses {op} needs it.",
+        unless=tuple(f"{rule}:{op}" for rule in ("build-failed", "op-incompatible", "op-not-installed", "op-code")),
+    )
+
+
+NOISE = (
+    _probe("libaio-probe", "async_io", "libaio", ("cannot find -laio", "async_io requires the dev libaio")),
+    _probe(
+        "cufile-probe",
+        "gds",
+        "cuFile",
+        ("cannot find -lcufile", "libcufile.so: undefined reference", "needed by {path}libcufile.so, not found"),
     ),
 )
