@@ -15,7 +15,7 @@ from ..cache.reader import Cache
 from ..errors import CorruptError, UnreachableError
 from ..model.manifest import Artifact, Stack
 from ..model.ops import OpChoice
-from ..model.request import BuildRequest, Target
+from ..model.request import PLACEHOLDER, BuildRequest, Target
 from ..model.revocation import ids_among, is_revoked
 from ..model.selection import Obstacle, OpRequest, Rejection, select
 from ..node.facts import Node
@@ -27,7 +27,6 @@ from ..versions import parse_version
 from .advice import Advice
 
 _STACKS_TO_TRY = 5
-_COMMAND = "COMMAND"  # A job's own command line may hold a token, so it is never printed.
 _TRUST_IT = "Add its signer's key to DSPREBUILD_TRUSTED_KEYS, or build it again with a trusted DSPREBUILD_SIGNING_KEY"
 
 
@@ -51,7 +50,7 @@ def explain(resolver: Resolver, miss: Miss) -> Advice:
     is_first = request.op in provider.default_ops(request.accelerator) and not cache.ops(provider.stack.key)
     build = _build_for(request, node, OpChoice() if is_first else OpChoice.of(request.op), obstacle)
     if provider.kind.is_recorded(request.op):
-        build = build._replace(ops=OpChoice(), accelerator="", record=(_COMMAND,))
+        build = build._replace(ops=OpChoice(), accelerator="", record=(PLACEHOLDER,))
     return Advice(
         op=request.op,
         node=f"{provider}, {request.accelerator} accelerator, {node.hardware(request.accelerator)}",
@@ -65,7 +64,7 @@ def explain(resolver: Resolver, miss: Miss) -> Advice:
         revoke_first=outdated.id if outdated else "",
         program=_program(resolver.settings.python_that_builds),
         upstream=", ".join(map(str, cache.members[1:])),
-        postscript=f"{_COMMAND} stands for the command that starts your job." if build.record else "",
+        postscript=f"{PLACEHOLDER} stands for the command that starts your job." if build.record else "",
     )
 
 

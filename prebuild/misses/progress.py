@@ -14,6 +14,7 @@ from ..errors import CorruptError, ForbiddenError, NewerFormatError, UsageError
 from ..model import document
 from ..model.manifest import Artifact
 from ..model.ops import OpChoice
+from ..model.request import PLACEHOLDER
 from ..model.revocation import is_revoked
 from ..model.trust import distrust
 from .claims import BUILDING, DONE, FAILED, Claim, Claims, Judge
@@ -79,7 +80,7 @@ class Progress(NamedTuple):
         with suppress(UsageError):
             request = report.build_request()
             if report.is_extension or report.is_first:  # With no op named, `build` takes the whole training set.
-                request = request._replace(ops=OpChoice(), record=("COMMAND",) if report.is_extension else ())
+                request = request._replace(ops=OpChoice(), record=(PLACEHOLDER,) if report.is_extension else ())
             return request.command(cache) if report.is_curable else ""
         return ""
 

@@ -19,7 +19,6 @@ from ..node.facts import Node
 from ..providers.base import Provider
 from ..providers.catalog import provider_of
 from ..resolver.resolver import Miss, Resolver
-from ..resolver.stores import WritableStore
 from ..settings import Settings
 from ..settings.values import node_name
 from .advice import Advice
@@ -31,15 +30,12 @@ _QUIET_SECONDS = 10  # between two reports of one miss from one node
 
 
 def report_miss(resolver: Resolver, miss: Miss, advice: Advice, *, is_waiting: bool = False) -> None:
-    """Whatever goes wrong here is no fault of the job."""
+    """Report the miss if the settings and its provider want that. No fault in doing so reaches the job."""
     started, spent = time.monotonic(), 0 if is_waiting else resolver.reporting_seconds
     with suppress(Exception):
-        if resolver.settings.report_misses and provider_of(resolver.environment, advice.op).reports_misses_of(
-            advice.op
-        ):
-            _send_report(
-                report_of(resolver, miss, advice), resolver.cache, resolver.writable_store(), resolver.settings, spent
-            )
+        provider = provider_of(resolver.environment, advice.op)
+        if resolver.settings.report_misses and provider.reports_misses_of(advice.op):
+            _send_report(report_of(resolver, miss, advice), resolver, spent)
     if not is_waiting:  # A rank that waits for a worker loses no time by reporting.
         resolver.reporting_seconds += time.monotonic() - started
 
@@ -76,11 +72,12 @@ def sources_of(provider: Provider, node: Node) -> str:
     return fingerprint(digests) if digests else ""
 
 
-def _send_report(report: MissReport, cache: Cache, store: WritableStore, settings: Settings, spent: float) -> None:
+def _send_report(report: MissReport, resolver: Resolver, spent: float) -> None:
     """One of a node's ranks reports. The others wait for it, as a launcher kills all ranks once one has failed.
 
     The limit is for all of a process's reports together, and earlier ones have `spent` some of its seconds.
     """
+    cache, store, settings = resolver.cache, resolver.writable_store(), resolver.settings
     limit, place = max(_LIMIT_SECONDS - spent, 0), (report.stack.key, report.op)
     deadline = time.monotonic() + limit
     with best_effort_lock(store.folder(*place, ".reporting.lock"), wait=limit) as is_our_turn:
@@ -94,8 +91,7 @@ def _send_report(report: MissReport, cache: Cache, store: WritableStore, setting
                 store.keep_note("reported", [*topic, str(now)], *place)
 
         sends = [partial(_send, report, member, member is cache.members[0], settings) for member in cache.members]
-        writers = [threading.Thread(target=send, daemon=True) for send in sends]
-        writers.append(threading.Thread(target=note, daemon=True))
+        writers = [threading.Thread(target=write, daemon=True) for write in (*sends, note)]
         for writer in writers:
             writer.start()
         for writer in writers:

@@ -9,6 +9,11 @@ from ..accelerators.arch import Arch, format_archs
 from .cpu import level_name
 from .ops import ALL, OpChoice
 
+if TYPE_CHECKING:
+    from .package import Spec
+
+PLACEHOLDER = "COMMAND"  # It stands for a job's command line, which may hold a token, and so is never printed.
+
 
 class Target(NamedTuple):
     """One kind of node. It has no GPUs on the cpu accelerator, and several where one node mixes them."""
@@ -30,10 +35,6 @@ def combine(levels: tuple[int, ...], archs: tuple[Arch, ...], *, mixed: bool = F
 def targets_to_build(levels: tuple[int, ...], archs: tuple[Arch, ...], *, mixed: bool) -> tuple[Target, ...]:
     """A job may be given just one of a mixed node's GPUs, so each arch is a target alone too."""
     return tuple(dict.fromkeys(combine(levels, archs) + combine(levels, archs, mixed=mixed)))
-
-
-if TYPE_CHECKING:
-    from .package import Spec
 
 
 class BuildRequest(NamedTuple):

@@ -9,7 +9,7 @@ from ...accelerators.cuda.archs import buildable_for, parse_archs, why_cuda_cann
 from ...errors import UsageError
 from ...model.cpu import parse_levels
 from ...model.ops import OpChoice
-from ...model.request import BuildRequest, combine
+from ...model.request import PLACEHOLDER, BuildRequest, combine
 from ...model.support import Versions, why_unsupported
 from ...providers.catalog import why_release_unsupported
 from .culprit import Culprit, failed_ops, ops_in_use
@@ -20,7 +20,6 @@ from .versions import release_in
 
 NO_COMPILER_FOR_TORCH = "torch-compile-no-compiler"  # `fix` cures this with a compiler, and not with a build.
 
-PLACEHOLDER = "COMMAND"
 TRITON_HELPER = "triton_helper"
 
 

@@ -79,6 +79,8 @@ def diagnose(*streams: BinaryIO, python: str | None = None, accelerator: str | N
 
     `python` and `accelerator` are what the user says of the job, which counts for more than the log.
     """
+    if python and os.path.isdir(python):
+        python = os.path.join(python, "bin/python")
     hits = scan((stream.name if len(streams) > 1 else "", windows(stream)) for stream in streams)
     counting = _hits_that_count(hits)
     causes = (
@@ -147,14 +149,15 @@ def _having(hits: list[Hit], *roles: Role) -> list[Hit]:
 
 
 def _finding(hit: Hit, versions: Versions, culprit: Culprit) -> Finding:
-    """Any line after one of our errors may be the job's, with its secrets. So only our own facts are quoted."""
+    """Put a hit into words. Of the lines after one of our errors only its facts stay, as others may hold secrets."""
     rule, (line, text, rest) = hit.rule, hit.quote
-    summary, fix = rule.summary.format_map(hit.variants[0]), plain_fix(hit, versions, culprit)
+    summary, fix = rule.summary.format_map(hit.variants[0]), _plain_fix(hit, versions, culprit)
     facts = tuple(takewhile(_FACT.match, rest))
     return Finding(rule.name, summary, hit.file, line, text, facts, fix, rule.prebuilding_helps)
 
 
-def plain_fix(hit: Hit, versions: Versions, culprit: Culprit) -> str:
+def _plain_fix(hit: Hit, versions: Versions, culprit: Culprit) -> str:
+    """Return the fix without dsprebuild, in the words that suit the job's platform and the project that failed."""
     rule, fields = hit.rule, hit.variants[0]
     if versions.system == "Windows" and rule.is_fix_for_linux:
         return _ON_WINDOWS

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import shlex
 from collections.abc import Mapping
@@ -67,8 +66,6 @@ def install_line(hits: Mapping[str, Hit], python: str | None) -> str:
     is_first = is_installing_deepspeed(hits)
     if not is_first and "compiled-in" not in hits:
         return ""
-    if python and os.path.isdir(python):
-        python = os.path.join(python, "bin/python")
     is_uv, release = "installer-is-uv" in hits, release_in(hits)
     pip = "uv pip" if is_uv else shlex.join([python, "-m", "pip"] if python else ["pip"])
     target = ["--python", shlex.quote(python)] if is_uv and python else []

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 from collections.abc import Sequence
 from typing import Any
 
 from ...machines import HOST
-from ...model.request import BuildRequest
-from .command import PLACEHOLDER
+from ...model.request import PLACEHOLDER, BuildRequest
 from .culprit import Culprit
 from .diagnosis import Diagnosis, Finding
 from .installs import SOURCE
@@ -64,7 +62,7 @@ def _command(diagnosis: Diagnosis) -> list[str]:
     if not request.record:
         lines += _fix_advice(diagnosis)
     if request.record or diagnosis.culprit is Culprit.TRITON:
-        lines += recording_advice(request, diagnosis.culprit, diagnosis.causes[0].rule, diagnosis.python)
+        lines += _recording_advice(diagnosis, request)
     if diagnosis.culprit is Culprit.EXTENSION and _lacks_archs(diagnosis, request):
         lines.append("  For CUDA sources, away from the job's GPUs, add their archs, as in --arch '8.0;9.0'.")
     still_needed = [f"  {cause.fix}" for cause in diagnosis.causes if not cause.prebuilding_helps]
@@ -114,14 +112,15 @@ def _fix_advice(diagnosis: Diagnosis) -> list[str]:
     return lines
 
 
-def recording_advice(request: BuildRequest, culprit: Culprit, root_rule: str, python: str | None) -> list[str]:
+def _recording_advice(diagnosis: Diagnosis, request: BuildRequest) -> list[str]:
     """Return the lines that lead to `build --record`. A log does not show how its job was started."""
+    culprit, python = diagnosis.culprit, diagnosis.python
     if not request.record:
         request = BuildRequest(record=(PLACEHOLDER,))
         lines = ["  Up to Triton 3.6, a job that runs Triton's kernels also compiles launchers. To build those too:"]
     elif culprit is Culprit.TRITON:
         lines = ["This runs the job, and builds Triton's C modules once, so that no node compiles:"]
-    elif root_rule == "asks-for-nvcc":
+    elif diagnosis.causes[0].rule == "asks-for-nvcc":
         lines = [*_stub_advice(python), "Then this runs the job, and builds its extensions once:"]
     else:
         lines = ["The code that failed is not DeepSpeed's. This runs the job, and builds its extensions once:"]
@@ -133,8 +132,6 @@ def recording_advice(request: BuildRequest, culprit: Culprit, root_rule: str, py
 
 
 def _stub_advice(python: str | None) -> list[str]:
-    if python and os.path.isdir(python):
-        python = os.path.join(python, "bin/python")
     return [
         "The project needs only nvcc's version. Make a stub that prints it, and set CUDA_HOME so in every job:",
         f"  mkdir -p {_STUB}/bin",

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ....errors import UsageError
 from . import trainers
-from .ops import AUTO, OFFLOADS, SWITCHES, is_known_optimizer, ops_of, value_at
+from .ops import AUTO, OFFLOADS, OWN_KEYS, SWITCHES, is_known_optimizer, ops_of, value_at
 from .reading import Document, parse_document, read_document, read_source
 from .scripts import MAX_CHARACTERS, Script, is_script
 from .trainers import Table
@@ -20,13 +20,8 @@ from .trainers import Table
 _MAX_FILES = 4  # This many files may lead one to the next.
 _TRAINER_DEPTH = 2  # A trainer's keys may be this many tables deep, as in Lightning's `fit.trainer.strategy`.
 
-# Other programs have keys such as `optimizer` and `bf16` too, so only these prove that a file is DeepSpeed's.
-_OWN_KEYS = {"zero_optimization", "train_micro_batch_size_per_gpu"}
 _SECTIONS = {"optimizer", "fp16", "bf16", *(path.partition(".")[0] for path in SWITCHES)}
 _NAME_THE_OPS = "leave out --from-config and name the ops: --ops cpu_adam with offload, else --ops fused_adam."
-
-# accelerate takes these keys of its file as flags too.
-_ACCELERATE_FLAGS = ("zero_stage", "offload_optimizer_device", "offload_param_device")
 
 
 class _NotDeepSpeed(UsageError):
@@ -56,7 +51,7 @@ def _ops_of_launches(source: str, script: Script, release: str) -> Iterator[set[
         if file := _find(name, source, folders):
             with suppress(_NotDeepSpeed):
                 yield _ops_in(read_document(file), release, files=2)
-    options = {flag: values for flag in _ACCELERATE_FLAGS if (values := script.values_of(flag))}
+    options = {flag: values for flag in trainers.ACCELERATE_KEYS if (values := script.values_of(flag))}
     if script.has_flag("use_deepspeed") and options:
         table = {flag: values[0] if len(values) == 1 else AUTO for flag, values in options.items()}
         yield _ops_in(Document(source, {"deepspeed_config": table}), release, files=1)
@@ -70,7 +65,7 @@ def _named_by_script(name: str, source: str, script: Script, folders: Sequence[s
             raise _unclear_script(source, "fills in its DeepSpeed configuration as it runs") from None
     if file := _find(name, source, folders):
         return [read_document(file)]
-    if trainers.is_preset(name):
+    if trainers.SWIFT_PRESET.fullmatch(name):
         return [Document(source, {"deepspeed": name})]
     whence = "which only running it can tell" if "$" in name else "which is not a file here"
     raise _unclear_script(source, f"takes its DeepSpeed configuration from {name[:200]!r}, {whence}")
@@ -88,7 +83,7 @@ def _ops_in(document: Document, release: str, files: int) -> set[str]:
         return _arctic_ops(document, release)
     tables = list(_tables(document.table, _TRAINER_DEPTH))
     found = [each for table in tables for read in trainers.READERS if (each := read(table))]
-    is_own = bool(document.table.keys() & _OWN_KEYS)
+    is_own = bool(document.table.keys() & OWN_KEYS)
     # DeepSpeed passes over keys that it does not know, so in its own JSON a trainer's key means nothing.
     if not found or (is_own and not document.is_yaml):
         return _deepspeed_ops(document, release)
@@ -124,9 +119,10 @@ def _named_file(name: str, document: Document) -> str:
 
 
 def _find(name: str, source: str, folders: Sequence[str] = ()) -> str | None:
-    """A job opens the name where it starts, which is likely to be this folder or one above the file that has the name.
+    """Return the file that `source` means by `name`, or None.
 
-    `folders` are those that the job then changes to.
+    A job opens it where it starts, which is likely to be this folder or one above `source`, or in one of the
+    `folders` that it then changes to.
     """
     for folder in (*folders, ""):
         path = os.path.join(*(os.path.expanduser(part.replace("\0", "")) for part in (folder, name)))
@@ -165,7 +161,7 @@ def _deepspeed_ops(document: Document, release: str) -> set[str]:
 def _require_deepspeed(document: Document) -> None:
     config = document.table
     hints = ("train_batch_size" in config, any(isinstance(config.get(key), dict) for key in _SECTIONS))
-    if not (config.keys() & _OWN_KEYS or (all(hints) if document.is_yaml else any(hints))):
+    if not (config.keys() & OWN_KEYS or (all(hints) if document.is_yaml else any(hints))):
         raise _NotDeepSpeed(
             f"{document} is not a DeepSpeed configuration, which must hold an object with a key such as "
             "zero_optimization, nor a trainer's file that turns DeepSpeed on.",

@@ -12,6 +12,8 @@ from typing import Any
 from .. import releases
 
 AUTO = "auto"
+# Other programs have keys such as `optimizer` and `bf16` too, so only these prove that a file is DeepSpeed's.
+OWN_KEYS = {"zero_optimization", "train_micro_batch_size_per_gpu"}
 OFFLOADS = ("zero_optimization.offload_optimizer", "zero_optimization.offload_param")
 
 # An optimizer's op on the accelerator, and with offload.

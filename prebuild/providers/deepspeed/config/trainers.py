@@ -5,14 +5,15 @@ from __future__ import annotations
 import re
 from typing import Any, Callable, Dict, Union
 
-from .ops import AUTO, value_at
+from .ops import AUTO, OWN_KEYS, value_at
 
 Table = Dict[str, Any]
 # A trainer either names the file of a DeepSpeed configuration, or gives what amounts to one.
 Reader = Callable[[Table], Union[str, Table, None]]
 
+ACCELERATE_KEYS = ("zero_stage", "offload_optimizer_device", "offload_param_device")  # They are flags too.
 _LIGHTNING_PRESET = re.compile(r"deepspeed(?:_stage_[123](?P<offload>_offload(?P<nvme>_nvme)?)?)?")
-_SWIFT_PRESET = re.compile(r"zero[0-3]|zero[23](?P<offload>_offload)")
+SWIFT_PRESET = re.compile(r"zero[0-3]|zero[23](?P<offload>_offload)")  # ms-swift has these configurations built in.
 _ARCTIC_OPTIMIZERS = {f"{op}{kind}": op for op in ("fused_adam", "cpu_adam") for kind in ("", "_moe")}
 _OPTIMIZER_CLASSES = {
     "DeepSpeedCPUAdam": "cpu_adam",
@@ -39,14 +40,9 @@ _NEOX_OPTIMIZERS = {
 def _hugging_face(table: Table) -> str | Table | None:
     """transformers' Trainer, TRL, LLaMA-Factory, axolotl and ms-swift have the key `deepspeed`."""
     value = table.get("deepspeed")
-    if isinstance(value, str) and (preset := _SWIFT_PRESET.fullmatch(value)):
+    if isinstance(value, str) and (preset := SWIFT_PRESET.fullmatch(value)):
         return _offloading("cpu" if preset["offload"] else None, None)
     return value if value and isinstance(value, (str, dict)) else None
-
-
-def is_preset(name: str) -> bool:
-    """Tell whether ms-swift has a configuration of this name."""
-    return bool(_SWIFT_PRESET.fullmatch(name))
 
 
 def _accelerate(table: Table) -> str | Table | None:
@@ -57,7 +53,7 @@ def _accelerate(table: Table) -> str | Table | None:
         return options if options and isinstance(options, str) else None
     if (file := options.get("deepspeed_config_file")) not in (None, "", "none"):
         return str(file)
-    if options.keys() & {"zero_stage", "offload_optimizer_device", "offload_param_device"}:
+    if options.keys() & ACCELERATE_KEYS:
         return _offloading(options.get("offload_optimizer_device"), options.get("offload_param_device"))
     return options
 
@@ -109,17 +105,14 @@ def is_arctic(table: Table) -> bool:
 
 
 def op_of_arctic_optimizer(table: Table) -> str | None:
-    """Return None for an optimizer that the job's own code brings."""
+    """Return the op of ArcticTraining's optimizer, or None if the job's own code brings one."""
     return _ARCTIC_OPTIMIZERS.get(str(value_at(table, "optimizer.type") or "fused_adam"))
 
 
 def in_neox_spelling(table: Table) -> Table | None:
     """Return the table with underscores in its keys, as GPT-NeoX reads it, or None if it is not GPT-NeoX's."""
     table = {str(key).replace("-", "_"): value for key, value in table.items()}
-    is_neox = len(table.keys() & _NEOX_KEYS) > 1 and table.keys() & {
-        "zero_optimization",
-        "train_micro_batch_size_per_gpu",
-    }
+    is_neox = len(table.keys() & _NEOX_KEYS) > 1 and table.keys() & OWN_KEYS
     extra = table.get("deepspeed_extra_args")
     return {**table, **(extra if isinstance(extra, dict) else {})} if is_neox else None
 
