@@ -117,5 +117,5 @@ class Node:
 
 
 def cpu_level() -> int:
-    features, vector_bits = import_module(f".{HOST}.detect", "dsprebuild.machines").detect()
+    features, vector_bits = import_module(f"dsprebuild.machines.{HOST}").detect()
     return level_of(features, HOST, vector_bits)
