@@ -6,9 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol, Tuple
 
-from ..accelerators.arch import Arch, best_code
-from ..accelerators.cuda.archs import buildable_for, why_cuda_cannot_build
-from ..versions import Version
+from ..accelerators.cuda.archs import AskedArchs
 from .defects import Defect
 from .request import Target
 from .selection import Caller
@@ -34,21 +32,6 @@ class Job(Caller, Protocol):
 
     def differences(self, inputs: Mapping[str, str]) -> Iterator[str]:
         """Say how the job's files differ from a build's inputs."""
-
-
-class AskedArchs(NamedTuple):
-    """The GPU code that a job asks its own compile for."""
-
-    named: tuple[Arch, ...] = ()
-    has_visible: bool = True  # It also asks for the archs of the GPUs that it sees.
-
-    def code_for(self, gpu: Arch, cuda: Version) -> Arch:
-        """Return the arch whose code the job's build would run on a GPU or, if it would have none, the GPU's own."""
-        own = (buildable_for(cuda, gpu.gpu) or gpu.gpu)._replace(ptx=gpu.ptx)
-        archs = [arch for arch in self.named if not why_cuda_cannot_build(cuda, arch)]
-        archs += [own] if self.has_visible else []
-        code = best_code(archs, [arch for arch in archs if arch.ptx], gpu.gpu)
-        return code.arch if code else own
 
 
 class Source(NamedTuple):

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsprebuild.accelerators.arch import format_archs
-from dsprebuild.accelerators.cuda.archs import parse_archs
+from dsprebuild.accelerators.cuda.archs import AskedArchs, parse_archs
 from dsprebuild.model.manifest import Requirements
-from dsprebuild.model.recipe import AskedArchs, Observation
+from dsprebuild.model.recipe import Observation
 from dsprebuild.model.selection import Obstacle
 from dsprebuild.providers.extension import flags
 from dsprebuild.providers.extension.call import Call, Torch

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 from ...backports import removesuffix
 from ...errors import UsageError
+from ...lazy import NamedTuple
 from ...text import split_list
 from ...versions import Version, dotted
-from ..arch import Arch, each_once
+from ..arch import Arch, best_code, each_once
 
 # The first CUDA release that builds each arch, and the first that no longer does.
 _CUDA_RANGE: dict[str, tuple[Version, Version | None]] = {
@@ -140,3 +141,18 @@ def why_cuda_cannot_build(cuda: Version, arch: Arch) -> str | None:
     if dropped and cuda >= dropped:
         return f"CUDA {dotted(cuda)} cannot build arch {name}, which needs CUDA {dropped[0] - 1}.x or older"
     return None
+
+
+class AskedArchs(NamedTuple):
+    """The GPU code that a job asks its own compile for."""
+
+    named: tuple[Arch, ...] = ()
+    has_visible: bool = True  # It also asks for the archs of the GPUs that it sees.
+
+    def code_for(self, gpu: Arch, cuda: Version) -> Arch:
+        """Return the arch whose code the job's build would run on a GPU or, if it would have none, the GPU's own."""
+        own = (buildable_for(cuda, gpu.gpu) or gpu.gpu)._replace(ptx=gpu.ptx)
+        archs = [arch for arch in self.named if not why_cuda_cannot_build(cuda, arch)]
+        archs += [own] if self.has_visible else []
+        code = best_code(archs, [arch for arch in archs if arch.ptx], gpu.gpu)
+        return code.arch if code else own

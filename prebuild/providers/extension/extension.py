@@ -8,10 +8,9 @@ import shutil
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from ...accelerators.cuda.archs import parse_archs
+from ...accelerators.cuda.archs import AskedArchs, parse_archs
 from ...model.document import fingerprint
 from ...model.providers import PROVIDERS
-from ...model.recipe import AskedArchs, Observation
 from ...model.selection import Facts, Obstacle
 from ...model.toolchain import SEARCH_VARIABLES
 from ...versions import parse_version
@@ -21,6 +20,7 @@ from .places import ARCH, ASKS, DEVELOPMENT, HEADERS, Places
 
 if TYPE_CHECKING:
     from ...model.manifest import Manifest
+    from ...model.recipe import Observation
 
 _SCHEME = 2  # Whatever changes the meaning of a name or of the inputs raises this, so that no older build fits.
 
