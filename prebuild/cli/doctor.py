@@ -42,18 +42,12 @@ def doctor(
       dsprebuild doctor --log job.out job.err
       zcat job.out.gz | dsprebuild doctor --log -
     """
-    if log or more:
-        _diagnose(log + more, python, as_json)
-    else:
+    if not (logs := log + more):
         _check_up(python or default_python(), flags, as_json)
-
-
-def _diagnose(logs: tuple[BinaryIO, ...], python: str | None, as_json: bool) -> None:
-    diagnosis = diagnose(*logs, python=python)
-    if as_json:
-        print_json(**to_json(diagnosis))
+    elif as_json:
+        print_json(**to_json(diagnose(*logs, python=python)))
     else:
-        click.echo(render(diagnosis))
+        click.echo(render(diagnose(*logs, python=python)))
 
 
 def _check_up(python: str | None, flags: dict[str, str | None], as_json: bool) -> None:

@@ -8,11 +8,16 @@ import sys
 from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from ..accelerators import has_gpus
+from ..cache.maintenance.verify import require_trust
+from ..cache.pins import index_url, install_caveat, stack_index_url, url_pin, wheels_to_install
+from ..cache.reader import Cache
+from ..cache.storage import open_storage
+from ..cache.storage.location import without_credentials
 from ..errors import ForbiddenError, MissError, UnreachableError, UsageError
 from ..lookups import built_ops, required_records
 from ..messages import say
@@ -23,14 +28,12 @@ from ..package_lookups import required_packages
 from ..resolver.records import records_for
 from ..resolver.resolver import Resolver
 from ..settings import Settings, config_files, environment_file, merge_settings, read_config_file, variable_name
+from ..settings.editing import write_settings
 from . import options
 from .json_output import print_json
 from .output import warn_of_missing_hook
 from .scope import Scope, default_python, scope_of
 from .site import pin_site
-
-if TYPE_CHECKING:
-    from ..cache.reader import Cache
 
 _PATIENCE_SECONDS = 3
 
@@ -79,22 +82,18 @@ def pin(hashes: bool, urls: bool, site: bool, as_json: bool, **given: Any) -> No
 
 
 def _refuse(given: dict[str, Any], why: str) -> None:
-    for name in filter(given.get, given):
-        raise UsageError(f"--{name.replace('_', '-')} {why}.", fix="Leave it out.")
+    if option := options.first_given(given):
+        raise UsageError(f"{option} {why}.", fix="Leave it out.")
 
 
 def _pin_ops(hashes: bool, urls: bool, as_json: bool, given: dict[str, Any]) -> None:
-    from ..cache.pins import index_url, install_caveat, stack_index_url, url_pin
-
     scope = scope_of(**given)
     resolvers, keys = scope.resolvers(), scope.settings.read_keys()
     cache, packages = resolvers[0].cache, required_packages(resolvers[0], scope.package_request)
+    ops = [] if scope.has_only_packages else _op_records(scope, resolvers, keys)
+    sources = _sources(cache, [*ops, *packages], keys)
     if scope.has_only_packages:
-        sources = {
-            wheel: each for wheel, each in _sources(cache, packages, keys).items() if wheel.project != HOOK_PROJECT
-        }
-    else:
-        sources = _sources(cache, [*_op_records(scope, resolvers, keys), *packages], keys)
+        sources = {wheel: each for wheel, each in sources.items() if wheel.project != HOOK_PROJECT}
     urls = urls or bool(keys)  # For a bare name, the cache's page could offer another wheel.
     pins = [url_pin(source.storage.url, wheel) if urls else wheel.pin for wheel, source in sources.items()]
     if hashes:
@@ -115,8 +114,7 @@ def _pin_ops(hashes: bool, urls: bool, as_json: bool, given: dict[str, Any]) -> 
 
 
 def _op_records(scope: Scope, resolvers: list[Resolver], keys: list[bytes]) -> list[Record]:
-    from ..cache.maintenance.verify import require_trust
-
+    """Return the builds to pin: those that the given hardware would take, or else those for any hardware."""
     cache = resolvers[0].cache
     named = scope.ops and not scope.ops.is_everything and scope.ops.names
     ops = named or built_ops(resolvers[0], scope.accelerator)
@@ -138,8 +136,6 @@ def _op_records(scope: Scope, resolvers: list[Resolver], keys: list[bytes]) -> l
 
 def _sources(cache: Cache, records: list[Record], keys: list[bytes]) -> dict[Wheel, Cache]:
     """Return the wheels to install, each with the first of the chain's caches that lists it."""
-    from ..cache.pins import wheels_to_install
-
     if cache.faults:
         cause = f"Pins last, so none is made while one cache's revocations are unknown. {cache.faults[0].cause}"
         raise UnreachableError(cause, fix=cache.faults[0].fix)
@@ -171,9 +167,6 @@ def init(python: str | None, file: Path | None, no_check: bool, **flags: str | N
       dsprebuild init --cache /shared/ops
       dsprebuild init --python /opt/train/bin/python --cache s3://bucket/ops --trusted-keys site.pub
     """
-    from ..cache.storage.location import without_credentials
-    from ..settings.editing import write_settings
-
     python = python or default_python()
     environment = find_environment(python) if python else None
     prefix = environment.prefix if environment else Path(sys.prefix)
@@ -193,9 +186,7 @@ def init(python: str | None, file: Path | None, no_check: bool, **flags: str | N
 
 
 def _cache_of_variable(settings: Settings, files: list[Path]) -> dict[str, str]:
-    """Remote ranks lack DSPREBUILD_CACHE, so it is saved, unless that would override a file or store a password."""
-    from ..cache.storage.location import without_credentials
-
+    """Return DSPREBUILD_CACHE as a setting for remote ranks, unless that would override a file or store a password."""
     if settings.origins.get("cache") != variable_name("cache"):
         return {}
     if settings.cache != without_credentials(settings.cache):
@@ -207,8 +198,6 @@ def _cache_of_variable(settings: Settings, files: list[Path]) -> dict[str, str]:
 
 def _require_answer(settings: Settings) -> None:
     """Ask the cache as a job would. An empty one will do, since the first build makes it."""
-    from ..cache.reader import Cache
-
     with closing(Cache.open(settings._replace(timeout=min(settings.timeout, _PATIENCE_SECONDS)))) as cache:
         try:
             cache.refuse_index_url()
@@ -224,8 +213,6 @@ def _require_answer(settings: Settings) -> None:
 
 def _checked(given: dict[str, str], file: Path, prefix: Path) -> Settings:
     """Return the settings as they will be. Whatever would break every job is refused now."""
-    from ..cache.storage import open_storage
-
     others = [each for each in config_files(prefix) if each.absolute() != file.absolute()]
     try:
         settings = merge_settings(given, os.environ, [file, *others])

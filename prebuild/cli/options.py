@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Callable, TypeVar
 
@@ -96,6 +98,17 @@ filters = together(
     click.option("--python", type=LOCATION, help="Only the builds for this Python's environment."),
     click.option("--ops", metavar="LIST", multiple=True, help="Only these ops, such as fused_adam,cpu_adam."),
 )
+
+
+def first_given(given: Mapping[str, object], *, but: Collection[str] = ()) -> str | None:
+    """Return the first of these options that the user has given, as it is typed."""
+    return next((f"--{name.replace('_', '-')}" for name, value in given.items() if value and name not in but), None)
+
+
+def public_url_of(text: str | None) -> str | None:
+    if text and not re.fullmatch(r"https?://[^\s@?#/]+(/[^\s@?#]*)?", text):
+        raise UsageError("--public-url must look like https://ops.example.org/PATH, with no password or query.")
+    return text and text.rstrip("/")
 
 
 def sbatch_options_of(executor: str, sbatch: tuple[str, ...]) -> dict[str, str] | None:

@@ -1,4 +1,4 @@
-"""This module holds `dsprebuild build --record -- COMMAND…`."""
+"""`dsprebuild build --record -- COMMAND…`."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ def build_recorded(
 
 
 def _check_usage(is_asked: bool, command: Sequence[str], given: dict[str, Any]) -> None:
-    """No message repeats the command, since even its first word may hold a token."""
+    """Raise if the flags or the command are wrong. No message repeats the command, which may hold a token."""
     if not is_asked:
         raise UsageError(
             "Got an unexpected extra argument.",
@@ -100,15 +100,15 @@ def _check_usage(is_asked: bool, command: Sequence[str], given: dict[str, Any]) 
             "Cannot run the command to record, because its first word names no program.",
             fix="Give it without quotes around the whole, as in `--record -- env NAME=VALUE python train.py`.",
         )
-    if unused := [f"--{name.replace('_', '-')}" for name, value in given.items() if value and name not in _USED]:
+    if unused := options.first_given(given, but=_USED):
         raise UsageError(
-            f"--record builds what its command loads, here and now, so it takes no {unused[0]}.",
+            f"--record builds what its command loads, here and now, so it takes no {unused}.",
             fix="Leave that out, or use it in a `build` of its own.",
         )
 
 
 def _require_hook(environment: Environment, settings: Settings) -> None:
-    """The hook is what asks for each extension. Our own wheel is published, so that one command installs it."""
+    """Raise if the job would run without the hook. Our own wheel is published, so that one command installs it."""
     from ..builder.site import publish_own_wheel
     from ..cache.pins import hook_wheel, url_pin
 
@@ -125,7 +125,7 @@ def _require_hook(environment: Environment, settings: Settings) -> None:
 
 
 def _environment_of(command: Sequence[str], python: str | None) -> Environment:
-    """A program such as `torchrun` lies beside its environment's Python."""
+    """Return the command's environment. A program such as `torchrun` lies beside its environment's Python."""
     if not python and (program := shutil.which(command[0])):
         with suppress(UsageError):
             is_python = Path(program).name.startswith("python")

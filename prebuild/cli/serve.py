@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -89,8 +88,6 @@ def serve(
         from dsprebuild_server.app import Site
         from dsprebuild_server.running import plan_listener, require_servable, run
 
-    if public_url and not re.fullmatch(r"https?://[^\s@?#/]+(/[^\s@?#]*)?", public_url):
-        raise UsageError("--public-url must look like https://ops.example.org/PATH, with no password or query.")
     # Only the flag counts, since a file that this machine shares with the nodes may name this very server.
     settings = settings_of(None, upstream=list(upstream), **flags)
     if settings.cache in settings.upstream:
@@ -103,7 +100,7 @@ def serve(
         Access(settings.token, read_tokens(read_tokens_file, os.environ.get(READ_TOKENS_VARIABLE))),
         settings.read_keys(),
         max_upload * _MB,
-        public_url and public_url.rstrip("/"),
+        options.public_url_of(public_url),
         [open_upstream(settings, location) for location in dict.fromkeys(settings.upstream)],
         refresh,
         settings.report_misses,

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import re
-from typing import TYPE_CHECKING
-
 import click
 
-from ..errors import DsprebuildError, ForbiddenError, UsageError
+from ..builder.site import offer_site
+from ..cache.pins import index_url, install_caveat, install_command, url_pin
+from ..cache.reader import Cache
+from ..cache.site import Offer
+from ..errors import DsprebuildError, ForbiddenError
 from ..messages import say
+from ..misses.inbox import open_inbox
 from ..model.trust import key_id
 from ..settings import Settings
+from . import options
 from .json_output import print_json
 from .scope import settings_of
-
-if TYPE_CHECKING:
-    from ..cache.site import Offer
 
 
 def pin_site(
@@ -29,15 +29,9 @@ def pin_site(
     urls: bool,
     as_json: bool,
 ) -> None:
-    from ..builder.site import offer_site
-    from ..cache.pins import install_caveat, install_command, url_pin
-    from ..cache.reader import Cache
-    from ..misses.inbox import open_inbox
-
-    if public_url and not re.fullmatch(r"https?://[^\s@?#/]+(/[^\s@?#]*)?", public_url):
-        raise UsageError("--public-url must look like https://ops.example.org/PATH, with no password or query.")
+    """Print the requirement that sets an environment up, and publish its wheel first if the cache lacks that."""
     settings = settings_of(python, cache=cache, trusted_keys=trusted_keys, on_miss=on_miss)
-    address, opened = (public_url or "").rstrip("/"), Cache.open(settings)
+    address, opened = options.public_url_of(public_url) or "", Cache.open(settings)
     opened.refuse_index_url()
     try:
         wheel, site = offer = offer_site(settings, address, sets_keys=bool(trusted_keys), sets_on_miss=bool(on_miss))
@@ -61,10 +55,6 @@ def pin_site(
 
 def print_site_line(settings: Settings) -> bool:
     """Print the line with which `build` ends, and return whether there is one. The first build publishes its wheel."""
-    from ..builder.site import offer_site
-    from ..cache.pins import index_url, install_command
-    from ..cache.reader import Cache
-
     try:
         offer = offer_site(settings)
     except DsprebuildError as error:
