@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-_BYTES_PER_COMPILE = 2 * 2**30
+BYTES_PER_COMPILE = 2 * 2**30
 
 
-def default_jobs(root: Path = Path("/"), bytes_per_job: int = _BYTES_PER_COMPILE) -> int:
+def default_jobs(root: Path = Path("/"), bytes_per_job: int = BYTES_PER_COMPILE) -> int:
     """Return as many jobs as the cores and the free memory allow, within the limits of this process's cgroups."""
     cores: list[float] = [len(os.sched_getaffinity(0))]
     memory = [1024 * size for size in _numbers(root / "proc/meminfo", r"MemAvailable:\s*(\d+)")]

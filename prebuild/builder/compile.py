@@ -1,4 +1,4 @@
-"""This module runs ninja, shows its progress, and finds the line that matters when a compiler fails."""
+"""Runs compilers, through ninja or file by file, shows their progress, and finds the line that matters in a failure."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,6 +21,7 @@ import ninja
 from ..errors import BuildError
 from ..messages import say
 from ..misses.claims import repeating
+from ..node.environment import Environment
 from .cuda.headers import CudaHeaders
 from .graph import SECOND_TRY, Graph
 from .toolchain.tools import Compiler
@@ -32,12 +34,13 @@ _FIXED_VARIABLES = {"NINJA_STATUS": "[%f/%t] ", "LC_ALL": "C", "SOURCE_DATE_EPOC
 _PR_SET_PDEATHSIG = 1
 # Four hours are far more than any one file takes, even under emulation.
 _LOOK_SECONDS, _SILENT_LOOKS = 60.0, 240
+KILLED = "Killed"  # what gcc says of a program that the kernel has ended, mostly for want of memory
 
 
-def variables_for(compiler: Compiler, cuda_headers: CudaHeaders) -> dict[str, str]:
+def variables_for(compiler: Compiler, environment: Environment) -> dict[str, str]:
     variables = {name: value for name, value in compiler.variables.items() if not _HIDDEN_FLAGS.fullmatch(name)}
     if "CPATH" in variables:  # It outranks the toolkit's own headers, and a loaded module may name another CUDA's.
-        folders = variables["CPATH"].split(":")
+        folders, cuda_headers = variables["CPATH"].split(":"), CudaHeaders(environment)
         variables["CPATH"] = ":".join(folder for folder in folders if not cuda_headers.are_foreign(Path(folder)))
     return variables
 
@@ -56,8 +59,8 @@ def compile_all(graph: Graph, log_file: Path, jobs: int, variables: dict[str, st
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         errors="replace",
-        preexec_fn=end_with_parent,
-    ) as process, repeating((watchdog := _Watchdog(process)).look, _LOOK_SECONDS), showing_progress() as step:
+        preexec_fn=_end_with_parent,
+    ) as process, repeating((watchdog := _Watchdog(process)).look, _LOOK_SECONDS), _showing_progress() as step:
         output = ""
         try:
             for line in process.stdout or ():
@@ -106,8 +109,38 @@ class _Watchdog:
             self._process.terminate()
 
 
+def compile_each(files: Sequence[tuple[str, Callable[[], None]]], jobs: int) -> None:
+    """Call the function that compiles each file. The first failure ends that, once the running ones have returned."""
+    started = time.monotonic()
+    with ThreadPoolExecutor(jobs) as pool, _showing_progress() as show:
+        running = {pool.submit(compile_file): os.path.basename(path) for path, compile_file in files}
+        try:
+            for done, finished in enumerate(as_completed(running), 1):
+                finished.result()
+                left = time_left(time.monotonic() - started, done, len(files), jobs)
+                show(done, len(files), f"compile {running[finished]}{left}")
+        finally:
+            for each in running:
+                each.cancel()
+
+
+def run_compiler(
+    command: Sequence[str], folder: str, variables: Mapping[str, str], log: Path, descriptors: Sequence[int] = ()
+) -> str:
+    """Return the command's first error, or nothing if it succeeds."""
+    variables = {**variables, "LC_ALL": "C"}
+    status, printed = run_logged(command, folder, variables, log, _LOOK_SECONDS * _SILENT_LOOKS, descriptors)
+    was_killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL)
+    return first_error([KILLED] if was_killed else printed) if status else ""
+
+
 def run_logged(
-    command: Sequence[str], folder: Path | str, variables: Mapping[str, str], log: Path, seconds: int
+    command: Sequence[str],
+    folder: Path | str,
+    variables: Mapping[str, str],
+    log: Path,
+    seconds: float,
+    descriptors: Sequence[int] = (),
 ) -> tuple[int, list[str]]:
     """Run a program that ends when we do. Return its exit status and the lines that it printed."""
     try:
@@ -119,11 +152,12 @@ def run_logged(
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
-            preexec_fn=end_with_parent,
+            preexec_fn=_end_with_parent,
+            pass_fds=descriptors,
             timeout=seconds,
         )
     except subprocess.TimeoutExpired:
-        raise BuildError(f"{command[0]} had not finished after {seconds // 60} minutes.") from None
+        raise BuildError(f"{command[0]} had not finished after {seconds / 60:g} minutes.") from None
     with log.open("a", errors="replace") as stream:
         stream.write(f"{shlex.join(command)}\n{process.stdout}")
     return process.returncode, process.stdout.splitlines()
@@ -133,7 +167,7 @@ def first_error(lines: Sequence[str]) -> str:
     """Return the line of a compiler's output that best explains why it failed."""
     lines = lines[lines.index(SECOND_TRY) + 1 :] if SECOND_TRY in lines else lines
     line = next(filter(_ERROR.search, lines), None) or next(filter(None, lines), "the compiler printed nothing")
-    fix = " (out of memory? Try a lower -j)" if "Killed" in line else ""
+    fix = " (out of memory? Try a lower -j)" if KILLED in line else ""
     return line.strip()[:500] + fix
 
 
@@ -143,13 +177,13 @@ def reported_by_compiler(rule: Path) -> list[str]:
     return [re.sub(r"\\([ #])|\$(\$)", r"\1\2", word) for word in re.findall(r"(?:\\ |\S)+", text)]
 
 
-def end_with_parent() -> None:
+def _end_with_parent() -> None:
     """Have the kernel stop a child when we die, so that a killed run leaves no compilers running."""
     ctypes.pythonapi.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 @contextmanager
-def showing_progress() -> Iterator[Callable[[int, int, str], None]]:
+def _showing_progress() -> Iterator[Callable[[int, int, str], None]]:
     """Yield a function of the finished steps, their total and a label. It shows a bar on a terminal, or else lines."""
     if not sys.stderr.isatty():
         started = time.monotonic()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -14,7 +14,8 @@ from ..backports import cache, removesuffix
 from ..errors import BuildError
 from ..machines import HOST, MACHINES
 from ..model.document import fingerprint
-from ..model.recipe import Recipe
+from ..model.recipe import Recipe, Source
+from ..model.toolchain import is_cuda_library
 from ..node import elf
 from ..node.environment import Environment
 from ..node.libraries import PACKAGED_LIBRARIES, Libraries, package_folders
@@ -131,6 +132,18 @@ class DependencyFinder:
         libraries = {name: self._library(name, recipe) for name in names}
         travelling = [file for name, file in libraries.items() if self._travels(name)]
         return Dependencies(tuple(folders), libraries, tuple(travelling), tuple(sorted(map(self._stamp, stamped))))
+
+    def cuda_parts(self, headers: Collection[str], flags: Iterable[str]) -> Dependencies:
+        """Return these headers of CUDA's, those that torch includes, and the libraries of CUDA's that the flags name.
+
+        That is for code that we don't know, which has to bring all else itself.
+        """
+        if not self._toolchain.toolkit:
+            return Dependencies((), {}, (), ())
+        linked = tuple(dict.fromkeys(flag for flag in flags if flag.startswith("-l") and is_cuda_library(flag[2:])))
+        return self.find(
+            Recipe("", "", (), (), (Source("", (), frozenset(headers), False),), (), ("-c",), linked, None)
+        )
 
     def _travels(self, name: str) -> bool:
         """torch 1.x has cuRAND compiled in, so the library that an op links is on no node without a toolkit."""

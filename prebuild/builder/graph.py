@@ -18,15 +18,17 @@ from ..model.cpu import level_name
 from ..model.document import fingerprint
 from ..model.recipe import Flags, Source
 from ..providers.sources import TORCH_HEADER, mentions
-from . import flags, shortcuts
+from . import shortcuts
 from .build_folder import BuildFolder
 from .cuda.nvcc import gencode, thread_flags
 from .dependencies import Dependencies
 from .plan import Build
 from .toolchain import Toolchain
+from .toolchain.tools import SYSTEM_LIBRARIES
 from .tree import SYSTEM_HEADERS, Tree
 
 SECOND_TRY = "Trying again the plain way."
+_NAME_WORD = "TORCH_EXTENSION_NAME"
 
 # Precompiling torch's header costs about 1.3 files and halves each, so it pays from three files.
 _FILES_PER_HEADER = 3
@@ -119,10 +121,9 @@ class Graph:
         recipe, toolchain = build.recipe, self._toolchain
         source, files = unit[-1], sorted({file for each in unit for file in each.files})
         own = (*recipe.nvcc_flags, *gencode(build.archs)) if source.is_cuda else recipe.cxx_flags
-        if not mentions(self._sources, files, flags.NAME_WORD):
-            own = flags.without_name(own)
-        if toolchain.compiler.version < (11,):
-            own = flags.for_old_gcc(own)
+        if not mentions(self._sources, files, _NAME_WORD):
+            own = _without_name(own)
+        own = toolchain.compiler.spelled(own)
         tools = str(toolchain if recipe.uses_cuda else toolchain.compiler)
         contents = [self._tree.mended_digests.get(file, build.identity.inputs[file]) for file in files]
         paths = [f"{self._tree.package}/{each.path}" for each in unit]
@@ -139,7 +140,7 @@ class Graph:
         if source.is_cuda and toolchain.toolkit:
             program = (str(toolchain.toolkit.nvcc), "-ccbin", self._compiler, "-Xcompiler", ",".join(_LAZY_COLLECTOR))
         elif source.starts_with_torch:
-            header_flags = tuple(flag for flag in flags.without_name(own) if not flag.startswith(("-I", "-W")))
+            header_flags = tuple(flag for flag in _without_name(own) if not flag.startswith(("-I", "-W")))
             header_flags += ("-isystem", SYSTEM_HEADERS)
         command = (*program, *own, *extra, "-c", paths[-1])
         shortcut = (f"-I{self._tree.include_folder(stand_ins)}",) if source.includes_torch else ()
@@ -183,4 +184,9 @@ class Graph:
                 linking.append(self._tree.alias(dependencies.libraries[flag[2:]]))
             elif not flag.startswith("-L"):
                 linking.append(flag)
-        return [*linking, *flags.SYSTEM_LIBRARIES]
+        return [*linking, *SYSTEM_LIBRARIES]
+
+
+def _without_name(flags: Flags) -> Flags:
+    """Drop the op's name for a file that does not use it, so that ops which share the file compile it once."""
+    return tuple(flag for flag in flags if not flag.startswith(f"-D{_NAME_WORD}="))

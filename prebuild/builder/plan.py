@@ -1,15 +1,17 @@
-"""The plan lists the binaries that a build request needs and the cache lacks."""
+"""The plan lists the binaries that a build request needs and the cache lacks. The outcome says what became of them."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from ..accelerators.arch import Arch, format_archs
 from ..backports import cache
 from ..cache.index import OpIndex
+from ..errors import DsprebuildError
 from ..model.cpu import with_any_vectors
 from ..model.defects import lacking_mends
 from ..model.document import fingerprint
@@ -74,10 +76,11 @@ class Refusal(NamedTuple):
         return f"Cannot build {self.op}{self.hardware and f' for {self.hardware}'}: {self.reason}."
 
 
-class Plan(NamedTuple):
-    cached: list[Record]
-    builds: list[Build]
-    refusals: list[Refusal]
+@dataclass
+class Plan:
+    cached: list[Record] = field(default_factory=list)
+    builds: list[Build] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
 
 
 class Failure(NamedTuple):
@@ -89,21 +92,33 @@ class Failure(NamedTuple):
         return f"{self.op} ({self.hardware}) was not built: {self.reason}"
 
 
-class Outcome(NamedTuple):
-    plan: Plan
-    published: list[Record]
-    failures: list[Failure]
+@dataclass
+class Outcome:
+    """What became of a build request."""
+
+    plan: Plan = field(default_factory=Plan)
+    published: list[Record] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
     log: Path | None = None  # None if nothing was compiled
+    error: DsprebuildError | None = None  # what stopped it, where other requests had to go on
+
+    @property
+    def records(self) -> list[Record]:
+        return [*self.plan.cached, *self.published]
+
+    @property
+    def problems(self) -> list[Failure | Refusal]:
+        return [*self.failures, *(refusal for refusal in self.plan.refusals if refusal.is_error)]
 
     @property
     def succeeded(self) -> bool:
-        return not self.failures and not any(refusal.is_error for refusal in self.plan.refusals)
+        return not self.problems and not self.error
 
     def merged(self, other: Outcome) -> Outcome:
         ours, theirs = self.plan, other.plan
         plan = Plan(ours.cached + theirs.cached, ours.builds + theirs.builds, ours.refusals + theirs.refusals)
-        log = self.log if self.failures else other.log or self.log
-        return Outcome(plan, self.published + other.published, self.failures + other.failures, log)
+        log, error = self.log if self.failures else other.log or self.log, self.error or other.error
+        return Outcome(plan, self.published + other.published, self.failures + other.failures, log, error)
 
 
 class Planner:
@@ -126,14 +141,14 @@ class Planner:
 
         in_load_order(self._request.ops.names, prerequisites)
         cached = {record.artifact.id: record for record in found if record}
-        return Plan(list(cached.values()), [], []) if all(found) else None
+        return Plan(list(cached.values())) if all(found) else None
 
     def targets_to_capture(self) -> list[Target]:
         """Return the targets and each of their GPUs alone, which shows whether mixing GPUs changes a recipe."""
         return list(dict.fromkeys([*self._targets, *(alone for target in self._targets for alone in _singles(target))]))
 
     def with_recipes(self, capture: Capture) -> Plan:
-        plan = Plan([], [], [])
+        plan = Plan()
         for op, recipes in sorted(capture.recipes.items()):
             groups: dict[tuple[Recipe, bool, Arch | None], set[Arch]] = defaultdict(set)
             refused: dict[Target, str] = {}

@@ -36,16 +36,16 @@ from ..providers.base import Collected, Provider, provider_in
 from ..providers.catalog import provider_of
 from ..providers.loading import RECORDER
 from ..providers.recording import Question, collecting_folders
-from ..resolver.resolver import Miss, open_resolver
+from ..resolver.resolver import Miss
 from ..settings import Settings, variable_name
 from ..versions import parse_version
-from .build import Builder, keys_of_builder
-from .build_folder import BuildFolder
+from .build import Builder
 from .checks import BuiltOp
 from .finishing import Finisher
-from .plan import Failure, Outcome, Plan
+from .plan import Failure, Outcome
 from .site import publish_own_wheel
 from .targets import choose_targets, default_levels
+from .workshop import Workshop, keys_of_builder
 
 _POLL_SECONDS = 0.1
 _QUESTION_SECONDS = 60
@@ -63,11 +63,11 @@ class Recorder:
     def __init__(self, settings: Settings, hardware: Hardware, toolchain: str, jobs: int | None) -> None:
         self._settings, self._hardware, self._toolchain, self._jobs = settings, hardware, toolchain, jobs
         self._errors: dict[str, DsprebuildError | None] = {}  # Every rank asks the same, and one build answers all.
-        self.outcome = Outcome(Plan([], [], []), [], [])
+        self.outcome = Outcome()
 
     @property
     def was_asked(self) -> bool:
-        return bool(self._errors or self.outcome.published or self.outcome.plan.cached or self.outcome.failures)
+        return bool(self._errors or self.outcome.records or self.outcome.failures)
 
     def run(self, command: Sequence[str], output: IO[str] | None = None) -> int:
         """Return the command's exit status. Its standard output goes to `output`, if that is given."""
@@ -99,7 +99,7 @@ class Recorder:
         for python, name, folder in collecting_folders(address):
             provider = provider_in(find_environment(python), PROVIDERS[name])
             say(f"Publishing what is new among the command's {provider.kind.title} {name}.")
-            self.outcome = self.outcome.merged(publish_collected(provider, folder, self._settings))
+            self.outcome = self.outcome.merged(_publish_collected(provider, folder, self._settings))
 
     def _answer(self, connection: socket.socket) -> None:
         connection.settimeout(_QUESTION_SECONDS)
@@ -125,8 +125,8 @@ class Recorder:
         self.outcome = self.outcome.merged(outcome)
         if outcome.succeeded:
             return None
-        problems = [*outcome.failures, *(refusal for refusal in outcome.plan.refusals if refusal.is_error)]
-        return BuildError("\n".join([*map(str, problems), *([f"The log is {outcome.log}."] if outcome.log else [])]))
+        log = [f"The log is {outcome.log}."] if outcome.log else []
+        return BuildError("\n".join([*map(str, outcome.problems), *log]))
 
     def _build(self, question: Question) -> Outcome:
         environment = find_environment(question.python)
@@ -166,27 +166,21 @@ class Recorder:
         return tuple(dict.fromkeys(target._replace(gpus=as_asked(target.gpus)) for target in targets))
 
 
-def publish_collected(provider: Provider, folder: Path, settings: Settings) -> Outcome:
+def _publish_collected(provider: Provider, folder: Path, settings: Settings) -> Outcome:
     """Publish the new ops that a provider finds in a job's folder. Those that the job was served count as cached."""
-    signing_key, trusted = keys_of_builder(settings)
-    host, cache = Node(provider.environment, trusted), Cache.open(settings)
-    resolver = open_resolver(provider.environment, settings)
-    resolver.node = host
-    build_folder = BuildFolder(settings.build_dir, provider.stack)
-    finisher = Finisher(provider, host, cache, build_folder, signing_key, 1, resolver.revoked)
-    cached = []
-    with build_folder.occupied():
-        for each in provider.collect(folder):
-            request = resolver.request_for(each.op, "")
-            if each.file:
-                finisher.finish([BuiltOp(_manifest(provider, host, each, each.file), each.file.parent)])
-            elif isinstance(found := resolver.published(request), Miss):
-                reason = found.rejections[0].reason if found.rejections else "the cache has lost it"
-                finisher.failures.append(Failure(each.op, "served to the job", reason))
-            else:
-                cached.append(found)
-    publish_own_wheel(cache, signing_key)
-    return Outcome(Plan(cached, [], []), finisher.published, finisher.failures)
+    settings = settings._replace(build_dir=folder / "build")  # Nothing is compiled, so no other build is waited for.
+    workshop, outcome = Workshop(provider.environment, BuildRequest(), settings, provider.kind.name), Outcome()
+    finisher, resolver = Finisher(workshop, provider, outcome), workshop.resolver
+    for each in provider.collect(folder):
+        if each.file:
+            finisher.finish([BuiltOp(_manifest(provider, workshop.host, each, each.file), each.file.parent)])
+        elif isinstance(found := resolver.published(resolver.request_for(each.op, "")), Miss):
+            reason = found.rejections[0].reason if found.rejections else "the cache has lost it"
+            outcome.failures.append(Failure(each.op, "served to the job", reason))
+        else:
+            outcome.plan.cached.append(found)
+    publish_own_wheel(workshop.cache, workshop.signing_key)
+    return outcome
 
 
 def _manifest(provider: Provider, host: Node, collected: Collected, file: Path) -> Manifest:

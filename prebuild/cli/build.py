@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-from ..errors import DsprebuildError
 from ..messages import say
 from ..model.ops import OpChoice
 from ..model.request import BuildRequest
@@ -82,8 +81,8 @@ def build(
     request = BuildRequest(ops, targets, accelerator, toolchain, packages=scope.packages)
     job = Job(accelerator, environment, request, scope.settings, jobs)
     [outcome] = run_jobs([job], array, dry_run=dry_run)
-    if isinstance(outcome, DsprebuildError):
-        raise outcome
+    if outcome.error:
+        raise outcome.error
     if as_json:
         print_json(**outcome_json(job, outcome, install_line(job, outcome, dry_run=dry_run)))
     else:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from ..backports import zip_strict
+from ..builder.plan import Outcome
 from ..cache.storage.location import without_credentials
-from ..errors import DsprebuildError, UsageError
+from ..errors import UsageError
 from ..fleet.file import read_fleet
 from ..fleet.matrix import Cell, Gap, Job, coverage_of, jobs_of, lay_out
 from ..fleet.run import run_jobs
@@ -20,9 +21,6 @@ from ..messages import say
 from ..text import table
 from .json_output import cell_json, gap_json, outcome_json, print_json
 from .output import install_line, print_outcome
-
-if TYPE_CHECKING:
-    from ..builder.plan import Outcome
 
 
 def build_fleet(
@@ -45,12 +43,12 @@ def build_fleet(
     else:
         for job, result in results:
             click.echo(f"== {job.name}")
-            if isinstance(result, DsprebuildError):
-                say(f"Error: {result}")
+            if result.error:
+                say(f"Error: {result.error}")
             else:
                 print_outcome(result, dry_run=dry_run)
         _say_gaps(gaps)
-    return not gaps and all(not isinstance(result, DsprebuildError) and result.succeeded for _, result in results)
+    return not gaps and all(result.succeeded for _, result in results)
 
 
 def fleet_status(file: Path, given: Mapping[str, Any], *, as_json: bool) -> bool:
@@ -88,9 +86,9 @@ def _cache_alone(given: Mapping[str, Any]) -> str | None:
     return cache
 
 
-def _result_json(job: Job, result: Outcome | DsprebuildError, dry_run: bool) -> dict[str, Any]:
-    if isinstance(result, DsprebuildError):
-        return {"error": str(result)}
+def _result_json(job: Job, result: Outcome, dry_run: bool) -> dict[str, Any]:
+    if result.error:
+        return {"error": str(result.error)}
     return {"error": None, **outcome_json(job, result, install_line(job, result, dry_run=dry_run))}
 
 

@@ -31,7 +31,7 @@ def warn_of_missing_hook(environment: Environment) -> None:
 
 def install_line(job: Job, outcome: Outcome, *, dry_run: bool) -> str | None:
     """Return the command that installs the hook and the ops' own wheels."""
-    records = [each for each in (*outcome.plan.cached, *outcome.published) if not kind_of(each.artifact.op).is_whole]
+    records = [each for each in outcome.records if not kind_of(each.artifact.op).is_whole]
     if dry_run or not records:
         return None if dry_run else packages_line(job, outcome)
     # A new environment needs the ops of earlier builds too, as `pin` gives them.
@@ -53,7 +53,7 @@ def install_line(job: Job, outcome: Outcome, *, dry_run: bool) -> str | None:
 def packages_line(job: Job, outcome: Outcome) -> str | None:
     """Return the command that installs the packages' wheels, each by its URL and hash."""
     cache = Cache.open(job.settings)
-    records = [each for each in (*outcome.plan.cached, *outcome.published) if kind_of(each.artifact.op).is_whole]
+    records = [each for each in outcome.records if kind_of(each.artifact.op).is_whole]
     require_vouched(cache, [each for each in records if each not in outcome.published], job.settings.read_keys())
     pins = [url_pin(cache.storage.url, each.wheel) for each in records]
     return shlex.join(["pip", "install", *pins]) if pins else None

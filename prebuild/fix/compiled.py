@@ -165,13 +165,8 @@ def carry_out_packages(environment: Environment, settings: Settings, plans: Sequ
 
 def _build(environment: Environment, settings: Settings, plan: PackagePlan) -> tuple[Settings, Record]:
     """Also return the settings that name the cache which took it."""
-    settings, _ = build_into_cache(
-        environment, plan.request, settings
-    )  # With no op, that fetches tools and opens a cache.
-    from ..builder.package.build import PackageBuilder, compile_here
-
-    outcome = PackageBuilder(environment, plan.spec, plan.request, settings, compile_here(None), installer_for).run()
+    settings, outcome = build_into_cache(environment, plan.request, settings)
     if outcome.failures:
         log = f" The full output is in {outcome.log}." if outcome.log else ""
         raise BuildError(f"{outcome.failures[0]}\nThe environment was not changed.{log}")
-    return settings, [*outcome.published, *outcome.plan.cached][0]
+    return settings, outcome.records[0]

@@ -32,7 +32,7 @@ from .setup import open_own, remember, set_up
 from .tools import fetch_tools, has_tools
 
 if TYPE_CHECKING:
-    from ..builder.plan import Failure, Outcome, Refusal
+    from ..builder.plan import Outcome
 
 # A job must need none of these: those that name caches, DeepSpeed's, and those that lead to a toolchain.
 _DROPPED_VARIABLES = re.compile(r"DSPREBUILD_(CACHE|UPSTREAM)|DS_.*|CUDA_(HOME|PATH)|CC|CXX")
@@ -87,7 +87,7 @@ def build_rest(plan: FixPlan, result: FixResult) -> FixResult:
     except BuildError as error:
         say(f"Warning: {', '.join(plan.to_build_later)} could not be built for other nodes and jobs. {error}")
         return result
-    for problem in _problems_in(outcome):
+    for problem in outcome.problems:
         say(f"Warning: {problem}")
     remember(environment, [record for record in outcome.published if record.artifact.op in plan.first.ops.names])
     return result._replace(built=result.built + outcome.published, installed=result.installed + outcome.published)
@@ -110,15 +110,11 @@ def build_into_cache(environment: Environment, request: BuildRequest, settings: 
     return settings, builder.run()
 
 
-def _problems_in(outcome: Outcome) -> list[Failure | Refusal]:
-    return [*outcome.failures, *(each for each in outcome.plan.refusals if each.is_error)]
-
-
 def _stop_for_failures(outcome: Outcome, plan: FixPlan) -> None:
     """Raise if an op was not built. An op that jobs may compile and that nobody asked for is only warned of."""
     environment, ops = plan.environment, plan.first.ops
     extras = {op for op in ops.names if kind_of(op).is_optional} - ops.named
-    problems = _problems_in(outcome)
+    problems = outcome.problems
     if not (lost := {problem.op for problem in problems} - extras):
         for problem in problems:
             say(f"Warning: {problem}")

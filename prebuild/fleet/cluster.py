@@ -6,9 +6,9 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..builder.build import Builder
 from ..builder.capacity import default_jobs
@@ -24,7 +24,7 @@ from ..model.request import BuildRequest
 from ..node.environment import Environment
 from ..providers.package.steps import Step
 from ..settings import load_settings
-from ..slurm.array import run_array
+from ..slurm.array import Ended, run_array
 from .matrix import Job
 
 _CPUS = 4
@@ -42,27 +42,22 @@ class ArrayTask(NamedTuple):
     builds: list[Build]
 
 
-def run_on_cluster(planned: Sequence[tuple[Job, Plan]], sbatch: Mapping[str, str]) -> list[Outcome]:
-    """Return the outcome of each job, as if it had run here."""
-    outcomes = [Outcome(plan, [], []) for _, plan in planned]
-    tasks = [task for number, (job, plan) in enumerate(planned) for task in _tasks_of(number, job, plan)]
+def build_on_cluster(planned: Sequence[tuple[Job, Outcome]], sbatch: Mapping[str, str]) -> None:
+    """Carry out the plan in each job's outcome, and add what comes of it, as if the job had run here."""
+    tasks = [task for number, (job, outcome) in enumerate(planned) for task in _tasks_of(number, job, outcome.plan)]
     if not tasks:
-        return outcomes
+        return
     for job, _ in planned:
         Publisher(Cache.open(job.settings)).prepare()  # A cache that refuses us should do so before we queue.
     caches = {_CACHE_VARIABLE.format(number): job.settings.cache for number, (job, _) in enumerate(planned)}
-    folder = load_settings(Path(sys.prefix)).build_dir / "slurm"
-    options = {"cpus-per-task": str(planned[0][0].compilers or _CPUS), **sbatch}
-    for done, ended in enumerate(run_array(_run_task, tasks, folder, options, caches), 1):
+    for done, ended in enumerate(_submit(_run_task, tasks, sbatch, planned[0][0].compilers, caches), 1):
         task = tasks[ended.item]
-        lost = [Failure(build.op, build.hardware, ended.error) for build in task.builds]
-        result = ended.value or Outcome(Plan([], [], []), [], lost)
-        whole = outcomes[task.job]
+        result = ended.value or Outcome(failures=[Failure(each.op, each.hardware, ended.error) for each in task.builds])
+        _, whole = planned[task.job]
         whole.published.extend(result.published)
         whole.failures.extend(each._replace(reason=f"{each.reason} (log: {ended.log})") for each in result.failures)
         whole.plan.refusals.extend(refusal for refusal in result.plan.refusals if refusal not in whole.plan.refusals)
         say(f"[{done}/{len(tasks)}] {task.name}: {'done' if result.succeeded else 'failed'}")
-    return outcomes
 
 
 def _tasks_of(number: int, job: Job, plan: Plan) -> Iterator[ArrayTask]:
@@ -84,8 +79,7 @@ def _run_task(task: ArrayTask) -> Outcome:
     settings = load_settings(prefix, task.environment.path)
     if settings.cache != cache:  # A cache that the settings files name must keep the token from those files.
         settings = load_settings(prefix, task.environment.path, cache=cache)
-    jobs = min(default_jobs(), int(os.environ.get("SLURM_CPUS_PER_TASK", _CPUS)))
-    return Builder(task.environment, task.request, settings, jobs=jobs, name=task.name).run()
+    return Builder(task.environment, task.request, settings, jobs=_within_task(default_jobs()), name=task.name).run()
 
 
 def compile_on_cluster(
@@ -94,9 +88,8 @@ def compile_on_cluster(
     """Share a package's files among array tasks, which keep their objects in the build folder."""
     number = min(math.ceil(len(steps) / (compilers or _CPUS)), _MOST_SHARES)
     shares = [(tools, steps[first::number], memory) for first in range(number)]
-    folder = load_settings(Path(sys.prefix)).build_dir / "slurm"
-    options, started, errors = {"cpus-per-task": str(compilers or _CPUS), **sbatch}, time.monotonic(), []
-    for done, ended in enumerate(run_array(_compile_share, shares, folder, options, {}), 1):
+    started, errors = time.monotonic(), []
+    for done, ended in enumerate(_submit(_compile_share, shares, sbatch, compilers, {}), 1):
         if ended.error:
             errors.append(f"{ended.error} (log: {ended.log})")
         left = time_left(time.monotonic() - started, done, number, 1)
@@ -108,4 +101,19 @@ def compile_on_cluster(
 def _compile_share(share: tuple[Tools, Sequence[Step], int]) -> None:
     """This runs on the compute node."""
     tools, steps, memory = share
-    tools.compile(steps, min(default_jobs(bytes_per_job=memory), int(os.environ.get("SLURM_CPUS_PER_TASK", _CPUS))))
+    tools.compile(steps, _within_task(default_jobs(bytes_per_job=memory)))
+
+
+def _submit(
+    function: Callable[[Any], object],
+    items: Sequence[object],
+    sbatch: Mapping[str, str],
+    compilers: int | None,
+    variables: Mapping[str, str],
+) -> Iterator[Ended]:
+    folder = load_settings(Path(sys.prefix)).build_dir / "slurm"
+    return run_array(function, items, folder, {"cpus-per-task": str(compilers or _CPUS), **sbatch}, variables)
+
+
+def _within_task(jobs: int) -> int:
+    return min(jobs, int(os.environ.get("SLURM_CPUS_PER_TASK", _CPUS)))

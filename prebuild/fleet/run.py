@@ -5,75 +5,46 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Any
 
-from ..backports import zip_strict
+from ..builder.plan import Outcome
 from ..cache.pins import install_caveat
 from ..cache.reader import Cache
 from ..cache.storage.location import without_credentials
 from ..errors import DsprebuildError, needing_extra
+from ..model.ops import OpChoice
 from ..model.providers import kind_of
+from ..model.request import BuildRequest
 from ..providers.catalog import unasked_ops
 from ..settings import load_settings
 from .matrix import Job
 
-if TYPE_CHECKING:
-    from ..builder.plan import Outcome
 
-
-def run_jobs(
-    jobs: Sequence[Job], sbatch: Mapping[str, str] | None, *, dry_run: bool
-) -> list[Outcome | DsprebuildError]:
+def run_jobs(jobs: Sequence[Job], sbatch: Mapping[str, str] | None, *, dry_run: bool) -> list[Outcome]:
     """Run the jobs here or, given `sbatch` options, on the cluster. Either way the plan is made here."""
-    return [
-        result if isinstance(result, DsprebuildError) else _with_packages(result, job, sbatch, dry_run=dry_run)
-        for job, result in zip_strict(jobs, _build_ops(jobs, sbatch, dry_run=dry_run))
-    ]
-
-
-def _with_packages(
-    outcome: Outcome, job: Job, sbatch: Mapping[str, str] | None, *, dry_run: bool
-) -> Outcome | DsprebuildError:
-    if not job.request.packages:
-        return outcome
-    from ..builder.package.build import PackageBuilder, compile_here
-
-    compile_files = compile_here(job.compilers)
-    if sbatch is not None and not dry_run:
-        from .cluster import compile_on_cluster
-
-        compile_files = partial(compile_on_cluster, sbatch, job.compilers)
-    try:
-        for spec in job.request.packages:
-            builder = PackageBuilder(job.environment, spec, job.request, job.settings, compile_files)
-            outcome = outcome.merged(builder.run(dry_run=dry_run))
-    except DsprebuildError as error:
-        return error
-    return outcome
-
-
-def _build_ops(
-    jobs: Sequence[Job], sbatch: Mapping[str, str] | None, *, dry_run: bool
-) -> list[Outcome | DsprebuildError]:
     if sbatch is None or dry_run:
-        return [_attempt(job, dry_run=dry_run) for job in jobs]
+        return [_attempt(job, job.request, dry_run=dry_run) for job in jobs]
     with needing_extra("build,slurm", "--executor slurm"):
-        from .cluster import run_on_cluster
+        from .cluster import build_on_cluster, compile_on_cluster
 
-    results = [_attempt(job, dry_run=True) for job in jobs]
-    plans = {number: result.plan for number, result in enumerate(results) if not isinstance(result, DsprebuildError)}
-    outcomes = dict(zip_strict(plans, run_on_cluster([(jobs[number], plans[number]) for number in plans], sbatch)))
-    return [outcomes.get(number, result) for number, result in enumerate(results)]
+    outcomes = [_attempt(job, job.request._replace(packages=()), dry_run=True) for job in jobs]
+    build_on_cluster([(job, outcome) for job, outcome in zip(jobs, outcomes) if not outcome.error], sbatch)
+    for number, job in enumerate(jobs):
+        if job.request.packages and not outcomes[number].error:
+            spread = partial(compile_on_cluster, sbatch, job.compilers)
+            packages = _attempt(job, job.request._replace(ops=OpChoice()), spread=spread, is_quiet=True)
+            outcomes[number] = outcomes[number].merged(packages)
+    return outcomes
 
 
-def _attempt(job: Job, *, dry_run: bool) -> Outcome | DsprebuildError:
+def _attempt(job: Job, request: BuildRequest, **options: Any) -> Outcome:
     try:
         with needing_extra("build", "`dsprebuild build`"):
             from ..builder.build import Builder
 
-        return Builder(job.environment, job.request, job.settings, jobs=job.compilers, dry_run=dry_run).run()
+        return Builder(job.environment, request, job.settings, jobs=job.compilers, **options).run()
     except DsprebuildError as error:
-        return error
+        return Outcome(error=error)
 
 
 def advice_after(job: Job, *, has_install_line: bool, is_described: bool, checks_ops: bool = True) -> Iterator[str]:

@@ -165,7 +165,7 @@ class Worker:
             with only_our_errors("Run the build by hand to see more."):
                 outcomes = run_jobs(list(map(self._job, groups.values())), self._options.sbatch, dry_run=False)
         except DsprebuildError as error:
-            outcomes = [error] * len(groups)
+            outcomes = [Outcome(error=error)] * len(groups)
         for tasks, outcome in zip(groups.values(), outcomes):
             yield from (_result_of(task, outcome) for task in tasks)
 
@@ -180,11 +180,11 @@ def _group_of(task: Task) -> tuple[str, BuildRequest]:
     return task.report.release, task.request._replace(ops=OpChoice())
 
 
-def _result_of(task: Task, outcome: Outcome | DsprebuildError) -> Result:
-    if isinstance(outcome, DsprebuildError):
-        return Result(task, str(outcome))
+def _result_of(task: Task, outcome: Outcome) -> Result:
+    if outcome.error:
+        return Result(task, str(outcome.error))
     report, log = task.report, str(outcome.log or "")
-    if report.fitting(record.artifact for record in (*outcome.plan.cached, *outcome.published)):
+    if report.fitting(record.artifact for record in outcome.records):
         return Result(task, "", log)
     problems: list[Failure | Refusal] = [*outcome.failures, *outcome.plan.refusals]
     own = [each for each in problems if each.op == report.op] or problems

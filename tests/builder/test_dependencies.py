@@ -6,7 +6,6 @@ import pytest
 
 from dsprebuild.builder.build_folder import BuildFolder
 from dsprebuild.builder.compile import variables_for
-from dsprebuild.builder.cuda.headers import CudaHeaders
 from dsprebuild.builder.dependencies import DependencyFinder
 from dsprebuild.builder.graph import Graph
 from dsprebuild.builder.plan import Build
@@ -108,7 +107,7 @@ def test_only_the_headers_of_torchs_cuda_are_included(find, nvidia):
 def test_a_compiler_does_not_see_another_cuda_on_cpath(tmp_path, environment, compiler, monkeypatch):
     own, other = cublas(tmp_path / "12", 12), cublas(tmp_path / "13", 13)
     monkeypatch.setenv("CPATH", f"{other}:{own}")
-    assert variables_for(compiler, CudaHeaders(environment))["CPATH"] == str(own)
+    assert variables_for(compiler, environment)["CPATH"] == str(own)
 
 
 def test_the_managed_compiler_is_told_of_headers_on_cpath(tmp_path, find, compiler, monkeypatch):

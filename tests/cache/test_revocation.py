@@ -6,10 +6,12 @@ import zipfile
 import pytest
 
 from dsprebuild.builder.finishing import Finisher
+from dsprebuild.builder.workshop import Workshop
 from dsprebuild.cache import layout
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import CorruptError
 from dsprebuild.model import trust
+from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.selection import OpRequest
 from support.artifacts import make_wheel, open_cache
 from support.misses import obstacles
@@ -91,6 +93,7 @@ def test_a_new_compile_with_the_same_bytes_replaces_what_upstream_revoked(tmp_pa
     Publisher(site).revoke(revoked := publish(site, arch="8.0", generation=3))
     node, manifest = resolver_from(cache, upstream=site), revoked.artifact.manifest
     compiled = manifest._replace(provenance=manifest.provenance._replace(generation=0))
-    artifact = Finisher(None, node.node, cache, None, None, 1, node.revoked)._sealed(compiled)
+    workshop = Workshop(node.environment, BuildRequest(), node.settings, "deepspeed")
+    artifact = Finisher(workshop, None, None)._sealed(compiled)
     Publisher(cache).publish(*make_wheel(tmp_path / "made", artifact))
     assert node.obtain(REQUEST).artifact.manifest.provenance.generation == 4

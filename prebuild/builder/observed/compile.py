@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,53 +11,43 @@ from ...errors import BuildError
 from ...messages import say
 from ...model.recipe import Job, Observation
 from ...model.toolchain import CUDA, is_cuda_header
-from ...node.environment import Environment
-from ...node.libraries import Libraries
 from ...text import count
 from ..audit import read_binary
-from ..build_folder import BuildFolder
-from ..compile import reported_by_compiler, showing_progress
+from ..compile import compile_each, reported_by_compiler
 from ..cuda.headers import CudaHeaders
-from ..dependencies import Dependencies, DependencyFinder
+from ..finishing import Linked
 from ..plan import Build
-from ..toolchain import Toolchain, ToolchainChooser
-from ..toolchain.conda import Conda
+from ..toolchain import Toolchain
+from ..workshop import Workshop
 from .tools import Tools
 from .watching import Watcher, require_unchanged
 
 
-class Compiled(NamedTuple):
-    build: Build  # with the inputs that were observed
-    dependencies: Dependencies
-    binary: Path
-    toolchain: Toolchain
-
-
 class ObservedCompiler(NamedTuple):
+    workshop: Workshop
     job: Job
-    environment: Environment
-    chooser: ToolchainChooser
     python_headers: Path
-    conda: Conda | None
-    build_folder: BuildFolder
-    jobs: int
 
-    def compile(self, build: Build) -> Compiled:
+    def compile(self, build: Build) -> Linked:
         """Raise a BuildError if it does not compile, and Unservable if its inputs can't be told."""
-        toolkit = self.chooser.toolkit() if f"{CUDA}/include" in build.recipe.cxx_flags else None
-        compiler = self.chooser.jobs_compiler(toolkit, Libraries(self.environment).symbol_version("GLIBCXX"))
-        return self._compile(build, Toolchain(compiler, toolkit))
+        chooser, glibcxx = self.workshop.chooser, self.workshop.host.libraries.symbol_version("GLIBCXX")
+        toolkit = chooser.toolkit() if f"{CUDA}/include" in build.recipe.cxx_flags else None
+        return self._compile(build, Toolchain(chooser.jobs_compiler(toolkit, glibcxx), toolkit))
 
-    def _compile(self, build: Build, toolchain: Toolchain, sought: frozenset[str] = frozenset()) -> Compiled:
-        scratch, log = self.build_folder.fresh_folder().absolute(), self.build_folder.log
-        finder = DependencyFinder(self.environment, toolchain, self.python_headers, self.conda)
-        tools = Tools(toolchain, finder, build.recipe, sought, scratch)
-        variables = tools.variables(self.job.variables, CudaHeaders(self.environment))
+    def _compile(self, build: Build, toolchain: Toolchain, sought: frozenset[str] = frozenset()) -> Linked:
+        scratch, log = self.workshop.folder.fresh_folder().absolute(), self.workshop.folder.log
+        tools = Tools(toolchain, self.workshop.finder(toolchain, self.python_headers), build.recipe, sought, scratch)
+        variables = tools.variables(self.job.variables, CudaHeaders(self.workshop.environment))
         watcher = Watcher(toolchain.compiler, scratch, self.job.folder, variables, log)
         objects = [scratch / f"{number}.o" for number in range(len(build.recipe.sources))]
-        say(f"Compiling with {toolchain}, {count(self.jobs, 'job')}. Log: {log}")
+        files = [
+            (source.path, partial(watcher.run, tools.compile_command(source, build.archs, output)))
+            for source, output in zip(build.recipe.sources, objects)
+        ]
+        jobs = self.workshop.jobs()
+        say(f"Compiling with {toolchain}, {count(jobs, 'job')}. Log: {log}")
         try:
-            self._compile_files(build, tools, watcher, objects)
+            compile_each(files, jobs)
         except BuildError:
             # NVIDIA packages some headers apart from nvcc. They are installed only once a compile has missed them.
             missed = _cuda_headers_missed(watcher.take_lookups()) if toolchain.toolkit else frozenset()
@@ -78,21 +67,7 @@ class ObservedCompiler(NamedTuple):
         shared = {path: Path(path) for path, stamp in linking.items() if stamp and ".so" in os.path.basename(path)}
         dependencies = tools.dependencies._replace(libraries={**tools.dependencies.libraries, **shared})
         identity = build.identity._replace(inputs=inputs)
-        return Compiled(build._replace(identity=identity), dependencies, binary, toolchain)
-
-    def _compile_files(self, build: Build, tools: Tools, watcher: Watcher, objects: Collection[Path]) -> None:
-        with ThreadPoolExecutor(self.jobs) as pool, showing_progress() as step:
-            running = {
-                pool.submit(watcher.run, tools.compile_command(source, build.archs, output)): source
-                for source, output in zip(build.recipe.sources, objects)
-            }
-            try:
-                for number, finished in enumerate(as_completed(running), 1):
-                    finished.result()
-                    step(number, len(running), f"compile {os.path.basename(running[finished].path)}")
-            finally:
-                for each in running:
-                    each.cancel()
+        return Linked(build._replace(identity=identity), binary, dependencies, toolchain)
 
 
 def _cuda_headers_missed(lookups: dict[str, int]) -> frozenset[str]:

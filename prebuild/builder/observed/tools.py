@@ -8,16 +8,14 @@ from pathlib import Path
 
 from ...accelerators.arch import Arch
 from ...machines import HOST, MACHINES
-from ...model import toolchain as names
 from ...model.recipe import Flags, Recipe, Source
-from ...model.toolchain import CUDA, LIBRARIES, LOCAL, PYTHON, SEARCH_VARIABLES, SYSTEM
-from .. import flags
+from ...model.toolchain import CUDA, LIBRARIES, LOCAL, PYTHON, SEARCH_VARIABLES, SYSTEM, is_cuda_header
 from ..cuda.headers import CudaHeaders
 from ..cuda.nvcc import gencode
-from ..dependencies import Dependencies, DependencyFinder
+from ..dependencies import DependencyFinder
 from ..toolchain import Toolchain
 from ..toolchain.runtime import ARCHIVE
-from ..toolchain.tools import output_of
+from ..toolchain.tools import SYSTEM_LIBRARIES, output_of
 from ..tree import CRYPT_HEADER
 
 _USR_INCLUDE = Path("/usr/include")
@@ -33,7 +31,7 @@ class Tools:
         """`sought` names the headers of CUDA's that an earlier try did not find."""
         self._compiler, self._toolkit = toolchain
         self._recipe, self._scratch, self._python = recipe, scratch, finder.python_headers
-        self.dependencies = finder.find(_needs(recipe, sought)) if self._toolkit else Dependencies((), {}, (), ())
+        self.dependencies = finder.cuda_parts(sought, recipe.link_flags)
         self._lent = scratch / "include"
         self._lent.mkdir()
         self._lent_files = dict(reversed(list(self._headers_to_lend())))
@@ -66,8 +64,7 @@ class Tools:
             start = (str(toolkit.nvcc), "-ccbin", compiler, *self._recipe.nvcc_flags, *gencode(archs))
         cuda = toolkit.headers if toolkit and toolkit.headers != _USR_INCLUDE else self._lent
         folders = {PYTHON: self._python, f"{CUDA}/include": cuda}
-        words = tuple(str(folders.get(word, word)) for word in start)
-        words = flags.for_old_gcc(words) if self._compiler.version < (11,) else words
+        words = self._compiler.spelled(str(folders.get(word, word)) for word in start)
         return (*words, "-isystem", str(self._lent), "-MD", "-MF", f"{output}.d", "-c", source.path, "-o", str(output))
 
     def link_command(self, objects: Collection[Path], output: Path) -> Flags:
@@ -82,7 +79,7 @@ class Tools:
             else:
                 words.append(str(libraries.get(word[2:], word)) if word.startswith("-l") else word)
         words += ["-Wl,-rpath,$ORIGIN"] if self.dependencies.travelling else []
-        return (*words, *flags.SYSTEM_LIBRARIES, "-o", str(output))
+        return (*words, *SYSTEM_LIBRARIES, "-o", str(output))
 
     def folders(self) -> dict[str, str]:
         """Return the toolchain's folders, each with the place that it stands for, or with none if all in it is ours."""
@@ -111,13 +108,4 @@ class Tools:
             yield from ((str(each.relative_to(_USR_INCLUDE)), each) for each in _USR_INCLUDE.glob(_DEBIANS_PYTHON))
             cuda_folders[:0] = [_USR_INCLUDE] if self._toolkit and self._toolkit.headers == _USR_INCLUDE else []
         for folder in cuda_folders:
-            yield from ((each.name, each) for each in folder.iterdir() if names.is_cuda_header(each.name))
-
-
-def _needs(recipe: Recipe, sought: Collection[str]) -> Recipe:
-    """Return a recipe that needs what this one needs of CUDA. All else is the job's to provide."""
-    return recipe._replace(
-        sources=(Source("", (), frozenset(sought), False),),
-        nvcc_flags=recipe.nvcc_flags or recipe.cxx_flags,  # torch's headers need the same of a C++ file.
-        link_flags=tuple(f"-l{name}" for name in recipe.libraries if names.is_cuda_library(name)),
-    )
+            yield from ((each.name, each) for each in folder.iterdir() if is_cuda_header(each.name))

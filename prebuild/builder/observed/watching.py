@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
-import subprocess
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ...errors import BuildError
 from ...providers.loading import Unservable
-from ..compile import end_with_parent, first_error
+from ..compile import first_error, run_compiler
 from ..toolchain.tools import Compiler
 
 # The programs around these look only for their own parts.
 _READERS = re.compile(r"cc1|cc1plus|(.*-)?(as|ld(\.\w+)?)")
-_HOURS = 4  # far more than any one file takes
 
 
 class Watcher:
@@ -37,25 +34,9 @@ class Watcher:
             # LD_PRELOAD can't hold a path with a space. ccache would answer without running the compiler.
             preloaded = f"/proc/self/fd/{library.fileno()} {self._variables.get('LD_PRELOAD', '')}"
             watching = {"LD_PRELOAD": preloaded, "DSPREBUILD_LOOKUPS": str(self._notes), "CCACHE_DISABLE": "1"}
-            try:
-                process = subprocess.run(
-                    command,
-                    cwd=self._folder,
-                    env={**self._variables, **watching, "LC_ALL": "C"},
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                    errors="replace",
-                    pass_fds=[library.fileno()],
-                    preexec_fn=end_with_parent,
-                    timeout=_HOURS * 3600,
-                )
-            except subprocess.TimeoutExpired:
-                raise BuildError(f"{command[0]} had not finished after {_HOURS} hours") from None
-        with self._log.open("a", errors="replace") as log:
-            log.write(f"{shlex.join(command)}\n{process.stdout}")
-        if process.returncode:
-            raise BuildError(first_error(process.stdout.splitlines()))
+            variables = {**self._variables, **watching}
+            if error := run_compiler(command, self._folder, variables, self._log, [library.fileno()]):
+                raise BuildError(error)
 
     def take_lookups(self) -> dict[str, int]:
         """Return the paths that were looked for since the last call, each with a stamp of its file or else 0."""

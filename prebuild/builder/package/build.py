@@ -9,55 +9,41 @@ from typing import Callable
 
 from ...accelerators.arch import Arch, format_archs
 from ...cache.contents import listing_of
-from ...cache.publisher import Publisher, describe_wheel
 from ...errors import BuildError, UsageError
-from ...installer.programs import Installer, find_installer
 from ...load.store import content_of
 from ...machines import HOST
 from ...messages import say
-from ...model import trust
 from ...model.document import fingerprint
-from ...model.manifest import Artifact, Identity, Manifest, Provenance
+from ...model.manifest import Identity, Manifest, Provenance
 from ...model.package import GPUS, PACKAGES, SOURCE, VARIABLES, Spec, op_of
 from ...model.recipe import Recipe
-from ...model.recipe import Source as SourceFile
 from ...model.request import BuildRequest
 from ...model.revocation import ids_among
-from ...model.toolchain import is_cuda_header, is_cuda_library
+from ...model.toolchain import is_cuda_header
 from ...model.wheel import Record
 from ...node.environment import Environment
 from ...node.facts import Description, Node
 from ...providers.loading import Unservable
 from ...providers.package.known import known
 from ...providers.package.steps import Changes, Step, cpu_level_of, listed_for
+from ...providers.sources import python_headers
 from ...resolver.packages import digest_of, files_in, find_package, next_generation
 from ...resolver.resolver import Resolver
 from ...settings import Settings
 from ...text import count
 from ...versions import parse_version
-from ..build import keys_of_builder
-from ..build_folder import BuildFolder
-from ..capacity import default_jobs
-from ..dependencies import Dependencies, DependencyFinder
 from ..packing import pack_whole
 from ..plan import Build, Failure, Outcome, Plan
-from ..toolchain import Toolchain, ToolchainChooser
-from ..toolchain.conda import Conda
+from ..toolchain import Toolchain
 from ..tree import CRYPT_HEADER, lent_headers
+from ..workshop import Workshop
 from .capture import Captured, Setup
 from .compile import Objects, Tools
 from .finishing import audit_all, files_of, import_all, release_of
 from .source import Source, fetch_source, setup_tools
 
-Compile = Callable[[Tools, "Sequence[Step]", int], None]  # The last is the memory that one file may take, in bytes.
+Spread = Callable[[Tools, "Sequence[Step]", int], None]  # The last is the memory that one file may take, in bytes.
 _MISSING_HEADER = re.compile(r"fatal error: (\S+): No such file")
-
-
-def compile_here(jobs: int | None) -> Compile:
-    def compile_files(tools: Tools, steps: Sequence[Step], memory: int) -> None:
-        tools.compile(steps, jobs or default_jobs(bytes_per_job=memory))
-
-    return compile_files
 
 
 class PackageBuilder:
@@ -67,53 +53,53 @@ class PackageBuilder:
         spec: Spec,
         request: BuildRequest,
         settings: Settings,
-        compile_files: Compile,
-        installer_for: Callable[[Environment], Installer] = find_installer,
+        jobs: int | None,
+        spread: Spread | None,
     ) -> None:
-        self._environment, self._spec, self._request, self._settings = environment, spec, request, settings
-        self._compile_files, self._installer_for = compile_files, installer_for
-        self._signing_key, trusted = keys_of_builder(settings)
-        described = Description(needs_portable=request.toolchain == "managed")
-        self._resolver = Resolver(settings._replace(upstream=()), Node(environment, trusted, described))
-        self._stack = environment.stack(PACKAGES.name)
-        self._build_folder = BuildFolder(settings.build_dir, self._stack, spec.name or fingerprint(spec.source, 8))
-        self._conda = None if request.toolchain == "system" else Conda(settings)
+        self._environment, self._spec, self._request = environment, spec, request
+        self._spread, folder_name = spread, spec.name or fingerprint(spec.source, 8)
+        self._workshop = Workshop(environment, request, settings, PACKAGES.name, folder_name, jobs)
 
-    def run(self, *, dry_run: bool = False) -> Outcome:
+    def run(self, *, dry_run: bool) -> Outcome:
         """A dry run gets no source, and runs no `setup.py`."""
-        spec, request = self._spec, self._request
+        spec, request, folder = self._spec, self._request, self._workshop.folder
         if (dry_run or not spec.can_change) and (cached := self._cached(digest_of(spec.path) if spec.path else "")):
             return cached
         recipe = Recipe(op_of(spec.name) if spec.name else str(spec), "setup.py", (), (), (), (), (), (), None)
         build = Build(recipe, self._identity(recipe.op, "", request.archs), tuple(request.archs), False, 0)
+        outcome = Outcome(Plan(builds=[build]))
         if dry_run:
-            return Outcome(Plan([], [build], []), [], [])
+            return outcome
         if self._environment.machine != HOST:
             raise UsageError(f"{spec} can be built only on an {self._environment.machine} host.", fix="Run this there.")
-        log = self._build_folder.log
-        with self._build_folder.occupied():
+        with folder.occupied():
             try:
-                source = fetch_source(spec, self._environment, self._build_folder.fresh_folder())
-                # A run that we waited for may have built it.
-                return self._cached(source.digest) or Outcome(Plan([], [build], []), [self._build(source)], [], log)
+                source = fetch_source(spec, self._environment, folder.fresh_folder())
+                if cached := self._cached(source.digest):  # A run that we waited for may have built it.
+                    return cached
+                outcome.published.append(self._build(source))
             except (BuildError, Unservable) as error:
-                failure = Failure(str(spec), build.hardware, str(error))
-                return Outcome(Plan([], [build], []), [], [failure], log if log.exists() else None)
+                outcome.failures.append(Failure(str(spec), build.hardware, str(error)))
+        outcome.log = folder.log if folder.log.exists() else None
+        return outcome
 
     def _cached(self, digest: str) -> Outcome | None:
-        found = find_package(self._resolver, self._spec, self._request, digest)
-        return Outcome(Plan([found], [], []), [], []) if isinstance(found, Record) else None
+        described = Description(needs_portable=self._request.toolchain == "managed")
+        node = Node(self._environment, self._workshop.trusted_keys, described)
+        resolver = Resolver(self._workshop.settings._replace(upstream=()), node)
+        found = find_package(resolver, self._spec, self._request, digest)
+        return Outcome(Plan([found])) if isinstance(found, Record) else None
 
     def _identity(self, op: str, digest: str, gpus: Sequence[Arch]) -> Identity:
         inputs = {SOURCE: digest, VARIABLES: fingerprint(self._spec.variables), GPUS: format_archs(gpus)}
-        return Identity(op, self._request.accelerator, "setup.py", self._stack, inputs)
+        return Identity(op, self._request.accelerator, "setup.py", self._environment.stack(PACKAGES.name), inputs)
 
     def _build(self, source: Source) -> Record:
-        environment, request, folder = self._environment, self._request, self._build_folder
-        chooser = ToolchainChooser(environment, request, Conda(self._settings))
-        toolkit = chooser.toolkit() if request.archs else None
-        toolchain, root = Toolchain(chooser.compiler(toolkit), toolkit), folder.fresh_folder().resolve()
-        modules = setup_tools(source, environment, self._settings, self._installer_for)
+        workshop, environment, request = self._workshop, self._environment, self._request
+        folder, resolver = workshop.folder, workshop.resolver
+        toolkit = workshop.chooser.toolkit() if request.archs else None
+        toolchain, root = Toolchain(workshop.chooser.compiler(toolkit), toolkit), folder.fresh_folder().resolve()
+        modules = setup_tools(source, environment, workshop.settings)
         say(f"Running the setup.py of {self._spec} (source {source.digest[:12]}), with no network.")
         setup = Setup(self._spec, source, environment.python, modules, toolchain, root, folder.log)
         captured = setup.capture(request.archs)
@@ -125,14 +111,13 @@ class PackageBuilder:
         cpu_level = cpu_level_of(captured.steps, min(request.cpu_levels))
         captured = self._changed(captured, name, gpus)
 
-        resolver = Resolver(self._settings, self._resolver.node)
         revocations = len(ids_among(resolver.revoked(op_of(name))))
         tools = self._compile(Tools(environment, toolchain, folder, root, [names, revocations]), captured.steps, name)
         say(f"Linking and checking {name} {version}.")
         objects = Objects(tools)
         for binary, link in captured.binaries.items():
             tools.link(link, objects).replace(captured.folder / binary)
-        requirements = audit_all(captured, cpu_level, toolchain, self._resolver.node)
+        requirements = audit_all(captured, cpu_level, toolchain, workshop.host)
         import_all(captured, environment, tools.libraries.get("cuda"))
         compilers, generation = (str(toolchain.compiler), str(toolkit or "")), next_generation(resolver, name)
         provenance = Provenance(version, str(self._spec), *compilers, {}, ("audited", "loaded"), generation=generation)
@@ -161,17 +146,15 @@ class PackageBuilder:
 
     def _compile(self, tools: Tools, steps: Sequence[Step], name: str) -> Tools:
         """Compile all files, and return the tools with the headers and libraries that this took."""
-        environment, lent = self._environment, tools.root / "lent"  # Any other place would differ in the next run.
-        lent.mkdir()
-        own_headers = environment.base_prefix / "include" / f"python{environment.python_version}"
-        finder = DependencyFinder(environment, tools.toolchain, own_headers, self._conda)
+        (lent := tools.root / "lent").mkdir()  # Any other place would differ in the next run.
+        finder = self._workshop.finder(tools.toolchain, python_headers(self._environment))
         (lent / "crypt.h").write_bytes(CRYPT_HEADER)
         for entry in lent_headers(tools.toolchain, finder.python_headers):
             (lent / entry.name).symlink_to(entry)
-        files = [step for step in steps if step.source]
+        files, memory = [step for step in steps if step.source], known(name).gigabytes * 2**30
         sought: set[str] = set()
         while True:
-            cuda = _from_cuda(finder, steps, sought) if tools.toolchain.toolkit else Dependencies((), {}, (), ())
+            cuda = finder.cuda_parts(sought, (flag for step in steps for flag in step.flags))
             folders = [finder.python_headers, *cuda.include_folders, lent]
             tools = tools._replace(include_folders=folders, libraries=cuda.libraries)
             if not (missing := tools.missing(files)):
@@ -179,7 +162,10 @@ class PackageBuilder:
             amount = f"{len(missing)} of {count(len(files), 'file')}"
             say(f"Compiling {amount} with {tools.toolchain}. Log: {tools.build_folder.log}")
             try:
-                self._compile_files(tools, missing, known(name).gigabytes * 2**30)
+                if self._spread:
+                    self._spread(tools, missing, memory)
+                else:
+                    tools.compile(missing, self._workshop.jobs(memory))
                 return tools
             except BuildError as error:
                 # NVIDIA packages some headers apart from nvcc. They are installed only once a compile has missed them.
@@ -191,11 +177,8 @@ class PackageBuilder:
     def _publish(self, manifest: Manifest, captured: Captured) -> Record:
         files = files_of(captured, manifest, self._environment)
         listing = listing_of((name, content_of(file.data), file.is_executable) for name, file in files.items())
-        artifact = Artifact.of(manifest._replace(files={manifest.main_file: content_of(listing)}))
-        artifact = trust.sign(artifact, self._signing_key) if self._signing_key else artifact
-        wheel = pack_whole(artifact, files, listing, self._build_folder.scratch())
-        Publisher(self._resolver.cache).publish(record := Record(artifact, describe_wheel(wheel)), wheel)
-        return record
+        artifact = self._workshop.signed(manifest._replace(files={manifest.main_file: content_of(listing)}))
+        return self._workshop.publish(artifact, pack_whole(artifact, files, listing, self._workshop.folder.scratch()))
 
 
 def _require_code(captured: Captured, gpus: Sequence[Arch], source_files: Sequence[str]) -> None:
@@ -208,10 +191,3 @@ def _require_code(captured: Captured, gpus: Sequence[Arch], source_files: Sequen
     if gpus and has_kernels and not any(step.tool == "nvcc" for step in captured.steps):
         fix = "Give the variable that it asks for, as in --package 'FORCE_CUDA=1 SPEC', or use --accelerator cpu."
         raise BuildError("it has CUDA sources, but its setup.py compiles none of them.", fix=fix)
-
-
-def _from_cuda(finder: DependencyFinder, steps: Sequence[Step], headers: set[str]) -> Dependencies:
-    """Return what the steps need of CUDA. All else is the package's own to bring."""
-    linked = {flag for step in steps for flag in step.flags if flag.startswith("-l") and is_cuda_library(flag[2:])}
-    source = SourceFile("", (), frozenset(headers), False)
-    return finder.find(Recipe("", "", (), (), (source,), (), ("-c",), tuple(sorted(linked)), None))

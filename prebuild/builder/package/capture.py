@@ -120,7 +120,7 @@ class Setup(NamedTuple):
     def _stand_ins(self) -> dict[str, str]:
         """Put the recorder in each compiler's place, and return the variables that lead to it."""
         compiler, toolkit = self.toolchain
-        programs = {"bin/gcc": c_compiler(compiler.path), "bin/g++": compiler.path}
+        programs = {"bin/gcc": compiler.c_compiler, "bin/g++": compiler.path}
         variables = {"CC": f"{self.root}/bin/gcc", "CXX": f"{self.root}/bin/g++", "TMPDIR": str(self.root)}
         if toolkit:
             programs["cuda/bin/nvcc"] = toolkit.nvcc
@@ -154,7 +154,3 @@ def _merged(alike: Sequence[Step]) -> Step:
     places = zip(*(step.words for step in alike))
     words = tuple(_merged(place) if isinstance(place[0], Step) else place[0] for place in places)
     return alike[0]._replace(words=words, archs=tuple(sorted({arch for step in alike for arch in step.archs})))
-
-
-def c_compiler(cxx: Path) -> Path:
-    return cxx.with_name(cxx.name.replace("g++", "gcc").replace("c++", "cc"))

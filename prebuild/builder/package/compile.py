@@ -5,11 +5,9 @@ from __future__ import annotations
 import json
 import os
 import re
-import signal
-import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,16 +21,19 @@ from ...model.document import fingerprint
 from ...node.environment import Environment
 from ...providers.package.steps import Step
 from ..build_folder import BuildFolder, mark_used
-from ..compile import first_error, reported_by_compiler, run_logged, showing_progress, time_left, variables_for
-from ..cuda.headers import CudaHeaders
+from ..compile import (
+    KILLED,
+    compile_each,
+    reported_by_compiler,
+    run_compiler,
+    variables_for,
+)
 from ..cuda.nvcc import gencode
-from ..flags import for_old_gcc
 from ..toolchain import Toolchain
 from ..toolchain.runtime import ARCHIVE
-from .capture import ROOT, c_compiler
+from ..toolchain.tools import SYSTEM_LIBRARIES
+from .capture import ROOT
 
-_SECONDS = 4 * 3600  # far more than any one file takes
-_KILLED = "Killed"
 _SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 
 
@@ -93,20 +94,11 @@ class Tools(NamedTuple):
 
     def compile(self, steps: Sequence[Step], jobs: int) -> None:
         """Compile these files. The first failure ends that, once the running compilers have finished."""
-        objects, started = Objects(self), time.monotonic()
+        objects = Objects(self)
         try:
-            with ThreadPoolExecutor(jobs) as pool, showing_progress() as show:
-                running = {pool.submit(self._compile, step, objects): step for step in steps}
-                try:
-                    for done, finished in enumerate(as_completed(running), 1):
-                        finished.result()
-                        left = time_left(time.monotonic() - started, done, len(steps), jobs)
-                        show(done, len(steps), f"compile {os.path.basename(running[finished].source)}{left}")
-                finally:
-                    for each in running:
-                        each.cancel()
+            compile_each([(step.source, partial(self._compile, step, objects)) for step in steps], jobs)
         except BuildError as error:
-            if _KILLED not in error.cause or jobs == 1:
+            if KILLED not in error.cause or jobs == 1:
                 raise
             say("A compiler was killed, most likely for want of memory. Going on with fewer at a time.")
             self.compile(self.missing(steps), jobs // 2)
@@ -120,13 +112,11 @@ class Tools(NamedTuple):
         (compiler, toolkit), output = self.toolchain, self.build_folder.fresh_folder() / "linked.o"
         words = [str(self.link(word, objects)) if isinstance(word, Step) else word for word in step.words]
         if step.tool != "nvcc":
-            # conda's g++ has a specs file that writes its own folder into every binary. The built-in ones don't.
-            (specs := output.with_name("specs")).write_text(compiler.ask("-dumpspecs"))
+            compiler.write_specs(specs := output.with_name("specs"))
             runtime = [f"-L{compiler.runtime}", f"-Wl,--exclude-libs,{ARCHIVE}"] if compiler.runtime else []
             folders = [f"-L{each}" for each in toolkit.own_library_folders] if toolkit else []
             words = [str(self.libraries.get(word[2:], word)) if word.startswith("-l") else word for word in words]
-            # Before glibc 2.34 the last three are apart from libc, and an unversioned call gets their oldest code.
-            words = [f"-specs={specs}", *runtime, *words, *folders, "-lpthread", "-lrt", "-ldl"]
+            words = [f"-specs={specs}", *runtime, *words, *folders, *SYSTEM_LIBRARIES]
         self._run(step, [*words, "-o", str(output)])
         return output
 
@@ -147,16 +137,11 @@ class Tools(NamedTuple):
 
     def _run(self, step: Step, words: Sequence[str]) -> None:
         (compiler, toolkit), root = self.toolchain, str(self.root)
-        program = [str(c_compiler(compiler.path) if step.tool == "gcc" else compiler.path)]
+        program = [str(compiler.c_compiler if step.tool == "gcc" else compiler.path)]
         if toolkit and step.tool == "nvcc":
             program = [str(toolkit.nvcc), "-ccbin", str(compiler.path), *gencode(step.archs)]
-        command = (*program, *(word.replace(ROOT, root) for word in words))
-        command = for_old_gcc(command) if compiler.version < (11,) else command
-        variables = variables_for(compiler, CudaHeaders(self.environment))
-        variables.update({name: value.replace(ROOT, root) for name, value in step.variables}, LC_ALL="C", TMPDIR=root)
-        status, printed = run_logged(
-            command, step.folder.replace(ROOT, root), variables, self.build_folder.log, _SECONDS
-        )
-        if status:
-            lines = [_KILLED] if status in (-signal.SIGKILL, 128 + signal.SIGKILL) else printed
-            raise BuildError(first_error([line.replace(f"{root}/source/", "") for line in lines]))
+        command = compiler.spelled([*program, *(word.replace(ROOT, root) for word in words)])
+        variables = variables_for(compiler, self.environment)
+        variables.update({name: value.replace(ROOT, root) for name, value in step.variables}, TMPDIR=root)
+        if error := run_compiler(command, step.folder.replace(ROOT, root), variables, self.build_folder.log):
+            raise BuildError(error.replace(f"{root}/source/", ""))

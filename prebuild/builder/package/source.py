@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
-import unearth
 from packaging.requirements import InvalidRequirement, Requirement
 
 from ...cache.storage.location import without_credentials
-from ...errors import BuildError, DsprebuildError
-from ...installer.programs import Installer, pip_settings
+from ...errors import BuildError, DsprebuildError, needing_extra
+from ...installer.programs import find_installer, pip_settings
 from ...messages import say
 from ...model.document import fingerprint
 from ...model.package import Spec
@@ -79,6 +78,9 @@ def copy_source(source: Path, destination: Path) -> None:
 
 def _download(spec: Spec, environment: Environment, scratch: Path) -> Source:
     """pip is of no use here, because even `pip download` runs the package's `setup.py`."""
+    with needing_extra("build", "--package"):
+        import unearth
+
     settings = pip_settings() if find_spec("pip") else {}  # `fix` may run in an environment of uv's.
     default_index = unearth.PackageFinder().sources[0]["url"]
     indexes = [settings.get("index-url", default_index), *settings.get("extra-index-url", "").split()]
@@ -114,9 +116,7 @@ def _download(spec: Spec, environment: Environment, scratch: Path) -> Source:
     return Source(folder, fingerprint([digest, subdirectory], 64), subdirectory)
 
 
-def setup_tools(
-    source: Source, environment: Environment, settings: Settings, installer_for: Callable[[Environment], Installer]
-) -> list[Path]:
+def setup_tools(source: Source, environment: Environment, settings: Settings) -> list[Path]:
     """Return folders with what `setup.py` imports and the environment lacks, which stays as it is."""
     path = list(map(str, environment.path))
     wanted = {each.name: str(each) for each in _build_requirements(source.project)}
@@ -125,7 +125,7 @@ def setup_tools(
 
     def install(folder: Path) -> None:
         folder.mkdir()  # The markers may leave nothing to install.
-        installer_for(environment).install(["--target", folder, "--only-binary", ":all:", *lacking])
+        find_installer(environment).install(["--target", folder, "--only-binary", ":all:", *lacking])
 
     name = f"setup-tools-{environment.abi}-{fingerprint(lacking, 8)}"
     return [ToolFolders(settings).once(name, f"{', '.join(lacking)} from pip's index", install)]

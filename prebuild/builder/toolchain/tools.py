@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +26,14 @@ HOST_VARIABLES = (
     "GCC_EXEC_PREFIX",
     "COMPILER_PATH",
 )
+# Before glibc 2.34 these are libraries of their own, and an unversioned call gets their oldest code.
+SYSTEM_LIBRARIES = ("-lpthread", "-lrt", "-ldl")
+# gcc knows the names of the CPU levels only from version 11 on. These are the first CPUs that had them.
+_FIRST_CPUS = {
+    "-march=x86-64-v2": "-march=nehalem",
+    "-march=x86-64-v3": "-march=haswell",
+    "-march=x86-64-v4": "-march=skylake-avx512",
+}
 _VERSIONED = [f"g++-{major}" for major in range(16, 6, -1)]
 _NVCCS_OWN_HEADER = "crt/host_config.h"
 
@@ -39,6 +47,10 @@ class Compiler(NamedTuple):
     def is_managed(self) -> bool:
         return self.runtime is not None
 
+    @property
+    def c_compiler(self) -> Path:
+        return self.path.with_name(self.path.name.replace("g++", "gcc").replace("c++", "cc"))
+
     def __str__(self) -> str:
         return f"g++ {dotted(self.version)} ({'managed' if self.is_managed else 'system'})"
 
@@ -50,6 +62,10 @@ class Compiler(NamedTuple):
 
     def ask(self, *arguments: str) -> str:
         return output_of(self.path, *arguments, variables=self.variables)
+
+    def spelled(self, flags: Iterable[str]) -> tuple[str, ...]:
+        """Return the flags as this release understands them."""
+        return tuple(_FIRST_CPUS.get(flag, flag) if self.version < (11,) else flag for flag in flags)
 
     def write_specs(self, file: Path) -> None:
         """Write its built-in specs. conda's g++ has a specs file that puts its own folder into every binary."""

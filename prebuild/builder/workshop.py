@@ -1,0 +1,81 @@
+"""What every kind of build works with: the tools, a build folder, the cache and the keys."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ..cache.publisher import Publisher, describe_wheel
+from ..cache.reader import Cache
+from ..errors import BuildError
+from ..messages import say
+from ..model import trust
+from ..model.manifest import Artifact, Manifest
+from ..model.request import BuildRequest
+from ..model.wheel import Record
+from ..node.environment import Environment
+from ..node.facts import Node
+from ..resolver.resolver import Resolver
+from ..settings import Settings
+from ..settings.keys import read_signing_key
+from .build_folder import BuildFolder
+from .capacity import BYTES_PER_COMPILE, default_jobs
+from .dependencies import DependencyFinder
+from .toolchain import Toolchain, ToolchainChooser
+from .toolchain.conda import Conda
+
+
+class Workshop:
+    def __init__(
+        self,
+        environment: Environment,
+        request: BuildRequest,
+        settings: Settings,
+        provider: str,
+        name: str = "",
+        jobs: int | None = None,
+    ) -> None:
+        """Workshops with different names use different build folders."""
+        self.environment, self.request, self.settings = environment, request, settings
+        self._jobs = jobs
+        self.signing_key, self.trusted_keys = keys_of_builder(settings)
+        self.host = Node(environment, self.trusted_keys)
+        self.cache = Cache.open(settings)
+        self.resolver = Resolver(settings, self.host)  # It also asks the upstream caches, and this node's stores.
+        self.folder = BuildFolder(settings.build_dir, environment.stack(provider), name)
+        self.chooser = ToolchainChooser(environment, request, conda := Conda(settings))
+        self.conda = None if request.toolchain == "system" else conda  # None if nothing may be downloaded
+
+    def jobs(self, bytes_per_job: int = BYTES_PER_COMPILE) -> int:
+        """Return how many compilers to run at once."""
+        return self._jobs or default_jobs(bytes_per_job=bytes_per_job)
+
+    def finder(self, toolchain: Toolchain, python_headers: Path) -> DependencyFinder:
+        return DependencyFinder(self.environment, toolchain, python_headers, self.conda)
+
+    def signed(self, manifest: Manifest) -> Artifact:
+        artifact = Artifact.of(manifest)
+        return trust.sign(artifact, self.signing_key) if self.signing_key else artifact
+
+    def publish(self, artifact: Artifact, wheel: Path) -> Record:
+        Publisher(self.cache).publish(record := Record(artifact, describe_wheel(wheel)), wheel)
+        return record
+
+
+def keys_of_builder(settings: Settings) -> tuple[bytes | None, list[bytes]]:
+    """Return the signing key, and the keys that the builder trusts. What none of them signed is built again."""
+    signing_key = read_signing_key(settings.signing_key) if settings.signing_key else None
+    trusted = settings.read_keys()
+    if not signing_key:
+        if trusted:
+            raise BuildError(
+                "trusted_keys is set and signing_key is not, so nodes would refuse what this build makes.",
+                fix="Set DSPREBUILD_SIGNING_KEY to a trusted key, or ask its holder to run this command.",
+            )
+        return None, []
+    own = trust.public_key_of(signing_key)
+    if trusted and own not in trusted:
+        say(
+            f"Warning: the signing key {trust.key_id(own)} is not among trusted_keys, so nodes with these "
+            "settings will refuse what it signs. Add its .pub file there."
+        )
+    return signing_key, [*trusted, own]
