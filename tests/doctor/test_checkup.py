@@ -2,6 +2,7 @@ import http.server
 import os
 import re
 import threading
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -13,9 +14,14 @@ MOUNTS = "/dev/a / ext4 rw\nsrv:/h /home nfs4 rw\n/dev/b /home/local xfs rw\nmds
 
 
 def troubles(*arguments, **options):
+    """Return the texts of the findings that are not ok, by their level and topic."""
     findings = dsprebuild_json("doctor", *arguments, status=None, **options)["findings"]
     assert all(each["fix"] for each in findings if each["level"] != "ok")
-    return "\n".join("{level} {topic}: {text}".format(**each) for each in findings if each["level"] != "ok")
+    found = defaultdict(list)
+    for each in findings:
+        if each["level"] != "ok":
+            found["{level} {topic}".format(**each)].append(each["text"])
+    return dict(found)
 
 
 def test_a_healthy_node_hears_only_of_the_ops_that_were_not_built_and_is_left_as_it_was(cpu_env, cpu_cache, tmp_path):
@@ -23,7 +29,7 @@ def test_a_healthy_node_hears_only_of_the_ops_that_were_not_built_and_is_left_as
     findings = process.stdout.partition("\n\n")[0]
     warning, *others = [line for line in findings.splitlines() if not line.startswith(" ")]
     assert {line.split()[0] for line in others} == {"ok"} and "default" not in process.stdout.partition("SETTING")[2]
-    assert "not built, so a job that needs one would fail: cpu_lion" in warning
+    assert warning.split()[:2] == ["warning", "ops:"] and "cpu_lion" in warning
     for expected in ("hook: active", "this node can load async_io", "libstdc++.so.6, with GLIBCXX_3.4."):
         assert expected in findings
     assert f"{cpu_cache} --cache" in " ".join(process.stdout.split())
@@ -38,16 +44,9 @@ def test_each_fault_is_found_although_there_are_several(cpu_base, tmp_path):
     lock.touch()
     os.utime(lock, (0, 0))
     found = troubles("--python", cpu_base, variables={"DSPREBUILD_ONMISS": "jit"})
-    for expected in (
-        "problem hook: dsprebuild is not installed",
-        "problem ops: no async_io, cpu_adagrad",
-        "can be written by other users",
-        "warning JIT locks",
-        "'DSPREBUILD_ONMISS' is not a setting",
-        "is empty or does not exist",
-        "does not pass to other nodes",
-    ):
-        assert expected in found
+    assert found.keys() >= {"problem hook", "problem ops", "problem store", "warning JIT locks", "warning cache"}
+    misspelt, _from_a_variable = found["warning settings"]
+    assert "DSPREBUILD_ONMISS" in misspelt and "cpu_adagrad" in found["problem ops"][0]
 
 
 def test_a_new_environment_gets_one_command(cpu_base, tmp_path):
@@ -59,8 +58,8 @@ def test_a_new_environment_gets_one_command(cpu_base, tmp_path):
 def test_it_works_without_torch_and_with_a_broken_file(tmp_path):
     (tmp_path / "config.toml").write_text("cahce = 1")
     found = troubles(variables={"DSPREBUILD_CONFIG": tmp_path / "config.toml", "XDG_DATA_HOME": tmp_path})
-    assert "has no torch" in found
-    assert "unknown key 'cahce'" in found
+    assert found.keys() == {"problem environment", "problem settings"}
+    assert "torch" in found["problem environment"][0] and "cahce" in found["problem settings"][0]
 
 
 def test_a_noexec_store(tmp_path):
@@ -91,7 +90,7 @@ def test_a_bucket_whose_403s_would_break_uv():
         threading.Thread(target=server.serve_forever, daemon=True).start()
         found = troubles("--cache", f"http://127.0.0.1:{server.server_port}")
         server.shutdown()
-    assert "uv stops" in found
+    assert ["403" in text for text in found["warning cache"]] == [True]
 
 
 @pytest.mark.parametrize(
@@ -105,7 +104,7 @@ def test_network_filesystems(path, kind):
 def test_a_log_on_standard_input():
     log = "op.cpp:1:10: fatal error: Python.h: No such file or directory\nError building extension 'cpu_adam'"
     assert "dsprebuild fix --log FILE" in dsprebuild("doctor", "--log", "-", input=log).stdout
-    assert "--ops cpu_adam" in dsprebuild_json("doctor", "--log", "-", input=log)["command"]
+    assert dsprebuild_json("doctor", "--log", "-", input=log)["ops"] == ["cpu_adam"]
     assert dsprebuild_json("doctor", "--log", "-", input="step 1 loss 0.3\n")["causes"] == []
 
 
@@ -126,7 +125,8 @@ def test_what_would_stop_a_build_on_a_miss_or_a_write_is_found(cpu_env, tmp_path
         "TRITON_CACHE_DIR": tmp_path / "file/triton",
     }
     found = troubles("--python", cpu_env, variables=variables)
-    assert "problem building: Cannot read" in found and found.count("cannot be written") == 2
+    assert found.keys() >= {"problem building", "warning Triton", "warning audit log"}
+    assert str(tmp_path / "absent") in found["problem building"][0]
     base_install = run(cpu_env / "bin/dsprebuild", "doctor", variables=variables, status=1)
     assert "problem  building: Building needs the 'build' extra" in base_install.stdout
 

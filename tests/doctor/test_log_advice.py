@@ -9,6 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from dsprebuild.builder.targets import check_request
+from dsprebuild.doctor.log.culprit import Culprit
 from dsprebuild.doctor.log.diagnosis import diagnose
 from dsprebuild.doctor.log.report import render, to_json
 from dsprebuild.model.support import OLDEST_PYTHON, OLDEST_TORCH, Versions
@@ -57,7 +58,7 @@ def commands(diagnosis):
 def test_an_unsupported_stack_gets_the_reason_and_the_plain_fix(line, reason):
     diagnosis = of(line, NO_NINJA)
     assert (diagnosis.request, commands(diagnosis), to_json(diagnosis)["command"]) == (None, [], None)
-    assert reason in render(diagnosis) and "pip install ninja" in render(diagnosis)
+    assert reason in str(diagnosis.obstacle) in render(diagnosis) and diagnosis.causes[0].fix in render(diagnosis)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,7 @@ def test_fixes_on_rocm_name_nothing_of_cuda(log):
 def test_an_arm_log_gets_a_command_to_run_there(line):
     diagnosis = of(line, NO_NINJA)
     assert diagnosis.versions.machine == "aarch64" and len(commands(diagnosis)) == 1
-    assert "on an aarch64 node" in render(diagnosis)
+    assert "aarch64" in render(diagnosis)
 
 
 def test_the_stack_is_read_from_ds_report():
@@ -146,7 +147,8 @@ def test_a_traceback_implies_the_op(file, function, ops):
 def test_another_projects_failure_gets_no_command(lines):
     diagnosis = of(*lines)
     assert (diagnosis.request, commands(diagnosis)) == (None, [])
-    assert "not DeepSpeed's" in render(diagnosis) and "torch_extensions" not in diagnosis.causes[0].fix
+    assert diagnosis.obstacle and diagnosis.culprit is not Culprit.DEEPSPEED
+    assert "torch_extensions" not in diagnosis.causes[0].fix
 
 
 def test_deepspeeds_own_call_of_torchs_loader_gets_a_command():

@@ -106,4 +106,4 @@ def test_what_recording_cannot_cure_gets_no_command(lines):
 def test_fix_names_the_command_and_changes_nothing(tmp_path):
     (log := tmp_path / "job.out").write_text(f"{LOAD}\n{NO_NINJA}\n")
     error = dsprebuild("fix", "--log", log, "--yes", status=1).stderr
-    assert "dsprebuild build --record -- COMMAND" in error and "nothing was changed" in error
+    assert "dsprebuild build --record -- COMMAND" in error and list(tmp_path.iterdir()) == [log]

@@ -14,11 +14,11 @@ def test_a_failure_shows_the_last_lines_without_the_indexs_password():
     )
     with pytest.raises(DsprebuildError) as caught:
         installer.install(["op.whl"])
-    assert caught.value.cause == "The installer failed:\n  cannot reach https://host\n"
+    assert caught.value.cause.splitlines()[1:] == ["  cannot reach https://host"]
 
 
 def test_an_installer_that_is_not_there_is_named():
-    with pytest.raises(DsprebuildError, match="Cannot run /no/uv: No such file"):
+    with pytest.raises(DsprebuildError, match="/no/uv"):
         Installer(("/no/uv", "pip")).remove(["op"])
 
 

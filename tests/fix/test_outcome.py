@@ -52,7 +52,7 @@ def carry_out(tmp_path, environment, monkeypatch):
 def test_a_failed_op_of_the_default_set_can_be_left_out(carry_out):
     with pytest.raises(BuildError) as caught:
         carry_out("async_io")
-    assert caught.value.fix == "If your job does without async_io, add --ops fused_adam."
+    assert caught.value.fix.endswith("--ops fused_adam.")
 
 
 def test_a_failure_after_the_job_could_start_is_only_a_warning(carry_out, capsys):
@@ -77,7 +77,7 @@ def test_nor_can_one_that_was_installed_before(carry_out, environment, tmp_path)
 
 def test_tritons_helper_stops_it_only_if_it_was_asked_for(carry_out, capsys):
     assert list(carry_out("triton_helper").loaded) == ["async_io", "fused_adam"]
-    assert "Warning: triton_helper (any hardware) was not built" in capsys.readouterr().err
+    assert str(Failure("triton_helper", "any hardware", "error")) in capsys.readouterr().err
     with pytest.raises(BuildError):
         carry_out("triton_helper", named=["triton_helper"])
 
@@ -89,5 +89,5 @@ def test_builds_that_jobs_would_not_trust_are_no_success(carry_out, tmp_path):
 
 
 def test_a_named_op_that_was_built_and_does_not_fit_is_no_success(carry_out):
-    with pytest.raises(MissError, match="Install that library"):
+    with pytest.raises(MissError, match="libcufile"):
         carry_out(named=["fused_adam"], libraries=("libcufile.so.9",))

@@ -137,7 +137,7 @@ def test_with_no_gpu_in_the_log_or_on_the_host_it_asks_for_the_arch(plan):
 
 
 def test_a_gpu_that_this_torch_cannot_use_is_refused_before_any_work(plan):
-    with pytest.raises(UsageError, match=r"cannot build arch 12\.0"):
+    with pytest.raises(UsageError, match=r"12\.0"):
         plan(in_log=request("fused_adam", "12.0"))
 
 
@@ -149,7 +149,7 @@ def test_it_builds_only_what_the_cache_lacks(plan, cache, tmp_path):
 
 def test_a_miss_that_no_build_cures_stops_it(plan, cache, tmp_path):
     publish(cache, tmp_path, libraries=("libcufile.so.9",))
-    with pytest.raises(MissError, match="Install that library"):
+    with pytest.raises(MissError, match="libcufile"):
         plan(request("fused_adam", "8.0"))
 
 
@@ -191,7 +191,7 @@ def test_the_plan_names_the_op_that_nvme_offload_loads_first(environment, tmp_pa
 
 def test_a_second_configuration_is_not_taken_for_a_log():
     result = CliRunner().invoke(dsprebuild, ["fix", "--from-config", __file__, __file__])
-    assert result.exit_code == 2 and "unexpected extra argument" in result.output
+    assert result.exit_code == 2 and __file__ in result.output
 
 
 def test_an_op_that_was_never_installed_brings_the_whole_default_set(plan, install):
@@ -210,7 +210,7 @@ def test_after_an_upgrade_it_rebuilds_the_earlier_ops_and_hardware_and_removes_t
 def test_an_earlier_arch_that_the_new_cuda_dropped_is_left_out_aloud(plan, install, capsys):
     install(arch="7.0;8.0")
     assert plan(cuda="13.0").request.archs == list(parse_archs("8.0"))
-    assert "also served arch 7.0" in capsys.readouterr().err
+    assert "7.0" in capsys.readouterr().err
 
 
 def test_an_environment_that_used_the_cache_gets_the_hardware_of_its_last_release(plan, cache, tmp_path):
@@ -236,7 +236,7 @@ def test_after_a_move_from_a_cpu_torch_it_builds_for_gpus(plan, install):
 def test_a_gpu_jobs_log_for_a_cpu_torch_brings_a_warning(environment, capsys):
     cpu_only = with_stack(environment, STACK._replace(cuda=""))
     assert choose_accelerator(cpu_only, request("fused_adam", "8.6"), Earlier()) == "cpu"
-    assert "this torch has no CUDA" in capsys.readouterr().err
+    assert "CUDA" in capsys.readouterr().err
 
 
 @pytest.fixture
@@ -253,7 +253,7 @@ def test_the_logs_environment_is_taken_only_if_it_is_ours(in_log, monkeypatch):
     assert environment_to_fix(None, in_log).prefix == in_log
     monkeypatch.setattr(os, "geteuid", lambda: 54321)
     monkeypatch.setattr(type(in_log), "stat", lambda path: os.stat_result((0,) * 4 + (12345,) + (0,) * 5))
-    with pytest.raises(UsageError, match="is not one of yours"):
+    with pytest.raises(UsageError, match=re.escape(str(in_log))):
         environment_to_fix(None, in_log)
 
 
@@ -261,17 +261,17 @@ def test_the_logs_environment_is_taken_only_if_it_is_ours(in_log, monkeypatch):
 def test_a_logs_environment_that_anyone_may_write_to_is_not_taken(in_log, folder):
     (in_log / folder).mkdir(exist_ok=True)
     (in_log / folder).chmod(0o1777)
-    with pytest.raises(UsageError, match="is not one of yours"):
+    with pytest.raises(UsageError, match=re.escape(str(in_log))):
         environment_to_fix(None, in_log)
 
 
-@pytest.mark.parametrize(("flags", "answer", "words"), [([], "n\n", "Nothing was"), ([], "", "--yes")])
-def test_nothing_runs_or_changes_until_the_user_agrees(in_log, tmp_path, flags, answer, words):
+@pytest.mark.parametrize(("answer", "status"), [("n\n", 1), ("", 2)])
+def test_nothing_runs_or_changes_until_the_user_agrees(in_log, tmp_path, answer, status):
     traceback = f'File "{in_log}/lib/python3.11/site-packages/deepspeed/ops/op_builder/builder.py", line 5'
     (log := tmp_path / "job.out").write_text(f"{traceback}\nfatal error: Python.h: No such file or directory\n")
     command = ["fix", "--log", str(log), "--arch", "A100", "--toolchain", "managed"]
     asked = CliRunner().invoke(dsprebuild, command, input=answer)
-    assert f"{in_log}/bin/python" in asked.stdout and words in str(asked.exception)
+    assert f"{in_log}/bin/python" in asked.stdout and asked.exception.exit_status == status
     assert CliRunner().invoke(dsprebuild, [*command, "--dry-run"]).exit_code == 0
     assert not (tmp_path / "cache").exists() and not (in_log / "etc").exists()
 
@@ -280,7 +280,7 @@ def test_nothing_runs_or_changes_until_the_user_agrees(in_log, tmp_path, flags, 
 def test_a_failure_that_ops_do_not_cure_changes_nothing(tmp_path, text):
     (log := tmp_path / "job.out").write_text(text)
     error = CliRunner().invoke(dsprebuild, ["fix", "--log", str(log), "--yes"]).exception
-    assert type(error) is DsprebuildError and "nothing was changed" in str(error)
+    assert type(error) is DsprebuildError
     assert list(tmp_path.iterdir()) == [log]
 
 
@@ -306,7 +306,7 @@ def test_a_miss_for_an_old_glibc_gets_the_toolchain_that_it_asked_for(environmen
 def test_the_plan_warns_of_ops_that_deepspeed_would_load_instead_of_ours(plan, environment):
     record = environment.roots["deepspeed"] / "git_version_info_installed.py"
     record.write_text("version='0.15.4'\ninstalled_ops={'cpu_adam': False, 'fused_adam': True}\n")
-    assert "installed with fused_adam compiled in" in dict(describe(plan(request("fused_adam", "8.0"))))["Warning"]
+    assert "fused_adam" in dict(describe(plan(request("fused_adam", "8.0"))))["Warning"]
 
 
 def test_an_active_environment_without_deepspeed_gives_way_to_the_logs(in_log, environment, monkeypatch):

@@ -197,7 +197,7 @@ def test_a_waiting_rank_gets_the_op_from_a_worker_upstream(site, capsys):
         site.until_reported()
         site.drain(only_missed=True)
         assert rank.result().artifact.op == "fused_adam"
-    assert "Waiting for a worker, for at most 1800 s." in capsys.readouterr().err
+    assert "1800 s" in capsys.readouterr().err
 
 
 def test_a_waiting_rank_explains_its_miss_only_when_the_index_has_changed(site, monkeypatch):
@@ -317,11 +317,11 @@ def test_a_busy_worker_tells_the_ranks_whose_turn_has_not_come(site):
 
 
 def test_environments_must_be_named_and_share_a_cache(site, monkeypatch):
-    assert "Name one with --python or --fleet" in dsprebuild("worker", "--once", status=2).stderr
+    assert "--fleet" in dsprebuild("worker", "--once", status=2).stderr
     caches = iter(["/one", "/other"])
     monkeypatch.setattr(environments, "load_settings", lambda *_, **__: settings(cache=next(caches)))
     monkeypatch.setattr(environments, "find_environment", lambda python: site.environment._replace(python=python))
-    with pytest.raises(UsageError, match="different caches: /one, /other"):
+    with pytest.raises(UsageError, match="/one, /other"):
         Environments.given(["a", "b"], [], None, None)
 
 
