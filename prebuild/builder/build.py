@@ -23,7 +23,7 @@ from ..text import count
 from .compile import compile_all, variables_for
 from .finishing import Finisher, Linked
 from .graph import Graph
-from .observed.compile import ObservedCompiler
+from .observed import ObservedCompiler
 from .package.build import PackageBuilder, Spread
 from .plan import Build, Failure, Outcome, Plan, Planner, Refusal, plan_table, required_ops
 from .site import publish_own_wheel

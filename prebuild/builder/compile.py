@@ -22,7 +22,7 @@ from ..errors import BuildError
 from ..messages import say
 from ..misses.claims import repeating
 from ..node.environment import Environment
-from .cuda.headers import CudaHeaders
+from .dependencies import CudaHeaders
 from .graph import SECOND_TRY, Graph
 from .toolchain.tools import Compiler
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -20,7 +21,6 @@ from ..node import elf
 from ..node.environment import Environment
 from ..node.libraries import PACKAGED_LIBRARIES, Libraries, package_folders
 from ..versions import parse_version
-from .cuda.headers import CudaHeaders
 from .cuda.nvidia import NvidiaArchives
 from .tool_folders import Unavailable
 from .toolchain import Toolchain
@@ -76,6 +76,14 @@ _LIBAIO = Package("libaio.h", "aio", "libaio", "install libaio-dev (Debian, Ubun
 _OTHER_PACKAGES = (_CUTLASS, _LIBAIO, Package("oneapi/ccl.hpp", "ccl", "", "install oneCCL and set CCL_ROOT"))
 _PACKAGES = CUDA_PACKAGES + _OTHER_PACKAGES
 
+# Each library states its major version in this header, in this form. Its soname ends in the same number.
+_VERSIONS = {
+    "cudart": ("cuda_runtime_api.h", r"CUDART_VERSION\s+(\d+)\d{3}\b"),
+    "cublas": ("cublas_api.h", r"CUBLAS_VER_MAJOR\s+(\d+)"),
+    "cusparse": ("cusparse.h", r"CUSPARSE_VER_MAJOR\s+(\d+)"),
+    "cusolver": ("cusolver_common.h", r"CUSOLVER_VER_MAJOR\s+(\d+)"),
+}
+
 _ROOT_VARIABLES = {_CUTLASS.header: "CUTLASS_PATH", "oneapi/ccl.hpp": "CCL_ROOT"}
 _ALWAYS_THERE = ("c10", "torch", "pthread", "rt", "dl")  # torch or the compiler has these.
 
@@ -85,6 +93,24 @@ class Dependencies(NamedTuple):
     libraries: dict[str, Path]  # by the name after -l
     travelling: tuple[Path, ...]
     header_stamps: tuple[str, ...]  # They change when the headers do, and so keep an older object from being reused.
+
+
+class CudaHeaders:
+    """Headers are judged by their text, because NVIDIA's wheels for CUDA 11 and 12 install into the same folders."""
+
+    def __init__(self, environment: Environment) -> None:
+        self._libraries = Libraries(environment)
+        self.are_foreign = cache(self._are_foreign)
+
+    def _are_foreign(self, folder: Path) -> bool:
+        """Return whether a folder has headers for another version of a library than the one that torch needs."""
+        for name, (header, pattern) in _VERSIONS.items():
+            file = folder / header
+            if stated := file.is_file() and re.search(r"#\s*define\s+" + pattern, file.read_text("latin-1")):
+                needed = self._libraries.torchs_soname(f"lib{name}.so.{stated[1]}")
+                if parse_version(needed.partition(".so.")[2])[:1] != (int(stated[1]),):
+                    return True
+        return False
 
 
 class DependencyFinder:
