@@ -25,6 +25,7 @@ _WATCHED = {
     "triton.backends": "triton",
     "triton.runtime.driver": "triton",
     "triton.compiler.make_launcher": "triton",
+    "torch._inductor.compile_fx": "kernels",
     "triton.compiler.compiler": "kernels",
     "triton.runtime.autotuner": "kernels",
     "triton.runtime.cache": "kernels",

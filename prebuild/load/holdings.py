@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -12,7 +13,7 @@ from ..model.selection import OpRequest
 from ..providers.loading import WAY_OUT, HeldFile
 from .journal import Journal
 from .local import LocalOps, best
-from .store import readable_stores
+from .store import REVOKED, names_in, readable_stores
 
 if TYPE_CHECKING:
     from ..model.providers import ProviderKind
@@ -31,6 +32,11 @@ class NodeHoldings:
 
     def ops(self) -> list[str]:
         return sorted(self._local().names(self._kind))
+
+    def revoked(self) -> list[str]:
+        key, stores = self._node.environment.stack(self._kind.name).key, readable_stores(self._settings)
+        ops = {(store, op) for store in stores for op in names_in(store.folder(key))}
+        return sorted({op for store, op in ops if os.path.exists(store.folder(key, op, f".{REVOKED}"))})
 
     def file_of(self, op: str) -> HeldFile | None:
         request = self._request(op)

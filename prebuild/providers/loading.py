@@ -48,6 +48,9 @@ class Holdings(Protocol):
 
     def ops(self) -> list[str]: ...
 
+    def revoked(self) -> list[str]:
+        """Return the ops of which this node knows a revocation."""
+
     def file_of(self, op: str) -> HeldFile | None:
         """Return the op's main file, if this job may load it."""
 

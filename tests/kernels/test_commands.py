@@ -1,5 +1,7 @@
 """A pack takes part in all that an artifact does."""
 
+from functools import partial
+
 import pytest
 
 from support import driver
@@ -75,3 +77,18 @@ def test_with_keys_set_a_job_compiles_in_place_of_an_unsigned_or_altered_pack(cl
     archive.write_bytes(archive.read_bytes() + b"altered")
     offline = trusting | {"DSPREBUILD_CACHE": tmp_path / "unmounted"}
     assert cluster.job("signed", "run(1)", **offline)["compiled"] == ["add"]
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("cluster", ["3.6", "3.9"], indirect=True)
+def test_a_revocation_also_reaches_the_graphs_that_inductor_has_cached_with_their_cubins(cluster):
+    def key(**variables):
+        return cluster.job("node", "describe_a_graph()", **variables)["graph"]
+
+    [pack] = cluster.record("run(1)")["published"]
+    fetch = partial(dsprebuild, "fetch", "--python", cluster.prefix, variables=cluster.variables("node"), status=None)
+    fetch()
+    assert (before := key()) == key(DSPREBUILD_DISABLE=1)
+    dsprebuild("revoke", pack["id"])
+    fetch()
+    assert key() != before

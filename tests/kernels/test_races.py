@@ -34,3 +34,11 @@ def test_ranks_on_a_faulty_nfs_never_crash_where_those_of_stock_triton_do(cluste
     assert len({tuple(seen["loaded"]) for seen in ours}) == 1 and sum(seen["faults"] for seen in ours) > 100
 
     assert {seen["error"] for seen in race("stock", DSPREBUILD_DISABLE=1)} & {"ESTALE", "EBUSY"}
+
+
+@pytest.mark.parametrize("cluster", ["3.1", *OTHER_RELEASES], indirect=True)
+def test_jobs_with_other_constants_share_a_cache_and_each_keeps_its_own_kernel(cluster):
+    seen = cluster.job("node", "alternate()")
+    two, three = seen["loaded"][:2]
+    assert (len(seen["compiled"]), seen["loaded"]) == (2, [two, three, two, three]) and two != three
+    assert seen["by_hash"] == seen["loaded"]

@@ -1,11 +1,13 @@
 """A job with small Triton kernels, on the stand-in driver. Its arguments are statements, which it runs in turn."""
 
 import errno
+import hashlib
 import os
 import random
 import sys
 import traceback
 import types
+from pathlib import Path
 
 import triton
 import triton.language as tl
@@ -43,6 +45,24 @@ def tune():
     tuned = triton.autotune(configs, key=[], cache_results=True)(add)
     tuned[(1,)](Tensor())
     triton_driver.seen["winner"] = tuned.best_config.kwargs["AMOUNT"]
+
+
+def alternate():
+    """Launch one kernel as two jobs with other constants do, by turns. Then read each cubin as Inductor does."""
+    kernels = []
+    for settings.SCALE in (2, 3, 2, 3):
+        kernels.append(triton.jit(add.fn)[(1,)](Tensor(), 1))
+    cubins = [triton.runtime.cache.get_cache_manager(kernel.hash).get_file("add.cubin") for kernel in kernels]
+    triton_driver.seen["by_hash"] = [hashlib.sha256(Path(cubin).read_bytes()).hexdigest() for cubin in cubins]
+
+
+def describe_a_graph():
+    """Note the key under which Inductor would cache a graph."""
+    import torch
+    from torch._inductor import codecache, compile_fx  # noqa: F401 - `torch.compile` imports it before any key.
+
+    graph = torch.fx.symbolic_trace(torch.nn.ReLU())
+    triton_driver.seen["graph"] = codecache.compiled_fx_graph_hash(graph, [], {}, [])[0]
 
 
 def ranks(count, work):

@@ -22,6 +22,7 @@ class Address(NamedTuple):
     key: str  # in a cache of Triton's
     cache: Path | None  # the one that Triton would use, unless that has just failed
     recording: Path | None  # the folder from which `build --record` publishes it
+    spare_key: str = ""  # for a cache in which `key` is taken, as by the same kernel with other constants
 
 
 class Manager:
@@ -45,7 +46,7 @@ class Manager:
 
     def get_file(self, filename: str) -> str | None:
         """Return an autotune result. No rank waits for another's benchmark, whose kernel may need all ranks to run."""
-        name, key, cache, recording = self._address
+        name, key, cache, recording, _ = self._address
         if cache and not recording and os.path.exists(tritons_own := cache / key / filename):
             return str(tritons_own)
         self._main, self._address = filename, self._address._replace(key=name)  # GPU models may share a cache.
@@ -104,21 +105,29 @@ class Manager:
         return self._write(self._packs.holdings.writable_store() / _NODE_CACHE, contents, label)
 
     def _write(self, cache: Path, contents: dict[str, bytes], label: Label) -> dict[str, str]:
-        there = read_entry(self._group_in(cache))
-        if not (there and self._counts(there)):
-            write_entry(self._group_in(cache), contents, label, replace=there is not None)
-        if not (entry := self._read(cache)):
-            raise OSError(f"{self._group_in(cache)} was written, but cannot be read")
-        return entry.paths
+        """An entry of another name is never replaced, since its job may be about to read it."""
+        groups = self._groups_in(cache)
+        for group in groups:
+            there = read_entry(group)
+            is_ours = there.label.name == self._address.name if there else not group.parent.exists()
+            if (is_ours or group == groups[-1]) and not (there and self._counts(there)):
+                write_entry(group, contents, label, replace=there is not None)
+            if entry := self._read(cache):
+                return entry.paths
+        raise OSError(f"{groups[-1]} was written, but cannot be read")
 
     def _read(self, cache: Path) -> Entry | None:
-        entry = read_entry(self._group_in(cache))
+        entry = read_entry(self._groups_in(cache)[0])
         return entry if entry and self._counts(entry) else None
 
     def _counts(self, entry: Entry) -> bool:
         """What came from a pack counts only while this job may load that pack, so a revocation reaches it."""
         return entry.label.name in ("", self._address.name) and self._packs.vouch_for(entry.label)
 
-    def _group_in(self, cache: Path) -> Path:
-        key = self._address.name if cache == self._address.recording else self._address.key
-        return cache / key / f"{GROUP}{self._main}"
+    def _groups_in(self, cache: Path) -> list[Path]:
+        """Return the places for the entry's group file. Once the spare folder exists, it is the only one."""
+        name, key, _, recording, spare = self._address
+        keys = [name] if cache == recording else list(filter(None, [key, spare]))
+        if len(keys) > 1 and os.path.isdir(cache / spare):
+            keys = [spare]
+        return [cache / each / f"{GROUP}{self._main}" for each in keys]

@@ -25,6 +25,9 @@ def apply(name: str, module: Any, get_loader: GetLoader) -> None:
         module.get_cache_manager = _ours_while_running(module.get_cache_manager)
     elif name == "triton.compiler.compiler" and hasattr(module, "GPUTarget"):  # from Triton 3.0
         module.compile = _served(module.compile, get_loader)
+    elif name == "torch._inductor.compile_fx":
+        if details := getattr(sys.modules.get("torch._inductor.codecache"), "FxGraphHashDetails", None):
+            details.__init__ = _with_revocations(details.__init__, get_loader)
     elif hasattr(getattr(module, "Autotuner", None), "check_disk_cache"):  # from Triton 3.4
         module.Autotuner.check_disk_cache = _served(module.Autotuner.check_disk_cache, get_loader)
 
@@ -48,3 +51,15 @@ def _served(stock: Callable[..., Any], get_loader: GetLoader) -> Callable[..., A
         return SEAMS[stock.__name__](functools.partial(stock, *args, **kwargs), loader)
 
     return wrapper
+
+
+def _with_revocations(stock: Callable[..., None], get_loader: GetLoader) -> Callable[..., None]:
+    """Put the revoked packs into the key of Inductor's cached graphs, which hold cubins and don't ask Triton again."""
+
+    @functools.wraps(stock)
+    def describe(details: Any, *args: Any, **kwargs: Any) -> None:
+        stock(details, *args, **kwargs)
+        if "triton" in sys.modules and (loader := get_loader()) and (revoked := loader.holdings.revoked()):
+            details.dsprebuild_revoked = revoked
+
+    return describe

@@ -38,10 +38,17 @@ def _compile(stock: partial[Any], loader: OpLoader) -> Any:
         return stock()
     recording = recording_folder(target.arch)
 
-    def address(key: str, cache: Path | None) -> Address:
-        return Address(f"{key}-{constants}", key, cache, recording)
+    def spare_hash(key: str) -> str:
+        return fingerprint([key, constants], 64)
 
-    return _run(stock, address, _packs_for(loader, target.arch))
+    def address(key: str, cache: Path | None) -> Address:
+        return Address(f"{key}-{constants}", key, cache, recording, _spelled(spare_hash(key)))
+
+    kernel = _run(stock, address, _packs_for(loader, target.arch))
+    spare = spare_hash(_spelled(kernel.hash))
+    if (folder := _tritons_cache()) and os.path.isdir(folder / _spelled(spare)):
+        kernel.hash = spare  # Inductor finds the cubin by this.
+    return kernel
 
 
 def _check_disk_cache(stock: partial[Any], loader: OpLoader) -> Any:
