@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
 from ..builder.plan import Failure, Outcome, Refusal
+from ..builder.workshop import keys_of_builder
 from ..cache.publisher import Publisher
 from ..cache.reader import Cache
 from ..errors import DsprebuildError, only_our_errors
@@ -26,11 +27,8 @@ from ..misses.claims import (
     repeating,
 )
 from ..misses.progress import attempts_at
-from ..model import trust
 from ..model.ops import OpChoice
 from ..model.request import BuildRequest
-from ..settings import Settings
-from ..settings.keys import read_signing_key
 from ..settings.values import node_name
 from .environments import Environments
 from .queue import Queue, Task
@@ -62,7 +60,8 @@ class Worker:
     def __init__(self, environments: Environments, options: BuildOptions, *, only_missed: bool = False) -> None:
         settings = environments.settings
         self.cache = Cache.open(settings)
-        self.queue = Queue(self.cache, environments, _keys_that_count(settings), only_missed=only_missed)
+        _, trusted_keys = keys_of_builder(settings)
+        self.queue = Queue(self.cache, environments, trusted_keys, only_missed=only_missed)
         self._unlisted = environments.unlisted
         self._options = options
         self._claimant = Claimant(f"the worker {os.getpid()} on {node_name()}", "", time.time())
@@ -190,9 +189,3 @@ def _result_of(task: Task, outcome: Outcome) -> Result:
     own = [each for each in problems if each.op == report.op] or problems
     unfit = f"The cache has what this worker builds, and {report.host} did not take it: {report.reason}."
     return Result(task, "\n".join(map(str, own)) or unfit, log)
-
-
-def _keys_that_count(settings: Settings) -> list[bytes]:
-    """As for the builder, an op counts as built only if the worker's key or a trusted one has signed it."""
-    own = [trust.public_key_of(read_signing_key(settings.signing_key))] if settings.signing_key else []
-    return [*settings.read_keys(), *own]

@@ -15,6 +15,7 @@ from dsprebuild.misses.inbox import open_inbox
 from dsprebuild.misses.progress import attempts_at, next_attempt, progress_of, why_passed_over
 from dsprebuild.model.cpu import level_name, parse_levels
 from dsprebuild.resolver.resolver import Resolver
+from dsprebuild.settings.keys import generate_keys
 from dsprebuild.settings.values import node_name
 from dsprebuild.worker import environments, queue, worker
 from dsprebuild.worker.environments import Environments
@@ -338,3 +339,10 @@ def test_a_report_never_makes_a_worker_run_a_packages_setup_py(site):
     report = site.report("package_flash_attn", stack=STACK._replace(provider="package"))
     assert (site.drain(), site.builds) == ([], [])
     assert why_passed_over(site.cache.storage, report)
+
+
+def test_a_worker_that_could_sign_nothing_for_its_site_does_not_start(site, tmp_path):
+    generate_keys(tmp_path / "key")
+    shared = settings(cache=site.cache, trusted_keys=tmp_path / "key.pub")
+    with pytest.raises(BuildError):
+        worker.Worker(Environments({"python": shared}, shared), BuildOptions())
