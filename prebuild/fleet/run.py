@@ -30,10 +30,10 @@ def run_jobs(jobs: Sequence[Job], sbatch: Mapping[str, str] | None, *, dry_run: 
     outcomes = [_attempt(job, job.request._replace(packages=()), dry_run=True) for job in jobs]
     build_on_cluster([(job, outcome) for job, outcome in zip(jobs, outcomes) if not outcome.error], sbatch)
     for number, job in enumerate(jobs):
-        if job.request.packages and not outcomes[number].error:
+        if not outcomes[number].error:  # What is left is the packages, and the hook's own wheel.
             spread = partial(compile_on_cluster, sbatch, job.compilers)
-            packages = _attempt(job, job.request._replace(ops=OpChoice()), spread=spread, is_quiet=True)
-            outcomes[number] = outcomes[number].merged(packages)
+            rest = _attempt(job, job.request._replace(ops=OpChoice()), spread=spread, is_quiet=True)
+            outcomes[number] = outcomes[number].merged(rest)
     return outcomes
 
 
