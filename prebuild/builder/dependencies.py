@@ -167,9 +167,8 @@ class DependencyFinder:
         if not self._toolchain.toolkit:
             return Dependencies((), {}, (), ())
         linked = tuple(dict.fromkeys(flag for flag in flags if flag.startswith("-l") and is_cuda_library(flag[2:])))
-        return self.find(
-            Recipe("", "", (), (), (Source("", (), frozenset(headers), False),), (), ("-c",), linked, None)
-        )
+        source = Source("", outside_headers=frozenset(headers))
+        return self.find(Recipe("", "", sources=(source,), nvcc_flags=("-c",), link_flags=linked))
 
     def _travels(self, name: str) -> bool:
         """torch 1.x has cuRAND compiled in, so the library that an op links is on no node without a toolkit."""

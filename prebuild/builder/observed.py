@@ -28,11 +28,10 @@ from .finishing import Linked
 from .plan import Build
 from .toolchain import Toolchain
 from .toolchain.runtime import ARCHIVE
-from .toolchain.tools import SYSTEM_LIBRARIES, Compiler, output_of
+from .toolchain.tools import SYSTEM_LIBRARIES, USR_INCLUDE, Compiler, output_of
 from .tree import CRYPT_HEADER
 from .workshop import Workshop
 
-_USR_INCLUDE = Path("/usr/include")
 _DEBIANS_PYTHON = f"{MACHINES[HOST].triplet}/python3*"
 # These variables would change a binary. The compilers get the job's values of them, and never ours.
 _STEERING = ("NVCC_", "PTXAS_FLAGS", "CUDAFE_FLAGS", "INCLUDES", "LD_RUN_PATH", *SEARCH_VARIABLES)
@@ -53,12 +52,14 @@ class ObservedCompiler(NamedTuple):
 
     def _compile(self, build: Build, toolchain: Toolchain, sought: frozenset[str] = frozenset()) -> Linked:
         scratch, log = self.workshop.folder.fresh_folder().absolute(), self.workshop.folder.log
-        tools = Tools(toolchain, self.workshop.finder(toolchain, self.python_headers), build.recipe, sought, scratch)
-        variables = tools.variables(self.job.variables, CudaHeaders(self.workshop.environment))
-        watcher = Watcher(toolchain.compiler, scratch, self.job.folder, variables, log)
+        commands = _Commands(
+            toolchain, self.workshop.finder(toolchain, self.python_headers), build.recipe, sought, scratch
+        )
+        variables = commands.variables(self.job.variables, CudaHeaders(self.workshop.environment))
+        watcher = _Watcher(toolchain.compiler, scratch, self.job.folder, variables, log)
         objects = [scratch / f"{number}.o" for number in range(len(build.recipe.sources))]
         files = [
-            (source.path, partial(watcher.run, tools.compile_command(source, build.archs, output)))
+            (source.path, partial(watcher.run, commands.compile(source, build.archs, output)))
             for source, output in zip(build.recipe.sources, objects)
         ]
         jobs = self.workshop.jobs()
@@ -74,15 +75,15 @@ class ObservedCompiler(NamedTuple):
         compiling = watcher.take_lookups()
         reported = {file for each in objects for file in reported_by_compiler(Path(f"{each}.d"))}
         watcher.require_seen([*reported, *map(str, objects)], compiling)
-        watcher.run(tools.link_command(objects, binary := scratch / f"{build.op}.so"))
+        watcher.run(commands.link(objects, binary := scratch / f"{build.op}.so"))
         watcher.require_seen(map(str, objects), linking := watcher.take_lookups())
 
         lookups, linkage = {**compiling, **linking}, read_binary(binary)
         found, run_paths = {path: bool(stamp) for path, stamp in lookups.items()}, linkage.search_paths + linkage.needed
-        inputs = self.job.inputs_of(Observation(found, tools.folders(), binary.read_bytes(), run_paths))
-        require_unchanged({path: stamp for path, stamp in lookups.items() if not path.startswith(f"{scratch}/")})
+        inputs = self.job.inputs_of(Observation(found, commands.folders(), binary.read_bytes(), run_paths))
+        _require_unchanged({path: stamp for path, stamp in lookups.items() if not path.startswith(f"{scratch}/")})
         shared = {path: Path(path) for path, stamp in linking.items() if stamp and ".so" in os.path.basename(path)}
-        dependencies = tools.dependencies._replace(libraries={**tools.dependencies.libraries, **shared})
+        dependencies = commands.dependencies._replace(libraries={**commands.dependencies.libraries, **shared})
         identity = build.identity._replace(inputs=inputs)
         return Linked(build._replace(identity=identity), binary, dependencies, toolchain)
 
@@ -93,8 +94,8 @@ def _cuda_headers_missed(lookups: dict[str, int]) -> frozenset[str]:
     return frozenset(name for name in names if name.endswith(".h") and is_cuda_header(name))
 
 
-class Tools:
-    """A toolchain, set up to take the place of a job's own. It adds only what a job without a toolchain lacks."""
+class _Commands:
+    """The commands with which our toolchain stands in for a job's. They add only what a job without one lacks."""
 
     def __init__(
         self, toolchain: Toolchain, finder: DependencyFinder, recipe: Recipe, sought: Collection[str], scratch: Path
@@ -124,21 +125,21 @@ class Tools:
         for name, end in self._ends.items():
             listed = of_job[name].split(":") if name in of_job else []
             # A loaded module may name another CUDA's headers. The system's g++ ignores its own folder here.
-            kept = [each for each in listed if Path(each) != _USR_INCLUDE and not cuda_headers.are_foreign(Path(each))]
+            kept = [each for each in listed if Path(each) != USR_INCLUDE and not cuda_headers.are_foreign(Path(each))]
             variables[name] = ":".join([*kept, str(end)])
         return variables
 
-    def compile_command(self, source: Source, archs: Collection[Arch], output: Path) -> Flags:
+    def compile(self, source: Source, archs: Collection[Arch], output: Path) -> Flags:
         compiler, toolkit = str(self._compiler.path), self._toolkit
         start = (compiler, *self._recipe.cxx_flags)
         if source.is_cuda and toolkit:
             start = (str(toolkit.nvcc), "-ccbin", compiler, *self._recipe.nvcc_flags, *gencode(archs))
-        cuda = toolkit.headers if toolkit and toolkit.headers != _USR_INCLUDE else self._lent
+        cuda = toolkit.headers if toolkit and toolkit.has_own_folders else self._lent
         folders = {PYTHON: self._python, f"{CUDA}/include": cuda}
         words = self._compiler.spelled(str(folders.get(word, word)) for word in start)
         return (*words, "-isystem", str(self._lent), "-MD", "-MF", f"{output}.d", "-c", source.path, "-o", str(output))
 
-    def link_command(self, objects: Collection[Path], output: Path) -> Flags:
+    def link(self, objects: Collection[Path], output: Path) -> Flags:
         compiler, libraries = self._compiler, self.dependencies.libraries
         compiler.write_specs(specs := self._scratch / "specs")
         words = [str(compiler.path), f"-specs={specs}", *map(str, objects)]
@@ -162,7 +163,7 @@ class Tools:
         for folder in compiler.include_folders(self._variables):
             is_compilers = {"c++", "gcc"}.intersection(Path(os.path.normpath(folder)).parts[-6:])
             folders[folder] = "" if is_compilers else LOCAL if folder.parent.name == "local" else SYSTEM
-        if toolkit and toolkit.headers != _USR_INCLUDE:
+        if toolkit and toolkit.has_own_folders:
             folders[toolkit.headers] = CUDA
         folders.update({self._python: PYTHON, **{end: f"${name}" for name, end in self._ends.items()}})
         return {str(folder): place for folder, place in folders.items()}
@@ -176,13 +177,13 @@ class Tools:
         """Yield those of Python's and CUDA's headers that lie among others, which the job would not see."""
         cuda_folders = list(self.dependencies.include_folders)
         if self._compiler.is_managed:
-            yield from ((str(each.relative_to(_USR_INCLUDE)), each) for each in _USR_INCLUDE.glob(_DEBIANS_PYTHON))
-            cuda_folders[:0] = [_USR_INCLUDE] if self._toolkit and self._toolkit.headers == _USR_INCLUDE else []
+            yield from ((str(each.relative_to(USR_INCLUDE)), each) for each in USR_INCLUDE.glob(_DEBIANS_PYTHON))
+            cuda_folders[:0] = [USR_INCLUDE] if self._toolkit and not self._toolkit.has_own_folders else []
         for folder in cuda_folders:
             yield from ((each.name, each) for each in folder.iterdir() if is_cuda_header(each.name))
 
 
-class Watcher:
+class _Watcher:
     """It runs compilers, and learns which paths the preprocessor, the assembler and the linker looked for."""
 
     def __init__(self, compiler: Compiler, scratch: Path, folder: str, variables: Mapping[str, str], log: Path) -> None:
@@ -225,7 +226,7 @@ class Watcher:
                 raise Unservable(f"the compiler used {file} in a way that can't be observed")
 
 
-def require_unchanged(lookups: Mapping[str, int]) -> None:
+def _require_unchanged(lookups: Mapping[str, int]) -> None:
     for path, stamp in lookups.items():
         if stamp != (os.stat(path).st_ctime_ns + 1 if os.path.isfile(path) else 0):
             raise Unservable(f"{path} changed during the build")

@@ -21,9 +21,9 @@ from ..providers.base import Provider
 from ..providers.sources import roots_of
 from .build_folder import BuildFolder, mark_used
 from .toolchain import Toolchain
+from .toolchain.tools import USR_INCLUDE
 
 SYSTEM_HEADERS = "system"  # an include folder that every compile needs
-_USR_INCLUDE = Path("/usr/include")
 # Python 3.8's Python.h includes this header and uses none of it. The managed compiler's C library lacks it.
 CRYPT_HEADER = b"#if __has_include_next(<crypt.h>)\n#include_next <crypt.h>\n#endif\n"
 _SOURCE_TIME = 315532800  # nvcc's line tables also hold the time of each source file, so every copy gets the same.
@@ -53,7 +53,7 @@ class Tree:
         sources.update(changed)
         digests.update(self.mended_digests)
         roots = {**roots_of(environment), "python": python_headers}
-        if toolchain.toolkit and toolchain.toolkit.headers != _USR_INCLUDE:
+        if toolchain.toolkit and toolchain.toolkit.has_own_folders:
             roots["cuda/include"] = toolchain.toolkit.headers
         places = {name: str(path) for name, path in roots.items()}
         self._build_folder = build_folder
@@ -103,9 +103,9 @@ def lent_headers(toolchain: Toolchain, python_headers: Path) -> list[Path]:
 
     The managed compiler may see those, but nothing of the host's C library.
     """
-    folders = toolchain.compiler.include_folders() if toolchain.compiler.is_managed else [_USR_INCLUDE]
-    multiarch = _USR_INCLUDE / MACHINES[HOST].triplet
-    wanted = [multiarch] if python_headers.parent == _USR_INCLUDE and multiarch.is_dir() else []
-    if toolchain.toolkit and toolchain.toolkit.headers == _USR_INCLUDE:
-        wanted = list(_USR_INCLUDE.iterdir())
+    folders = toolchain.compiler.include_folders() if toolchain.compiler.is_managed else [USR_INCLUDE]
+    multiarch = USR_INCLUDE / MACHINES[HOST].triplet
+    wanted = [multiarch] if python_headers.parent == USR_INCLUDE and multiarch.is_dir() else []
+    if toolchain.toolkit and not toolchain.toolkit.has_own_folders:
+        wanted = list(USR_INCLUDE.iterdir())
     return [entry for entry in wanted if not any((folder / entry.name).exists() for folder in folders)]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import tomlkit
+from packaging.requirements import Requirement
 
 from ..accelerators.arch import Arch
 from ..accelerators.cuda.archs import parse_archs
@@ -190,8 +191,6 @@ def _release(value: object) -> str:
 
 
 def _requirements(value: object) -> list[str]:
-    from packaging.requirements import Requirement
-
     try:
         return [str(Requirement(item)) for item in ([value] if isinstance(value, str) else value)]  # type: ignore[attr-defined]
     except (TypeError, ValueError):

@@ -38,9 +38,9 @@ class Source(NamedTuple):
     """A file to compile. Paths are relative to the provider's root."""
 
     path: str
-    files: tuple[str, ...]  # itself, and the provider's headers that it includes
-    outside_headers: frozenset[str]
-    starts_with_torch: bool  # it includes torch's header before it defines anything that could affect it
+    files: tuple[str, ...] = ()  # itself, and the provider's headers that it includes
+    outside_headers: frozenset[str] = frozenset()
+    starts_with_torch: bool = False  # it includes torch's header before it defines anything that could affect it
 
     @property
     def is_cuda(self) -> bool:
@@ -54,13 +54,13 @@ class Source(NamedTuple):
 class Recipe(NamedTuple):
     op: str
     builder: str
-    builder_files: tuple[str, ...]
-    loads_first: tuple[str, ...]
-    sources: tuple[Source, ...]
-    cxx_flags: Flags
-    nvcc_flags: Flags  # empty if no source is for the GPU
-    link_flags: Flags
-    cpu_level: int | None  # None if the code is the same for every level
+    builder_files: tuple[str, ...] = ()
+    loads_first: tuple[str, ...] = ()
+    sources: tuple[Source, ...] = ()
+    cxx_flags: Flags = ()
+    nvcc_flags: Flags = ()  # empty if no source is for the GPU
+    link_flags: Flags = ()
+    cpu_level: int | None = None  # None if the code is the same for every level
     mends: tuple[Defect, ...] = ()
 
     @property

@@ -16,6 +16,7 @@ from ...node import elf
 from ...node.libraries import glibc_version
 from ...versions import Version, dotted, parse_version
 
+USR_INCLUDE = Path("/usr/include")
 # The managed compiler must not see the host's headers and libraries.
 HOST_VARIABLES = (
     "CPATH",
@@ -109,9 +110,13 @@ class Toolkit(NamedTuple):
         return self.release[:2]
 
     @property
+    def has_own_folders(self) -> bool:
+        """Debian's toolkit lies among the system's headers and libraries, which the managed compiler must not see."""
+        return self.headers != USR_INCLUDE
+
+    @property
     def own_library_folders(self) -> tuple[Path, ...]:
-        """Debian's toolkit lies among the system's libraries, which the managed compiler must not see."""
-        return () if self.headers == Path("/usr/include") else self.library_folders
+        return self.library_folders if self.has_own_folders else ()
 
     @property
     def has_runtime(self) -> bool:

@@ -70,9 +70,7 @@ def capture(extension: Extension, environment: Environment, request: BuildReques
         return Recipe(
             op=extension.op,
             builder=extension.builder,
-            builder_files=(),
-            loads_first=(),
-            sources=tuple(Source(source, (), frozenset(), False) for source in call.sources),
+            sources=tuple(map(Source, call.sources)),
             cxx_flags=_for_level(cxx, level),
             nvcc_flags=_for_level(nvcc, level),
             link_flags=link,

@@ -120,7 +120,9 @@ class Triton(Provider):
             headers = f"{self.kind.name}/{self.layout.headers}" if self._has_own_header else "cuda/include"
             flags = (*_FLAGS, f"-I{headers}", "-Ipython")
             module = HELPER_MODULE if op == HELPER else LAUNCHER_MODULE
-            return Recipe(op, module, (self.layout.builder,), (), (source,), flags, (), _LINK_FLAGS, None)
+            return Recipe(
+                op, module, (self.layout.builder,), sources=(source,), cxx_flags=flags, link_flags=_LINK_FLAGS
+            )
 
         recipes = {op: dict.fromkeys(request.targets, recipe(op)) for op in request.ops.names}
         return Capture(recipes, python_headers(self.environment))  # type: ignore[arg-type]
