@@ -16,11 +16,10 @@ from ..errors import DsprebuildError, UsageError
 from ..fix.caches import settings_for
 from ..fix.compiled import PackagePlan, carry_out_packages, describe_packages, plan_packages, spec_in_log
 from ..fix.compiler import lacks_compiler
-from ..fix.environment import environment_to_fix
 from ..fix.plan import FixPlan, describe, find_earlier, hardware_in, make_plan, plan_without_ops
 from ..fix.run import FixResult, build_rest, carry_out
 from ..fix.undo import describe_undo, plan_undo, undo, what_stays
-from ..fix.wanted import choose_accelerator, needed_first, wanted_build
+from ..fix.wanted import choose_accelerator, environment_to_fix, needed_first, wanted_build
 from ..messages import say
 from ..model.ops import OpChoice
 from ..model.package import Spec

@@ -17,7 +17,7 @@ from ..cache.chain import open_chain
 from ..cache.storage.location import without_credentials
 from ..doctor.log.installs import Package
 from ..errors import BuildError, DsprebuildError, UsageError
-from ..installer.packages import install_packages
+from ..installer.packages import install_packages, packages_in
 from ..installer.wheels import download_checked
 from ..load.store import LocalArtifact
 from ..messages import say
@@ -33,7 +33,6 @@ from ..resolver.resolver import Resolver, open_resolver
 from ..settings import Settings
 from ..text import count, size
 from ..versions import parse_version
-from .packages import packages_in
 from .plan import hardware_in
 from .project import project_of
 from .receipt import Receipt, pins_of

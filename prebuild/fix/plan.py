@@ -33,10 +33,9 @@ from ..settings import Settings, fix_file
 from ..text import count, size
 from .caches import settings_to_save
 from .compiler import describe_compiler
-from .packages import require_room_for_hook
 from .project import FOLDER, has_our_wheel, locks_hook, project_of
 from .receipt import Build, Receipt
-from .room import has_half_hook, require_room
+from .room import has_half_hook, require_room, require_room_for_hook
 from .tools import TOOLS_BYTES, has_tools
 from .wanted import Earlier
 

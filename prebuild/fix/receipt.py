@@ -10,13 +10,13 @@ from typing import NamedTuple
 from ..cache.layout import NAME_PATTERN
 from ..errors import CorruptError
 from ..files import draft_beside, make_public_folder, replacing
+from ..installer.packages import Package, packages_in
 from ..model import document
 from ..model.manifest import Artifact
 from ..model.wheel import HOOK_PROJECT
 from ..node.environment import Environment
 from ..settings import fix_file
 from .caches import installed_from
-from .packages import Package, packages_in
 
 # Releases up to 0.2.0 left no receipt. They installed the hook and op wheels from a folder with such a name.
 _SCRATCH_URL = re.compile(rf"file:.*/dsprebuild-\w{{8}}/{HOOK_PROJECT}[^/]*(%2B|\+)h[^/]*\.whl")

@@ -5,9 +5,13 @@ from __future__ import annotations
 import os
 import shlex
 import shutil
+from importlib import metadata
 
-from ..errors import ForbiddenError
+from packaging.utils import canonicalize_name
+
+from ..errors import DsprebuildError, ForbiddenError
 from ..hook import is_whole
+from ..installer.packages import packages_in, requirements_in
 from ..installer.programs import find_installer, pip_settings
 from ..model.wheel import HOOK_PROJECT
 from ..node.environment import Environment
@@ -30,6 +34,19 @@ def require_room(environment: Environment) -> None:
             raise ForbiddenError(
                 f"{environment.python} belongs to the system, which tells installers to leave it alone.",
                 fix=f"To install all the same, set {variable}=1. {_layering(environment)}",
+            )
+
+
+def require_room_for_hook(environment: Environment) -> None:
+    """Raise if the hook needs a later release of a package than the environment has."""
+    packages = packages_in(environment)
+    for needed in requirements_in(metadata.requires(HOOK_PROJECT) or (), environment.python_version):
+        found = packages.get(canonicalize_name(needed.name))
+        if found and not needed.specifier.contains(found.version, prereleases=True):
+            raise DsprebuildError(
+                f"dsprebuild needs {needed.name}{needed.specifier}, and {environment.prefix} has {found.version}. "
+                "Nothing was changed.",
+                fix=f"Upgrade {needed.name} there, if its other packages allow that, and run this command again.",
             )
 
 

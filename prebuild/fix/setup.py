@@ -14,6 +14,7 @@ from ..cache.publisher import Publisher, describe_wheel
 from ..cache.reader import Cache
 from ..cache.vouching import downloaded
 from ..files import make_public_folder
+from ..installer.packages import constraints_for, packages_in
 from ..messages import say
 from ..model.wheel import Record
 from ..node.environment import Environment
@@ -21,7 +22,6 @@ from ..settings import Settings, fix_file
 from ..settings.editing import write_settings
 from . import project
 from .caches import cache_inside, own_cache, settings_to_save
-from .packages import constraints_for, packages_in
 from .plan import FixPlan
 from .receipt import Receipt
 from .room import forget_unfinished_hook

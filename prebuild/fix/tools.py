@@ -11,13 +11,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ..builder.tool_folders import ToolFolders
+from ..installer.packages import requirements_in
 from ..installer.programs import Installer, find_installer
 from ..model.document import fingerprint
 from ..model.wheel import HOOK_PROJECT
 from ..node.environment import Environment
 from ..node.finding import find_environment
 from ..settings import Settings
-from .packages import requirements_in
 
 TOOLS_BYTES = 100 * 10**6
 _MODULES = {

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..hook import is_whole
+from ..installer.packages import packages_in, with_requirements
 from ..load.store import store_candidates
 from ..model.wheel import HOOK_PROJECT
 from ..node.compiler import compiler_in, compilers_folder
@@ -20,7 +21,6 @@ from ..node.environment import Environment
 from ..settings import Settings, builder_file, default_cache, fix_file
 from . import project
 from .caches import cache_inside
-from .packages import packages_in, with_requirements
 from .receipt import Receipt, receipt_file
 from .room import has_half_hook
 from .tools import installer_for

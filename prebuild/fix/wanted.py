@@ -1,14 +1,20 @@
-"""Deciding which ops a job will need, and for which hardware."""
+"""Deciding which environment is to be fixed, which ops its job will need, and for which hardware."""
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
 from typing import NamedTuple
 
 from ..accelerators import accelerator_with, has_gpus
 from ..accelerators.arch import Arch
 from ..accelerators.cuda.archs import buildable_for, why_cuda_cannot_build
 from ..builder.targets import archs_here, choose_targets, default_levels
+from ..errors import UsageError
 from ..messages import say
 from ..model.cpu import runs_on, with_any_vectors
 from ..model.manifest import Artifact
@@ -17,7 +23,8 @@ from ..model.providers import kind_of
 from ..model.request import BuildRequest
 from ..node.environment import Environment
 from ..node.facts import cpu_level
-from ..providers.catalog import available_ops, default_ops, likely_ops, training_set, unasked_ops
+from ..node.finding import active_environment, environment_at, find_environment, is_out_of_others_reach
+from ..providers.catalog import available_ops, default_ops, likely_ops, required_providers, training_set, unasked_ops
 from ..versions import parse_version
 
 
@@ -27,6 +34,33 @@ class Earlier(NamedTuple):
     artifacts: Sequence[Artifact] = ()
     is_own: bool = False  # They were installed or fixed for this environment, and not merely found in its cache.
     listed: Sequence[str] = ()  # the ops that the cache has for this torch
+
+
+def environment_to_fix(python: str | None, in_log: Path | None) -> Environment:
+    """Take `python`, the active environment or the log's. With no log, ours is first if it has DeepSpeed.
+
+    The log's environment is only read. None of its code runs until the user has seen it in the plan.
+    """
+    if not python and not in_log and find_spec("deepspeed"):  # A miss names the job's own dsprebuild.
+        return find_environment(sys.executable)
+    environment = find_environment(python) if python else active_environment()
+    # An active environment with no DeepSpeed, such as conda's base, is less likely the job's than the log's.
+    if environment and (python or not in_log or required_providers(environment)):
+        if in_log and os.path.realpath(in_log) != os.path.realpath(environment.prefix):
+            say(f"Note: the log is from {in_log}. To fix that environment instead, name it with --python.")
+        return environment
+    if in_log:
+        with suppress(UsageError, OSError):
+            if is_out_of_others_reach(named := environment_at(in_log.resolve())):
+                return named
+    try:
+        return environment or find_environment()
+    except UsageError:
+        where = f"the log's, {in_log}, is not one of yours on this machine" if in_log else "no log names one"
+        raise UsageError(
+            f"No environment with torch is active, and {where}.",
+            fix="Activate your training environment, or name it with --python.",
+        ) from None
 
 
 def choose_accelerator(environment: Environment, in_log: BuildRequest, earlier: Earlier) -> str:

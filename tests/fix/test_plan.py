@@ -13,10 +13,9 @@ from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.cache import layout
 from dsprebuild.cli import dsprebuild
 from dsprebuild.errors import DsprebuildError, MissError, UntrustedError, UsageError
-from dsprebuild.fix.environment import environment_to_fix
 from dsprebuild.fix.plan import describe, find_earlier, make_plan
 from dsprebuild.fix.setup import remember
-from dsprebuild.fix.wanted import Earlier, choose_accelerator, needed_first, wanted_build
+from dsprebuild.fix.wanted import Earlier, choose_accelerator, environment_to_fix, needed_first, wanted_build
 from dsprebuild.formats import v1
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest, combine
@@ -244,7 +243,7 @@ def in_log(environment, monkeypatch):
     """A log's environment, which may be read. Running its Python fails the test."""
     for name in ("VIRTUAL_ENV", "CONDA_PREFIX"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("dsprebuild.fix.environment.environment_at", lambda *_, **__: environment)
+    monkeypatch.setattr("dsprebuild.fix.wanted.environment_at", lambda *_, **__: environment)
     monkeypatch.setattr(finding, "_probe", lambda *_, **__: pytest.fail("A Python from a log was run."))
     return environment.prefix
 

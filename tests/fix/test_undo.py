@@ -11,10 +11,10 @@ from dsprebuild.cache.pins import url_pin
 from dsprebuild.errors import DsprebuildError
 from dsprebuild.fix import run
 from dsprebuild.fix.caches import cache_inside, own_cache, settings_for
-from dsprebuild.fix.packages import constraints_for
 from dsprebuild.fix.plan import describe, make_plan, plan_without_ops
 from dsprebuild.fix.receipt import Receipt
 from dsprebuild.fix.undo import plan_undo, undo, what_stays
+from dsprebuild.installer.packages import constraints_for
 from dsprebuild.installer.programs import Installer
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest, Target
