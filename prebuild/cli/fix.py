@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, BinaryIO
 
 import click
@@ -14,7 +14,7 @@ from ..doctor.log.diagnosis import Diagnosis, diagnose
 from ..doctor.log.report import install_advice, render
 from ..errors import DsprebuildError, UsageError
 from ..fix.caches import settings_for
-from ..fix.compiled import PackagePlan, carry_out_packages, describe_packages, plan_packages, spec_in_log
+from ..fix.compiled import plan_packages, spec_in_log
 from ..fix.compiler import lacks_compiler
 from ..fix.plan import FixPlan, describe, find_earlier, hardware_in, make_plan, plan_without_ops
 from ..fix.run import FixResult, build_rest, carry_out
@@ -71,24 +71,17 @@ def fix(log: tuple[BinaryIO, ...], is_undo: bool, yes: bool, dry_run: bool, as_j
     environment = environment_to_fix(python, diagnosis.environment)
     settings, unused = _with_cache_of_log(environment, cache, diagnosis.cache, may_ask=not (yes or dry_run))
     specs = _specs(environment, given.pop("package"), diagnosis, may_ask=dry_run or not yes)
-    packages = _plan_packages(environment, settings, specs, given)
-    names_ops = diagnosis.request or given["ops"] or given["from_config"] or given["missed"]
-    if specs and not (names_ops or diagnosis.needs_compiler):
-        return _fix_packages(environment, settings, packages, yes=yes, dry_run=dry_run, as_json=as_json)
-    if diagnosis.needs_compiler and not names_ops:
-        plan = plan_without_ops(environment, settings)
-    else:
-        plan = _plan(environment, settings, diagnosis.request or BuildRequest(), **given)
-    if diagnosis.needs_compiler:
-        plan = plan._replace(adds_compiler=lacks_compiler(environment, given["toolchain"]))
-    _show([*describe(plan), *describe_packages(environment, settings, packages), *unused], as_json)
-    if not dry_run and not yes and (packages or not plan.is_empty):
+    plan = _plan(environment, settings, diagnosis, specs, given)
+    tell = say if as_json else click.echo
+    tell(_laid_out([*describe(plan), *unused]))
+    if not (dry_run or yes or plan.is_empty):
         _ask()
-    result = None if dry_run else _install(environment, settings, packages, as_json).merged(_carry_out(plan, as_json))
+    result = None if dry_run else _carry_out(plan, tell)
     if as_json:
-        print_json(**fix_json(plan, result, [each.spec for each in packages]))
-    elif plan.is_empty and not packages:
-        click.echo("Nothing to do: the environment has all of these ops." if plan.has_ops else "Nothing to do.")
+        print_json(**fix_json(plan, result))
+    elif plan.is_empty:
+        has = "all of these ops" if plan.has_ops else "these packages, built for its torch" if specs else "a compiler"
+        click.echo(f"Nothing to do: the environment has {has}.")
     return None
 
 
@@ -105,52 +98,8 @@ def _specs(environment: Environment, texts: Sequence[str], diagnosis: Diagnosis,
     return (spec,)
 
 
-def _plan_packages(
-    environment: Environment, settings: Settings, specs: tuple[Spec, ...], given: Mapping[str, Any]
-) -> list[PackagePlan]:
-    archs, levels = hardware_of(given["arch"], given["cpu"], given["accelerator"])
-    targets, accelerator = combine(levels or (0,), archs), given["accelerator"] or ""
-    return plan_packages(
-        environment, settings, BuildRequest(OpChoice(), targets, accelerator, given["toolchain"], packages=specs)
-    )
-
-
-def _fix_packages(
-    environment: Environment,
-    settings: Settings,
-    packages: list[PackagePlan],
-    *,
-    yes: bool,
-    dry_run: bool,
-    as_json: bool,
-) -> None:
-    """Install packages and nothing else. They need no hook."""
-    _show(
-        [("Environment", f"{environment.python} ({environment})"), *describe_packages(environment, settings, packages)],
-        as_json,
-    )
-    if packages and not dry_run and not yes:
-        _ask()
-    result = None if dry_run else _install(environment, settings, packages, as_json)
-    if as_json:
-        request = packages[0].request if packages else BuildRequest()
-        plan = FixPlan(environment, settings, request, request, [], [], [], [])
-        print_json(**fix_json(plan, result, [each.spec for each in packages]))
-    elif not packages:
-        click.echo("Nothing to do: the environment has these packages, built for its torch.")
-
-
-def _install(environment: Environment, settings: Settings, packages: list[PackagePlan], as_json: bool) -> FixResult:
-    if not packages:
-        return FixResult([], [], {}, "")
-    result = carry_out_packages(environment, settings, packages)
-    names = ", ".join(record.wheel.project for record in result.installed)
-    (say if as_json else click.echo)(f"Installed {names}, built for this torch.")
-    return result
-
-
-def _carry_out(plan: FixPlan, as_json: bool) -> FixResult:
-    result, tell = carry_out(plan), say if as_json else click.echo
+def _carry_out(plan: FixPlan, tell: Callable[[str], None]) -> FixResult:
+    result = carry_out(plan)
     if not plan.is_empty:
         warnings = [f"But {cause}. {fix}" for cause, fix in warnings_about(plan.environment)]
         tell(f"Done: {_achieved(plan, result)}. {' '.join(warnings) or 'Start your job now.'}")
@@ -162,7 +111,9 @@ def _carry_out(plan: FixPlan, as_json: bool) -> FixResult:
 
 
 def _achieved(plan: FixPlan, result: FixResult) -> str:
-    parts = ["torch.compile has a compiler"] if plan.adds_compiler or not plan.has_ops else []
+    parts = [f"{each.spec} is built for this torch and installed" for each in plan.packages]
+    if plan.adds_compiler or (plan.needs_hook and not plan.has_ops):
+        parts.append("torch.compile has a compiler")
     if number := len(result.loaded):
         parts.append(f"{count(number, 'op')} {'loads' if number == 1 else 'load'} with no compiler")
     elif plan.has_ops:
@@ -173,7 +124,7 @@ def _achieved(plan: FixPlan, result: FixResult) -> str:
 def _undo(environment: Environment, *, yes: bool, dry_run: bool, as_json: bool) -> None:
     plan = plan_undo(environment)
     stays = dict(what_stays(environment, load_settings(environment.prefix, environment.path)))
-    _show(describe_undo(plan), as_json)
+    (say if as_json else click.echo)(_laid_out(describe_undo(plan)))
     if not dry_run and not plan.is_empty:
         if not yes:
             _ask()
@@ -188,8 +139,8 @@ def _undo(environment: Environment, *, yes: bool, dry_run: bool, as_json: bool) 
             click.echo(f"{folder} stays, since other builds and jobs may use it. To empty it: {command}")
 
 
-def _show(lines: Iterable[tuple[str, str]], as_json: bool) -> None:
-    (say if as_json else click.echo)(table((f"{label}:", text) for label, text in lines))
+def _laid_out(lines: Iterable[tuple[str, str]]) -> str:
+    return table((f"{label}:", text) for label, text in lines)
 
 
 def _diagnose(logs: tuple[BinaryIO, ...], python: str | None, accelerator: str | None) -> Diagnosis:
@@ -226,30 +177,35 @@ def _with_cache_of_log(
 
 
 def _plan(
-    environment: Environment,
-    settings: Settings,
-    in_log: BuildRequest,
-    *,
-    missed: str | None,
-    ops: tuple[str, ...],
-    from_config: tuple[str, ...],
-    accelerator: str | None,
-    arch: tuple[str, ...],
-    cpu: tuple[str, ...],
-    mixed: bool,
-    toolchain: str,
+    environment: Environment, settings: Settings, log: Diagnosis, specs: tuple[Spec, ...], flags: Mapping[str, Any]
 ) -> FixPlan:
-    (archs, levels), earlier = hardware_of(arch, cpu, accelerator), find_earlier(environment, settings)
-    accelerator = accelerator or (
-        accelerator_with(archs) if archs else choose_accelerator(environment, in_log, earlier)
+    """Plan for the ops, unless only packages or a compiler are asked for, and add those."""
+    archs, levels = hardware_of(flags["arch"], flags["cpu"], flags["accelerator"])
+    targets = combine(levels or (0,), archs, mixed=flags["mixed"])
+    given = BuildRequest(OpChoice(), targets, flags["accelerator"] or "", flags["toolchain"])
+    packages = plan_packages(environment, settings, given._replace(packages=specs))
+    names_ops = log.request or flags["ops"] or flags["from_config"] or flags["missed"]
+    if names_ops or not (specs or log.needs_compiler):
+        plan = _plan_ops(environment, settings, given, log.request or BuildRequest(), flags)
+    else:
+        plan = plan_without_ops(environment, settings, needs_hook=log.needs_compiler)
+    adds_compiler = log.needs_compiler and lacks_compiler(environment, given.toolchain)
+    return plan._replace(packages=packages, adds_compiler=adds_compiler)
+
+
+def _plan_ops(
+    environment: Environment, settings: Settings, given: BuildRequest, in_log: BuildRequest, flags: Mapping[str, Any]
+) -> FixPlan:
+    earlier = find_earlier(environment, settings)
+    accelerator = given.accelerator or (
+        accelerator_with(given.archs) if given.archs else choose_accelerator(environment, in_log, earlier)
     )
     require_support(environment, accelerator)
-    targets = combine(levels or (0,), archs, mixed=mixed)
-    if missed:
-        in_log, targets = BuildRequest(choose_ops(environment, accelerator, missed), targets), combine((0,), ())
-    given = BuildRequest(
-        ops_of(environment, accelerator, ops, from_config) or OpChoice(), targets, accelerator, toolchain
-    )
+    if flags["missed"]:  # Then the hardware is that of one node, as a log would show it.
+        in_log = BuildRequest(choose_ops(environment, accelerator, flags["missed"]), given.targets)
+        given = given._replace(targets=())
+    ops = ops_of(environment, accelerator, flags["ops"], flags["from_config"]) or OpChoice()
+    given = given._replace(ops=ops, accelerator=accelerator)
     wanted = wanted_build(environment, given, in_log, earlier)
     return make_plan(environment, settings, needed_first(environment, wanted, given, in_log, earlier), wanted)
 

@@ -131,9 +131,9 @@ def gc_json(report: GcReport) -> Json:
     }
 
 
-def fix_json(plan: FixPlan, result: FixResult | None, packages: Sequence[object] = ()) -> Json:
+def fix_json(plan: FixPlan, result: FixResult | None) -> Json:
     """After a dry run there is no result."""
-    request = plan.request
+    request = plan.packages[0].request if plan.packages and not plan.has_ops else plan.request
     return {
         "python": plan.environment.python,
         "accelerator": request.accelerator,
@@ -142,7 +142,7 @@ def fix_json(plan: FixPlan, result: FixResult | None, packages: Sequence[object]
         "cpu_levels": list(map(level_name, request.cpu_levels)),
         "to_build": sorted({*plan.to_build, *plan.to_build_later}),
         "to_remove": plan.to_remove,
-        "packages": list(map(str, packages)),
+        "packages": [str(each.spec) for each in plan.packages],
         "published": [artifact_json(record.artifact) for record in result.built] if result else [],
         "installed": [artifact_json(record.artifact) for record in result.installed] if result else [],
         "loaded": result.loaded if result else {},

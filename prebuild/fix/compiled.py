@@ -1,10 +1,8 @@
-"""What `fix` does for packages that compile in their `setup.py`: it builds their wheels, and installs them."""
+"""Deciding which packages that compile in their `setup.py` are to be installed, and which have to be built first."""
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from packaging.version import Version
@@ -13,12 +11,9 @@ from ..accelerators import accelerator_with, has_gpus
 from ..accelerators.arch import each_once
 from ..accelerators.cuda.archs import why_cuda_cannot_build
 from ..builder.targets import check_request, choose_targets
-from ..cache.chain import open_chain
-from ..cache.storage.location import without_credentials
 from ..doctor.log.installs import Package
-from ..errors import BuildError, DsprebuildError, UsageError
-from ..installer.packages import install_packages, packages_in
-from ..installer.wheels import download_checked
+from ..errors import DsprebuildError, UsageError
+from ..installer.packages import packages_in
 from ..load.store import LocalArtifact
 from ..messages import say
 from ..model.manifest import Artifact
@@ -31,15 +26,8 @@ from ..package_lookups import look_up_packages
 from ..resolver.packages import digest_at, gpus_of, installed_packages, source_of, why_unfit
 from ..resolver.resolver import Resolver, open_resolver
 from ..settings import Settings
-from ..text import count, size
 from ..versions import parse_version
-from .plan import hardware_in
-from .project import project_of
-from .receipt import Receipt, pins_of
 from .room import require_room
-from .run import FixResult, build_into_cache, undo_command
-from .setup import package_in_a_cache
-from .tools import installer_for
 
 
 class PackagePlan(NamedTuple):
@@ -116,56 +104,3 @@ def _may_build(spec: Spec, given: BuildRequest, ours: Sequence[Artifact]) -> boo
         return True
     say(f"Warning: a package no longer fits, and {spec.path} has changed or is gone. Name its source with --package.")
     return False
-
-
-def describe_packages(
-    environment: Environment, settings: Settings, plans: Sequence[PackagePlan]
-) -> Iterator[tuple[str, str]]:
-    """Yield the plan's lines, each with its label."""
-    installed = packages_in(environment)
-    for plan in plans:
-        if plan.found:
-            spec, weight = Spec.of(plan.found.artifact.manifest), size(plan.found.wheel.content.size)
-            yield "Take", f"the wheel of {spec} from {without_credentials(settings.cache)} ({weight})"
-        else:
-            yield "Build", f"{plan.spec} for {hardware_in(plan.request)}; that runs its setup.py, and may take hours"
-        if (name := plan.found.wheel.project if plan.found else plan.spec.name) in installed:
-            yield "Replace", f"the environment's {name} {installed[name].version}"
-    if plans:
-        yield (
-            "Install",
-            f"{count(len(plans), 'package')}, with the requirements that are missing; no other version changes",
-        )
-    if plans and project_of(environment):
-        yield (
-            "Warning",
-            "`uv sync` would undo that. Add what `dsprebuild pin --urls --package SPEC` prints to the project.",
-        )
-
-
-def carry_out_packages(environment: Environment, settings: Settings, plans: Sequence[PackagePlan]) -> FixResult:
-    """Build and install the packages. The environment changes only once all of their wheels exist."""
-    sources = [(settings, plan.found) if plan.found else _build(environment, settings, plan) for plan in plans]
-    records = [record for _, record in sources]
-    before, receipt = packages_in(environment), Receipt.read(environment)
-    theirs = before.keys() - receipt.still_added(before)
-    with tempfile.TemporaryDirectory(prefix="dsprebuild-") as scratch:
-        wheels = [download_checked(open_chain(source), record, Path(scratch)) for source, record in sources]
-        pins = [package_in_a_cache(environment, *source, file) for source, file in zip(sources, wheels)]
-        say(f"Installing {', '.join(record.wheel.project for record in records)} into {environment.prefix}.")
-        try:
-            install_packages(installer_for(environment), environment, wheels, pins)
-        finally:
-            added = {name: each for name, each in packages_in(environment).items() if name not in theirs}
-            receipt._replace(added=pins_of(added)).write(environment)
-    built = [record for record, plan in zip(records, plans) if not plan.found]
-    return FixResult(built, records, {}, undo_command(environment))
-
-
-def _build(environment: Environment, settings: Settings, plan: PackagePlan) -> tuple[Settings, Record]:
-    """Also return the settings that name the cache which took it."""
-    settings, outcome = build_into_cache(environment, plan.request, settings)
-    if outcome.failures:
-        log = f" The full output is in {outcome.log}." if outcome.log else ""
-        raise BuildError(f"{outcome.failures[0]}\nThe environment was not changed.{log}")
-    return settings, outcome.records[0]

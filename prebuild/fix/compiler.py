@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -41,14 +40,8 @@ def lacks_compiler(environment: Environment, toolchain: str) -> bool:
     return True
 
 
-def describe_compiler(environment: Environment, settings: Settings) -> Iterator[tuple[str, str]]:
-    folder = compilers_folder(environment.prefix)
-    yield "Compiler", f"the managed g++ (about 700 MB) into {folder}, for torch.compile on nodes that have none"
-    yield "Download", f"that compiler into {settings.build_dir}, unless it is there already"
-
-
 def install_compiler(environment: Environment, settings: Settings) -> None:
-    """It appears by rename, so a job sees all of it or nothing."""
+    """Copy the managed compiler into the environment. It appears by rename, so a job sees all of it or nothing."""
     if not has_tools(settings):
         fetch_tools(settings)
     from ..builder.standalone import copy_compiler

@@ -15,6 +15,7 @@ from ..builder.targets import check_request
 from ..cache.chain import open_chain
 from ..cache.storage.location import without_credentials
 from ..errors import CorruptError, UntrustedError, UsageError
+from ..installer.packages import packages_in
 from ..installer.wheels import installed_artifacts, unwanted_projects
 from ..lookups import Lookup, look_up_mended
 from ..machines import HOST
@@ -22,9 +23,11 @@ from ..misses.explain import alike_stacks
 from ..model.cpu import level_name
 from ..model.defects import lacking_mends
 from ..model.ops import OpChoice
+from ..model.package import Spec
 from ..model.providers import kind_of
 from ..model.request import BuildRequest
 from ..model.wheel import Record
+from ..node.compiler import compilers_folder
 from ..node.environment import Environment
 from ..node.facts import Description
 from ..providers.catalog import warnings_about
@@ -32,7 +35,7 @@ from ..resolver.resolver import FAULTS_OF_ONE_OP, open_resolver
 from ..settings import Settings, fix_file
 from ..text import count, size
 from .caches import settings_to_save
-from .compiler import describe_compiler
+from .compiled import PackagePlan
 from .project import FOLDER, has_our_wheel, locks_hook, project_of
 from .receipt import Build, Receipt
 from .room import has_half_hook, require_room, require_room_for_hook
@@ -46,29 +49,32 @@ _SECONDS_PER_OP, _SECONDS_PER_FURTHER_TARGET = 25, 12
 class FixPlan(NamedTuple):
     environment: Environment
     settings: Settings
-    first: BuildRequest  # what the job needs to start
-    request: BuildRequest  # that and the rest, which is built only if the first has to be
-    to_build: list[str]  # the ops of `first` that some target lacks
-    to_build_later: list[str]  # the ops that some other target or job would lack
-    to_take: list[Record]  # the cache's builds that are new to the environment
-    to_remove: list[str]  # the installed op wheels that are outdated or revoked
+    first: BuildRequest = BuildRequest()  # the ops that the job needs to start
+    request: BuildRequest = BuildRequest()  # those and the rest, which is built only if the first has to be
+    to_build: Sequence[str] = ()  # the ops of `first` that some target lacks
+    to_build_later: Sequence[str] = ()  # the ops that some other target or job would lack
+    to_take: Sequence[Record] = ()  # the cache's builds that are new to the environment
+    to_remove: Sequence[str] = ()  # the installed op wheels that are outdated or revoked
+    packages: Sequence[PackagePlan] = ()
     adds_compiler: bool = False  # torch.compile gets the managed one.
+    needs_hook: bool = True  # Packages alone need none.
 
     @property
     def has_ops(self) -> bool:
-        """A plan that is only for torch.compile has none. It names no cache, so that no miss comes to stop a job."""
+        """Whether the plan is about ops. If not, it saves no cache, so that no miss comes to stop a job."""
         return bool(self.first.targets)
 
     @property
     def installs_hook(self) -> bool:
         """An older hook is replaced, since it may not serve all that is built now. A site's holds the site's keys."""
         environment = self.environment
-        return not environment.has_hook or bool(environment.older_hook and not environment.site_wheel)
+        is_outdated = bool(environment.older_hook) and not environment.site_wheel
+        return self.needs_hook and (is_outdated or not environment.has_hook)
 
     @property
     def project(self) -> Path | None:
         """The uv project that has to get our wheel, since `uv sync` would otherwise remove or replace the hook."""
-        if not (folder := project_of(self.environment)) or self.environment.site_wheel:
+        if not self.needs_hook or not (folder := project_of(self.environment)) or self.environment.site_wheel:
             return None
         is_ours_outdated = self.environment.older_hook and has_our_wheel(folder)
         return folder if is_ours_outdated or not locks_hook(folder) else None
@@ -80,7 +86,7 @@ class FixPlan(NamedTuple):
     @property
     def is_empty(self) -> bool:
         changes = self.installs_hook or self.project or self.saves_cache or self.adds_compiler
-        return not (changes or self.to_build or self.to_take or self.to_remove)
+        return not (changes or self.packages or self.to_build or self.to_take or self.to_remove)
 
 
 def find_earlier(environment: Environment, settings: Settings) -> Earlier:
@@ -126,18 +132,19 @@ def make_plan(environment: Environment, settings: Settings, first: BuildRequest,
         others = request._replace(targets=tuple(each for each in request.targets if each not in first.targets))
         more = request._replace(ops=OpChoice(tuple(op for op in request.ops.names if op not in first.ops.names)))
         later = _lacking([each for part in (others, more) for each in look_up_everywhere(environment, settings, part)])
+        later = [op for op in later if not (op in to_build and kind_of(op).is_optional)]  # One build serves all nodes.
     known = Receipt.read(environment).builds
     to_take = [record for record in records_in(lookups) if Build.of(record.artifact) not in known]
     to_remove = unwanted_projects(open_resolver(environment, settings))
     return _with_room(FixPlan(environment, settings, first, request, to_build, later, to_take, to_remove))
 
 
-def plan_without_ops(environment: Environment, settings: Settings) -> FixPlan:
-    """Return the plan that only sees to the hook."""
+def plan_without_ops(environment: Environment, settings: Settings, *, needs_hook: bool = True) -> FixPlan:
+    """Return a plan to which a compiler or packages can be added."""
     environment.require_support("cpu")
     if (machine := environment.machine) != HOST:
         raise UsageError(f"{environment.python} is for {machine}.", fix=f"Run this command on an {machine} node.")
-    return _with_room(FixPlan(environment, settings, BuildRequest(), BuildRequest(), [], [], [], []))
+    return _with_room(FixPlan(environment, settings, needs_hook=needs_hook))
 
 
 def _with_room(plan: FixPlan) -> FixPlan:
@@ -185,12 +192,18 @@ def describe(plan: FixPlan) -> Iterator[tuple[str, str]]:
         yield "Ops", ", ".join(plan.first.ops.names)
         yield "Cache", without_credentials(plan.settings.cache)
     if plan.adds_compiler:
-        yield from describe_compiler(environment, plan.settings)
+        place = compilers_folder(environment.prefix)
+        yield "Compiler", f"the managed g++ (about 700 MB) into {place}, for torch.compile on nodes that have none"
+        yield "Download", f"that compiler into {plan.settings.build_dir}, unless it is there already"
+    if plan.packages:
+        yield from _describe_packages(plan)
     if plan.to_take:
         total = size(sum(record.wheel.content.size for record in plan.to_take))
         yield "Take", f"{count(len(plan.to_take), 'build')} from the cache ({total})"
     if plan.to_build:
-        yield from _compiling(plan)
+        yield from _describe_compiling(plan)
+    if not plan.needs_hook:
+        return
     if not environment.has_hook:
         yield "Install", "dsprebuild's hook and the few packages that it requires; no other package changes"
     elif plan.installs_hook:
@@ -210,12 +223,29 @@ def describe(plan: FixPlan) -> Iterator[tuple[str, str]]:
         yield "Warning", f"{cause}. {fix}"
 
 
+def _describe_packages(plan: FixPlan) -> Iterator[tuple[str, str]]:
+    installed = packages_in(plan.environment)
+    for each in plan.packages:
+        if each.found:
+            spec, weight = Spec.of(each.found.artifact.manifest), size(each.found.wheel.content.size)
+            yield "Take", f"the wheel of {spec} from {without_credentials(plan.settings.cache)} ({weight})"
+        else:
+            yield "Build", f"{each.spec} for {hardware_in(each.request)}; that runs its setup.py, and may take hours"
+        if (name := each.found.wheel.project if each.found else each.spec.name) in installed:
+            yield "Replace", f"the environment's {name} {installed[name].version}"
+    packages = count(len(plan.packages), "package")
+    yield "Install", f"{packages}, with the requirements that are missing; no other version changes"
+    if project_of(plan.environment):
+        pin = "dsprebuild pin --urls --package SPEC"
+        yield "Warning", f"`uv sync` would undo that. Add what `{pin}` prints to the project."
+
+
 def hardware_in(request: BuildRequest) -> str:
     gpus = f"GPU {format_archs(request.archs)}" if request.archs else "no GPU"
     return f"{gpus}, CPU {', '.join(map(level_name, request.cpu_levels))}"
 
 
-def _compiling(plan: FixPlan) -> Iterator[tuple[str, str]]:
+def _describe_compiling(plan: FixPlan) -> Iterator[tuple[str, str]]:
     ops, folder = ", ".join(plan.to_build), plan.settings.build_dir
     if has_tools(plan.settings):
         from ..builder.toolchain import ToolchainChooser

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -16,7 +15,7 @@ import tomlkit
 from ..builder.packing import pack_own_wheel
 from ..cache.own_wheel import own_wheel
 from ..errors import DsprebuildError, needing_extra
-from ..installer.programs import run_program
+from ..installer.programs import RUN_AGAIN, run_program, users_uv
 from ..model.wheel import HOOK_PROJECT
 from ..node.environment import Environment
 
@@ -94,11 +93,11 @@ def _locked(project: Path) -> set[tuple[str, str]]:
 
 def _uv(project: Path, python: str, verb: str, *arguments: str) -> None:
     """Run the user's own uv if there is one, since another release may rewrite the whole lock file."""
-    if not (uv := os.environ.get("UV") or shutil.which("uv")):
+    if not (uv := users_uv()):
         with needing_extra("build", "Changing a uv project without uv on the PATH"):
             from uv import find_uv_bin
 
         uv = find_uv_bin()
     command = [uv, verb, "--python", python, *arguments]
     variables = {name: value for name, value in os.environ.items() if verb != "add" or name not in _INDEX_VARIABLES}
-    run_program("uv", command, "Correct that, then run this command again.", variables, cwd=str(project))
+    run_program("uv", command, RUN_AGAIN, variables, cwd=str(project))

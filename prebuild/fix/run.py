@@ -26,9 +26,10 @@ from ..providers.catalog import required_providers, unasked_ops
 from ..settings import Settings, saved_settings, variable_name
 from ..text import count
 from .caches import own_cache
+from .compiled import PackagePlan
 from .compiler import install_compiler
 from .plan import FixPlan, find_earlier, look_up_everywhere, records_in
-from .setup import open_own, remember, set_up
+from .setup import add_packages, open_own, remember, set_up
 from .tools import fetch_tools, has_tools
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 
 # A job must need none of these: those that name caches, DeepSpeed's, and those that lead to a toolchain.
 _DROPPED_VARIABLES = re.compile(r"DSPREBUILD_(CACHE|UPSTREAM)|DS_.*|CUDA_(HOME|PATH)|CC|CXX")
+_UNDO = (sys.executable, "-m", "dsprebuild", "fix", "--undo", "--yes")
 
 
 class FixResult(NamedTuple):
@@ -44,38 +46,37 @@ class FixResult(NamedTuple):
     loaded: dict[str, str]  # each op's file, as a job got it
     undo: str  # a shell command; empty if nothing was changed
 
-    def merged(self, other: FixResult) -> FixResult:
-        built, installed = self.built + other.built, self.installed + other.installed
-        return FixResult(built, installed, {**self.loaded, **other.loaded}, self.undo or other.undo)
-
 
 def carry_out(plan: FixPlan) -> FixResult:
-    """Do all that the job needs to start."""
+    """Do all that the job needs to start. The environment changes only once all of that is built."""
     # The plan may only have read the environment's files.
     environment = find_environment(plan.environment.python)._replace(has_hook=plan.environment.has_hook)
     plan = plan._replace(environment=environment)
     caches, records, ops = [plan.settings.cache], plan.to_take, set(plan.first.ops.names)
-    built: list[Record] = []
+    sources = [
+        (plan.settings, each.found) if each.found else _build_package(environment, plan.settings, each)
+        for each in plan.packages
+    ]
+    packages = [record for _, record in sources]
+    built = [record for record, each in zip(packages, plan.packages) if not each.found]
     if plan.to_build:
         request = plan.first._replace(ops=OpChoice(tuple(plan.to_build), plan.first.ops.named))
         settings, outcome = build_into_cache(environment, request, plan.settings)
         _stop_for_failures(outcome, plan)
-        lookups, built = look_up_everywhere(environment, settings, request), outcome.published
+        lookups, built = look_up_everywhere(environment, settings, request), [*built, *outcome.published]
         caches, records = [*caches, settings.cache], [*records, *records_in(lookups)]
         ops -= _left_out(lookups, outcome, request.ops.named)
+    if sources:
+        add_packages(environment, sources)
     if plan.adds_compiler:
         install_compiler(environment, plan.settings)
     undo = ""
     if not plan.is_empty:
         set_up(plan, list(dict.fromkeys(caches)), records)
-        undo = undo_command(environment)
+        undo = shlex.join([*_UNDO, "--python", environment.python])
     # Only the ops that a job stops for are tried. Triton's helper, for one, loads only where there is a GPU driver.
     loaded = _load(plan, sorted(op for op in ops if not kind_of(op).is_optional)) if plan.has_ops else {}
-    return FixResult(built, records, loaded, undo)
-
-
-def undo_command(environment: Environment) -> str:
-    return shlex.join([sys.executable, "-m", "dsprebuild", "fix", "--undo", "--yes", "--python", environment.python])
+    return FixResult(built, [*packages, *records], loaded, undo)
 
 
 def build_rest(plan: FixPlan, result: FixResult) -> FixResult:
@@ -91,6 +92,15 @@ def build_rest(plan: FixPlan, result: FixResult) -> FixResult:
         say(f"Warning: {problem}")
     remember(environment, [record for record in outcome.published if record.artifact.op in plan.first.ops.names])
     return result._replace(built=result.built + outcome.published, installed=result.installed + outcome.published)
+
+
+def _build_package(environment: Environment, settings: Settings, plan: PackagePlan) -> tuple[Settings, Record]:
+    """Return the settings that name the cache which took the package's wheel, and that wheel's record."""
+    settings, outcome = build_into_cache(environment, plan.request, settings)
+    if outcome.failures:
+        log = f" The full output is in {outcome.log}." if outcome.log else ""
+        raise BuildError(f"{outcome.failures[0]}\nThe environment was not changed.{log}")
+    return settings, outcome.records[0]
 
 
 def build_into_cache(environment: Environment, request: BuildRequest, settings: Settings) -> tuple[Settings, Outcome]:
@@ -161,7 +171,10 @@ def _job_variables(plan: FixPlan) -> dict[str, str]:
 
 
 def _load(plan: FixPlan, ops: Sequence[str]) -> dict[str, str]:
+    """Load the ops as a job would, and return each one's file."""
     environment, request, variables = plan.environment, plan.first, _job_variables(plan)
+    if not ops:
+        return {}
     if not any(runs_on(with_any_vectors(level), cpu_level()) for level in request.cpu_levels):
         say("The ops are not tried here, because they were built for newer CPUs than this machine's.")
         return {}

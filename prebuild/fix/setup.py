@@ -1,4 +1,4 @@
-"""Setting an environment up: it learns its caches, and gets the hook. A job works after each step."""
+"""Setting an environment up: it gets its packages, its caches' addresses and the hook. Jobs work after each step."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from ..cache.publisher import Publisher, describe_wheel
 from ..cache.reader import Cache
 from ..cache.vouching import downloaded
 from ..files import make_public_folder
-from ..installer.packages import constraints_for, packages_in
+from ..installer.packages import install_beside, install_packages, packages_in
+from ..installer.programs import find_installer
+from ..installer.wheels import download_checked
 from ..messages import say
 from ..model.wheel import Record
 from ..node.environment import Environment
@@ -23,9 +25,8 @@ from ..settings.editing import write_settings
 from . import project
 from .caches import cache_inside, own_cache, settings_to_save
 from .plan import FixPlan
-from .receipt import Receipt
+from .receipt import Receipt, pins_of
 from .room import forget_unfinished_hook
-from .tools import installer_for
 
 
 def set_up(plan: FixPlan, caches: Sequence[str], records: Sequence[Record]) -> None:
@@ -33,18 +34,37 @@ def set_up(plan: FixPlan, caches: Sequence[str], records: Sequence[Record]) -> N
     environment = plan.environment
     if plan.settings.cache == str(cache_inside(environment)):
         _copy_inside(plan.settings, records)
-    remember(environment, records, brings_hook=not environment.has_hook)
+    remember(environment, records, brings_hook=plan.installs_hook and not environment.has_hook)
     if plan.has_ops and (changes := settings_to_save(environment, caches)):
         write_settings(fix_file(environment.prefix), changes)
     wheel = project.add_hook(plan.project, environment.python) if plan.project else None
     if plan.installs_hook:
         say(f"Installing dsprebuild's hook into {environment.prefix}.")
-        _install_hook(environment, wheel or _hook_in_a_cache(environment, plan.settings))
+        hook = wheel or _hook_in_a_cache(environment, plan.settings)
+        forget_unfinished_hook(environment)
+        # The trial load compiles the few modules that jobs import.
+        install_beside(find_installer(environment), environment, ["--no-compile", hook])
     if plan.to_remove:
-        installer_for(environment).remove(plan.to_remove)
+        find_installer(environment).remove(plan.to_remove)
+
+
+def add_packages(environment: Environment, sources: Sequence[tuple[Settings, Record]]) -> None:
+    """Install packages' wheels, each from the cache that its settings name, and note what that has added."""
+    before, receipt = packages_in(environment), Receipt.read(environment)
+    theirs = before.keys() - receipt.still_added(before)
+    with tempfile.TemporaryDirectory(prefix="dsprebuild-") as scratch:
+        wheels = [download_checked(open_chain(settings), record, Path(scratch)) for settings, record in sources]
+        pins = [_package_in_a_cache(environment, *source, file) for source, file in zip(sources, wheels)]
+        say(f"Installing {', '.join(record.wheel.project for _, record in sources)} into {environment.prefix}.")
+        try:
+            install_packages(find_installer(environment), environment, wheels, pins)
+        finally:
+            added = {name: each for name, each in packages_in(environment).items() if name not in theirs}
+            receipt._replace(added=pins_of(added)).write(environment)
 
 
 def remember(environment: Environment, records: Sequence[Record], *, brings_hook: bool = False) -> None:
+    """Note these builds in the receipt and, before the hook first comes, the packages that are there."""
     receipt = Receipt.read(environment).with_builds(record.artifact for record in records)
     if brings_hook and receipt.had is None:
         receipt = receipt._replace(had=frozenset(packages_in(environment)))
@@ -75,7 +95,7 @@ def _is_open(cache: Cache, settings: Settings) -> bool:
     return not cache.storage.is_remote or (str(cache) == settings.cache == cache.storage.url and not settings.token)
 
 
-def package_in_a_cache(environment: Environment, settings: Settings, record: Record, file: Path) -> str:
+def _package_in_a_cache(environment: Environment, settings: Settings, record: Record, file: Path) -> str:
     """Return a package's requirement, with its hash and an address that lasts, since `pip freeze` repeats it."""
     cache, artifact = Cache.open(settings), record.artifact
     if not (_is_open(cache, settings) and record in cache.index(artifact.stack.key, artifact.op).records):
@@ -95,13 +115,3 @@ def _hook_in_a_cache(environment: Environment, settings: Settings) -> str:
         Publisher(own).prepare()
         Publisher(own).publish_hook(file)
     return url_pin(own.storage.url, wheel)
-
-
-def _install_hook(environment: Environment, requirement: str | Path) -> None:
-    forget_unfinished_hook(environment)
-    with tempfile.NamedTemporaryFile("w", prefix="dsprebuild-", suffix=".txt") as constraints:
-        constraints.write(constraints_for(environment))
-        constraints.flush()
-        # The trial load compiles the few modules that jobs import.
-        flags = ["--no-compile", "--constraint", Path(constraints.name).as_uri()]
-        installer_for(environment).install([*flags, requirement])

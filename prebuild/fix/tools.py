@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import platform
-import shutil
 import sys
 from importlib import invalidate_caches, metadata
 from importlib.util import find_spec
@@ -12,10 +10,9 @@ from pathlib import Path
 
 from ..builder.tool_folders import ToolFolders
 from ..installer.packages import requirements_in
-from ..installer.programs import Installer, find_installer
+from ..installer.programs import find_installer
 from ..model.document import fingerprint
 from ..model.wheel import HOOK_PROJECT
-from ..node.environment import Environment
 from ..node.finding import find_environment
 from ..settings import Settings
 
@@ -41,19 +38,11 @@ def has_tools(settings: Settings) -> bool:
 
 def fetch_tools(settings: Settings) -> None:
     def fill(draft: Path) -> None:
-        installer_for(find_environment(sys.executable)).install(["--target", draft, *_requirements()])
+        find_installer(find_environment(sys.executable)).install(["--target", draft, *_requirements()])
 
     folder = ToolFolders(settings).once(_folder_name(), "dsprebuild's build tools from your package index", fill)
     sys.path.insert(0, str(folder))
     invalidate_caches()
-
-
-def installer_for(environment: Environment) -> Installer:
-    """A base install has no uv of its own, but whoever made an environment without pip has one."""
-    uv = os.environ.get("UV") or shutil.which("uv")
-    if uv and not environment.package_folders("pip") and not find_spec("uv"):
-        return Installer((uv, "pip"), ("--python", environment.python), ())
-    return find_installer(environment)
 
 
 def _requirements() -> list[str]:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from ..hook import is_whole
 from ..installer.packages import packages_in, with_requirements
+from ..installer.programs import find_installer
 from ..load.store import store_candidates
 from ..model.wheel import HOOK_PROJECT
 from ..node.compiler import compiler_in, compilers_folder
@@ -23,7 +24,6 @@ from . import project
 from .caches import cache_inside
 from .receipt import Receipt, receipt_file
 from .room import has_half_hook
-from .tools import installer_for
 
 _COMPILER = re.compile(r"cp3\d+[dt]*|draft-\w{8}")  # An admin may keep other files beside these.
 _HOOK_FILES = (f"{HOOK_PROJECT}_hook.*", HOOK_PROJECT, f"{HOOK_PROJECT}_server", f"{HOOK_PROJECT}-*.dist-info")
@@ -77,7 +77,7 @@ def undo(plan: UndoPlan) -> None:
     if plan.project:
         project.remove_hook(plan.project, environment.python)
     if plan.packages:
-        installer_for(environment).remove(plan.packages)
+        find_installer(environment).remove(plan.packages)
     for file in plan.files:
         if file.is_dir() and not file.is_symlink():
             shutil.rmtree(file)

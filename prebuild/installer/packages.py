@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 import tempfile
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from email.parser import BytesHeaderParser
 from importlib import metadata
-from importlib.metadata import distributions
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,11 +36,19 @@ class Package(NamedTuple):
 def packages_in(environment: Environment) -> dict[str, Package]:
     """Return the packages by name. Of two with one name, the one that Python imports counts."""
     packages: dict[str, Package] = {}
-    for record in environment.package_folders("*-*.dist-info", "*-*.egg-info"):
-        name, version, *_ = record.stem.split("-")
+    for record in environment.package_folders("*.dist-info", "*.egg-info"):
+        name, *rest = record.stem.split("-")
+        # `setup.py develop` leaves the version out of the name.
+        version = rest[0] if rest else _stated_version(record)
         if re.fullmatch(VERSION_PATTERN, version, re.VERBOSE | re.IGNORECASE):
             packages.setdefault(canonicalize_name(name), Package(version, record))
     return packages
+
+
+def _stated_version(record: Path) -> str:
+    with suppress(OSError):
+        return str(BytesHeaderParser().parsebytes((record / "PKG-INFO").read_bytes())["Version"])
+    return ""
 
 
 def constraints_for(environment: Environment) -> str:
@@ -73,9 +81,12 @@ def with_requirements(environment: Environment, names: Collection[str]) -> set[s
     return found
 
 
-def versions_in(environment: Environment) -> dict[str, str]:
-    found = reversed(list(distributions(path=list(map(str, environment.path)))))  # The first on the path counts.
-    return {canonicalize_name(each.metadata["Name"] or ""): each.version for each in found if each.version}
+def install_beside(installer: Installer, environment: Environment, arguments: Sequence[str | Path]) -> None:
+    """Install more packages, and hold the installer to the versions that are there."""
+    with tempfile.NamedTemporaryFile("w", prefix="dsprebuild-", suffix=".txt") as constraints:
+        constraints.write(constraints_for(environment))
+        constraints.flush()
+        installer.install(["--constraint", Path(constraints.name).as_uri(), *arguments])
 
 
 def install_packages(
@@ -83,7 +94,7 @@ def install_packages(
 ) -> None:
     """Install the wheels, by `pins` if given, and then those of their requirements that are lacking, as wheels."""
     installer.install(["--no-deps", *(pins or wheels)])
-    installed = versions_in(environment)
+    installed = packages_in(environment)
     texts = [
         text
         for wheel in wheels
@@ -92,10 +103,7 @@ def install_packages(
     required = [each for each in map(Requirement, texts) if "extra" not in str(each.marker)]
     if not (lacking := sorted({str(each) for each in required if canonicalize_name(each.name) not in installed})):
         return
-    with tempfile.NamedTemporaryFile("w", prefix="dsprebuild-", suffix=".txt") as constraints:
-        constraints.write("".join(f"{name}=={version}\n" for name, version in installed.items() if name))
-        constraints.flush()
-        try:
-            installer.install(["--only-binary", ":all:", "--constraint", Path(constraints.name).as_uri(), *lacking])
-        except DsprebuildError as error:
-            say(f"Warning: these are required too, and could not be added: {', '.join(lacking)}. {error.cause}")
+    try:
+        install_beside(installer, environment, ["--only-binary", ":all:", *lacking])
+    except DsprebuildError as error:
+        say(f"Warning: these are required too, and could not be added: {', '.join(lacking)}. {error.cause}")

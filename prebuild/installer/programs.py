@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +28,7 @@ _UV_VARIABLES = {
     "proxy": "ALL_PROXY",
 }
 _LIKE_PIP = {"UV_INDEX_STRATEGY": "unsafe-best-match", "UV_SYSTEM_CERTS": "1"}
-_RUN_AGAIN = "Correct that, then run this command again."
+RUN_AGAIN = "Correct that, then run this command again."
 
 
 class Installer(NamedTuple):
@@ -54,7 +56,7 @@ class Installer(NamedTuple):
         self._run(self.removal(projects))
 
     def _run(self, command: Sequence[object]) -> None:
-        run_program("The installer", command, _RUN_AGAIN, {**os.environ, **self.variables})
+        run_program("The installer", command, RUN_AGAIN, {**os.environ, **self.variables})
 
 
 @contextmanager
@@ -68,13 +70,20 @@ def _readable_by_all() -> Iterator[bool]:
 
 
 def find_installer(environment: Environment) -> Installer:
-    """Return the environment's own pip or, if it has none, the uv of the `build` extra.
+    """Return the environment's own pip or, if it has none, a uv.
 
     uv would not do for all. It sees neither a user's own packages nor those that a venv inherits, and would hide them.
     """
     if environment.package_folders("pip"):
         return Installer((environment.python, "-m", "pip"))
+    # A base install has no uv of its own, but whoever made an environment without pip has one.
+    if (uv := users_uv()) and not find_spec("uv"):
+        return Installer((uv, "pip"), ("--python", environment.python), ())
     return uv_for(environment.python)
+
+
+def users_uv() -> str | None:
+    return os.environ.get("UV") or shutil.which("uv")  # uvx sets the variable.
 
 
 def uv_for(python: str) -> Installer:

@@ -91,7 +91,8 @@ def _send_report(report: MissReport, resolver: Resolver, spent: float) -> None:
                 store.keep_note("reported", [*topic, str(now)], *place)
 
         sends = [partial(_send, report, member, member is cache.members[0], settings) for member in cache.members]
-        writers = [threading.Thread(target=write, daemon=True) for write in (*sends, note)]
+        writers = [threading.Thread(target=send, daemon=True) for send in sends]
+        writers.append(threading.Thread(target=note, daemon=True))
         for writer in writers:
             writer.start()
         for writer in writers:

@@ -8,10 +8,12 @@ from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.builder.plan import Failure, Outcome, Plan
 from dsprebuild.errors import BuildError, MissError, UntrustedError
 from dsprebuild.fix import run
+from dsprebuild.fix.compiled import PackagePlan
 from dsprebuild.fix.plan import FixPlan
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest, Target
 from dsprebuild.settings.keys import generate_keys
+from support import packages
 from support.artifacts import (
     STACK,
     make_artifact,
@@ -37,13 +39,15 @@ def carry_out(tmp_path, environment, monkeypatch):
     monkeypatch.setattr(run, "find_environment", lambda _: environment)
     monkeypatch.setattr(run, "_load", lambda _, ops: dict.fromkeys(ops, "op.so"))
 
-    def carry_out(*failing, named=(), libraries=(), is_rest=False, **flags):
+    def carry_out(*failing, named=(), libraries=(), is_rest=False, packages=(), **flags):
         cache, chosen = open_cache(tmp_path / "cache"), settings(cache=tmp_path / "cache", **flags)
         built = [publish(cache, tmp_path, op, libraries=libraries) for op in OPS[:2] if op not in failing]
         outcome = Outcome(Plan([], [], []), built, [Failure(op, "any hardware", "error") for op in failing])
         monkeypatch.setattr(run, "build_into_cache", lambda *_: (chosen, outcome))
         request = BuildRequest(OpChoice(OPS, frozenset(named)), (Target(3, parse_archs("8.0")),), "cuda")
-        plan = FixPlan(environment, chosen, request, request, [] if is_rest else list(OPS), list(OPS), [], [])
+        plan = FixPlan(
+            environment, chosen, request, request, [] if is_rest else list(OPS), list(OPS), packages=packages
+        )
         return run.build_rest(plan, run.carry_out(plan)) if is_rest else run.carry_out(plan)
 
     return carry_out
@@ -53,6 +57,14 @@ def test_a_failed_op_of_the_default_set_can_be_left_out(carry_out):
     with pytest.raises(BuildError) as caught:
         carry_out("async_io")
     assert caught.value.fix.endswith("--ops fused_adam.")
+
+
+def test_no_package_is_installed_if_an_op_fails(carry_out, environment, tmp_path):
+    found = packages.publish(open_cache(tmp_path / "cache"), tmp_path / "dist")
+    before = sorted(environment.prefix.rglob("*"))
+    with pytest.raises(BuildError):
+        carry_out("async_io", packages=[PackagePlan(BuildRequest(), found)])
+    assert sorted(environment.prefix.rglob("*")) == before
 
 
 def test_a_failure_after_the_job_could_start_is_only_a_warning(carry_out, capsys):

@@ -296,6 +296,13 @@ def test_after_an_upgrade_the_old_wheel_of_another_provider_is_removed_too(plan,
     assert made.to_remove == [old.wheel.project]
 
 
+def test_an_op_with_one_build_for_all_hardware_is_not_planned_twice(plan, environment):
+    (helper := environment.path[0] / "triton/backends/nvidia/driver.c").parent.mkdir(parents=True)
+    helper.touch()
+    made = plan(request("triton_helper", "8.0"), roots=with_triton(environment, helper.parents[2]).roots)
+    assert (made.to_build, made.to_build_later) == (["triton_helper"], [])
+
+
 def test_a_miss_for_an_old_glibc_gets_the_toolchain_that_it_asked_for(environment):
     given, in_log = request(archs="8.0", accelerator="cuda"), request("fused_adam")._replace(toolchain="managed")
     assert wanted_build(environment, given, in_log, Earlier()).toolchain == "managed"

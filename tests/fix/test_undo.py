@@ -211,4 +211,6 @@ def test_an_environment_that_others_use_keeps_its_ops_where_they_can_read_them(f
 def test_the_installer_is_held_to_every_version_but_ours(environment):
     for name in ("dsprebuild-0.1.0", "Flask-1.1.4", "torch-2.5.1+cu124", "odd-not_a_version"):
         add(environment, name)
-    assert constraints_for(environment).split() == ["flask==1.1.4", "torch==2.5.1+cu124"]
+    (develop := environment.path[0] / "apex.egg-info").mkdir()
+    (develop / "PKG-INFO").write_text("Name: apex\nVersion: 0.1\n")
+    assert constraints_for(environment).split() == ["flask==1.1.4", "torch==2.5.1+cu124", "apex==0.1"]
