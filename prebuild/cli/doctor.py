@@ -67,7 +67,7 @@ def _check_up(python: str | None, flags: dict[str, str | None], as_json: bool) -
 
 
 def _print_checkup(checkup: Checkup) -> None:
-    """Findings that share a fix get it once, after the last of them."""
+    """Print the findings and the settings. A fix that findings share comes once, after the last of them."""
     for number, finding in enumerate(checkup.findings, 1):
         click.echo(f"{finding.level.value:<9}{finding.topic}: {finding.text}")
         if finding.fix and all(later.fix != finding.fix for later in checkup.findings[number:]):

@@ -36,7 +36,7 @@ def print_json(**fields: object) -> None:
 
 
 def reporting_failure(command: Callable[..., None]) -> Callable[..., None]:
-    """With --json, a command that stops early still prints a report, for the program that started it."""
+    """Make a command that stops early still print its --json report, for the program that started it."""
 
     @functools.wraps(command)
     def run(**options: Any) -> None:
@@ -56,7 +56,7 @@ def fields(value: object, names: str) -> Json:
 
 
 def artifact_json(artifact: Artifact) -> Json:
-    """The long lists of inputs and flags are left to the manifest."""
+    """Return an artifact's fields. The long lists of inputs and flags are left to the manifest."""
     identity, provenance = artifact.manifest.identity, artifact.manifest.provenance
     return {
         "id": artifact.id,
@@ -132,7 +132,7 @@ def gc_json(report: GcReport) -> Json:
 
 
 def fix_json(plan: FixPlan, result: FixResult | None) -> Json:
-    """After a dry run there is no result."""
+    """Return the report of `fix`. After a dry run there is no result."""
     request = plan.packages[0].request if plan.packages and not plan.has_ops else plan.request
     return {
         "python": plan.environment.python,

@@ -39,7 +39,7 @@ class Scope(NamedTuple):
 
     @property
     def package_request(self) -> BuildRequest:
-        """An environment holds one wheel of a package, so that has to serve all of the hardware."""
+        """The request for the packages. An environment holds one wheel of each, which has to serve all hardware."""
         targets = combine(self.levels or (0,), self.archs) if self.levels or self.archs else ()
         return BuildRequest(targets=targets, accelerator=self.accelerator, packages=self.packages)
 
@@ -104,7 +104,7 @@ def python_of(
 
 
 def default_python() -> str | None:
-    """Under uvx or pipx, or in a venv of our own, we have no torch, so the active environment is meant."""
+    """Return the active environment's Python if we have no torch ourselves, as under uvx or pipx."""
     environment = None if find_spec("torch") else active_environment()
     return environment.python if environment else None
 
@@ -141,6 +141,8 @@ def settings_of(python: str | None, **flags: object) -> Settings:
 
 
 class Filter(NamedTuple):
+    """The part of a cache that a command is about. None stands for all stacks, or for all ops."""
+
     prefix: Path  # whose configuration file counts
     stack: str | None
     ops: str | None

@@ -118,7 +118,7 @@ def setup(
 
 
 def _check_environments(prefixes: tuple[Path, ...], ops: str | None) -> None:
-    """The scripts run unattended, so a wrong environment or op is best found here."""
+    """Refuse a wrong environment or op now, since the scripts run unattended."""
     for environment in map(environment_at, prefixes) if prefixes else _own_environment():
         if ops is not None:
             choose_ops(environment, environment.default_accelerator, ops)
@@ -126,7 +126,7 @@ def _check_environments(prefixes: tuple[Path, ...], ops: str | None) -> None:
 
 
 def _own_environment() -> list[Environment]:
-    """Return the environment that we run in, if it has torch and DeepSpeed."""
+    """Return the environment that we run in, if it has torch."""
     with suppress(UsageError):
         return [find_environment()]
     return []

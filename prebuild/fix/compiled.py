@@ -67,7 +67,7 @@ def plan_packages(environment: Environment, settings: Settings, given: BuildRequ
 
 
 def _plan(resolver: Resolver, spec: Spec, given: BuildRequest, ours: Sequence[Artifact]) -> Iterator[PackagePlan]:
-    """A wheel that takes the place of one of ours is of the same release, and serves its GPUs and this node's."""
+    """Plan a package that is lacking. One that replaces ours keeps its release, and its GPUs beside this node's."""
     environment, archs, accelerator = resolver.environment, given.archs, given.accelerator
     for earlier in (each for each in ours if spec.name == name_of(each.op) or _is_from(spec, each)):
         spec = Spec.of(earlier.manifest) if spec == Spec(name_of(earlier.op)) else spec
@@ -90,12 +90,12 @@ def _plan(resolver: Resolver, spec: Spec, given: BuildRequest, ours: Sequence[Ar
 
 
 def _is_from(spec: Spec, artifact: Artifact) -> bool:
-    """The folder may have been edited since, or moved."""
+    """Tell whether the wheel was built from this source, whose folder may have been edited or moved since."""
     return spec.names(artifact.manifest) or spec.names(artifact.manifest, digest_at(spec))
 
 
 def _may_build(spec: Spec, given: BuildRequest, ours: Sequence[Artifact]) -> bool:
-    """A path that only a wheel names may hold anything by now, so it has to hold that wheel's source."""
+    """Tell whether its source may be run. A path that only a wheel names must still hold that wheel's source."""
     if not spec.path:
         return True
     if given.packages and not digest_at(spec):

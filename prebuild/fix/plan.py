@@ -66,7 +66,7 @@ class FixPlan(NamedTuple):
 
     @property
     def installs_hook(self) -> bool:
-        """An older hook is replaced, since it may not serve all that is built now. A site's holds the site's keys."""
+        """Whether the hook is lacking or older than ours. A site's always stays, since it holds the site's keys."""
         environment = self.environment
         is_outdated = bool(environment.older_hook) and not environment.site_wheel
         return self.needs_hook and (is_outdated or not environment.has_hook)
@@ -110,7 +110,7 @@ def find_earlier(environment: Environment, settings: Settings) -> Earlier:
 
 
 def make_plan(environment: Environment, settings: Settings, first: BuildRequest, request: BuildRequest) -> FixPlan:
-    """Whatever would make the work pointless is raised now, before the user is asked."""
+    """Plan for the ops. Whatever would make the work pointless is raised now, before the user is asked."""
     check_request(environment, request)
     if (machine := environment.machine) != HOST:
         build = request._replace(python=environment.python).command(without_credentials(settings.cache))
@@ -265,7 +265,7 @@ def _describe_compiling(plan: FixPlan) -> Iterator[tuple[str, str]]:
 
 
 def _minutes(request: BuildRequest, ops: Sequence[str]) -> str:
-    """The first minute is for the checks, the install and the load."""
+    """Estimate the time that a build takes. The first minute is for the checks, the install and the load."""
     further_targets = len(request.cpu_levels) - 1 + max(len(request.archs) - 1, 0)
     seconds = len(ops) * (_SECONDS_PER_OP + _SECONDS_PER_FURTHER_TARGET * further_targets)
     return f"about {count(1 + math.floor(seconds / min(default_jobs(), 2 * len(ops)) / 60), 'minute')}"

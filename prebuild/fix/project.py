@@ -63,7 +63,7 @@ def add_hook(project: Path, python: str) -> Path:
 
 
 def remove_hook(project: Path, python: str) -> None:
-    """Another dsprebuild that the user has added since, such as a site's, stays."""
+    """Take our wheel out of the project. Another dsprebuild that the user has added, such as a site's, stays."""
     file = project / "pyproject.toml"
     if f"{FOLDER}/{HOOK_PROJECT}-" in file.read_text("utf-8"):
         _uv(project, python, "remove", *_IN_DEV, HOOK_PROJECT)

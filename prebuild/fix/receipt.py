@@ -53,7 +53,7 @@ class Receipt(NamedTuple):
 
     @classmethod
     def _of_earlier_release(cls, environment: Environment) -> Receipt:
-        """A bundle installs its ops from such a folder too, but its hook by name."""
+        """Work out what `fix` has added from where each wheel came. A bundle installs its hook by name."""
         packages = packages_in(environment)
         ours = {name: each for name, each in packages.items() if _SCRATCH_URL.fullmatch(installed_from(each.record))}
         if ours.pop(HOOK_PROJECT, None):

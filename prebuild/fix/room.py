@@ -55,7 +55,7 @@ def _python_folder(environment: Environment) -> str:
 
 
 def _layering(environment: Environment) -> str:
-    """A venv that is made from a venv sees only the packages of the interpreter below both, unless it is told."""
+    """Say how to make an environment on top of this one. A venv does not see a venv's packages unless it is told."""
     command = f"{shlex.quote(environment.python)} -m venv --without-pip"
     if environment.prefix == environment.base_prefix:
         command += " --system-site-packages DIR"
@@ -72,7 +72,7 @@ def has_half_hook(environment: Environment) -> bool:
 
 
 def forget_unfinished_hook(environment: Environment) -> None:
-    """An installer would take half a record for an install, and then either skip the wheel or fail to replace it."""
+    """Delete half a record of the hook, for which an installer would skip the wheel or fail to replace it."""
     for record in () if environment.has_hook else environment.package_folders(f"{HOOK_PROJECT}-*.dist-info"):
         if not (record / "INSTALLER").exists():  # pip and uv write this file after all those of the wheel.
             shutil.rmtree(record, ignore_errors=True)

@@ -41,7 +41,7 @@ class UndoPlan(NamedTuple):
 
 
 def plan_undo(environment: Environment) -> UndoPlan:
-    """A package that `fix` has added stays if the user has replaced it, or if another one has come to require it."""
+    """List what has to go. A package stays if the user has replaced it, or if another has come to require it."""
     installed, receipt, prefix = packages_in(environment), Receipt.read(environment), environment.prefix
     had, ours, hook = receipt.had, receipt.still_added(installed), installed.get(HOOK_PROJECT)
     # The program goes before its folder, so that no job finds half a compiler.
@@ -72,7 +72,7 @@ def describe_undo(plan: UndoPlan) -> Iterator[tuple[str, str]]:
 
 
 def undo(plan: UndoPlan) -> None:
-    """The receipt goes last, so that an interrupted undo can be repeated."""
+    """Carry out the plan. The receipt goes last, so that an interrupted undo can be repeated."""
     environment = plan.environment
     if plan.project:
         project.remove_hook(plan.project, environment.python)

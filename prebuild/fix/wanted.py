@@ -114,7 +114,7 @@ def needed_first(
 
 
 def _ops(environment: Environment, given: BuildRequest, in_log: BuildRequest, earlier: Earlier) -> OpChoice:
-    """A log shows only the first op that failed, so the default set is taken unless something tells the others."""
+    """Choose the ops. A log shows only the first that failed, so unless the others are known it is the default set."""
     accelerator = given.accelerator
     had = {artifact.op for artifact in earlier.artifacts}
     is_known = given.ops.names or (earlier.is_own and had and had.issuperset(in_log.ops.names))
@@ -134,7 +134,7 @@ def _levels(environment: Environment, earlier: Earlier) -> list[int]:
 
 
 def _archs(environment: Environment, in_log: BuildRequest, earlier: Earlier) -> list[Arch]:
-    """An earlier arch that the new torch's CUDA has dropped is left out. One that the job needs is refused later."""
+    """Choose the archs. An earlier one that this CUDA has dropped is left out, and the job's own is refused later."""
     cuda = parse_version(environment.cuda)
     archs = {(why_cuda_cannot_build(cuda, arch) and buildable_for(cuda, arch.gpu)) or arch for arch in in_log.archs}
     for arch in sorted({arch for each in earlier.artifacts for arch in each.manifest.requirements.gpu_code}):

@@ -29,7 +29,7 @@ class Package(NamedTuple):
 
     @property
     def is_from_a_cache(self) -> bool:
-        """A plain dsprebuild that was packed for a cache or a project has a digest in its version."""
+        """Whether its version holds a digest, as that of a dsprebuild packed for a cache or a project does."""
         return "+h" in self.version
 
 

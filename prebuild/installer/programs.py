@@ -39,7 +39,7 @@ class Installer(NamedTuple):
     sources: tuple[str, ...] = ()  # the options that say where packages come from
 
     def install(self, requirements: Sequence[str | Path]) -> None:
-        """Our wheels require neither torch nor a provider's package, so no installer has a reason to change those."""
+        """Install these so that all who may read the environment can read them."""
         with _readable_by_all() as is_unusual:
             # uv links to the files in its cache, which have the umask of their first install.
             variables = {**self.variables, "UV_NO_CACHE": "1"} if is_unusual else self.variables

@@ -107,7 +107,7 @@ def _run_build(arguments: Sequence[str], settings: Settings) -> None:
 
 
 def _failure(report: bytes, status: int) -> Exception:
-    """The child's `--json` report says why it failed. One that was killed leaves none, and may be tried again."""
+    """Return the error in the child's `--json` report. A killed child leaves none, and may be tried again."""
     try:
         fields = json.loads(report)
     except ValueError:

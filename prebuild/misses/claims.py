@@ -113,7 +113,7 @@ class Claims:
         return repeating(lambda: self.write(number, claim), claim.patience / _BEATS_PER_PATIENCE)
 
     def read(self, number: int) -> Claim | None:
-        """A damaged claim blocks nobody."""
+        """Return a claim, or None if its number is free. A damaged one counts as abandoned."""
         path = self._path(number)
         with suppress(CorruptError):
             if (data := self._storage.read(path, _MAX_BYTES)) is None:
@@ -127,7 +127,7 @@ class Claims:
         return Claim(ABANDONED)
 
     def write(self, number: int, claim: Claim) -> None:
-        """If this fails the claim goes silent, and another process takes over."""
+        """Rewrite a claim. If that fails the claim goes silent, and another process takes over."""
         with suppress(DsprebuildError):
             self._storage.write(self._path(number), _stamped(claim))
 

@@ -143,7 +143,7 @@ class _BucketInbox(Inbox):
         return contents
 
     def _load(self, path: str) -> MissReport | None:
-        """A bucket that may not be listed answers 403 for a free slot."""
+        """Return the report in a slot, or None. A bucket that may not be listed answers 403 for a free slot."""
         with suppress(*_UNREADABLE):
             report = MissReport.load(self._read(path) or b"", path)
             return report if time.time() - report.last < LIFETIME_SECONDS else None
@@ -267,7 +267,7 @@ def _is_report_file(path: str, found: os.stat_result) -> bool:
 
 
 def _merged(reports: Iterable[MissReport]) -> list[MissReport]:
-    """One miss may have several slots: in a directory, one for each user."""
+    """Add up the reports of each miss, which may have several slots: in a directory, one for each user."""
     by_key: dict[str, MissReport] = {}
     for report in sorted(reports, key=lambda report: report.last):
         by_key[report.key] = report.plus(by_key.get(report.key))

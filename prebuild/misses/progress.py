@@ -107,7 +107,7 @@ def attempts_at(storage: Storage, report: MissReport) -> Claims:
 
 
 def progress_of(cache: Cache, report: MissReport, trusted_keys: Collection[bytes] = ()) -> Progress:
-    """A build for another release of the package counts only once a worker has found that it fits."""
+    """Return a miss's state. A build for another release counts only once a worker has found that it fits."""
     attempts, artifacts = attempts_at(cache.storage, report).history(), []
     is_confirmed = bool(attempts) and attempts[-1].state == DONE
     with suppress(CorruptError, NewerFormatError):
@@ -125,7 +125,7 @@ def progress_of(cache: Cache, report: MissReport, trusted_keys: Collection[bytes
 def progress_of_all(
     cache: Cache, reports: Iterable[MissReport], trusted_keys: Collection[bytes] = ()
 ) -> list[Progress]:
-    """Those that are still open come first."""
+    """Return the state of each miss, with those that are still open first."""
 
     def look(report: MissReport) -> Progress:
         progress = progress_of(cache, report, trusted_keys)
@@ -181,10 +181,10 @@ def _reasons_in(storage: Storage, path: str) -> dict[str, Reason]:
 
 
 def _reasons_path(key: str) -> str:
-    """There are 16 such files, so that no flood of reports makes the cache grow."""
+    """Return the file for a miss's reason. There are 16, so that no flood of reports makes the cache grow."""
     return f"{layout.BUILDS}reasons-{key[0]:0>20}/0.json"
 
 
 def _queue_path(release: str) -> str:
-    """It is named like a claim, so that servers and `gc` treat it as one."""
+    """Return the file of a release's queue. It is named like a claim, so that servers and `gc` treat it as one."""
     return f"{layout.BUILDS}queue-{release}/0.json"

@@ -70,7 +70,7 @@ class MissReport(NamedTuple):
 
     @property
     def is_extension(self) -> bool:
-        """Its sources are known only to the job that loads it, so no worker can build it."""
+        """Whether only the job that loads the op knows its sources, so that no worker can build it."""
         return kind_named(self.stack.provider).is_recorded(self.op)
 
     def plus(self, earlier: MissReport | None) -> MissReport:
@@ -196,7 +196,7 @@ class _ReportedNode(NamedTuple):
 
 
 def _text(value: object, length: int = _NAME_LENGTH) -> str:
-    """Printable ASCII can't steer a terminal, and at most doubles in JSON."""
+    """Accept only printable ASCII, which can't steer a terminal, and at most doubles in JSON."""
     return matching(value, f"[ -~]{{0,{length}}}")
 
 

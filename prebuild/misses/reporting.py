@@ -73,7 +73,7 @@ def sources_of(provider: Provider, node: Node) -> str:
 
 
 def _send_report(report: MissReport, resolver: Resolver, spent: float) -> None:
-    """One of a node's ranks reports. The others wait for it, as a launcher kills all ranks once one has failed.
+    """Have one of a node's ranks report. The others wait for it, as a launcher kills all once one has failed.
 
     The limit is for all of a process's reports together, and earlier ones have `spent` some of its seconds.
     """

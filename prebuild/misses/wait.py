@@ -28,7 +28,7 @@ def wait_for_worker(resolver: Resolver, miss: Miss, advice: Advice) -> LocalArti
 
 
 class _Wait:
-    """A worker counts as alive while it holds a claim or keeps announcing its queue."""
+    """One rank's wait. A worker counts as alive while it holds a claim or keeps announcing its queue."""
 
     def __init__(self, resolver: Resolver, miss: Miss, advice: Advice) -> None:
         self._resolver, self._request, self._miss, self._advice = resolver, miss.request, miss, advice
@@ -99,14 +99,14 @@ class _Wait:
         return None
 
     def _stop_if_passed_over(self, report: MissReport) -> None:
-        """One worker's reason counts only after a silence, in which every other worker has seen the report twice."""
+        """Raise with a worker's reason. It is asked after a silence, in which the others saw the report twice."""
         for member in self._cache.members:
             with suppress(UnreachableError):
                 if reason := why_passed_over(member.storage, report):
                     raise self._ending(str(reason))
 
     def _stop_for_failure(self, history: list[Claim]) -> None:
-        """An old failure ends the wait only while its pause lasts. After that, the worker tries again."""
+        """Raise a failed build's error while its pause lasts. After that, the worker tries again."""
         claim, pause = history[-1], next_attempt(history) - time.time()
         if pause > 0:
             log = f"\nIts log is {claim.log}." if claim.log else ""

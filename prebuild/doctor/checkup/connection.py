@@ -68,7 +68,7 @@ def check_cache(settings: Settings) -> Iterator[Finding]:
 
 
 def check_site(environment: Environment, settings: Settings) -> Iterator[Finding]:
-    """A site's keys and settings reach an environment only through an install, so a later wheel is named."""
+    """Warn of a later wheel of the site's, since its keys and settings reach an environment only by an install."""
     if not environment.site_wheel:
         return
     cache = Cache.open(settings)

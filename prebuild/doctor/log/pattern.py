@@ -14,7 +14,7 @@ from .window import Window, squeeze
 
 
 def _any_of(names: Iterable[str]) -> str:
-    """The longest name comes first, so that one which starts with another is matched whole."""
+    """Return a pattern for these names. The longest is first, so that one which starts with another matches whole."""
     return "|".join(map(re.escape, sorted(names, key=lambda name: (-len(name), name))))
 
 
@@ -116,7 +116,7 @@ class Pattern:
         self._alphabet = frozenset(b"".join(literals))
 
     def matches(self, window: Window) -> Iterator[re.Match[bytes]]:
-        """Nearly all windows lack the message, so two cheap tests come before the regular expression."""
+        """Yield the matches. Nearly all windows have none, so two cheap tests come before the regular expression."""
         text = window.squeezed
         if not self._alphabet <= window.alphabet or (first := text.find(self._anchor)) < 0:
             return

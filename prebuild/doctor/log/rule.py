@@ -26,7 +26,7 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class Rule:
-    """Other rules are referred to by name, or as `name:op` for a hit that names that op."""
+    """One row of the table. It refers to other rules by name, or as `name:op` for a hit that names that op."""
 
     role: Role
     name: str

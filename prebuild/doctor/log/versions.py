@@ -25,7 +25,7 @@ _CACHE = re.compile(r"cache: +((?:/|(?:https?|s3)://)[\w./:+=%~\[\] -]+?)(?:, an
 
 
 def versions_in(hits: Mapping[str, Hit]) -> Versions:
-    """Tags and dotted versions are compared by their digits, so `py311` agrees with `python3.11`."""
+    """Return the job's stack. Versions are compared by their digits, so `py311` agrees with `python3.11`."""
     python = _agreed([text.replace(".", "") for text in values(hits, "python", "versions", "package-path")])
     cuda_digits = _agreed([removeprefix(text, "cu").replace(".", "") for text in values(hits, "cuda", "versions")])
     cuda: Version | None = None
@@ -45,7 +45,7 @@ def versions_in(hits: Mapping[str, Hit]) -> Versions:
 
 
 def _accelerator(hits: Mapping[str, Hit], cuda: Version | None) -> str:
-    """A launcher that sees no GPU announces cpu, so any other accelerator in the log counts for more."""
+    """Return the job's accelerator. A launcher that sees no GPU announces cpu, so any other counts for more."""
     announced = set(values(hits, "accelerator", "accelerator"))
     if "no-accelerator" in hits:
         announced.add("cpu")

@@ -69,7 +69,7 @@ def ops_of(config: dict[str, Any], release: str) -> set[str]:
 
 
 def _device(value: object) -> str:
-    """A value that a trainer fills in later, such as `${device}`, may become any device."""
+    """Return the device's name. A value that a trainer fills in later, such as `${device}`, may become any."""
     name = str(value or "").lower()
     return name if name in ("", "none", "cpu", "nvme") else AUTO
 

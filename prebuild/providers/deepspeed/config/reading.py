@@ -36,7 +36,7 @@ def read_source(source: str) -> str:
 
 
 def parse_document(source: str, text: str) -> Document:
-    """A file's name decides its syntax, or else its braces do."""
+    """Parse a text as YAML or as Hjson. The file's name decides which, or else its braces do."""
     suffix = Path(source).suffix.lower()
     is_yaml = suffix in (".yaml", ".yml") or (suffix not in (".json", ".hjson") and "{" not in text)
     content = _yaml(text, source[:200]) if is_yaml else _hjson(text, source[:200])

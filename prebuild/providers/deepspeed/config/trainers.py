@@ -38,7 +38,7 @@ _NEOX_OPTIMIZERS = {
 
 
 def _hugging_face(table: Table) -> str | Table | None:
-    """transformers' Trainer, TRL, LLaMA-Factory, axolotl and ms-swift have the key `deepspeed`."""
+    """Read the key `deepspeed`, which transformers' Trainer, TRL, LLaMA-Factory, axolotl and ms-swift have."""
     value = table.get("deepspeed")
     if isinstance(value, str) and (preset := SWIFT_PRESET.fullmatch(value)):
         return _offloading("cpu" if preset["offload"] else None, None)
@@ -86,7 +86,7 @@ def _offloading(optimizer: object, parameters: object) -> Table:
 
 
 def _class_of(value: object) -> str:
-    """Lightning's command line and Hydra each have a key for the class that a table describes."""
+    """Return the class that a table describes. Lightning's command line and Hydra each have a key for it."""
     name = value_at(value, "class_path") or value_at(value, "_target_") or value
     return name if isinstance(name, str) else ""
 
