@@ -60,7 +60,7 @@ class Site:
         """Put a stored folder's files here. They were written in /srv/site, by a dsprebuild in /srv/tools."""
         places = {"/srv/site": self.folder, "/srv/tools/bin/python": sys.executable}
         for name, content in contents(example).items():
-            for then, now in places.items() if not name.endswith((".json", ".so", ".whl")) else ():
+            for then, now in places.items() if not name.endswith((".cubin", ".json", ".so", ".whl", ".zip")) else ():
                 content = content.replace(then.encode(), os.fsencode(now))
             self.write(name, content, 0o755 if content.startswith(b"#!") else 0o644)
 
