@@ -60,7 +60,15 @@ def build(location, *flags, python=None, **options):
     )
 
 
-@pytest.mark.parametrize(("home", "trained"), [("file", "pip"), ("nginx", "uv"), ("s3", "pip"), ("server", "uv")])
+@pytest.mark.parametrize(
+    ("home", "trained"),
+    [
+        ("file", "pip"),
+        ("server", "uv"),
+        pytest.param("nginx", "uv", marks=pytest.mark.matrix),
+        pytest.param("s3", "pip", marks=pytest.mark.matrix),
+    ],
+)
 def test_build_publish_install_and_train(home, trained, cpu_cache, make_cache, request, tmp_path):
     flags = ["--ops", "cpu_adam,deepspeed_shm_comm", "--cpu", level_name(cpu_level())]
     prefixes = {name: lab.clone(lab.environment("cpu"), tmp_path / name) for name in ("pip", "uv")}

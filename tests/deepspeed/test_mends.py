@@ -174,7 +174,9 @@ def test_the_plan_names_the_mends_of_a_real_release():
     }
 
 
-@pytest.mark.parametrize(("value", "label"), [("-0.0f", "free of"), ("-0.f", "edited, so not mended")])
+@pytest.mark.parametrize(
+    ("value", "label"), [pytest.param("-0.0f", "free of", marks=pytest.mark.matrix), ("-0.f", "edited, so not mended")]
+)
 def test_a_fork_without_the_faulty_text_is_built_as_it_is_and_loaded(toy_env, value, label):
     package = lab.site_packages(toy_env) / "deepspeed"
     record = package / "git_version_info_installed.py"

@@ -47,7 +47,7 @@ def script(tmp_path, cpu_cache, monkeypatch):
     return file
 
 
-@pytest.fixture(params=["directory", "s3", "server"])
+@pytest.fixture(params=["server", *(pytest.param(each, marks=pytest.mark.matrix) for each in ("directory", "s3"))])
 def location(request, tmp_path, monkeypatch):
     with ExitStack() as servers:
         location = str(tmp_path / "cache")
