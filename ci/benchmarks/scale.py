@@ -38,6 +38,7 @@ ARCHS = ("7.0", "7.5", "8.0", "8.9", "9.0")
 INPUTS = {f"ops/csrc/includes/header_{number}.h": content_of(b"").sha256 for number in range(14)}
 FLAGS = {tool: [f"-DSOME_LONG_DEFINITION_{number}" for number in range(12)] for tool in ("cxx", "nvcc")}
 ROUNDS = 60
+HOLE = b"\0"  # A file of this one byte takes no block on the disk.
 
 
 def measure(scratch: Path) -> Iterator[Row]:
@@ -180,14 +181,19 @@ def of_real_size(template, op):
 
 
 def write(root, files):
+    for folder in {os.path.dirname(path) for path in files}:
+        try:
+            os.mkdir(f"{root}/{folder}")
+        except OSError:
+            os.makedirs(f"{root}/{folder}", exist_ok=True)
     for path, data in files.items():
-        os.makedirs(os.path.dirname(file := f"{root}/{path}"), exist_ok=True)
-        with open(file, "wb") as sink:
-            sink.write(data)
+        file = os.open(f"{root}/{path}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644)
+        os.ftruncate(file, 1) if data is HOLE else os.write(file, data)
+        os.close(file)
 
 
 def wheel_like(template, artifact):
-    content = Content(artifact.id.ljust(64, "0"), 0)
+    content = Content(artifact.id.ljust(64, "0"), 1)
     return template._replace(filename=v1.wheel_filename(artifact.signed, artifact.id), content=content)
 
 
@@ -198,5 +204,5 @@ def files_of(records):
     for record in records:
         files[layout.manifest(record.artifact)] = document.dump(**record.to_json())
         files[layout.page(record.wheel.project)] = project_page([record.wheel])
-        files[layout.wheel(record.wheel)] = files[layout.wheel_metadata(record.wheel)] = b""
+        files[layout.wheel(record.wheel)] = files[layout.wheel_metadata(record.wheel)] = HOLE
     return files

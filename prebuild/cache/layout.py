@@ -11,7 +11,7 @@ import re
 from .. import formats
 from ..backports import removesuffix
 from ..model.manifest import Artifact
-from ..model.wheel import Record, Wheel
+from ..model.wheel import HOOK_PROJECT, Record, Wheel
 
 MARKER = "dsprebuild.json"
 NAME_PATTERN = r"\w[\w.-]*"  # of an environment's or an op's folder
@@ -34,6 +34,7 @@ INDEXES = "index/"
 PAGES = "simple/"
 STACKS_INDEX = "index/environments.json"
 HOOK_INDEX = "index/hook.json"
+HOOK_INDEXES = (HOOK_INDEX, f"{PAGES}{HOOK_PROJECT}/index.html")
 PAGE_PATTERN = r"dsprebuild[0-9]?(?:-[a-z0-9]+)*|t[0-9a-f]{12}/[a-z0-9-]+"  # of a page's name
 
 # These folders hold work in progress.

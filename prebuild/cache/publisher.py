@@ -12,7 +12,7 @@ from pathlib import Path
 from ..errors import CorruptError, DiskError, ForbiddenError, MissError, NewerFormatError
 from ..load.store import content_of
 from ..model import document, trust
-from ..model.wheel import HOOK_PROJECT, Record, Wheel
+from ..model.wheel import Record, Wheel
 from . import layout
 from .contents import wheel_metadata
 from .indexer import OpIndexer, read_derived, read_record, refresh_hook, refresh_names, refresh_stacks
@@ -21,8 +21,6 @@ from .reader import Cache
 from .storage.base import Payload, Storage
 from .storage.directory import make_misses_folder
 from .vouching import hook_message
-
-_HOOK_INDEXES = [layout.HOOK_INDEX, layout.page(HOOK_PROJECT)]
 
 
 class IndexFullError(CorruptError):
@@ -102,7 +100,7 @@ class Publisher:
     def add_hook(self, wheel: Wheel, fields: Mapping[str, object], file: Path | None = None) -> bool:
         """List a wheel of dsprebuild itself with these further fields in its record, and return whether it is new."""
         path = layout.hook(wheel)
-        with self._turn(wheel.version, _HOOK_INDEXES, path, partial(refresh_hook, self._storage)) as turn:
+        with self._turn(wheel.version, [*layout.HOOK_INDEXES], path, partial(refresh_hook, self._storage)) as turn:
             self._provide(wheel, file, turn)
             return self._storage.create(path, document.dump(**{"wheel": wheel.to_json(), **fields}))
 

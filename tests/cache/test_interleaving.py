@@ -20,7 +20,6 @@ from granian.server.embed import Server
 from dsprebuild.cache import layout
 from dsprebuild.cache.maintenance.copy import copy_cache
 from dsprebuild.cache.maintenance.gc import clean_cache
-from dsprebuild.cache.maintenance.inventory import inventories
 from dsprebuild.cache.maintenance.retention import Limits
 from dsprebuild.cache.maintenance.verify import Verifier
 from dsprebuild.cache.publisher import Publisher
@@ -79,7 +78,7 @@ class World:
     def copy(self, cache, record, file, number):
         Publisher(source := open_cache(self.folder / f"source-{number}", timeout=600)).publish(record, file)
         removals = self.removals[record.artifact.id]
-        if copy_cache(source, cache, inventories(source)).copied:
+        if copy_cache(source, cache).copied:
             self._accept(record, removals)
 
     def revoke(self, cache, record):

@@ -1,6 +1,7 @@
 """`list`, `verify`, `copy` and `revoke`."""
 
 import os
+import random
 import shutil
 import zipfile
 from functools import partial
@@ -10,6 +11,8 @@ import pytest
 
 import lab
 from dsprebuild.cache import layout
+from dsprebuild.cache.index import OpIndex
+from dsprebuild.cache.maintenance.skimming import skim
 from dsprebuild.cache.maintenance.verify import Verifier
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.cache.storage.directory import DirectoryStorage
@@ -435,13 +438,75 @@ def test_copy_brings_a_chain_of_prerequisites_in_load_order(cache, publish, comm
     assert said.splitlines() == [f"Copied {record.artifact}" for record in chain]
 
 
-def test_list_and_revoke_read_only_the_manifests_that_they_need(cache, publish, command, monkeypatch):
-    wanted, download, read = publish(cache), DirectoryStorage.download, set()
+def test_list_and_revoke_read_only_the_manifests_that_they_need(cache, publish, command, reads):
+    wanted = publish(cache)
     publish(cache, "cpu_adam")
-    monkeypatch.setattr(DirectoryStorage, "download", lambda *given: read.add(given[1]) or download(*given))
+    reads.clear()
     command("list", "--ops", REQUEST.op)
     command("revoke", wanted.artifact.id[:8])
-    assert {layout.id_of(path) for path in read if path.startswith(layout.MANIFESTS)} == {wanted.artifact.id}
+    assert {layout.id_of(path) for path in reads if path.startswith(layout.MANIFESTS)} == {wanted.artifact.id}
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The paths that are read from any directory."""
+    download, paths = DirectoryStorage.download, []
+    monkeypatch.setattr(DirectoryStorage, "download", lambda *given: paths.append(given[1]) or download(*given))
+    return paths
+
+
+def test_verify_of_one_op_checks_all_of_its_files_and_reads_no_other_ops(cache, publish, command, reads):
+    record, other, root = publish(cache), publish(cache, "cpu_adam"), cache.storage.root
+    own = [layout.manifest(record.artifact), layout.wheel(record.wheel), layout.wheel_metadata(record.wheel)]
+    reads.clear()
+    command("verify", "--ops", REQUEST.op)
+    assert [path for path in reads if "cpu_adam" in path.replace("-", "_")] == []
+    for file in (root / path for path in own + layout.indexes_of(record)):
+        good = file.read_bytes()
+        file.write_bytes(b"{}")
+        command("verify", "--ops", REQUEST.op, status=1)
+        file.write_bytes(good)
+        for opened in (file, file.parent):
+            opened.chmod((mode := opened.stat().st_mode) | 0o002)
+            [problem] = command("verify", "--ops", REQUEST.op, "--json", status=1).json["problems"]
+            assert command("verify", "--json", status=1).json["problems"] == [problem]
+            opened.chmod(mode)
+    cache.storage.delete(page := layout.page(other.wheel.project))
+    assert command("verify", "--ops", REQUEST.op, "--repair", "--json").json["repaired"] == [page]
+
+
+def test_a_repeated_copy_reads_the_manifests_only_of_ops_that_changed(cache, publish, command, reads, tmp_path):
+    old = [publish(cache), publish(cache, "triton_helper", stack=STACK._replace(provider="triton"))]
+    command("copy", cache, tmp_path / "copy")
+    new = publish(cache, "cpu_adam")
+    cache.storage.delete(layout.op_index(STACK.key, "cpu_adam"))  # A stale index of the source hides nothing.
+    reads.clear()
+    report = command("copy", cache, tmp_path / "copy", "--json").json
+    assert (report["copied"], report["present"]) == (ids(new), ids(*old))
+    assert {layout.id_of(path) for path in reads if layout.MANIFESTS in path} == {new.artifact.id}
+
+
+def test_a_repeated_copy_brings_new_signatures_and_mends_an_entry(cache, publish, make_key, command, tmp_path):
+    unsigned, mirror = publish(cache), open_cache(tmp_path / "mirror")
+    command("copy", cache, mirror)
+    signed = publish(cache, key=make_key("site").private)
+    assert command("copy", cache, mirror, "--json").json["copied"] == ids(signed)
+    good = mirror.storage.read(path := layout.op_index(STACK.key, REQUEST.op))
+    mirror.storage.write(path, good.replace(b"g++ 12", b"g++ 13"))
+    assert command("copy", cache, mirror, "--json").json["copied"] == ids(signed, unsigned)
+    assert mirror.storage.read(path) == good
+
+
+def test_skimming_an_index_agrees_with_parsing_it_whatever_byte_is_changed(cache, publish, make_key):
+    records = [publish(cache), publish(cache, key=make_key("site").private)]
+    good = cache.storage.read(layout.op_index(STACK.key, REQUEST.op))
+    assert {name: each.wheel for name, each in skim(good).items()} == {a.id: wheel for a, wheel in records}
+    wheels, chance = {record.wheel.filename for record in records}, random.Random(0)
+    for position in range(len(good)):
+        data = good[:position] + chance.choice([b"", b"0", b'"', b",", b"}", b"x"]) + good[position + 1 :]
+        skimmed = {name: each.wheel for name, each in skim(data).items() if each.wheel.filename in wheels}
+        parsed = OpIndex.load(data, "").records if skimmed else ()
+        assert skimmed == {artifact.id: wheel for artifact, wheel in parsed}
 
 
 def test_status_calls_a_wheel_that_was_cut_short_no_hit(any_cache, publish, command, tmp_path):

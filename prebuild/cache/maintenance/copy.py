@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -22,7 +23,8 @@ from ..publisher import Publisher
 from ..reader import Cache
 from ..site import revision_of
 from ..vouching import downloaded, is_vouched_hook
-from .inventory import Inventory, prerequisites_first, wheel_files, with_twins
+from .inventory import Inventory, prerequisites_first, stacks_in, take_hooks, take_inventory, wheel_files, with_twins
+from .skimming import Skimmed, offered_ids, skim_indexes
 from .verify import require_trust, vouched_for
 
 
@@ -48,12 +50,15 @@ def open_both(source: Settings, destination: Settings) -> tuple[Cache, Cache]:
 
 
 def copy_cache(
-    source: Cache, destination: Cache, inventories: Iterable[Inventory], trusted_keys: Collection[bytes] = ()
+    source: Cache, destination: Cache, trusted_keys: Collection[bytes] = (), parts: Iterable[Inventory] | None = None
 ) -> Outcome:
-    """Copy what `inventories` name. An artifact that fails a check is reported, and the others still go."""
+    """Copy dsprebuild's own wheels, and these parts or all. What fails a check is reported, and the rest goes."""
+    hooks, stacks = take_hooks(source), stacks_in(source) if parts is None else []
     copier = _Copier(source, destination, trusted_keys)
-    for inventory in inventories:
+    for inventory in chain([hooks], parts or ()):
         copier.copy(inventory)
+    for stack in stacks:
+        copier.copy_stack(stack)
     return copier.outcome
 
 
@@ -63,6 +68,24 @@ class _Copier:
         self._publisher = Publisher(destination)
         self._publisher.prepare()
         self.outcome = Outcome([], [], [], [], [])
+
+    def copy_stack(self, stack: str) -> None:
+        """Copy all ops of a stack. The source's manifests are read only for ops of which something may be due."""
+        offered, storage = offered_ids(self._source, stack), self._destination.storage
+        # A wheel's size shows that its entry is intact. Over HTTP, that would cost a request for each.
+        held = skim_indexes(storage, stack, offered, must_parse=storage.is_managed)
+        present = storage.batched(stack, lambda: [op for op in offered if self._has(offered[op], held[op])])
+        self.outcome.present.extend(name for op in present for name in offered[op])
+        if not present or len(present) < len(offered):
+            self.copy(take_inventory(self._source, stack, without=present))
+
+    def _has(self, ids: set[str], held: dict[str, Skimmed]) -> bool:
+        """Tell whether `copy` would find all these artifacts present."""
+        if not ids or not ids <= held.keys():
+            return False
+        if self._trusted_keys and len({held[name].manifest for name in ids}) < len(ids):
+            return False  # Only their signatures tell which of two twins counts.
+        return all(self._is_whole(held[name].wheel) for name in ids)
 
     def copy(self, inventory: Inventory) -> None:
         # What cannot be read stays behind, and it may be a revocation, so the copy is not whole.
@@ -113,19 +136,26 @@ class _Copier:
         storage = self._destination.storage
         if not listed:
             return True
-        if storage.is_managed or self._sizes.get(path := layout.wheel(listed)) == listed.content.size:
+        if self._is_whole(listed):
             return False
         if listed == ours:
             return True
-        if any(entry[:2] == (path, listed.content.size) for entry in storage.files(layout.wheel_folder(listed))):
+        if storage.size(path := layout.wheel(listed)) == listed.content.size:
             return False  # It came after the sizes were taken.
         raise CorruptError(
             f"{storage.describe(path)} is damaged, and the source's was packed otherwise.",
             fix="Restore it from a backup.",
         )
 
+    def _is_whole(self, wheel: Wheel) -> bool:
+        storage, path = self._destination.storage, layout.wheel(wheel)
+        if storage.is_managed:
+            return True
+        return wheel.content.size == (self._sizes.get(path) if storage.is_remote else storage.size(path))
+
     @cached_property
     def _sizes(self) -> dict[str, int]:
+        """A bucket lists a thousand files in one request."""
         entries = wheel_files(self._destination.storage)
         return {entry.path: entry.size for entry in entries if not entry.path.endswith(layout.METADATA_SUFFIX)}
 

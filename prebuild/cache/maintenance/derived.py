@@ -29,12 +29,12 @@ def indexed_ops(storage: Storage, stack: str) -> set[str]:
     return {place[1] for path in paths if (place := layout.place_of_index(path))}
 
 
-def compare_stack(storage: Storage, stack: str, inventory: Inventory) -> list[Stale]:
-    """`inventory` must be that of the whole environment."""
+def compare_stack(storage: Storage, stack: str, inventory: Inventory, only: list[str] | None = None) -> list[Stale]:
+    """Compare the list of ops, and the files of all ops or `only` of these. `inventory` must be that of those ops."""
     if inventory.has_links:
         return []
     ops = derive_names(storage, stack)
-    places = sorted(indexed_ops(storage, stack).union(ops))
+    places = sorted(indexed_ops(storage, stack).union(ops)) if only is None else only
     found = storage.for_each(lambda op: _compare_op(storage, stack, op, inventory, op in ops), places)
     found.append(_difference(storage, layout.ops_index(stack), dump_names(ops) if ops else None))
     return [each for stale in found for each in stale]

@@ -137,9 +137,12 @@ def prerequisites_first(records: list[Record]) -> list[Record]:
     return sorted(records, key=lambda record: order.index(record.artifact.op))
 
 
-def take_inventory(cache: Cache, stack: str, ops: Collection[str] | None = None) -> Inventory:
+def take_inventory(
+    cache: Cache, stack: str, ops: Collection[str] | None = None, *, without: Collection[str] = ()
+) -> Inventory:
+    """Read the records of these ops of a stack, or of all but those in `without`."""
     read = _read_indexes if cache.storage.is_managed else _read_manifests
-    return cache.storage.batched(layout.manifests(stack), partial(read, cache, stack, ops))
+    return cache.storage.batched(layout.manifests(stack), partial(read, cache, stack, ops, without))
 
 
 def take_hooks(cache: Cache, *, with_all_links: bool = False) -> Inventory:
@@ -221,11 +224,12 @@ def _only(inventory: Inventory, start: str) -> Record:
     return found[0]
 
 
-def _read_manifests(cache: Cache, stack: str, ops: Collection[str] | None) -> Inventory:
+def _read_manifests(cache: Cache, stack: str, ops: Collection[str] | None, without: Collection[str]) -> Inventory:
     inventory, storage = Inventory(), cache.storage
     folders = [layout.manifests(stack)] if ops is None else [layout.manifests(stack, op) for op in ops]
     note_links(storage, folders, inventory)
-    return _read_records(storage, (path for folder in folders for path in storage.paths(folder)), inventory)
+    paths = (path for folder in folders for path in storage.paths(folder) if layout.place_of(path)[1] not in without)
+    return _read_records(storage, paths, inventory)
 
 
 def _read_records(storage: Storage, listed: Iterable[str], inventory: Inventory) -> Inventory:
@@ -238,7 +242,7 @@ def _read_records(storage: Storage, listed: Iterable[str], inventory: Inventory)
     return inventory
 
 
-def _read_indexes(cache: Cache, stack: str, ops: Collection[str] | None) -> Inventory:
+def _read_indexes(cache: Cache, stack: str, ops: Collection[str] | None, without: Collection[str]) -> Inventory:
     inventory, storage = Inventory(), cache.storage
 
     def require(path: str) -> None:
@@ -248,7 +252,7 @@ def _read_indexes(cache: Cache, stack: str, ops: Collection[str] | None) -> Inve
     def ops_in(key: str) -> list[str]:
         if not (names := cache.ops(key)):
             require(layout.ops_index(key))
-        return [op for op in names if ops is None or op in ops]
+        return [op for op in names if (ops is None or op in ops) and op not in without]
 
     def index_of(op: str) -> tuple[str, OpIndex]:
         if (index := cache.index(stack, op)) == OpIndex():

@@ -1,4 +1,4 @@
-"""Check a whole cache: manifests, signatures, wheels, metadata files, indexes and pages."""
+"""Check a cache: manifests, signatures, wheels, metadata files, indexes and pages."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import stat
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import chain
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +22,8 @@ from ...errors import (
     UntrustedError,
     UsageError,
 )
+from ...formats import stack_in_key
+from ...load.store import content_of
 from ...model import document, trust
 from ...model.document import RUN_VERIFY
 from ...model.revocation import is_revoked
@@ -93,19 +95,22 @@ class Verifier:
         self._notes: list[str] = []
         self._repaired: set[str] = set()
         self._pages = Pages(cache.storage)
+        self.part: set[str] | None = None  # the files that were checked, unless that was all
 
     def run(self, stack: str | None = None, names: str | None = None, strays: Sequence[str] = ()) -> Report:
-        """The stack of `environment` and the `names` of ops choose the artifacts whose wheels are checked."""
+        """Check the files of this stack and these ops, and those that all ops share. A repair mends every index."""
         if self._repairs:
             self._repaired |= restore_marker(self._cache)
         require_cache(self._cache)
-        chosen = stacks_in(self._cache, stack)
-        ops, checked = chosen_ops(self._cache, chosen, names), 0
+        ops, checked = chosen_ops(self._cache, stacks_in(self._cache, stack), names), 0
+        self.part = set() if (stack or ops) and not self._repairs else None
         indexed = [] if self._storage.is_managed else derive_names(self._storage, top=layout.INDEXES)
         for key in sorted({*stacks_in(self._cache), *indexed}):
-            inventory = self._check_stack(key)
-            records = [each for each in inventory.records if ops is None or each.artifact.op in ops]
-            if not stack or key in chosen:
+            is_chosen = not stack or stack_in_key(key) == stack_in_key(stack)
+            if is_chosen or self._repairs:
+                inventory = self._check_stack(key, None if self._repairs else ops)
+            if is_chosen:
+                records = [each for each in inventory.records if ops is None or each.artifact.op in ops]
                 vouched = vouched_for(records, self._trusted_keys)
                 self._storage.for_each(partial(self._check_artifact, vouched), records)
                 checked += len(records)
@@ -122,35 +127,34 @@ class Verifier:
             if is_revoked(artifact, revoked)
         ]
 
-    def _check_stack(self, key: str) -> Inventory:
+    def _check_stack(self, key: str, ops: list[str] | None) -> Inventory:
         def look(inventory: Inventory | None = None) -> list[Stale]:
-            return compare_stack(self._storage, key, inventory or take_inventory(self._cache, key))
+            inventory = inventory or take_inventory(self._cache, key, ops)
+            return self._storage.batched(key, partial(compare_stack, self._storage, key, inventory, ops))
 
-        inventory = take_inventory(self._cache, key)
+        inventory = take_inventory(self._cache, key, ops)
         if not self._storage.is_managed:
             stale = look(inventory)
             if self._repairs and (stale or inventory.unreadable) and not inventory.has_links:
                 self._repaired |= repair_stack(self._cache, key)
                 stale = look(inventory := take_inventory(self._cache, key))
             self._report(stale, look)
-            self._pages.see(inventory)
-        self._report_skipped(inventory)
+        self._take_in(inventory)
         return inventory
 
     def _check_top(self) -> None:
         def look() -> list[Stale]:
-            return compare_top(self._storage) + [Stale(path, b"", None) for path in self._pages.leftovers()]
+            leftovers = self._pages.leftovers() if self.part is None else []
+            return compare_top(self._storage) + [Stale(path, b"", None) for path in leftovers]
 
         inventory = take_hooks(self._cache, with_all_links=True)
         self._storage.for_each(self._check_hook, inventory.hooks)
+        self._take_in(inventory)
         if self._storage.is_managed:
             self._note_missing_list()
-        else:
-            self._pages.see(inventory)
-            if not inventory.has_links:
-                self._repaired |= repair_top(self._storage, self._pages) if self._repairs else set()
-                self._report(look(), look)
-        self._report_skipped(inventory)
+        elif not inventory.has_links:
+            self._repaired |= repair_top(self._storage, self._pages) if self._repairs else set()
+            self._report(look(), look)
 
     def _note_strays(self, strays: Sequence[str]) -> None:
         """What users have left among the reports is theirs, so it is named and never removed."""
@@ -207,14 +211,14 @@ class Verifier:
                 self._check_link(wheel, wheel.version)
 
     def _check_metadata_file(self, wheel: Wheel, file: Path, manifest: str) -> None:
-        path, expected = layout.wheel_metadata(wheel), wheel_metadata(file)
-        if self._storage.read(path) == expected:
+        path = layout.wheel_metadata(wheel)
+        if content_of(self._storage.read(path) or b"") == wheel.metadata:
             return
         if not self._repairs:
             raise CorruptError(f"{self._storage.describe(path)} is missing or altered.", fix=_RUN_REPAIR)
         with Adding(self._storage, layout.owner_of(path), []):
             if self._is_there(manifest):
-                self._storage.write(path, expected)
+                self._storage.write(path, wheel_metadata(file))
                 self._repaired.add(path)
 
     def _check_link(self, wheel: Wheel, mark: str) -> None:
@@ -246,8 +250,16 @@ class Verifier:
             else:
                 self._problems.append(f"{problem}. {_RUN_REPAIR}")
 
-    def _report_skipped(self, inventory: Inventory) -> None:
+    def _take_in(self, inventory: Inventory) -> None:
+        """Report what could not be read, and note what the checks of pages and of rights need to know."""
         self._problems += [_with_fix(error, _RESTORE_MANIFEST) for error in inventory.unreadable]
+        self._pages.see(inventory)
+        if self.part is not None:
+            records = inventory.records + inventory.revoked
+            self.part.update(inventory.paths, *map(layout.indexes_of, records))
+            self.part.update(map(layout.hook, inventory.hooks), layout.HOOK_INDEXES)
+            for path in map(layout.wheel, [*inventory.hooks, *(record.wheel for record in records)]):
+                self.part.update([path, path + layout.METADATA_SUFFIX])
 
     def _note_unfinished(self, problem: str) -> None:
         self._notes.append(f"{problem}, because a publisher has not finished. If it was killed, {_RUN_REPAIR}")
@@ -273,24 +285,37 @@ def _fault_of(stale: Stale) -> str:
     return "is left over" if stale.expected is None else "does not match the manifests"
 
 
-def why_open(root: Path) -> str:
-    """Say what every user can write in a directory cache. An owner may open the folder of reports on purpose."""
-    parts = [each for each in sorted(root.glob("*")) if each != root / MISSES]
-    found = [root] if _is_open(root.resolve()) else [each for each in parts if _holds_open(each)]
+def why_open(root: Path, part: Collection[str] | None = None) -> str:
+    """Say what every user can write in a directory cache, or on the way to `part` of its files.
+
+    An owner may open the folder of reports on purpose.
+    """
+    tops = [each.name for each in root.glob("*") if each != root / MISSES]
+    paths = _below(root, tops) if part is None else {*tops, *(step for path in part for step in _way_to(path))}
+    found = {root / path.partition("/")[0] for path in paths if _is_open(f"{root}/{path}")}
+    if _is_open(str(root.resolve())):
+        found = {root}
     if not found:
         return ""
-    command = shlex.join(["chmod", "-R", "o-w", *map(str, found)])
+    command = shlex.join(["chmod", "-R", "o-w", *map(str, sorted(found))])
     return f"Every user can change files of the cache at {root}. Have their owners run `{command}`."
 
 
-def _holds_open(path: Path) -> bool:
-    below = (Path(parent, name) for parent, folders, files in os.walk(path) for name in (*folders, *files))
-    return any(map(_is_open, chain([path], below)))
+def _below(root: Path, tops: Iterable[str]) -> Iterator[str]:
+    for top in tops:
+        yield top
+        for parent, folders, files in os.walk(root / top):
+            folder = os.path.relpath(parent, root)
+            yield from (f"{folder}/{name}" for name in (*folders, *files))
 
 
-def _is_open(path: Path) -> bool:
+def _way_to(path: str) -> Iterator[str]:
+    return accumulate(path.split("/"), "{}/{}".format)
+
+
+def _is_open(path: str) -> bool:
     try:
-        mode = path.lstat().st_mode
+        mode = os.lstat(path).st_mode
     except OSError:  # It was removed meanwhile, or the checks of its content report it.
         return False
     return bool(mode & stat.S_IWOTH) and not stat.S_ISLNK(mode)

@@ -93,6 +93,16 @@ class DirectoryStorage(Storage):
         steps = ["/".join([self.location, *names[: end + 1]]) for end in range(len(names))]
         return self._do("read", path, lambda: any(map(_is_link, steps)))
 
+    def size(self, path: str) -> int | None:
+        def look() -> int:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                return found.st_size if stat.S_ISREG((found := os.stat(f"{self.location}/{path}")).st_mode) else 0
+            return 0
+
+        with suppress(ForbiddenError):
+            return self._do("read", path, look)
+        return None
+
     def batched(self, folder: str, reads: Callable[[], T]) -> T:
         return self._do("read", folder, reads)
 

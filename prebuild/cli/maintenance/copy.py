@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from ...cache.maintenance.copy import Outcome, copy_cache, open_both
-from ...cache.maintenance.inventory import inventories, require_cache, take_hooks
+from ...cache.maintenance.inventory import inventories, require_cache
 from ...errors import MissError, UsageError, needing_extra
 from ...lookups import require_fitting_ops
 from ...package_lookups import required_packages
@@ -79,11 +79,12 @@ def _copy(source: str, destination: str, chosen: Filter) -> tuple[Outcome, str]:
     require_cache(origin)
     if chosen.environment:
         require_fitting_ops(chosen.environment, chosen.settings(source), origin)
-    parts = inventories(origin, chosen.stack, chosen.ops, with_prerequisites=True)
-    first = next((each for each in parts if each.records or each.revoked or each.unreadable), None)
-    if (chosen.stack or chosen.ops) and not first:
-        raise MissError(f"The cache at {origin} has no such builds.", fix="`dsprebuild list` shows what it has.")
-    return copy_cache(origin, target, chain([take_hooks(origin)], filter(None, [first]), parts), keys), str(target)
+    if chosen.stack or chosen.ops:
+        parts = inventories(origin, chosen.stack, chosen.ops, with_prerequisites=True)
+        if not (first := next((each for each in parts if each.records or each.revoked or each.unreadable), None)):
+            raise MissError(f"The cache at {origin} has no such builds.", fix="`dsprebuild list` shows what it has.")
+        return copy_cache(origin, target, keys, chain([first], parts)), str(target)
+    return copy_cache(origin, target, keys), str(target)
 
 
 def _make_bundle(source: str, destination: str, given: dict[str, Any]) -> tuple[Outcome, str, str | None]:

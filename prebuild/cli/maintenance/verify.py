@@ -72,9 +72,10 @@ def verify(
 def _verify_cache(chosen: Filter, location: str | None, *, repair: bool, as_json: bool) -> bool:
     settings = chosen.settings(location)
     cache, keys = Cache.open(settings), settings.read_keys()
-    report = Verifier(cache, keys, repair=repair).run(chosen.stack, chosen.ops, open_inbox(cache.storage).strays())
+    verifier = Verifier(cache, keys, repair=repair)
+    report = verifier.run(chosen.stack, chosen.ops, open_inbox(cache.storage).strays())
     if not cache.storage.is_remote:
-        if opening := why_open(Path(cache.storage.location)):
+        if opening := why_open(Path(cache.storage.location), verifier.part):
             (report.notes if keys else report.problems).append(opening)  # With keys, nodes load only what is signed.
         try:
             require_sealed(Path(cache.storage.location), keys)
