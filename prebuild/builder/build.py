@@ -130,7 +130,7 @@ class _OpBuilder:
         return planner.with_recipes(self._capture)
 
     def _carry_out(self) -> Outcome:
-        with self._workshop.folder.occupied():
+        with self._workshop.occupied():
             outcome = Outcome(self._plan())  # We plan again, since a run that we waited for may have done some of it.
             finisher = Finisher(self._workshop, self._provider, outcome)
             built = [finisher.reuse(build, build.reused) for build in outcome.plan.builds if build.reused]

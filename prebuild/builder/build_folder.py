@@ -14,22 +14,26 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from ..cache.layout import KEY_PATTERN
 from ..cache.locks import best_effort_lock
-from ..cache.maintenance.retention import GRACE_SECONDS, Limits, Removal
+from ..cache.maintenance.retention import Limits, Removal
 from ..errors import DiskError
-from ..files import draft_beside
 from ..messages import say
+from ..misses.claims import repeating
 from ..model.manifest import Stack
 
 COMPLETE = ".dsprebuild-complete"  # This file marks a toolchain or an environment that was installed to its end.
 DRAFT_PREFIX = "dsprebuild-"
 _WAIT_MINUTES = 60
 _DAY = 86400
+# A run touches its scratch folder this often, so a silent one is a killed run's, even on another host.
+_BEAT_SECONDS, _SILENT_SECONDS = 30, 600
+_REMOVED = ".dsprebuild-removed-"
 
 # Only what we write is matched, since the setting may name a folder that also holds its user's files.
 # Each row has where to look, the pattern of the name, and a glob that finds something of ours inside.
@@ -55,20 +59,22 @@ class BuildFolder:
     def occupied(self) -> Iterator[None]:
         """Runs take turns where they can, so that the second does not compile what the first is compiling."""
         try:
-            for folder in (self.objects, self.trees, self._scratch.parent, self.log.parent):
+            for folder in (self.objects, self.trees, self._scratch, self.log.parent):
                 folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise DiskError(
                 f"Cannot build in {self.root}: {error.strerror}.", fix="Set DSPREBUILD_BUILD_DIR to a writable folder."
             ) from None
         waiting = f"Waiting for another build in {self.root}. After {_WAIT_MINUTES} minutes this one starts anyway."
-        with best_effort_lock(self.root / "lock", wait=_WAIT_MINUTES * 60, on_wait=lambda: say(waiting)):
+        lock = best_effort_lock(self.root / "lock", wait=_WAIT_MINUTES * 60, on_wait=lambda: say(waiting))
+        with ExitStack() as held:
+            held.callback(shutil.rmtree, self._scratch, ignore_errors=True)
+            held.enter_context(repeating(partial(mark_used, self._scratch), _BEAT_SECONDS))
+            if held.enter_context(lock):  # Otherwise a silent run may only be suspended.
+                remove_older(self._scratch.parent, "[0-9a-f]{16}", _SILENT_SECONDS)
             try:
                 yield
             finally:
-                shutil.rmtree(self._scratch, ignore_errors=True)
-                # Only its age tells a killed run's folder from one that is in use on another host.
-                remove_older(self._scratch.parent, "[0-9a-f]{16}", _DAY)
                 remove_older(self.trees, "[0-9a-f]{20}", _DAY)
                 remove_older(self.objects, "[0-9a-f]{20}[-.].+", 14 * _DAY)
                 remove_older(self.log.parent, r"dsprebuild-\d{8}-\d{6}-\d+\.log", 14 * _DAY)
@@ -118,27 +124,57 @@ def clean_build_dir(root: Path, limits: Limits, *, delete: bool) -> tuple[list[R
     """Returns what goes and what stays. The least recently used go first, and none goes while a build is running."""
     now, removals, kept = time.time(), [], []
     folders = [folder for glob, *signs in _OURS for folder in root.glob(glob) if _is_ours(folder, root, *signs)]
-    items = sorted((_measure(folder, root) for folder in folders), key=lambda item: item.last_used)
-    is_building = any(now - run.lstat().st_mtime < GRACE_SECONDS for run in root.glob("*/runs/*"))
+    items = [Item(str(each.relative_to(root)), bytes_in(each), last_used(each)) for each in folders]
+    is_busy = any(map(is_building, [root, *root.glob("allowed/*")]))  # A worker's builds use our toolchains too.
     total = sum(item.size for item in items)
-    for item in items:
+    for item in sorted(items, key=lambda item: item.last_used):
         is_old = limits.older_than is not None and now - item.last_used >= limits.older_than
-        if is_building or not (is_old or (limits.max_size is not None and total > limits.max_size)):
+        if is_busy or not (is_old or (limits.max_size is not None and total > limits.max_size)):
             kept.append(item)
             continue
         removals.append(Removal(item.name, item.size, "too old" if is_old else "over the size limit"))
         total -= item.size
-        if delete:  # Half a toolchain would pass for a whole one, so it is renamed first.
-            shutil.rmtree((root / item.name).rename(draft_beside(root / item.name)), ignore_errors=True)
+        if delete:
+            remove_whole(root / item.name)
+    for folder in (root, root / "toolchains", root / "environments") if delete else ():
+        _finish_removals(folder)
     return removals, kept
+
+
+def is_building(build_dir: Path) -> bool:
+    runs = [status for run in build_dir.glob("*/runs/*") for status in _status_of(run)]
+    return any(time.time() - status.st_mtime < _SILENT_SECONDS for status in runs)
+
+
+def remove_whole(folder: Path) -> None:
+    """Remove a folder if it is there. Half a toolchain would pass for a whole one, so it is renamed first."""
+    with suppress(FileNotFoundError):
+        folder.rename(folder.with_name(_REMOVED + secrets.token_hex(8)))
+    _finish_removals(folder.parent)
+
+
+def _finish_removals(parent: Path) -> None:
+    for folder in parent.glob(f"{_REMOVED}*"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def bytes_in(folder: Path) -> int:
+    """Return the size of a folder's files. A file with several names counts once."""
+    files = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return sum({status.st_ino: status.st_size for file in files for status in _status_of(file)}.values())
+
+
+def last_used(folder: Path) -> float:
+    """Return the time of the last build that used a folder, which touches its top or a folder directly in it."""
+    return max(each.lstat().st_mtime for each in (folder, *folder.iterdir()))
+
+
+def _status_of(path: Path) -> Iterator[os.stat_result]:
+    """Yield nothing for a file that a running build has just removed."""
+    with suppress(FileNotFoundError):
+        yield path.lstat()
 
 
 def _is_ours(folder: Path, root: Path, pattern: str, marker: str) -> bool:
     is_real = folder.is_dir() and folder.resolve() == root.resolve() / folder.relative_to(root)
     return is_real and bool(re.fullmatch(pattern, str(folder.relative_to(root)))) and any(folder.glob(marker))
-
-
-def _measure(folder: Path, root: Path) -> Item:
-    """A build touches the top of each folder that it uses, or a folder directly in it."""
-    size = sum(os.lstat(Path(parent, name)).st_size for parent, _, names in os.walk(folder) for name in names)
-    return Item(str(folder.relative_to(root)), size, max(each.lstat().st_mtime for each in (folder, *folder.iterdir())))

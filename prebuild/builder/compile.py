@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import re
 import shlex
@@ -12,8 +11,9 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor, as_completed, wait
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import ninja
@@ -31,10 +31,11 @@ _ERROR = re.compile(r"\berror\b ?(#\d+(-D)?)?:|\bfatal\b|undefined reference|can
 # These variables would change a binary in a way that its recipe does not record.
 _HIDDEN_FLAGS = re.compile(r"NVCC_\w+|LD_RUN_PATH|MAKEFLAGS")
 _FIXED_VARIABLES = {"NINJA_STATUS": "[%f/%t] ", "LC_ALL": "C", "SOURCE_DATE_EPOCH": "0"}
-_PR_SET_PDEATHSIG = 1
 # Four hours are far more than any one file takes, even under emulation.
 _LOOK_SECONDS, _SILENT_LOOKS = 60.0, 240
 KILLED = "Killed"  # what gcc says of a program that the kernel has ended, mostly for want of memory
+_KILLED_UNDER_NVCC = "died due to signal 9"  # nvcc says this where /bin/sh is bash.
+_groups: set[int] = set()  # the process groups of the programs that are running
 
 
 def variables_for(compiler: Compiler, environment: Environment) -> dict[str, str]:
@@ -51,7 +52,7 @@ def compile_all(graph: Graph, log_file: Path, jobs: int, variables: dict[str, st
     variables = {**variables, **_FIXED_VARIABLES, "TMPDIR": graph.scratch}
     command = [str(Path(ninja.BIN_DIR, "ninja")), "-f", ninja_file, f"-j{jobs}", "-k0"]
     printed: dict[str, list[str]] = defaultdict(list)
-    with log_file.open("a", buffering=1, errors="replace") as log, subprocess.Popen(
+    with log_file.open("a", buffering=1, errors="replace") as log, _process_group() as join, subprocess.Popen(
         command,
         cwd=graph.folder,
         env=variables,
@@ -59,7 +60,7 @@ def compile_all(graph: Graph, log_file: Path, jobs: int, variables: dict[str, st
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         errors="replace",
-        preexec_fn=_end_with_parent,
+        preexec_fn=join,
     ) as process, repeating((watchdog := _Watchdog(process)).look, _LOOK_SECONDS), _showing_progress() as step:
         output = ""
         try:
@@ -110,18 +111,21 @@ class _Watchdog:
 
 
 def compile_each(files: Sequence[tuple[str, Callable[[], None]]], jobs: int) -> None:
-    """Call the function that compiles each file. The first failure ends that, once the running ones have returned."""
+    """Call the function that compiles each file. A failure lets the running ones finish, and an interrupt does not."""
     started = time.monotonic()
     with ThreadPoolExecutor(jobs) as pool, _showing_progress() as show:
         running = {pool.submit(compile_file): os.path.basename(path) for path, compile_file in files}
         try:
             for done, finished in enumerate(as_completed(running), 1):
+                if finished.exception():
+                    wait([each for each in running if not each.cancel()])
                 finished.result()
                 left = time_left(time.monotonic() - started, done, len(files), jobs)
                 show(done, len(files), f"compile {running[finished]}{left}")
         finally:
-            for each in running:
-                each.cancel()
+            while busy := [each for each in running if not (each.cancel() or each.done())]:
+                _stop_programs()  # One file may take longer than a scheduler waits after its SIGTERM.
+                wait(busy, timeout=0.1)
 
 
 def run_compiler(
@@ -130,7 +134,7 @@ def run_compiler(
     """Return the command's first error, or nothing if it succeeds."""
     variables = {**variables, "LC_ALL": "C"}
     status, printed = run_logged(command, folder, variables, log, _LOOK_SECONDS * _SILENT_LOOKS, descriptors)
-    was_killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL)
+    was_killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL) or _KILLED_UNDER_NVCC in "".join(printed)
     return first_error([KILLED] if was_killed else printed) if status else ""
 
 
@@ -144,18 +148,19 @@ def run_logged(
 ) -> tuple[int, list[str]]:
     """Run a program that ends when we do. Return its exit status and the lines that it printed."""
     try:
-        process = subprocess.run(
-            command,
-            cwd=folder,
-            env=variables,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-            preexec_fn=_end_with_parent,
-            pass_fds=descriptors,
-            timeout=seconds,
-        )
+        with _process_group() as join:
+            process = subprocess.run(
+                command,
+                cwd=folder,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                errors="replace",
+                preexec_fn=join,
+                pass_fds=descriptors,
+                timeout=seconds,
+            )
     except subprocess.TimeoutExpired:
         raise BuildError(f"{command[0]} had not finished after {seconds / 60:g} minutes.") from None
     with log.open("a", errors="replace") as stream:
@@ -177,9 +182,25 @@ def reported_by_compiler(rule: Path) -> list[str]:
     return [re.sub(r"\\([ #])|\$(\$)", r"\1\2", word) for word in re.findall(r"(?:\\ |\S)+", text)]
 
 
-def _end_with_parent() -> None:
-    """Have the kernel stop a child when we die, so that a killed run leaves no compilers running."""
-    ctypes.pythonapi.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+@contextmanager
+def _process_group() -> Iterator[Callable[[], None]]:
+    """Yield the function with which a child joins a new group. All in it end with the block, or when we are killed.
+
+    A compiler's own children would outlive it. So a shell leads the group, and stops it once our pipe is closed.
+    """
+    leader = ["/bin/sh", "-c", "read line; kill 0"]
+    with subprocess.Popen(leader, stdin=subprocess.PIPE, preexec_fn=os.setpgrp) as process:
+        _groups.add(process.pid)
+        try:
+            yield partial(os.setpgid, 0, process.pid)
+        finally:
+            _groups.discard(process.pid)
+
+
+def _stop_programs() -> None:
+    for group in list(_groups):
+        with suppress(ProcessLookupError):
+            os.killpg(group, signal.SIGTERM)
 
 
 @contextmanager

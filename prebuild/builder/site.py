@@ -36,6 +36,8 @@ def offer_site(settings: Settings, address: str = "", *, sets_keys: bool = False
     """
     cache, keys = Cache.open(settings), set(settings.read_keys())
     address = address or str(cache)
+    # Chosen before any wheel is read, it collides with a change that another publisher makes meanwhile.
+    version = next_version(cache, own_wheel().version.partition("+")[0], address)
     signing_key = read_signing_key(settings.signing_key) if settings.signing_key else None
     signers = keys | {public_key_of(signing_key)} if signing_key else keys
     ours = Site(address, frozenset(keys or signers), settings.on_miss)
@@ -46,13 +48,13 @@ def offer_site(settings: Settings, address: str = "", *, sets_keys: bool = False
                 f"No key that is trusted here has signed the site's wheel {latest.wheel.filename}.",
                 fix="If the site's keys have changed, name them with `dsprebuild pin --site --trusted-keys FILES`.",
             )
-        return _publish(cache, settings, ours, signing_key)
+        return _publish(cache, settings, ours, signing_key, version)
     site = Site(address, (ours if sets_keys else current.site).keys, (ours if sets_on_miss else current.site).on_miss)
     if site != current.site:
-        return _publish(cache, settings, site, signing_key)
+        return _publish(cache, settings, site, signing_key, version)
     if parse_version(current.wheel.version) < parse_version(own_wheel().version):
         with suppress(DiskError, ForbiddenError, UntrustedError):  # The earlier release's wheel serves meanwhile.
-            return _publish(cache, settings, site, signing_key)
+            return _publish(cache, settings, site, signing_key, version)
     return current
 
 
@@ -60,7 +62,7 @@ def _nearest_offer(cache: Cache, address: str, keys: Collection[bytes]) -> Offer
     return current_offer(cache, address, keys) or current_offer(cache, None, keys)
 
 
-def _publish(cache: Cache, settings: Settings, site: Site, signing_key: bytes | None) -> Offer:
+def _publish(cache: Cache, settings: Settings, site: Site, signing_key: bytes | None, version: str) -> Offer:
     if site.keys and not (signing_key and public_key_of(signing_key) in site.keys):
         raise UntrustedError(
             "A site's wheel that names keys has to be signed by one of them.",
@@ -73,7 +75,7 @@ def _publish(cache: Cache, settings: Settings, site: Site, signing_key: bytes | 
     if site.address.startswith("s3://"):  # Its nodes need that extra.
         metadata = re.sub(r"""; extra == ['"]s3['"]""", "", metadata)
     publisher.prepare()
-    name = f"{HOOK_PROJECT}-{next_version(cache, own.version.partition('+')[0], site.address)}-py3-none-any.whl"
+    name = f"{HOOK_PROJECT}-{version}-py3-none-any.whl"
     with tempfile.TemporaryDirectory(prefix="dsprebuild-") as folder:
         file = pack(Path(folder, name), {**own.files, **site.files()}, metadata, own.commands)
         publisher.publish_hook(file, signing_key)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..cache.publisher import Publisher, describe_wheel
 from ..cache.reader import Cache
-from ..errors import BuildError
+from ..errors import BuildError, UsageError
 from ..messages import say
 from ..model import trust
 from ..model.manifest import Artifact, Manifest
 from ..model.request import BuildRequest
 from ..model.wheel import Record
-from ..node.environment import Environment
+from ..node.environment import Environment, environment_of
 from ..node.facts import Node
 from ..resolver.resolver import Resolver
 from ..settings import Settings
@@ -45,6 +47,19 @@ class Workshop:
         self.chooser = ToolchainChooser(environment, request, conda := Conda(settings))
         self.conda = None if request.toolchain == "system" else conda  # None if nothing may be downloaded
 
+    @contextmanager
+    def occupied(self) -> Iterator[None]:
+        """Work in the build folder. Its objects go if torch changes meanwhile, since they may be for either."""
+        with self.folder.occupied():
+            self._require_same_torch()
+            try:
+                yield
+            finally:
+                if not self._has_same_torch():
+                    for file in self.folder.objects.iterdir():
+                        file.unlink(missing_ok=True)
+                self._require_same_torch()
+
     def jobs(self, bytes_per_job: int = BYTES_PER_COMPILE) -> int:
         """Return how many compilers to run at once."""
         return self._jobs or default_jobs(bytes_per_job=bytes_per_job)
@@ -57,8 +72,23 @@ class Workshop:
         return trust.sign(artifact, self.signing_key) if self.signing_key else artifact
 
     def publish(self, artifact: Artifact, wheel: Path) -> Record:
+        self._require_same_torch()
         Publisher(self.cache).publish(record := Record(artifact, describe_wheel(wheel)), wheel)
         return record
+
+    def _require_same_torch(self) -> None:
+        """A build may take hours. After an upgrade, it would be for one torch and bear the name of the other."""
+        if not self._has_same_torch():
+            cause = f"The torch in {self.environment.torch} has changed since the build was planned."
+            raise BuildError(cause, fix="Run the command again.")
+
+    def _has_same_torch(self) -> bool:
+        planned, packages = self.environment, {"torch": self.environment.torch}
+        suffix = f".cpython-{planned.abi[len('cp') :]}-{planned.machine}-linux-gnu.so"
+        with suppress(UsageError):
+            now = environment_of(planned.python, planned.prefix, planned.base_prefix, (), suffix, packages, ())
+            return now.stack("") == planned.stack("")
+        return False
 
 
 def keys_of_builder(settings: Settings) -> tuple[bytes | None, list[bytes]]:

@@ -7,12 +7,13 @@ beside it a note of how its install ended. The note outlives the folder, so no i
 from __future__ import annotations
 
 import os
-import shutil
+import re
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ..builder.build_folder import bytes_in, is_building, last_used, remove_whole
 from ..cache.locks import best_effort_lock
 from ..errors import DiskError, DsprebuildError, UsageError, only_our_errors
 from ..files import draft_beside, replacing
@@ -34,6 +35,7 @@ from .allowed import Allowed, Candidate
 _PAUSE_AFTER_FAILURE, _PAUSE_AFTER_DOWNLOAD = 600, 86400  # seconds before the same install is tried again
 _MAX_NOTES = 1000
 _NAME = "[0-9a-f]" * 20
+_NO_ROOM = re.compile(r"No space|quota|os error (28|122)", re.I)
 _NOT_AS_RELEASED = "The worker's index has those versions, but {}. Only a build in the job's own environment can fit."
 
 
@@ -82,13 +84,15 @@ class Unlisted:
 
     def make(self, report: MissReport) -> None:
         """Try the report's next candidate, and note how that ends. Workers that share the folder take turns."""
-        with best_effort_lock(self._root / "lock", wait=INSTALL_SECONDS), suppress(UsageError):
+        waiting = f"Waiting for another worker's install in {self._root}, for at most {INSTALL_SECONDS} s."
+        lock = best_effort_lock(self._root / "lock", wait=INSTALL_SECONDS, on_wait=lambda: say(waiting))
+        with lock, suppress(UsageError):
             if isinstance(candidate := self._find(report), Candidate):  # Another worker may have tried it meanwhile.
                 folder = self._folder(candidate)
-                _remove(folder)
+                remove_whole(folder)
                 self._make_room()
                 if (note := self._install(candidate, folder)).problem:
-                    _remove(folder)
+                    remove_whole(folder)
                 with replacing(folder.with_suffix(".json"), draft_beside(folder), 0o644) as stream:
                     stream.write(document.dump(note=note._asdict()))
                 self._make_room(spared=folder)
@@ -131,10 +135,12 @@ class Unlisted:
                 provider = _provider(str(prefix))
         except DsprebuildError as error:
             say(f"Warning: could not install {candidate}. {error.cause}")
+            if _NO_ROOM.search(error.cause):  # They would leave none for the note, or for any other build.
+                remove_whole(self._downloads)
             # The installer's own words may show the index's address, and every reader of the cache gets the reason.
             problem = "This worker could not install those versions from its index, and its log says why."
             return _Note(time.time(), _PAUSE_AFTER_FAILURE, problem)
-        if (needed := _bytes_in(folder)) > limit:
+        if (needed := bytes_in(folder)) > limit:
             problem = f"That environment takes {size(needed)}, and this worker's max_size is {size(limit)}."
             return _Note(time.time(), _PAUSE_AFTER_DOWNLOAD, problem)
         identity = release_of(provider.stack, provider.version), sources_of(provider, Node(provider.environment))
@@ -144,11 +150,11 @@ class Unlisted:
         """Remove the downloads, and then the environments that have gone longest without a build, until all fits."""
         for note in sorted(self._root.glob(f"{_NAME}.json"), key=os.path.getmtime)[:-_MAX_NOTES]:
             note.unlink()
-        folders = sorted((each for each in self._root.glob(_NAME) if each != spared), key=_last_used)
-        for folder in [*self._root.glob(".*"), self._downloads, *folders]:
-            if _bytes_in(self._root) <= self._allowed.max_size:
+        idle = [each for each in self._root.glob(_NAME) if each != spared and not is_building(each)]
+        for folder in [self._downloads, *sorted(idle, key=last_used)]:
+            if bytes_in(self._root) <= self._allowed.max_size:
                 return
-            _remove(folder)
+            remove_whole(folder)
 
     def _folder(self, candidate: Candidate) -> Path:
         return self._root / document.fingerprint([candidate, HOST], 20)
@@ -162,25 +168,3 @@ class Unlisted:
 
 def _provider(python: str) -> Provider:
     return provider_in(find_environment(python), PROVIDERS["deepspeed"])
-
-
-def _bytes_in(folder: Path) -> int:
-    """A file with several names counts once."""
-    sizes = {}
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with suppress(FileNotFoundError):
-                found = os.lstat(os.path.join(parent, name))
-                sizes[found.st_ino] = found.st_size
-    return sum(sizes.values())
-
-
-def _last_used(folder: Path) -> float:
-    """Each build adds a file to `logs`."""
-    return max(each.lstat().st_mtime for each in (folder, *folder.iterdir()))
-
-
-def _remove(folder: Path) -> None:
-    """Half an environment would pass for a whole one, so it is renamed first."""
-    with suppress(FileNotFoundError):
-        shutil.rmtree(folder.rename(draft_beside(folder)), ignore_errors=True)

@@ -1,9 +1,12 @@
 import json
 import os
+import shutil
+import time
 
 import pytest
 from click.testing import CliRunner
 
+from dsprebuild.builder import build_folder
 from dsprebuild.builder.build_folder import BuildFolder
 from dsprebuild.builder.toolchain.conda import Conda
 from dsprebuild.cli import dsprebuild
@@ -47,9 +50,29 @@ def test_the_least_recently_used_go_until_the_rest_fits(root):
     assert removed("--max-size", "1k") == sorted(OURS[1:])
 
 
-def test_nothing_goes_while_a_build_is_running(root):
-    (root / OURS[0] / "runs/0123").mkdir(parents=True)
-    assert removed("--max-size", "0", "--delete") == []
+@pytest.mark.parametrize("below", ["", "allowed/0123"], ids=["a build", "a worker's"])
+def test_nothing_goes_while_a_build_is_running(root, below):
+    with BuildFolder(root / below, STACK).occupied():
+        assert removed("--max-size", "0", "--delete") == []
+
+
+def test_a_long_compile_is_not_taken_for_a_killed_build(root, monkeypatch):
+    monkeypatch.setattr(build_folder, "_BEAT_SECONDS", 0.01)
+    with (folder := BuildFolder(root, STACK)).occupied():
+        os.utime(scratch := folder.scratch(), (0, 0))
+        while not scratch.stat().st_mtime:
+            time.sleep(0.01)
+        assert removed("--max-size", "0") == []
+
+
+def test_what_a_killed_build_or_a_killed_gc_has_left_goes(root, monkeypatch):
+    (run := root / OURS[0] / "runs" / ("a" * 16)).mkdir(parents=True)
+    os.utime(run, (time.time() - 700,) * 2)
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "rmtree", lambda *_, **__: None)
+        assert removed("--max-size", "0", "--delete") == sorted(OURS)
+    assert removed("--delete") == []
+    assert [file.parent.name for file in root.rglob(".dsprebuild-complete")] == ["thesis"]
 
 
 def test_a_build_removes_only_its_own_old_files(tmp_path):

@@ -160,6 +160,19 @@ def test_only_a_flag_changes_the_line_and_the_earlier_one_stays(cache, key):
     assert command("verify").exit_code == 0
 
 
+def test_a_change_never_drops_the_keys_that_another_publisher_sets_meanwhile(cache, key, monkeypatch):
+    def prepare(publisher):
+        monkeypatch.setattr(Publisher, "prepare", real)
+        pin_site("--trusted-keys", f"{key}.pub", DSPREBUILD_SIGNING_KEY=key)
+
+    pin_site()
+    real = Publisher.prepare
+    monkeypatch.setattr(Publisher, "prepare", prepare)
+    with pytest.raises(ForbiddenError):
+        offer_site(settings(cache=str(cache), on_miss="wait"), sets_on_miss=True)
+    assert current_offer(cache, None, ()).site.keys == set(read_trusted_keys([Path(f"{key}.pub")]))
+
+
 def test_a_further_address_keeps_the_sites_keys_and_on_miss(cache, key):
     pin_site("--on-miss", "wait", DSPREBUILD_SIGNING_KEY=key)
     url = "https://ops.invalid"

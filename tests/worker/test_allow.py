@@ -11,6 +11,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from dsprebuild.builder.build_folder import BuildFolder
 from dsprebuild.errors import UsageError
 from dsprebuild.misses.progress import last_queued, progress_of, why_passed_over
 from dsprebuild.misses.report import MissReport
@@ -25,7 +26,7 @@ from released import stand_in
 from support.artifacts import STACK
 from support.index import add_wheel, use_index
 from support.misses import make_report
-from support.processes import dsprebuild
+from support.processes import DSPREBUILD, dsprebuild, run
 from support.pure import needs
 
 RANGES = 'version = 1\ntorch = ">=2.0,<2.7"\ndeepspeed = ">=0.14,!=0.16.3"\n'
@@ -164,6 +165,24 @@ def test_the_environments_stay_within_max_size_and_the_least_recently_used_goes(
     assert cluster.drain() == ["0.16.1", "0.16.0"] and cluster.kept() == ["0.16.0", "0.16.1"]
     files = [Path(parent, name).lstat() for parent, _, names in os.walk(cluster.made) for name in names]
     assert sum({file.st_ino: file.st_size for file in files}.values()) <= 2.5 * MEGABYTE
+
+
+def test_an_environment_in_which_another_worker_is_building_stays(cluster):
+    cluster.allow.write_text(f'{RANGES}max_size = "1.5MB"')
+    cluster.miss("0.16.0")
+    cluster.drain()
+    with BuildFolder(next(cluster.made.glob("*/environments")).parent, STACK).occupied():
+        cluster.miss("0.16.1")
+        assert (cluster.drain(), cluster.kept()) == (["0.16.1"], ["0.16.0", "0.16.1"])
+
+
+def test_an_install_that_fills_the_disk_gives_its_room_back(site, cluster):
+    cluster.made.mkdir(parents=True)
+    small = ["bwrap", "--dev-bind", "/", "/", "--die-with-parent", "--size", 2**19, "--tmpfs", cluster.made]
+    report, then_list = cluster.miss(), ["sh", "-c", '"$@" >&2; ls -A "$0"', cluster.made]
+    worker = [*DSPREBUILD, "worker", "--once", "--allow", cluster.allow, "--cache", site.cache]
+    left = run(*small, *then_list, *worker, variables={"DSPREBUILD_BUILD_DIR": cluster.made.parent}).stdout.split()
+    assert "downloads" not in left and "could not install" in cluster.reason(report)
 
 
 def test_an_environment_that_alone_is_over_max_size_is_not_kept(site, cluster):

@@ -136,7 +136,8 @@ def _clean_build_dir(root: Path, limits: Limits, *, delete: bool, as_json: bool)
     click.echo(table([*rows, *((item.name, size(item.size), "stays") for item in kept)]))
     click.echo(f"{'Removed' if delete else 'Would remove'} {size(sum(each.size for each in removals))} from {root}.")
     if not removals:
-        say("Choose what goes with --older-than or --max-size. Nothing goes while a build is running there.")
+        say("Choose what goes with --older-than or --max-size.")
+        say("Nothing goes while a build is running there, or for ten minutes after one was killed.")
     elif not delete:
         say(_DRY_RUN)
 
