@@ -47,7 +47,7 @@ def script(tmp_path, cpu_cache, monkeypatch):
     return file
 
 
-@pytest.fixture(params=["server", *(pytest.param(each, marks=pytest.mark.matrix) for each in ("directory", "s3"))])
+@pytest.fixture(params=["directory", "s3", "server"])
 def location(request, tmp_path, monkeypatch):
     with ExitStack() as servers:
         location = str(tmp_path / "cache")
@@ -80,6 +80,11 @@ def working(*flags, log):
     assert "Traceback" not in log.read_text(), log.read_text()
 
 
+@pytest.mark.parametrize(
+    "location",
+    ["server", *(pytest.param(each, marks=pytest.mark.matrix) for each in ("directory", "s3"))],
+    indirect=True,
+)
 def test_a_job_misses_a_worker_builds_and_the_job_trains(toy_env, script, location, own_wheel):
     if location.startswith("s3://"):
         lab.install(toy_env, f"{own_wheel}[s3]")
