@@ -58,9 +58,9 @@ def test_a_change_that_tritons_key_leaves_out_gets_the_stock_cubin(cluster, tmp_
     assert cluster.job("node", "change()", "run()", **script) == stock
 
     precise = {"TRITON_F32_DEFAULT": "ieee", **script}
-    stock = cluster.job("node", "multiply()", **without_us, **precise)
+    stock = cluster.job("node", "change()", "multiply()", **without_us, **precise)
     cluster.record("multiply()", **script)
-    assert cluster.job("node", "multiply()", **precise) == stock
+    assert cluster.job("node", "change()", "multiply()", **precise) == stock
 
 
 @releases("3.4", "3.6", "3.9")

@@ -51,6 +51,22 @@ def is_given_a_function(values, FUNCTION: tl.constexpr):
 
 
 @triton.jit
+def hides_a_constant_later(values):
+    OFFSET = OFFSET + 1  # noqa: F823 - Triton reads the global one until the function has its own.
+    tl.store(values, OFFSET)
+
+
+@tl.core.builtin
+def size(_builder=None, _semantic=None):
+    return tl.constexpr(first.SIZE)
+
+
+@triton.jit
+def calls_python(values):
+    tl.store(values, size())
+
+
+@triton.jit
 def squares(values):
     places = values + tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
     tl.store(places, tl.dot(tl.load(places), tl.load(places)))
@@ -63,7 +79,7 @@ def change():
 
 
 def run():
-    for kernel in (reads_a_default, reads_one_name_twice, reads_an_object):
+    for kernel in (reads_a_default, reads_one_name_twice, reads_an_object, hides_a_constant_later):
         kernel[(1,)](Tensor())
     if not triton.__version__.startswith(("3.1.", "3.2.")):  # Those refuse a function as an argument.
         is_given_a_function[(1,)](Tensor(), scaled)
@@ -71,6 +87,8 @@ def run():
 
 def multiply():
     squares[(1,)](Tensor())
+    if not triton.__version__.startswith(("3.1.", "3.2.")):  # Those refuse a built-in that is not their own.
+        calls_python[(1,)](Tensor())
 
 
 for statement in sys.argv[1:]:

@@ -2,7 +2,7 @@
 
 Triton's key leaves some out: all global values up to 3.4, and always a function's default arguments and whatever is
 read as `module.NAME`. Its users get over that by emptying its cache, which would not help against a pack. So an
-entry's name also has a digest of these values.
+entry's name also has a digest of these values. What a plain Python function adds to a kernel can't be told.
 """
 
 from __future__ import annotations
@@ -12,13 +12,15 @@ import inspect
 import os
 import re
 from collections.abc import Iterator
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from ...model.document import fingerprint
 
 _PRECISION = "TRITON_F32_DEFAULT"  # It decides how `tl.dot` rounds, and older Tritons leave it out of their key.
 _UNKNOWN = object()
+_TRITONS = re.compile(r"triton(\.|$)")  # Triton's key has its own code.
+_INDUCTORS_HELPERS = "torch._inductor.runtime.triton_helpers"  # A pack is for one build of torch.
 
 
 def digest_of_constants(holder: Any) -> str:
@@ -50,8 +52,10 @@ def _described(value: Any, seen: dict[int, tuple[int, Any]]) -> Iterator[str]:
 def _label_and_parts(value: Any) -> tuple[str, list[Any]]:
     if hasattr(value, "__func__") and hasattr(value, "__self__"):
         return "method", [value.__func__, value.__self__]
-    if str(getattr(value, "__module__", "")).startswith("triton."):  # Triton's own code is in its key already.
+    if _TRITONS.match(str(getattr(value, "__module__", ""))):
         return repr(value), []
+    if isinstance(value, FunctionType) and value.__module__ != _INDUCTORS_HELPERS:
+        raise ValueError(f"{value.__name__} runs while Triton compiles, and may read anything")
     if _is_kernel(value):
         return value.src, _values_read_by(value)
     if isinstance(value, (list, tuple, dict)):
@@ -67,7 +71,10 @@ def _values_read_by(kernel: Any) -> list[Any]:
     """Return what the global names in a function stand for, in the order of its source."""
     [definition] = kernel.parse().body
     outer = {**kernel.fn.__globals__, **inspect.getclosurevars(kernel.fn).nonlocals}
-    inner = {**outer, **dict.fromkeys(kernel.fn.__code__.co_varnames, _UNKNOWN)}
+    # Unlike Python, Triton reads a global constant until the function has assigned to that name.
+    assigned = set(kernel.fn.__code__.co_varnames).difference(outer.get("__annotations__", ()))
+    own = [*inspect.signature(kernel.fn).parameters, *(name for name in assigned if not _is_constexpr(outer.get(name)))]
+    inner = {**outer, **dict.fromkeys(own, _UNKNOWN)}
     defaults = filter(None, [*definition.args.defaults, *definition.args.kw_defaults])
     values = [value for default in defaults for value in _values_in(default, outer)]
     return values + [value for statement in definition.body for value in _values_in(statement, inner)]
@@ -92,7 +99,11 @@ def _value_of(node: ast.AST, scope: dict[str, Any]) -> Any:
 
 
 def _unwrapped(value: Any) -> Any:
-    return _unwrapped(value.value) if type(value).__name__ == "constexpr" else value
+    return _unwrapped(value.value) if _is_constexpr(value) else value
+
+
+def _is_constexpr(value: object) -> bool:
+    return type(value).__name__ == "constexpr"
 
 
 def _is_kernel(value: object) -> bool:
