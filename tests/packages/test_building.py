@@ -1,5 +1,6 @@
 """Building the toy package for real. Tests that need no CUDA use the cpu environment, whose torch starts sooner."""
 
+import re
 import signal
 import threading
 import zipfile
@@ -124,11 +125,37 @@ def test_a_setup_py_downloads_nothing_and_the_source_comes_from_pips_links(build
     assert (asked, [each["op"] for each in report["published"]]) == ([], ["package_toy_kernels"])
 
 
-def test_a_library_for_the_build_hosts_cpu_is_refused(build, tmp_path):
+def test_a_library_that_a_package_compiles_itself_is_for_the_sites_cpu_and_says_so(build, tmp_path):
     (source := tmp_path / "source").mkdir()
     library = ("fast", {"sources": ["fast.c"], "cflags": ["-msse2", "-march=native"]})
-    (source / "setup.py").write_text(f"from setuptools import setup\nsetup(name='tiny', libraries=[{library}])\n")
-    assert "-march=native" in build(source, status=1)["failed"][0]["reason"]
+    (source / "setup.py").write_text(
+        "from setuptools import Extension, setup\n"
+        f"setup(name='tiny', libraries=[{library}], ext_modules=[Extension('tiny', ['tiny.c'])])\n"
+    )
+    (source / "fast.c").write_text("#if !defined __SSE4_2__ || defined __AVX__\n#error It is not for v2.\n#endif\n")
+    (source / "tiny.c").touch()
+    build(source, "--cpu", "v2")
+    [record] = open_cache(tmp_path / "cache").records()
+    assert record.artifact.manifest.requirements.cpu_level == 2
+
+
+@pytest.mark.matrix
+def test_a_setup_py_that_takes_back_its_change_to_a_header_is_refused(build, tmp_path):
+    source = packages.toy(tmp_path)
+    with (source / "setup.py").open("a") as stream:
+        stream.write("open('csrc/factor.h', 'a').write('#define LATE 1')\n")
+    assert "csrc/factor.h" in build(source, status=1)["failed"][0]["reason"]
+
+
+@pytest.mark.matrix
+def test_the_archs_that_a_setup_py_gives_to_torch_are_its_list(toolchains, tmp_path):
+    source = packages.toy(tmp_path)
+    script = re.sub(r"    nvcc \+= .*\n", "", (source / "setup.py").read_text())
+    script = re.sub(r"nvcc = .*", "nvcc, os.environ['TORCH_CUDA_ARCH_LIST'] = flags, '9.0a'", script)
+    (source / "setup.py").write_text(script)
+    wanted = ["build", "--python", lab.environment("cu124"), "--package", source, "--arch"]
+    assert dsprebuild_json(*wanted, "9.0")["published"][0]["requirements"]["cubins"] == ["9.0a"]
+    assert "8.0" in dsprebuild_json(*wanted, "8.0", status=1)["failed"][0]["reason"]
 
 
 def test_a_binary_that_we_did_not_compile_is_refused(build, tmp_path):

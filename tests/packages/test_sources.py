@@ -62,3 +62,9 @@ def test_a_failed_download_shows_no_token(fetch):
             fetch(f"http://me:secret@127.0.0.1:{server.server_port}/pack.tar.gz?token=secret")
         server.shutdown()
     assert "501" in str(error.value) and "secret" not in str(error.value)
+
+
+def test_a_setup_py_that_another_backend_would_not_run_is_refused(tmp_path):
+    (tmp_path / "pyproject.toml").write_text('[build-system]\nbuild-backend = "scikit_build_core.build"\n')
+    with pytest.raises(BuildError, match="scikit_build_core"):
+        sources.setup_tools(sources.Source(tmp_path, ""), artifacts.stand_in_environment(tmp_path), None)

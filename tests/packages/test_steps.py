@@ -36,6 +36,14 @@ def test_a_listed_arch_that_runs_on_the_gpu_is_built(listed, gpus, name, expecte
 
 
 @pytest.mark.parametrize(
+    ("listed", "gpu", "expected"), [("80", "9.0", "9.0"), ("80", "7.0", "8.0"), ("90a", "10.0", "9.0a")]
+)
+def test_an_unlisted_gpu_gets_only_code_that_was_written_to_run_there(listed, gpu, expected):
+    compiling = step("nvcc", f"-gencode arch=compute_{listed},code=sm_{listed} -c a.cu")
+    assert format_archs(changes(gpu)._replace(unlisted=parse_archs(gpu)).applied(compiling).archs) == expected
+
+
+@pytest.mark.parametrize(
     ("given", "torch", "expected"),
     [
         ("-std=c++17", (2, 13), "-std=c++17"),
@@ -55,6 +63,11 @@ def test_a_file_that_serves_a_newer_gpu_by_its_ptx_keeps_that():
     assert format_archs(changes("9.0").applied(compiling).archs) == "8.0+PTX"
 
 
+def test_a_steps_source_is_found_wherever_it_stands():
+    commands = ["-DFILE=b.c -c a.cu -O2", "a.cu -O2 -c", "-shared a.o"]
+    assert [step("nvcc", words).source for words in commands] == ["a.cu", "a.cu", ""]
+
+
 def test_only_a_binary_that_links_torch_takes_openmp_from_there():
     assert changes().applied(step("g++", "-ltorch_cpu -fopenmp -lgomp")).flags == ["-ltorch_cpu"]
     assert changes().applied(step("g++", "-shared -fopenmp")).flags == ["-shared", "-fopenmp"]
@@ -65,6 +78,7 @@ def test_nothing_of_the_build_host_goes_into_a_binary():
     assert changes().applied(compiling).flags == ["-g", "-fopenmp", "-march=x86-64-v3", "-I/opt/include", "-c", "a.cpp"]
     assert (cpu_level_of([compiling], 3), cpu_level_of([step("g++", "-O3 -c a.cpp")], 3)) == (3, None)
     linking = "-B /conda/compiler_compat -shared -Wl,-rpath,/conda/lib -Wl,-rpath,$ORIGIN/lib -L/usr/lib -lm"
+    linking += " -Wl,--enable-new-dtags,-R/opt/lib"
     assert changes().applied(step("g++", linking)).flags == ["-shared", "-Wl,-rpath,$ORIGIN/lib", "-lm"]
 
 

@@ -96,19 +96,19 @@ class PackageBuilder:
 
     def _build(self, source: Source) -> Record:
         workshop, environment, request = self._workshop, self._environment, self._request
-        folder, resolver = workshop.folder, workshop.resolver
+        folder, resolver, lowest = workshop.folder, workshop.resolver, min(request.cpu_levels)
         toolkit = workshop.chooser.toolkit() if request.archs else None
         toolchain, root = Toolchain(workshop.chooser.compiler(toolkit), toolkit), folder.fresh_folder().resolve()
         modules = setup_tools(source, environment, workshop.settings)
         say(f"Running the setup.py of {self._spec} (source {source.digest[:12]}), with no network.")
-        setup = Setup(self._spec, source, environment.python, modules, toolchain, root, folder.log)
+        setup = Setup(self._spec, source, environment.python, modules, toolchain, lowest, root, folder.log)
         captured = setup.capture(request.archs)
         name, version = release_of(captured)
         if self._spec.name not in ("", name):
             raise BuildError(f"its setup.py makes another package, {name}.")
         gpus, names = self._gpus_for(name), files_in(source.folder)
         _require_code(captured, gpus, files_in(source.project))
-        cpu_level = cpu_level_of(captured.steps, min(request.cpu_levels))
+        cpu_level = cpu_level_of(captured.steps, lowest)
         captured = self._changed(captured, name, gpus)
 
         revocations = len(ids_among(resolver.revoked(op_of(name))))
@@ -136,13 +136,16 @@ class PackageBuilder:
     def _changed(self, captured: Captured, name: str, gpus: Sequence[Arch]) -> Captured:
         listed = {arch for step in captured.steps for arch in step.archs}
         unlisted = tuple(gpu for gpu in gpus if listed and not listed_for(gpu, listed))
-        if unlisted:
-            say(
-                f"Warning: {name} lists no arch for GPU {format_archs(unlisted)}, so its authors may not have tried it."
-            )
         torch = parse_version(self._environment.torch_version)
         changes = Changes(tuple(gpus), unlisted, known(name).avoided, min(self._request.cpu_levels), torch)
-        return captured._replace(binaries={binary: changes.applied(link) for binary, link in captured.binaries.items()})
+        captured = captured._replace(binaries={file: changes.applied(link) for file, link in captured.binaries.items()})
+        built = [arch for step in captured.steps for arch in step.archs]
+        if lacking := format_archs(gpu for gpu in unlisted if not listed_for(gpu, built)):
+            cause = f"it has code only for {format_archs(sorted(listed))}, which is not written for GPU {lacking}."
+            raise BuildError(cause, fix="Name only the other GPUs with --arch.")
+        if untried := format_archs(unlisted):
+            say(f"Warning: {name} lists no arch for GPU {untried}, so its authors may not have tried it.")
+        return captured
 
     def _compile(self, tools: Tools, steps: Sequence[Step], name: str) -> Tools:
         """Compile all files, and return the tools with the headers and libraries that this took."""

@@ -19,6 +19,7 @@ from ...cache.contents import executables_in
 from ...errors import BuildError
 from ...load.store import content_of
 from ...messages import say
+from ...model.cpu import march_of
 from ...model.package import Spec
 from ...providers.package.known import DEFAULT_VARIABLES
 from ...providers.package.steps import Step
@@ -39,6 +40,8 @@ _FIXED = {
     "PYTHONDONTWRITEBYTECODE": "1",
     "PYTHONHASHSEED": "0",
     "CUDA_VISIBLE_DEVICES": "",
+    "CCACHE_DISABLE": "1",  # It would keep the recorder's outputs as objects.
+    "TORCH_NO_COMPILER_WRAPPER": "1",
     # The programs that a setup.py starts get no network either.
     "PIP_NO_INDEX": "1",
     "GIT_ALLOW_PROTOCOL": "file",
@@ -70,6 +73,7 @@ class Setup(NamedTuple):
     python: str
     tools: Sequence[Path]  # folders with the modules that it imports and the environment lacks
     toolchain: Toolchain
+    cpu_level: int  # It stands in for the build host's.
     root: Path
     log: Path
 
@@ -92,9 +96,10 @@ class Setup(NamedTuple):
         copy_source(self.source.folder, self.root / "source")
         request = {
             "gpu": gpu[:2] if gpu else [],
+            "our_archs": variables.get("TORCH_CUDA_ARCH_LIST", ""),
             "tools": list(map(str, self.tools)),
-            "switch": recorder.SWITCH,
-            "destination": str(self.root),
+            "sources": str(self.root / recorder.SOURCES),
+            "root": str(self.root),
         }
         command = [self.python, str(_SCRIPTS / "run_setup.py"), json.dumps(request)]
         kept = {name: os.environ[name] for name in _KEPT if name in os.environ}
@@ -125,11 +130,17 @@ class Setup(NamedTuple):
         if toolkit:
             programs["cuda/bin/nvcc"] = toolkit.nvcc
             variables["CUDA_HOME"] = f"{self.root}/cuda"
+        [march] = compiler.spelled([f"-march={march_of(self.cpu_level)}"])
         for name, real in programs.items():
-            command = shlex.join([sys.executable, "-IS", recorder.__file__, Path(name).name, str(real)])
+            arguments = [Path(name).name, str(real), str(self.root), march]
+            command = shlex.join([sys.executable, "-IS", recorder.__file__, *arguments])
             (self.root / name).parent.mkdir(parents=True, exist_ok=True)
             (self.root / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
             (self.root / name).chmod(0o755)
+        (self.root / "bin/cc").symlink_to("gcc")
+        (self.root / "bin/c++").symlink_to("g++")
+        (self.root / recorder.SOURCES).touch()
+        (self.root / recorder.CPU_FLAGS).touch()
         if toolkit:
             (self.root / "cuda/include").symlink_to(toolkit.headers)
         path = [f"{self.root}/bin", f"{self.root}/cuda/bin", ninja.BIN_DIR, os.path.dirname(self.python), os.defpath]

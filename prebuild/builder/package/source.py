@@ -29,6 +29,7 @@ from ...versions import parse_version
 from ..tool_folders import ToolFolders
 
 _ALWAYS_IMPORTED = ("setuptools", "wheel", "packaging", "psutil", "ninja")
+_ONLY_SETUPTOOLS = "Only packages that compile with setuptools can be built."
 _VARIABLES = {"cert": "SSL_CERT_FILE", "proxy": "ALL_PROXY"}  # for pip's settings of these names
 
 
@@ -58,7 +59,7 @@ def fetch_source(spec: Spec, environment: Environment, scratch: Path) -> Source:
         text = " ".join(map(without_credentials, str(error).split()))[:300]
         raise BuildError(f"its source cannot be had: {text}.", fix="Check the spec, and pip's settings.") from None
     if not (source.project / "setup.py").is_file():
-        raise BuildError("its source has no setup.py.", fix="Only packages that compile with setuptools can be built.")
+        raise BuildError("its source has no setup.py.", fix=_ONLY_SETUPTOOLS)
     return source
 
 
@@ -119,8 +120,8 @@ def _download(spec: Spec, environment: Environment, scratch: Path) -> Source:
 def setup_tools(source: Source, environment: Environment, settings: Settings) -> list[Path]:
     """Return folders with what `setup.py` imports and the environment lacks, which stays as it is."""
     path = list(map(str, environment.path))
-    wanted = {each.name: str(each) for each in _build_requirements(source.project)}
-    if not (lacking := sorted(text for name, text in wanted.items() if not any(distributions(name=name, path=path)))):
+    wanted = _build_requirements(source.project)  # One name may stand twice, with other markers.
+    if not (lacking := sorted({str(each) for each in wanted if not any(distributions(name=each.name, path=path))})):
         return []
 
     def install(folder: Path) -> None:
@@ -136,6 +137,9 @@ def _build_requirements(folder: Path) -> Iterator[Requirement]:
     table = read_toml(file).get("build-system", {}) if file.is_file() else {}
     try:
         listed = [Requirement(text) for text in (*_ALWAYS_IMPORTED, *table.get("requires", ()))]
+        backend = table.get("build-backend", "setuptools").partition(".")[0]
     except (AttributeError, TypeError, InvalidRequirement):
         raise BuildError("its pyproject.toml has a wrong [build-system].", fix="Correct its `requires`.") from None
+    if backend != "setuptools":  # pip would not run its setup.py as we do, if at all.
+        raise BuildError(f"its pyproject.toml has it built by {backend[:80]}.", fix=_ONLY_SETUPTOOLS)
     return (each for each in listed if not each.url)

@@ -15,8 +15,9 @@ from ..extension import flags
 # Each torch and its successors need this standard for their headers. torch keeps an older one that a package names.
 _STANDARDS: dict[Version, int] = {(1, 12): 14, (2, 1): 17, (2, 14): 20}
 _STANDARD = re.compile(r"(--?std=(?:c|gnu)\+\+)([12]\d)")
+_SOURCE = re.compile(r"[^-].*\.(c|cc|cpp|cxx|cu|s)", re.IGNORECASE)
 # Python's own flags write its folder on the build host into every binary.
-_HOST_PATH = re.compile(r"-Wl,(--?rpath(-link)?[,=]|-R,?)/[^,]*")
+_HOST_PATH = re.compile(r"-Wl,(--enable-new-dtags,)?(--?rpath(-link)?[,=]|-R,?)/[^,]*")
 # conda's Python names a linker of its own in a folder after -B, and that one does not know our compiler's libraries.
 _CONDAS_LINKER = "/compiler_compat"
 # The system's g++ searches these in any case, and ours must not take the host's C library from them.
@@ -47,7 +48,7 @@ class Step(NamedTuple):
     @property
     def source(self) -> str:
         """The file that it compiles, or nothing if it links."""
-        return self.flags[self.flags.index("-c") + 1] if "-c" in self.flags else ""
+        return next(filter(_SOURCE.fullmatch, self.flags), "a file") if "-c" in self.flags else ""
 
     def walk(self) -> Iterator[Step]:
         """Yield the steps that it waits for, and then itself."""
@@ -90,8 +91,10 @@ class Changes(NamedTuple):
         if not listed:
             return self.gpus
         usable = [arch for arch in listed if arch.cubin not in self.avoided]
-        chosen = [listed_for(gpu, usable) or _ptx_for(gpu, usable) for gpu in self.gpus if gpu not in self.unlisted]
-        return each_once([*filter(None, chosen), *self.unlisted]) or (min(listed).cubin,)
+        # Code for one arch is written to work on later ones. On an earlier one, its kernels may be empty.
+        later = [gpu for gpu in self.unlisted if any(arch.ptx_runs_on(gpu) for arch in listed)]
+        chosen = [listed_for(gpu, usable) or _ptx_for(gpu, usable) for gpu in self.gpus if gpu not in later]
+        return each_once([*filter(None, chosen), *later]) or (min(listed).cubin,)
 
 
 def listed_for(gpu: Arch, listed: Iterable[Arch]) -> Arch | None:

@@ -1,6 +1,7 @@
 """A package with the habits of flash-attn and its kind. Tests steer it by the variables that start with TOY."""
 
 import os
+import subprocess
 import urllib.error
 import urllib.request
 
@@ -26,12 +27,22 @@ if torch.cuda.is_available() and CUDA_HOME and "TOY_NO_CUDA" not in os.environ:
 else:
     extension = CppExtension("toy_kernels._native", sources, extra_compile_args=flags)
 
+
+class Probing(BuildExtension):
+    def build_extension(self, extension):
+        """Ask the compiler for a header that does not exist. A wrong answer would break the link."""
+        probe = [self.compiler.compiler_so[0], "-include", "absent.h", "-xc", "-c", os.devnull, "-o", os.devnull]
+        if subprocess.run(probe, capture_output=True).returncode == 0:
+            extension.extra_link_args.append("-labsent")
+        super().build_extension(extension)
+
+
 setup(
     name="Toy_Kernels",
     version="1.2",
     packages=["toy_kernels"],
     package_data={"toy_kernels": ["*.so"]},
     ext_modules=[extension],
-    cmdclass={"build_ext": BuildExtension},
+    cmdclass={"build_ext": Probing},
     install_requires=["torch", "triton>=99", "packaging"],
 )

@@ -1,19 +1,24 @@
 """This script stands in for a compiler. Where the output would be, it writes the command that would make it.
 
 A link's record holds those of its objects, so each binary in the package's wheel says how to build itself.
-Outside the building of extensions it runs the real compiler, so that a `setup.py` gets true answers to its probes.
+For all but the extensions' sources it runs the real compiler, so that a `setup.py` gets true answers to its probes.
 """
 
 from __future__ import annotations
 
 import json
 import os
+import re
 import shlex
 import sys
+from pathlib import Path
 from typing import Any
 
 MAGIC = b"dsprebuild step\n"
-SWITCH = "DSPREBUILD_RECORDING"
+# These files are in the folder of one run.
+SOURCES = "sources.txt"  # the real paths of the extensions' sources, which run_setup.py adds
+CPU_FLAGS = "cpu-flags.txt"  # those that the real compiler was given
+_FOR_A_CPU = re.compile(r"(?<![^\s,=])-m(?!axrregcount)[^\s,]+")
 _STEERING = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "PTXAS_FLAGS", "CUDAFE_FLAGS")
 # These options name outputs. Each takes so many more words.
 _OUTPUTS = {"-o": 1, "-MF": 1, "--dependency-output": 1, "-MD": 0, "-MMD": 0, "--generate-dependencies-with-compile": 0}
@@ -48,8 +53,30 @@ def record(tool: str, given: list[str]) -> None:
         stream.write(MAGIC + json.dumps(step).encode())
 
 
-if __name__ == "__main__":
-    name, real, *arguments = sys.argv[1:]
-    if SWITCH not in os.environ or "-o" not in arguments:
+def is_for_an_extension(arguments: list[str], root: Path) -> bool:
+    sources = (root / SOURCES).read_text().splitlines()
+    return "-o" in arguments and any(os.path.realpath(word) in sources or record_in(word) for word in arguments)
+
+
+def takes_real_code(arguments: list[str], root: Path) -> bool:
+    """Tell whether a link takes an object or a static library that the package has compiled for itself."""
+    folders = [word[2:] for word in arguments if word.startswith("-L")]
+    libraries = [f"{folder}/lib{word[2:]}.a" for word in arguments if word.startswith("-l") for folder in folders]
+    files = [file for file in (*arguments, *libraries) if file.endswith((".o", ".a")) and os.path.isfile(file)]
+    return any(root in Path(file).resolve().parents and not record_in(file) for file in files)
+
+
+def run(tool: str, real: str, root: Path, march: str, arguments: list[str]) -> None:
+    """`march` stands in for `-march=native`. A link that takes real code gets its CPU flags, to tell what it needs."""
+    if not is_for_an_extension(arguments, root):
+        arguments = [re.sub(r"-m(arch|cpu)=native\b", march, word) for word in arguments]
+        with (root / CPU_FLAGS).open("a") as stream:
+            stream.writelines(f"{flag}\n" for flag in _FOR_A_CPU.findall(" ".join(arguments)))
         os.execv(real, [real, *arguments])
-    record(name, arguments)
+    if tool != "nvcc" and takes_real_code(arguments, root):
+        arguments += sorted(set((root / CPU_FLAGS).read_text().split()))
+    record(tool, arguments)
+
+
+if __name__ == "__main__":
+    run(sys.argv[1], sys.argv[2], Path(sys.argv[3]), sys.argv[4], sys.argv[5:])

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
-import re
 import site
 import sys
 import types
+from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
 
-_FOR_A_CPU = re.compile(r"(?<!\S)-m(?!64\b|sse2?\b(?!\.)|no-|tune=)\S+")
+_ARCH_LIST = "TORCH_CUDA_ARCH_LIST"
+_CODE = (".c", ".cc", ".cpp", ".cxx", ".cu", ".h", ".hh", ".hpp", ".cuh", ".inc", ".inl")
 
 
 def refuse_network(event: str, arguments: tuple[Any, ...]) -> None:
@@ -22,7 +24,7 @@ def refuse_network(event: str, arguments: tuple[Any, ...]) -> None:
         raise OSError("dsprebuild lets no setup.py download")
 
 
-def pretend(gpu: list[int]) -> None:
+def pretend(gpu: list[int], our_archs: str) -> None:
     import torch
     from torch.utils import cpp_extension
 
@@ -33,22 +35,51 @@ def pretend(gpu: list[int]) -> None:
         get_device_capability=lambda device=None: tuple(gpu),
         get_device_properties=lambda device=None: types.SimpleNamespace(major=gpu[0], minor=gpu[1]),
     )
-    # torch adds no archs, so those in the commands are the package's own.
-    vars(cpp_extension).update(CUDA_HOME=os.environ.get("CUDA_HOME"), _get_cuda_arch_flags=lambda flags=None: [])
+    stock = cpp_extension._get_cuda_arch_flags
+
+    def arch_flags(flags: list[str] | None = None) -> list[str]:
+        """torch adds only archs that the package or the user has listed. Code for 9.0a may do nothing as 9.0."""
+        return [] if os.environ.get(_ARCH_LIST, "") in ("", "native", our_archs) else stock(flags)
+
+    vars(cpp_extension).update(CUDA_HOME=os.environ.get("CUDA_HOME"), _get_cuda_arch_flags=arch_flags)
 
 
-def record_extensions(switch: str) -> None:
-    from setuptools.command.build_ext import build_ext
+class Code:
+    """The package's C++ files. They are compiled after `setup.py` has ended, so they must stay as they were."""
 
-    command: Any = build_ext
-    build = command.build_extensions
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._digests: dict[Path, int] = {}
 
-    def build_extensions(self: build_ext) -> None:
-        os.environ[switch] = "1"
-        build(self)
-        del os.environ[switch]
+    def require_unchanged(self) -> None:
+        now = {
+            file: hash(file.read_bytes()) for file in self._folder.rglob("*") if file.suffix in _CODE and file.is_file()
+        }
+        for file, digest in self._digests.items():
+            if now.get(file) != digest:
+                sys.exit(f"error: it changes {file.relative_to(self._folder)} after it has begun to compile")
+        self._digests = now
 
-    command.build_extensions = build_extensions
+
+def watch_extensions(sources: Path, code: Code) -> None:
+    """Tell the recorder the extensions' sources. A package may name more of them up to the last moment."""
+    command = importlib.import_module("distutils.command.build_ext").build_ext  # It comes with setuptools.
+    run_all, build_one = command.run, command.build_extension
+
+    def note(extensions: list[Any]) -> None:
+        with sources.open("a") as stream:
+            stream.writelines(f"{os.path.realpath(file)}\n" for each in extensions for file in each.sources)
+
+    def run(self: Any) -> None:
+        note(self.extensions or [])
+        run_all(self)
+
+    def build_extension(self: Any, extension: Any) -> None:
+        note([extension])
+        code.require_unchanged()
+        build_one(self, extension)
+
+    command.run, command.build_extension = run, build_extension
 
 
 def refuse_other_builds(setuptools: Any) -> None:
@@ -59,27 +90,23 @@ def refuse_other_builds(setuptools: Any) -> None:
         for extension in options.get("ext_modules") or ():
             if not extension.sources:
                 sys.exit(f"error: {extension.name} is built by another tool than setuptools, such as CMake")
-        # `build_clib` really compiles too, so neither we nor a node would know of the CPU that its code needs.
-        for name, library in options.get("libraries") or ():
-            flags = " ".join([os.environ.get("CFLAGS", ""), *(library.get("cflags") or ())])
-            if flag := _FOR_A_CPU.search(flags):
-                sys.exit(f"error: its library {name} has {flag[0]}, so it might not run on another CPU")
         return setup(**options)
 
     setuptools.setup = checked_setup
 
 
-def run(gpu: list[int], tools: list[str], switch: str, destination: str) -> None:
+def run(gpu: list[int], our_archs: str, tools: list[str], sources: str, root: str) -> None:
     del sys.path[0]  # This script's own folder
     sys.addaudithook(refuse_network)
     for folder in tools:
         site.addsitedir(folder)
     import setuptools.build_meta
 
-    pretend(gpu)
-    record_extensions(switch)
+    pretend(gpu, our_archs)
+    watch_extensions(Path(sources), code := Code(Path(root, "source")))
     refuse_other_builds(setuptools)
-    setuptools.build_meta.__legacy__.build_wheel(destination)
+    setuptools.build_meta.__legacy__.build_wheel(root)
+    code.require_unchanged()
 
 
 if __name__ == "__main__":
