@@ -14,7 +14,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -42,6 +42,8 @@ _OURS = [
     ("toolchains/*", r"toolchains/\w[\w.+-]*", COMPLETE),
     ("environments/*", r"environments/[0-9a-f]{12}(-[0-9a-f]{8})?", ".dsprebuild-*"),
     ("environments/.drafts/*", rf"environments/\.drafts/{DRAFT_PREFIX}\w{{8}}", "draft"),
+    ("allowed/*", r"allowed/[0-9a-f]{20}", "toolchains"),  # A worker installs these.
+    ("allowed/downloads", "allowed/downloads", "CACHEDIR.TAG"),
 ]
 
 
@@ -113,7 +115,7 @@ def remove_older(folder: Path, pattern: str, seconds: float) -> None:
 
 
 class Item(NamedTuple):
-    """One stack's objects, one toolchain, or one environment that a fleet installed."""
+    """One stack's objects, one toolchain, or one environment that a fleet or a worker installed."""
 
     name: str
     size: int
@@ -122,21 +124,27 @@ class Item(NamedTuple):
 
 def clean_build_dir(root: Path, limits: Limits, *, delete: bool) -> tuple[list[Removal], list[Item]]:
     """Returns what goes and what stays. The least recently used go first, and none goes while a build is running."""
+    lock = root / "allowed/lock"  # A worker holds it while it installs.
+    with best_effort_lock(lock, wait=0) if lock.exists() else nullcontext(True) as is_free:
+        is_busy = not is_free or any(map(is_building, [root, *root.glob("allowed/*")]))
+        return _clean(root, Limits() if is_busy else limits, delete=delete)
+
+
+def _clean(root: Path, limits: Limits, *, delete: bool) -> tuple[list[Removal], list[Item]]:
     now, removals, kept = time.time(), [], []
     folders = [folder for glob, *signs in _OURS for folder in root.glob(glob) if _is_ours(folder, root, *signs)]
     items = [Item(str(each.relative_to(root)), bytes_in(each), last_used(each)) for each in folders]
-    is_busy = any(map(is_building, [root, *root.glob("allowed/*")]))  # A worker's builds use our toolchains too.
     total = sum(item.size for item in items)
     for item in sorted(items, key=lambda item: item.last_used):
         is_old = limits.older_than is not None and now - item.last_used >= limits.older_than
-        if is_busy or not (is_old or (limits.max_size is not None and total > limits.max_size)):
+        if not (is_old or (limits.max_size is not None and total > limits.max_size)):
             kept.append(item)
             continue
         removals.append(Removal(item.name, item.size, "too old" if is_old else "over the size limit"))
         total -= item.size
         if delete:
             remove_whole(root / item.name)
-    for folder in (root, root / "toolchains", root / "environments") if delete else ():
+    for folder in (root, root / "toolchains", root / "environments", root / "allowed") if delete else ():
         _finish_removals(folder)
     return removals, kept
 

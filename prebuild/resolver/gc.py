@@ -1,4 +1,4 @@
-"""Cleaning a node's store. Notes and locks stay: they are tiny, and the notes hold revocations."""
+"""Cleaning a node's store. The ops' notes and locks stay: they are tiny, and the notes hold revocations."""
 
 from __future__ import annotations
 
@@ -13,10 +13,16 @@ from pathlib import Path
 from ..cache.layout import KEY_PATTERN
 from ..cache.maintenance.retention import GRACE_SECONDS, Brief, Candidate, GcReport, Limits, Removal, choose
 from ..errors import CorruptError, NewerFormatError
+from ..files import draft_beside
 from ..load.store import LocalArtifact
 from ..model import document
 from ..model.manifest import MANIFEST_FILE
+from ..text import count
 from .stores import DRAFT_PREFIX, WritableStore
+
+_KERNEL_FOLDERS = {"triton": "kernel", "triton-turns": "lock"}  # with what each holds
+_KERNEL_NAME = r"[\w.-]{40,}"  # Each release of Triton spells its keys in another way.
+_KERNEL_SECONDS = 30 * 86400  # for which an unused one stays, unless an age is given
 
 
 def ids_in_use() -> set[str]:
@@ -55,6 +61,8 @@ def clean_store(
         if each.artifact.id in reasons
     ]
     removals += [Removal(str(folder.relative_to(store.root)), _size(folder), why) for folder, why in litter.items()]
+    age = _KERNEL_SECONDS if limits.older_than is None else max(limits.older_than, GRACE_SECONDS)
+    removals += _clean_kernels(store, now - age, delete=delete)
     if delete:
         for folder in litter:
             shutil.rmtree(folder)
@@ -62,6 +70,24 @@ def clean_store(
             if local.artifact.id in reasons:
                 store.remove(local)
     return GcReport(str(store.root), removals, [each for each in candidates if each.artifact.id not in reasons])
+
+
+def _clean_kernels(store: WritableStore, since: float, *, delete: bool) -> Iterator[Removal]:
+    """Remove the kernels that no job has used since then. A job that wants one unpacks or compiles it again."""
+    for name, noun in _KERNEL_FOLDERS.items():
+        sizes = []
+        for entry in (store.root / name).glob("*"):
+            if not re.fullmatch(_KERNEL_NAME, entry.name) or _is_linked(store, entry):
+                continue
+            with suppress(OSError):  # It has just gone, or is another user's.
+                is_folder = entry.is_dir()
+                files = [file.lstat() for file in (entry.iterdir() if is_folder else [entry])]
+                if max([entry.stat().st_mtime, *(file.st_atime for file in files)]) < since:
+                    if delete:  # Triton would take half an entry for a whole one.
+                        (shutil.rmtree if is_folder else os.unlink)(entry.rename(draft_beside(entry)))
+                    sizes.append(sum(file.st_size for file in files))
+        if sizes:
+            yield Removal(f"{name}/ ({count(len(sizes), noun)})", sum(sizes), "too old")
 
 
 def _everything(store: WritableStore) -> list[LocalArtifact]:

@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from dsprebuild.builder import build_folder
 from dsprebuild.builder.build_folder import BuildFolder
 from dsprebuild.builder.toolchain.conda import Conda
+from dsprebuild.cache.locks import best_effort_lock
 from dsprebuild.cli import dsprebuild
 from support.artifacts import STACK, settings
 
@@ -54,6 +55,18 @@ def test_the_least_recently_used_go_until_the_rest_fits(root):
 def test_nothing_goes_while_a_build_is_running(root, below):
     with BuildFolder(root / below, STACK).occupied():
         assert removed("--max-size", "0", "--delete") == []
+
+
+def test_a_workers_environments_go_unless_it_is_installing(root):
+    names = [f"allowed/{'a' * 20}", "allowed/downloads"]
+    for name in (*names, "allowed/thesis"):
+        (root / name).mkdir(parents=True)
+        (root / name / "CACHEDIR.TAG").write_text("x")
+        (root / name / "toolchains").symlink_to("../../toolchains")
+    with best_effort_lock(root / "allowed/lock", wait=0):
+        assert removed("--max-size", "0", "--delete") == []
+    assert removed("--max-size", "0", "--delete") == sorted(OURS + names)
+    assert sorted(os.listdir(root / "allowed")) == ["lock", "thesis"]
 
 
 def test_a_long_compile_is_not_taken_for_a_killed_build(root, monkeypatch):

@@ -249,6 +249,19 @@ def test_a_stores_links_and_strangers_stay(held, command, tmp_path):
     assert theirs.exists() and linked.exists()
 
 
+def test_a_stores_kernels_and_their_locks_go_once_they_are_unused(command, tmp_path):
+    store, ages = tmp_path / "store", {"A" * 52: 40, "b" * 64: 10, "c" * 64: 0, "thesis": 40}
+    for name, days in ages.items():
+        for file in (store / "triton" / name / "kernel.cubin", store / "triton-turns" / name):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text("x")
+            backdate(file.parent if file.suffix else file, 100)
+            os.utime(file, (time.time() - days * DAY, time.time() - 100 * DAY))
+    for flags, gone in [([], 0), (["--delete"], 1), (["--older-than", "0s", "--delete"], 2)]:
+        command("gc", "--store", store, *flags)
+        assert [sorted(os.listdir(folder)) for folder in store.glob("triton*")] == [list(ages)[gone:]] * 2
+
+
 def test_an_op_in_use_is_spared(held, command):
     with held[2].main_file.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ):
         assert "in use" in command("gc", "--this-node", "--max-size", "0", "--delete").stderr
