@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+import time
 from importlib import import_module
 from pathlib import Path
 
@@ -16,6 +17,9 @@ os.environ["DSPREBUILD_BUILD_DIR"] = str(lab.BUILD_DIR)
 
 print("| work | peer | ours | peer's | result |\n|---|---|---|---|---|", flush=True)
 for name in sys.argv[1:] or MODULES:
+    module, _, function = name.partition(".")
+    started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="dsprebuild-benchmark-", dir="/var/tmp") as scratch:
-        for row in import_module(f"benchmarks.{name}").measure(Path(scratch)):
+        for row in getattr(import_module(f"benchmarks.{module}"), function or "measure")(Path(scratch)):
             print("|", " | ".join(row), "|", flush=True)
+    print(f"{name} took {time.monotonic() - started:.0f} s.", file=sys.stderr)

@@ -23,18 +23,14 @@ for op in sys.argv[1:]:
 
 
 def measure(scratch):
-    yield from _cuda(scratch / "cuda")
-    yield from _cpu(scratch / "cpu")
+    yield from cuda(scratch / "cuda")
+    yield from cpu(scratch / "cpu")
 
 
 def _ours(prefix, scratch, *arguments):
-    """Build for this CPU's level alone, as the peers do. A rehearsal installs the toolchain."""
+    """Build for this CPU's level alone, as the peers do, and with no objects. A rehearsal installs what is lacking."""
     build = [*DSPREBUILD, "build", "--python", prefix, "--cpu", level_name(cpu_level()), *arguments]
     run(*build, "--cache", scratch / "rehearsal")
-    return _with_no_objects(scratch, *build)
-
-
-def _with_no_objects(scratch, *build):
     (scratch / "build").mkdir(parents=True)
     (scratch / "build/toolchains").symlink_to(lab.BUILD_DIR / "toolchains")
     return cost(*build, "--cache", scratch / "cache", variables={"DSPREBUILD_BUILD_DIR": scratch / "build"})
@@ -55,7 +51,7 @@ def _binary_bytes(wheels):
     return sum(each.file_size for archive in archives for each in archive.infolist() if each.filename.endswith(".so"))
 
 
-def _cuda(scratch):
+def cuda(scratch):
     base = lab.environment("cu124")
     ours = _ours(base, scratch, "--ops", "fused_adam,cpu_adam", "--arch", ARCHS)
     variables = {
@@ -75,7 +71,7 @@ def _cuda(scratch):
     yield Row("the size of those binaries", peer, f"{ours:.1f} MB", f"{theirs:.1f} MB", f"1/{theirs / ours:.0f}")
 
 
-def _cpu(scratch):
+def cpu(scratch):
     base, peer = lab.environment("cpu"), "JIT of the same ops"
     ours = _ours(base, scratch, "--accelerator", "cpu")
     ops = training_set(find_environment(str(base)), "cpu")

@@ -42,6 +42,12 @@ HOLE = b"\0"  # A file of this one byte takes no block on the disk.
 
 
 def measure(scratch: Path) -> Iterator[Row]:
+    yield from quick(scratch)
+    yield from whole_listings(scratch / f"cache-{LARGE}")
+
+
+def quick(scratch: Path) -> Iterator[Row]:
+    """All rows but those of the commands that parse every record."""
     roots = {size: fill(scratch / f"cache-{size}", size) for size in (SMALL, MEDIUM, LARGE)}
     os.sync()  # Otherwise the first publish would wait for all those files.
     yield from everyday_work(scratch, roots)
@@ -77,14 +83,17 @@ def everyday_work(scratch, roots):
 
 
 def maintenance(root):
-    """The quick commands run alone. The others take minutes together, so they run two at a time."""
     victim = artifacts.open_cache(root).index(stack(0).key, OPS[-1]).artifacts[0].id
     yield command_row(root, "`list --ops ONE`", ["list", "--ops", OPS[0]])
     yield command_row(root, "`revoke ID`", ["revoke", victim])
     yield home_page_row(root)
+    yield command_row(root, "`copy` with nothing new", ["copy", root, root])
+    yield command_row(root, "`verify --ops ONE`", ["verify", "--ops", OPS[0]])
+
+
+def whole_listings(root):
+    """These take over a minute together, so they run two at a time."""
     commands = {
-        "`copy` with nothing new": ["copy", root, root],
-        "`verify --ops ONE`": ["verify", "--ops", OPS[0]],
         "`gc --json`, a dry run that chooses all": ["gc", "--max-size", "0", "--json"],
         "`list --json`": ["list", "--json"],
         "`list`": ["list"],
@@ -198,11 +207,13 @@ def wheel_like(template, artifact):
 
 
 def files_of(records):
-    """For the builds of one op in one environment."""
-    first = records[0].artifact
-    files = {layout.op_index(first.stack.key, first.op): OpIndex(tuple(records)).dump()}
-    for record in records:
-        files[layout.manifest(record.artifact)] = document.dump(**record.to_json())
-        files[layout.page(record.wheel.project)] = project_page([record.wheel])
-        files[layout.wheel(record.wheel)] = files[layout.wheel_metadata(record.wheel)] = HOLE
-    return files
+    """For the builds of one op in one environment. Each record is encoded once, for its manifest and the index."""
+    files, entries = {}, []
+    for artifact, wheel in sorted(records, key=lambda record: record.artifact.id):
+        entries.append(document.canonical(Record(artifact, wheel).to_json()))
+        files[layout.manifest(artifact)] = b'{"format":1,%b\n' % entries[-1][1:]
+        files[layout.page(wheel.project)] = project_page([wheel])
+        path = layout.wheel(wheel)
+        files[path] = files[path + layout.METADATA_SUFFIX] = HOLE
+    index = OpIndex().dump().replace(b"[]", b"[%b]" % b",".join(entries), 1)
+    return files | {layout.op_index(artifact.stack.key, artifact.op): index}
