@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -37,7 +38,9 @@ class Build(NamedTuple):
 class Receipt(NamedTuple):
     had: frozenset[str] | None = None  # the packages from before `fix` brought the hook; None if it did not
     builds: frozenset[Build] = frozenset()  # of the ops that jobs have needed
-    added: frozenset[str] = frozenset()  # the other packages that it brought, as `name==version`
+    added: frozenset[str] = (
+        frozenset()
+    )  # the other packages that it brought, as `name==version`, or `name` until it knows
 
     @classmethod
     def read(cls, environment: Environment) -> Receipt:
@@ -63,7 +66,7 @@ class Receipt(NamedTuple):
 
     def still_added(self, packages: Mapping[str, Package]) -> set[str]:
         """Return the names in `added`, less those that the user has replaced or removed since."""
-        return {name for name, each in packages.items() if f"{name}=={each.version}" in self.added}
+        return {name for name, each in packages.items() if self.added & {name, f"{name}=={each.version}"}}
 
     def with_builds(self, artifacts: Iterable[Artifact]) -> Receipt:
         """Add these. An op's builds for an earlier torch give way to them."""
@@ -74,6 +77,8 @@ class Receipt(NamedTuple):
         )
 
     def write(self, environment: Environment) -> None:
+        if not os.access(environment.prefix, os.W_OK):
+            return
         make_public_folder((file := receipt_file(environment)).parent)
         with replacing(file, draft_beside(file), 0o644) as draft:
             had = None if self.had is None else sorted(self.had)
@@ -86,3 +91,7 @@ def pins_of(packages: Mapping[str, Package]) -> frozenset[str]:
 
 def receipt_file(environment: Environment) -> Path:
     return fix_file(environment.prefix).with_suffix(".json")
+
+
+def lock_file(environment: Environment) -> Path:
+    return fix_file(environment.prefix).with_suffix(".lock")

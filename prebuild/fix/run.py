@@ -29,7 +29,7 @@ from .caches import own_cache
 from .compiled import PackagePlan
 from .compiler import install_compiler
 from .plan import FixPlan, find_earlier, look_up_everywhere, records_in
-from .setup import add_packages, open_own, remember, set_up
+from .setup import add_packages, open_own, remember, set_up, turn_to_change
 from .tools import fetch_tools, has_tools
 
 if TYPE_CHECKING:
@@ -66,13 +66,14 @@ def carry_out(plan: FixPlan) -> FixResult:
         lookups, built = look_up_everywhere(environment, settings, request), [*built, *outcome.published]
         caches, records = [*caches, settings.cache], [*records, *records_in(lookups)]
         ops -= _left_out(lookups, outcome, request.ops.named)
-    if sources:
-        add_packages(environment, sources)
-    if plan.adds_compiler:
-        install_compiler(environment, plan.settings)
     undo = ""
     if not plan.is_empty:
-        set_up(plan, list(dict.fromkeys(caches)), records)
+        with turn_to_change(environment):
+            if sources:
+                add_packages(environment, sources)
+            if plan.adds_compiler:
+                install_compiler(environment, plan.settings)
+            set_up(plan, list(dict.fromkeys(caches)), records)
         undo = shlex.join([*_UNDO, "--python", environment.python])
     # Only the ops that a job stops for are tried. Triton's helper, for one, loads only where there is a GPU driver.
     loaded = _load(plan, sorted(op for op in ops if not kind_of(op).is_optional)) if plan.has_ops else {}

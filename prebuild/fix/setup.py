@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from packaging.utils import canonicalize_name
 
 from ..builder.packing import pack_own_wheel
 from ..cache.chain import open_chain
+from ..cache.locks import best_effort_lock
 from ..cache.pins import url_pin
 from ..cache.publisher import Publisher, describe_wheel
 from ..cache.reader import Cache
 from ..cache.vouching import downloaded
 from ..files import make_public_folder
-from ..installer.packages import install_beside, install_packages, packages_in
-from ..installer.programs import find_installer
+from ..installer.packages import install_beside, install_packages, lacking_for, packages_in
+from ..installer.programs import INSTALL_SECONDS, find_installer
 from ..installer.wheels import download_checked
 from ..messages import say
 from ..model.wheel import Record
@@ -25,8 +28,18 @@ from ..settings.editing import write_settings
 from . import project
 from .caches import cache_inside, own_cache, settings_to_save
 from .plan import FixPlan
-from .receipt import Receipt, pins_of
+from .receipt import Receipt, lock_file, pins_of
 from .room import forget_unfinished_hook
+
+
+@contextmanager
+def turn_to_change(environment: Environment) -> Iterator[None]:
+    """Keep two runs, as on two nodes of a job, from installing over each other and from losing each other's notes."""
+    with suppress(OSError):
+        make_public_folder(lock_file(environment).parent)
+    waiting = f"Waiting for another `fix` of {environment.prefix}, for at most {INSTALL_SECONDS} s."
+    with best_effort_lock(lock_file(environment), wait=INSTALL_SECONDS, mode=0o664, on_wait=lambda: say(waiting)):
+        yield
 
 
 def set_up(plan: FixPlan, caches: Sequence[str], records: Sequence[Record]) -> None:
@@ -56,6 +69,9 @@ def add_packages(environment: Environment, sources: Sequence[tuple[Settings, Rec
         wheels = [download_checked(open_chain(settings), record, Path(scratch)) for settings, record in sources]
         pins = [_package_in_a_cache(environment, *source, file) for source, file in zip(sources, wheels)]
         say(f"Installing {', '.join(record.wheel.project for _, record in sources)} into {environment.prefix}.")
+        coming = {canonicalize_name(each.name) for each in lacking_for(environment, wheels)}
+        coming |= {record.wheel.pin for _, record in sources if record.wheel.project not in theirs}
+        receipt._replace(added=receipt.added | coming).write(environment)  # We may be killed before the exact list.
         try:
             install_packages(find_installer(environment), environment, wheels, pins)
         finally:
@@ -68,8 +84,7 @@ def remember(environment: Environment, records: Sequence[Record], *, brings_hook
     receipt = Receipt.read(environment).with_builds(record.artifact for record in records)
     if brings_hook and receipt.had is None:
         receipt = receipt._replace(had=frozenset(packages_in(environment)))
-    if os.access(environment.prefix, os.W_OK):
-        receipt.write(environment)
+    receipt.write(environment)
 
 
 def open_own(environment: Environment, settings: Settings) -> Settings:

@@ -22,7 +22,7 @@ from ..node.environment import Environment
 from ..settings import Settings, builder_file, default_cache, fix_file
 from . import project
 from .caches import cache_inside
-from .receipt import Receipt, receipt_file
+from .receipt import Receipt, lock_file, receipt_file
 from .room import has_half_hook
 
 _COMPILER = re.compile(r"cp3\d+[dt]*|draft-\w{8}")  # An admin may keep other files beside these.
@@ -56,7 +56,7 @@ def plan_undo(environment: Environment) -> UndoPlan:
     return UndoPlan(
         environment,
         sorted(ours),
-        [file for file in (*files, receipt_file(environment)) if file.exists()],
+        [file for file in (*files, lock_file(environment), receipt_file(environment)) if file.exists()],
         folder if folder and project.has_our_wheel(folder) else None,
     )
 

@@ -89,21 +89,21 @@ def install_beside(installer: Installer, environment: Environment, arguments: Se
         installer.install(["--constraint", Path(constraints.name).as_uri(), *arguments])
 
 
+def lacking_for(environment: Environment, wheels: Sequence[Path]) -> list[Requirement]:
+    """Return the wheels' requirements that neither the environment nor they themselves have."""
+    headers = [BytesHeaderParser().parsebytes(wheel_metadata(wheel)) for wheel in wheels]
+    there = {*packages_in(environment), *(canonicalize_name(each["Name"]) for each in headers)}
+    required = [Requirement(text) for each in headers for text in each.get_all("Requires-Dist", [])]
+    return [each for each in required if "extra" not in str(each.marker) and canonicalize_name(each.name) not in there]
+
+
 def install_packages(
     installer: Installer, environment: Environment, wheels: Sequence[Path], pins: Sequence[str] = ()
 ) -> None:
-    """Install the wheels, by `pins` if given, and then those of their requirements that are lacking, as wheels."""
+    """Install what the wheels lack, as wheels. They come last, by `pins` if given, so a run that is cut is repeated."""
+    if lacking := sorted(set(map(str, lacking_for(environment, wheels)))):
+        try:
+            install_beside(installer, environment, ["--only-binary", ":all:", *lacking])
+        except DsprebuildError as error:
+            say(f"Warning: these are required too, and could not be added: {', '.join(lacking)}. {error.cause}")
     installer.install(["--no-deps", *(pins or wheels)])
-    installed = packages_in(environment)
-    texts = [
-        text
-        for wheel in wheels
-        for text in BytesHeaderParser().parsebytes(wheel_metadata(wheel)).get_all("Requires-Dist", [])
-    ]
-    required = [each for each in map(Requirement, texts) if "extra" not in str(each.marker)]
-    if not (lacking := sorted({str(each) for each in required if canonicalize_name(each.name) not in installed})):
-        return
-    try:
-        install_beside(installer, environment, ["--only-binary", ":all:", *lacking])
-    except DsprebuildError as error:
-        say(f"Warning: these are required too, and could not be added: {', '.join(lacking)}. {error.cause}")

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import DsprebuildError, needing_extra
+from ..messages import say
 from ..node.environment import Environment
 from ..settings.values import YES
 
@@ -56,7 +57,7 @@ class Installer(NamedTuple):
         self._run(self.removal(projects))
 
     def _run(self, command: Sequence[object]) -> None:
-        run_program("The installer", command, RUN_AGAIN, {**os.environ, **self.variables})
+        run_program("The installer", command, RUN_AGAIN, {**os.environ, **self.variables}, may_be_cut=False)
 
 
 @contextmanager
@@ -112,22 +113,39 @@ def pip_settings() -> dict[str, str]:
 
 
 def run_program(
-    name: str, command: Sequence[object], fix: str, variables: Mapping[str, str] = os.environ, *, cwd: str = "/"
+    name: str,
+    command: Sequence[object],
+    fix: str,
+    variables: Mapping[str, str] = os.environ,
+    *,
+    cwd: str = "/",
+    may_be_cut: bool = True,
 ) -> str:
     """Return what the program prints. If it fails, raise an error with its last lines, less any password, and `fix`.
 
     By default it runs outside the current folder, from which Python would import, and where uv would read a project.
+    An installer may not be cut off, since no tool can remove half a package. So our signals don't reach it.
     """
     try:
-        process = subprocess.run(
+        with subprocess.Popen(
             list(map(str, command)),
             cwd=cwd,
             env={**variables, **_QUIET_PIP},
             stdin=subprocess.DEVNULL,
-            capture_output=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             errors="replace",
-            timeout=INSTALL_SECONDS,
-        )
+            start_new_session=not may_be_cut,
+        ) as process:
+            try:
+                output, errors = process.communicate(timeout=INSTALL_SECONDS)
+            except KeyboardInterrupt:
+                if not may_be_cut:
+                    say(f"{name} finishes first, so that no package is left in half. Ctrl-C again stops it.")
+                    process.communicate(timeout=INSTALL_SECONDS)
+                raise
+            finally:
+                process.kill()
     except subprocess.TimeoutExpired:
         raise DsprebuildError(
             f"{name} took over {INSTALL_SECONDS} s.", fix="Check the network, then try again."
@@ -135,7 +153,7 @@ def run_program(
     except OSError as error:
         raise DsprebuildError(f"Cannot run {command[0]}: {error.strerror}.", fix=fix) from None
     if process.returncode:
-        lines = (process.stderr.strip() or process.stdout.strip()).splitlines()[-6:]
+        lines = (errors.strip() or output.strip()).splitlines()[-6:]
         last = "".join(f"\n  {re.sub(r'://[^ /]*@', '://', line)[-600:]}" for line in lines)
         raise DsprebuildError(f"{name} failed:{last}\n", fix=fix)
-    return process.stdout
+    return str(output)

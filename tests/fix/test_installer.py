@@ -1,11 +1,14 @@
-"""How a failure of pip or uv is reported."""
+"""How pip or uv is run, and how its failure is reported."""
 
 import os
+import signal
+import sys
 
 import pytest
 
 from dsprebuild.errors import DsprebuildError
 from dsprebuild.installer.programs import Installer, uv_for
+from support.processes import start
 
 
 def test_a_failure_shows_the_last_lines_without_the_indexs_password():
@@ -15,6 +18,21 @@ def test_a_failure_shows_the_last_lines_without_the_indexs_password():
     with pytest.raises(DsprebuildError) as caught:
         installer.install(["op.whl"])
     assert caught.value.cause.splitlines()[1:] == ["  cannot reach https://host"]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_an_installer_finishes_though_our_whole_group_gets_a_signal(ending, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    installer = Installer(("sh", "-c", f"exec > {pipe}; sleep 0.5; echo whole"))
+    script = f"""
+import signal
+from dsprebuild.installer.programs import Installer
+signal.signal(signal.SIGTERM, signal.default_int_handler)
+{installer}.install([])
+"""
+    with start(sys.executable, "-c", script, start_new_session=True) as ours, pipe.open() as installed:
+        os.killpg(ours.pid, ending)
+        assert installed.read() == "whole\n"
 
 
 def test_an_installer_that_is_not_there_is_named():

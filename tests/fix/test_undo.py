@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 
+from dsprebuild.cache.locks import best_effort_lock
 from dsprebuild.cache.pins import url_pin
 from dsprebuild.errors import DsprebuildError
 from dsprebuild.fix import run
 from dsprebuild.fix.caches import cache_inside, own_cache, settings_for
 from dsprebuild.fix.plan import describe, make_plan, plan_without_ops
-from dsprebuild.fix.receipt import Receipt
+from dsprebuild.fix.receipt import Receipt, lock_file
+from dsprebuild.fix.setup import add_packages
 from dsprebuild.fix.undo import plan_undo, undo, what_stays
 from dsprebuild.installer.packages import constraints_for
 from dsprebuild.installer.programs import Installer
@@ -22,6 +24,7 @@ from dsprebuild.node.compiler import compiler_in, compilers_folder
 from dsprebuild.providers.deepspeed.provider import DeepSpeed
 from dsprebuild.settings import builder_file, default_cache, environment_file, fix_file, saved_settings
 from dsprebuild.settings.editing import write_settings
+from support import packages
 from support.artifacts import open_cache, publish, settings, stand_in_environment
 from support.server import serving
 
@@ -106,6 +109,30 @@ def test_a_later_init_wins_over_fix(fix, cache, environment):
     assert caches_of_jobs(environment) == [str(cache)]
     write_settings(environment_file(environment.prefix), {"cache": "/ops"})
     assert caches_of_jobs(environment) == ["/ops"]
+
+
+def test_undo_covers_a_package_at_any_moment_and_its_requirements_come_first(environment, tmp_path, monkeypatch):
+    def install(_, arguments):
+        add(environment, "einops-1" if "einops" in arguments else f"flash_attn-{record.wheel.version}")
+        if_killed_now.append(plan_undo(environment).packages)
+
+    record = packages.publish(cache := open_cache(tmp_path / "cache"), tmp_path / "dist", requires="einops")
+    if_killed_now = []
+    monkeypatch.setattr(Installer, "install", install)
+    add_packages(environment, [(settings(cache=cache), record)])
+    assert if_killed_now == [["einops"], ["einops", "flash-attn"]]
+    assert Receipt.read(environment).added == {"einops==1", record.wheel.pin}
+
+
+def test_two_runs_never_install_at_once(fix, cache, environment, monkeypatch):
+    def install(*_):
+        with best_effort_lock(lock_file(environment), wait=0) as is_free:
+            found_free.append(is_free)
+
+    found_free = []
+    monkeypatch.setattr(Installer, "install", install)
+    fix(cache)
+    assert found_free == [False]
 
 
 def test_undo_covers_a_run_that_was_interrupted_in_the_install(fix, cache, environment, monkeypatch):

@@ -38,7 +38,16 @@ exec {nvcc} "${{words[@]}}"
 
 
 def make_wheel(
-    folder, spec="flash-attn", version="2.8.3", *, name="flash-attn", arch="8.0", stack=STACK, key=None, edit=0
+    folder,
+    spec="flash-attn",
+    version="2.8.3",
+    *,
+    name="flash-attn",
+    arch="8.0",
+    stack=STACK,
+    key=None,
+    edit=0,
+    requires="",
 ):
     """The record and the file of a package with no binary, made in a millisecond. Each edit is another source."""
     spec, stack, archs = Spec.parse(spec), stack._replace(provider="package"), parse_archs(arch)
@@ -51,11 +60,12 @@ def make_wheel(
     )
     filename = stack.format.wheel_filename(manifest.to_json(), BLANK_ID)
     module, local, _ = filename.split("-", 2)
+    required = f"Requires-Dist: {requires}\n" if requires else ""
     files = {
         f"{module}/__init__.py": File(f"TORCH, ARCH = {stack.torch!r}, {arch!r}\n".encode()),
         f"{module}/tool": File(b"#!/bin/sh\n", is_executable=True),
         f"{module}-{local}.dist-info/METADATA": File(
-            f"Metadata-Version: 2.1\nName: {name}\nVersion: {local}\n".encode()
+            f"Metadata-Version: 2.1\nName: {name}\nVersion: {local}\n{required}".encode()
         ),
         f"{module}-{local}.dist-info/WHEEL": File(wheel_text(filename).encode()),
     }
