@@ -4,6 +4,8 @@ import base64
 
 import pytest
 
+from dsprebuild.cache.chain import open_chain
+from dsprebuild.settings import load_settings
 from support.faults import faulty_server
 
 
@@ -65,6 +67,26 @@ def test_credentials_in_the_url_win(servers, command, tmp_path, monkeypatch, wri
     monkeypatch.setenv("DSPREBUILD_TOKEN", "mine")
     command("copy", servers[1].url.replace("//", f"//guest:{written}@"), tmp_path / "usb")
     assert seen_by(servers[1]) == {"Basic " + base64.b64encode(f"guest:{meant}".encode()).decode()}
+
+
+def test_a_redirect_takes_the_token_to_no_other_server(servers, tmp_path, monkeypatch):
+    ours, other = servers
+    ours.fail("redirect", below="", times=1)
+    ours.elsewhere = f"{other.url}/dsprebuild.json"
+    assert open_chain(load_settings(None)).exists()
+    assert (seen_by(ours), seen_by(other)) == ({"Bearer of-the-site"}, {None})
+
+    ours.fail("redirect", below="", times=2)
+    ours.elsewhere = "/dsprebuild.json"
+    assert open_chain(load_settings(None)).exists()
+    assert [headers["Authorization"] for _, headers in ours.requests] == ["Bearer of-the-site"] * 4
+
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password pw")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    ours.fail("redirect", below="", times=1)
+    ours.elsewhere = f"{other.url}/dsprebuild.json"
+    assert open_chain(load_settings(None)).exists()
+    assert (seen_by(ours), seen_by(other)) == ({"Bearer of-the-site"}, {None, "Basic bWU6cHc="})
 
 
 def test_a_password_in_netrc_that_cannot_be_sent(servers, command, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 import lab
 from dsprebuild.cache import layout
 from dsprebuild.cache.storage.base import ATTEMPTS
-from dsprebuild.errors import CorruptError, ForbiddenError, NewerFormatError, UnreachableError
+from dsprebuild.errors import CorruptError, ForbiddenError, NewerFormatError, UnreachableError, UsageError
 from dsprebuild.misses.explain import explain
 from dsprebuild.model.selection import OpRequest
 from support.artifacts import STACK, open_cache
@@ -137,6 +137,16 @@ def test_a_redirect_is_followed_without_its_body(server):
     server.elsewhere = f"{server.url}/{layout.MARKER}"
     server.fail("redirect", below="moved/")
     assert open_cache(f"{server.url}/moved").exists()
+
+
+def test_a_redirect_to_plain_http_is_vetted_like_the_caches_own_address(server, monkeypatch):
+    server.elsewhere = f"{server.url}/{layout.MARKER}"
+    server.fail("redirect", below="moved/")
+    cache = open_cache(f"{server.url}/moved")
+    monkeypatch.setattr("dsprebuild.cache.storage.http.is_loopback", lambda host: False)
+    with pytest.raises(UsageError):
+        cache.exists()
+    assert len(server.requests) == 1
 
 
 def test_a_library_that_fails_oddly_gives_one_of_our_errors(location, monkeypatch):

@@ -74,7 +74,7 @@ os.wait()
 
 
 def test_a_foreign_exception_becomes_one_of_ours_or_the_jit(python):
-    program = f"import sys; sys.modules['requests'] = None\n{NO_JIT}Builder().load()"
+    program = f"import sys; sys.modules['urllib3'] = None\n{NO_JIT}Builder().load()"
     variables = {"DSPREBUILD_CACHE": "http://127.0.0.1:9"}
     last = run(python, "-c", program, variables=variables, status=1).stderr.splitlines()[-1]
     assert last.startswith("dsprebuild.errors.DsprebuildError") and "DSPREBUILD_DISABLE=1" in last

@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 import hashlib
-import os
-import ssl
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import Any, BinaryIO, TypeVar
-from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit
+from typing import BinaryIO, TypeVar
+from urllib.parse import quote, unquote_to_bytes, urlsplit
 
-import requests
-import urllib3
+from urllib3 import exceptions
 
 from ...errors import CorruptError, DiskError, ForbiddenError, UnreachableError, UsageError
 from ...settings import Settings
 from .base import CHUNK_BYTES, PROXY_FAILED, Payload, RemoteStorage, Transient, fault_for, opened
-from .connections import Connections, interruptible
+from .connections import Connections
+from .http_client import Client, Response, authorities, basic_authorization, finish
 from .location import is_loopback, token_for_cache, without_credentials
 from .watch import Silence
 
 DIGEST_HEADER = "X-Content-SHA256"
-_BAD_ADDRESS = (requests.exceptions.InvalidURL, requests.exceptions.InvalidSchema, requests.TooManyRedirects)
-_READS = ("GET", "HEAD")
 T = TypeVar("T")
 
 
@@ -34,44 +30,42 @@ class HttpStorage(RemoteStorage):
         self.url = self.location
         self._allows_plain_http = settings.allow_http or bool(settings.trusted_keys)
         self._require_safe_transport(url)
-        self._certificates = _certificates()
-        self._connections = Connections(self._new_session, _pool_managers)
-        self._auth: Callable[[requests.PreparedRequest], requests.PreparedRequest] | None = None
-        parts = urlsplit(url)
+        parts, authorization = urlsplit(url), ""
         self._token_note = ""
         self._is_upstream = url in settings.upstream and not settings.token
         if parts.username or parts.password:
-            # They are passed as bytes, since requests would encode text as Latin-1.
-            credentials = unquote_to_bytes(parts.username or ""), unquote_to_bytes(parts.password or "")
-            self._auth = requests.auth.HTTPBasicAuth(*credentials)
+            user, password = unquote_to_bytes(parts.username or ""), unquote_to_bytes(parts.password or "")
+            authorization = basic_authorization(user, password)
             self._token_note = " The credentials in its URL were sent, and they win over any token."
         elif token := token_for_cache(settings):
-            self._auth = partial(_with_token, token)
+            authorization = f"Bearer {token}"
         elif settings.token:
             self._token_note = f" The token in {settings.origins['token']} goes only to the cache named with it."
+        make = partial(Client, authorities(), self.timeout, authorization, self._require_safe_transport)
+        self._connections = Connections(make, lambda client: list(client.managers.values()))
 
     def download(self, path: str, sink: BinaryIO, limit: int) -> bool:
-        def receive(response: requests.Response) -> bool:
-            if response.status_code in (404, 410):
+        def receive(response: Response) -> bool:
+            if response.status in (404, 410):
                 return False
             self._require_success(response, path)
             # read1 returns what has arrived, so a server that trickles can't hold one read open.
-            read = getattr(response.raw, "read1", response.raw.read)
+            read = getattr(response, "read1", response.read)
             self._receive(path, iter(lambda: read(CHUNK_BYTES), b""), sink, limit, self.timeout)
-            if response.raw.length_remaining:  # urllib3 1.x does not check this.
+            if response.length_remaining:  # urllib3 1.x does not check this.
                 raise Transient(f"the download of {path} was cut short")
             return True
 
         return self._with_retries(lambda: self._watched(path, lambda: self._request("GET", path, receive)))
 
     def size(self, path: str) -> int | None:
-        def receive(response: requests.Response) -> int | None:
-            if response.status_code in (404, 410):
+        def receive(response: Response) -> int | None:
+            if response.status in (404, 410):
                 return 0
-            if response.status_code not in (403, 405, 501):  # Some servers and signed addresses take only GET.
+            if response.status not in (403, 405, 501):  # Some servers and signed addresses take only GET.
                 self._require_success(response, path)
             length = response.headers.get("Content-Length", "")
-            return int(length) if response.status_code == 200 and length.isdecimal() else None
+            return int(length) if response.status == 200 and length.isdecimal() else None
 
         return self._with_retries(lambda: self._watched(path, lambda: self._request("HEAD", path, receive)))
 
@@ -84,9 +78,9 @@ class HttpStorage(RemoteStorage):
     def post(self, route: str, data: bytes) -> None:
         """Send a JSON document once. It is not tried again, since the server may have counted it already."""
 
-        def receive(response: requests.Response) -> None:
-            if not 200 <= response.status_code < 300:
-                raise ForbiddenError(f"{self.describe(route)} answered HTTP {response.status_code}.")
+        def receive(response: Response) -> None:
+            if not 200 <= response.status < 300:
+                raise ForbiddenError(f"{self.describe(route)} answered HTTP {response.status}.")
 
         request = partial(self._request, "POST", route, receive, opened(data), {"Content-Type": "application/json"})
         try:
@@ -98,37 +92,17 @@ class HttpStorage(RemoteStorage):
         super().close()
         self._connections.close()
 
-    def _new_session(self) -> requests.Session:
-        session = requests.Session()
-        session.headers["Accept-Encoding"] = "identity"
-        session.auth = self._auth
-        for scheme in ("http://", "https://"):
-            session.mount(scheme, _Adapter())
-        session.hooks["response"].append(self._check_redirect)
-        return session
-
-    def _check_redirect(self, response: requests.Response, **_: object) -> None:
-        if not response.is_redirect:
-            return
-        response.close()  # requests would read its body, of any length.
-        if response.request.method in _READS:
-            try:
-                self._require_safe_transport(urljoin(response.url, response.headers["Location"]))
-            except ValueError:
-                raise requests.exceptions.InvalidURL from None
-
     def _put(self, path: str, payload: Payload, conditions: dict[str, str]) -> bool:
-        def receive(response: requests.Response) -> bool:
-            if response.status_code != 412:
-                self._require_success(response, path)
-            return response.status_code != 412
+        def receive(response: Response) -> bool:
+            if response.status != 412:
+                self._require_success(response, path, is_upload=True)
+            return response.status != 412
 
         def attempt() -> bool:
             with opened(payload) as body:
                 digest = hashlib.sha256()
                 while chunk := body.read(CHUNK_BYTES):
                     digest.update(chunk)
-                body.seek(0)
                 headers = {DIGEST_HEADER: digest.hexdigest(), **conditions}
                 return self._request("PUT", path, receive, body, headers)
 
@@ -138,51 +112,49 @@ class HttpStorage(RemoteStorage):
         self,
         method: str,
         path: str,
-        receive: Callable[[requests.Response], T],
+        receive: Callable[[Response], T],
         body: BinaryIO | None = None,
         headers: dict[str, str] | None = None,
     ) -> T:
-        # The libraries' own messages can quote a proxy's password, so we word each fault ourselves.
         try:
-            with self._connections.client.request(
-                method,
-                f"{self.url}/{quote(path)}",
-                data=body,
-                headers=headers,
-                stream=True,
-                timeout=self.timeout,
-                verify=self._certificates,
-                allow_redirects=method in _READS,
-            ) as response:
+            response = self._open(method, f"{self.url}/{quote(path)}", body, headers or {})
+            try:
                 return receive(response)
-        except requests.exceptions.SSLError:
+            finally:
+                finish(response)
+        except exceptions.TimeoutError:
+            raise Transient(f"no answer within {self.timeout:g} s") from None
+        except exceptions.HTTPError:
+            raise Transient(f"the download of {path} was cut short") from None
+
+    def _open(self, method: str, url: str, body: BinaryIO | None, headers: dict[str, str]) -> Response:
+        """The libraries' own messages can quote a proxy's password, so we word each fault ourselves."""
+        try:
+            return self._connections.client.open(method, url, body, headers)
+        except exceptions.SSLError:
             raise UnreachableError(
                 f"TLS with the cache at {self.location} failed.",
                 fix="If your site has its own certificate authority, set SSL_CERT_FILE to its certificate; also check "
                 "the host's name and port.",
             ) from None
-        except requests.exceptions.ProxyError:
+        except exceptions.ProxyError:
             raise Transient(PROXY_FAILED) from None
-        except _BAD_ADDRESS:
-            raise UnreachableError(
-                f"The request for {self.describe(path)} led to an address that can't be followed.",
-                fix="Check the server's redirects, and HTTPS_PROXY and HTTP_PROXY.",
-            ) from None
-        except (requests.Timeout, urllib3.exceptions.TimeoutError):
-            raise Transient(f"no answer within {self.timeout:g} s") from None
-        except urllib3.exceptions.HTTPError:
-            raise Transient(f"the download of {path} was cut short") from None
-        except requests.RequestException:
-            raise Transient("the connection failed") from None
         except UnicodeError:
             raise UsageError(
                 f"Cannot ask the cache at {self.location}: an address, or a password for a proxy or in ~/.netrc, has "
                 "characters that can't be sent.",
                 fix="Use ASCII there.",
             ) from None
+        except ValueError:
+            raise UnreachableError(
+                f"The request for {url} led to an address that can't be followed.",
+                fix="Check the server's redirects, and HTTPS_PROXY and HTTP_PROXY.",
+            ) from None
+        except (exceptions.NewConnectionError, exceptions.ProtocolError, exceptions.ClosedPoolError, OSError):
+            raise Transient("the connection failed") from None
 
-    def _require_success(self, response: requests.Response, path: str) -> None:
-        status, is_upload = response.status_code, response.request.method == "PUT"
+    def _require_success(self, response: Response, path: str, *, is_upload: bool = False) -> None:
+        status = response.status
         if 200 <= status < 300:
             return
         answer = f"HTTP {status} for {path}"
@@ -211,7 +183,7 @@ class HttpStorage(RemoteStorage):
                 f"The cache at {self.location} rejected the request ({answer}).",
                 fix="Check its address, and any proxy on the way.",
             )
-        said = "".join(filter(str.isprintable, response.raw.read(300).decode(errors="replace")))
+        said = "".join(filter(str.isprintable, response.read(300).decode(errors="replace")))
         raise CorruptError(f"The cache at {self.location} rejected the request ({answer}): {said}")
 
     def _require_safe_transport(self, url: str) -> None:
@@ -222,37 +194,3 @@ class HttpStorage(RemoteStorage):
                 "code that jobs run.",
                 fix="Use https, set DSPREBUILD_TRUSTED_KEYS, or accept the risk with DSPREBUILD_ALLOW_HTTP=1.",
             )
-
-
-class _Adapter(requests.adapters.HTTPAdapter):
-    def __init__(self) -> None:
-        super().__init__()
-        self.poolmanager.pool_classes_by_scheme = interruptible(self.poolmanager.pool_classes_by_scheme)
-
-    def proxy_manager_for(self, proxy: str, **options: Any) -> Any:
-        is_new = proxy not in self.proxy_manager
-        manager = super().proxy_manager_for(proxy, **options)
-        if is_new:
-            manager.pool_classes_by_scheme = interruptible(manager.pool_classes_by_scheme)
-        return manager
-
-
-def _with_token(token: str, request: requests.PreparedRequest) -> requests.PreparedRequest:
-    request.headers["Authorization"] = f"Bearer {token}"
-    return request
-
-
-def _pool_managers(session: requests.Session) -> Iterator[urllib3.PoolManager]:
-    for adapter in session.adapters.values():
-        if isinstance(adapter, requests.adapters.HTTPAdapter):
-            yield from [adapter.poolmanager, *adapter.proxy_manager.values()]
-
-
-def _certificates() -> str | bool:
-    """Return the site's certificate authorities. Left alone, requests would trust only its own list."""
-    for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
-        if path := os.environ.get(name):
-            if not os.path.exists(path):
-                raise UsageError(f"{name} names {path}, which does not exist.", fix="Correct it or unset it.")
-            return path
-    return ssl.get_default_verify_paths().cafile or True

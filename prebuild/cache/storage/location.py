@@ -27,11 +27,12 @@ def is_loopback(host: str) -> bool:
 
 def token_for_cache(settings: Settings) -> str | None:
     """A token in a file was meant for one cache, and not for any that a command names."""
-    is_elsewhere = settings.token_home is not None and _server(settings.cache) != _server(settings.token_home)
+    is_elsewhere = settings.token_home is not None and server_of(settings.cache) != server_of(settings.token_home)
     return None if is_elsewhere else settings.token
 
 
-def _server(location: str) -> tuple[str, str | None, int] | None:
+def server_of(location: str) -> tuple[str, str | None, int] | None:
+    """Return the scheme, the host and the port of a web address."""
     try:
         url = urlsplit(location)
         return url.scheme, url.hostname, url.port or _PORTS[url.scheme]
