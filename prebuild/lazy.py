@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import namedtuple
 from collections.abc import Callable
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -27,15 +27,41 @@ if TYPE_CHECKING:
     from typing import NamedTuple as NamedTuple
 else:
 
-    class _MakeNamedTuple(type):
-        """`typing.NamedTuple` compiles each field's annotation, which would take a fifth of a warm load."""
-
+    class _WithFields(type):
         def __new__(cls, name, bases, namespace):
-            fields = namespace["__annotations__"]
-            defaults = [namespace.pop(field) for field in fields if field in namespace]
-            made = namedtuple(name, fields, defaults=defaults)
-            for key, value in namespace.items():
-                setattr(made, key, value)
-            return made
+            if fields := tuple(namespace.get("__annotations__", ())):
+                defaults = {field: namespace[field] for field in fields if field in namespace}
+                getters = {field: property(itemgetter(number)) for number, field in enumerate(fields)}
+                namespace.update(getters, _fields=fields, _field_defaults=defaults, __slots__=())
+            return super().__new__(cls, name, bases, namespace)
 
-    NamedTuple = type.__new__(_MakeNamedTuple, "NamedTuple", (), {})
+    class NamedTuple(tuple, metaclass=_WithFields):
+        """This is `typing.NamedTuple` without the code that it compiles for each class, at every import."""
+
+        __slots__ = ()
+
+        def __new__(cls, *values, **named):
+            fields, defaults = cls._fields, cls._field_defaults
+            for field in fields[len(values) :]:
+                if field in named:
+                    values += (named.pop(field),)
+                elif field in defaults:
+                    values += (defaults[field],)
+            if named or len(values) != len(fields):
+                raise TypeError(f"{cls.__name__} takes each of {', '.join(fields)} once.")
+            return tuple.__new__(cls, values)
+
+        def _asdict(self):
+            return dict(zip(self._fields, self))
+
+        def _replace(self, **changes):
+            values = tuple.__new__(type(self), map(changes.pop, self._fields, self))
+            if changes:
+                raise TypeError(f"{type(self).__name__} has no field {min(changes)}.")
+            return values
+
+        def __getnewargs__(self):
+            return tuple(self)
+
+        def __repr__(self):
+            return f"{type(self).__name__}({', '.join(map('{}={!r}'.format, self._fields, self))})"

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from ..errors import UsageError
+from ..lazy import NamedTuple
 from ..model import document
 from ..model.document import Document
 from ..model.manifest import Artifact

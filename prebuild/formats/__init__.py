@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from functools import lru_cache
 
 from ..backports import removeprefix
 from ..lazy import NamedTuple
@@ -113,6 +114,7 @@ FORMATS = (THIRD, SECOND, FIRST)  # The newest comes first, and each lookup take
 WHEEL_PATTERN = "(?:" + "|".join(each.wheel_pattern for each in FORMATS) + ")"
 
 
+@lru_cache(maxsize=256)
 def format_for(provider: str, machine: str) -> Format:
     return next(each for each in FORMATS if each.holds(provider, machine))
 

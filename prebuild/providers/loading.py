@@ -14,9 +14,10 @@ from importlib.machinery import ExtensionFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from ..errors import DsprebuildError
+from ..lazy import NamedTuple
 from ..model.document import Document
 from ..model.selection import OpRequest
 from ..node.facts import Node

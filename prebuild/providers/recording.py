@@ -13,9 +13,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from ..errors import BuildError
+from ..lazy import NamedTuple
 from ..model.document import Document, fingerprint
 from .loading import RECORDER
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import time
 from contextlib import suppress
-from typing import NamedTuple
 
 from ..cache.chain import open_chain
 from ..cache.index import OpIndex
 from ..cache.reader import Cache
 from ..errors import CorruptError, DiskError, DsprebuildError, ForbiddenError, NewerFormatError, UnreachableError
-from ..lazy import cached_property
+from ..lazy import NamedTuple, cached_property
 from ..load.local import LocalOps, best
 from ..load.store import LocalArtifact
 from ..messages import say

@@ -9,9 +9,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, NoReturn, TypeVar, Union
+from typing import BinaryIO, NoReturn, TypeVar, Union
 
 from ...errors import CorruptError, DiskError, DsprebuildError, ForbiddenError, UnreachableError, UsageError
+from ...lazy import NamedTuple
 from ...model.document import MAX_BYTES, RUN_VERIFY
 from .watch import Silence, Watch, progress
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...accelerators.cuda.archs import parse_archs
 from ...errors import UsageError
+from ...lazy import NamedTuple
 from ...model.toolchain import SEARCH_VARIABLES
 from ..loading import Unservable
 from . import flags

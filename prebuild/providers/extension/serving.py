@@ -8,9 +8,10 @@ import sys
 import sysconfig
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...backports import cache
+from ...lazy import NamedTuple
 from ...model.selection import OpRequest
 from ..loading import GetLoader, Unservable, import_binary, own_compile
 from .call import MODULE, Call, Torch
