@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from ..cache.contents import unpack
 from ..cache.locks import best_effort_lock
 from ..errors import CorruptError, DiskError, ForbiddenError, UnreachableError
-from ..files import make_public_folder, replacing
+from ..files import make_public_folder
 from ..load.store import REVOKED, LocalArtifact, Store, store_candidates, why_unusable
 from ..messages import say
 from ..model import document
@@ -86,10 +86,13 @@ class WritableStore(Store):
                 note.unlink(missing_ok=True)
 
     def keep_note(self, topic: str, words: Iterable[str], *names: str) -> None:
+        """Replace a note. It does not wait for the disk, since a note that a crash has damaged counts as absent."""
         if (words := list(words)) != self.note(topic, *names):
             note, folder = self.note_file(topic, *names), self.make_folder(*names)
-            with self.explaining(), _draft_in(folder) as draft, replacing(note, draft / "note", 0o644) as file:
-                file.write(document.dump(words=words))
+            with self.explaining(), _draft_in(folder) as draft:
+                (draft / "note").write_bytes(document.dump(words=words))
+                (draft / "note").chmod(0o644)
+                (draft / "note").replace(note)
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
