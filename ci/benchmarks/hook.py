@@ -14,23 +14,28 @@ from dsprebuild.node.facts import cpu_level
 from support.processes import run, start
 from support.server import serving
 
-# The hook sets itself up while DeepSpeed is imported, and answers its probes. Both count towards the first op.
+# While DeepSpeed is imported, the hook sets itself up, patches it and answers its probes. All count for the first op.
 _LOADS = """
 import json, sys, time, torch
 spent = [0]
 def timed(action):
-    def wrapper(*arguments):
-        started = time.perf_counter()
-        result = action(*arguments)
-        spent[-1] += time.perf_counter() - started
+    def wrapper(*arguments, **options):
+        before, started = spent[-1], time.perf_counter()
+        result = action(*arguments, **options)
+        spent[-1] = before + time.perf_counter() - started
         return result
     return wrapper
-def set_up():
-    import dsprebuild.hook.patching, dsprebuild.providers.deepspeed.patch, dsprebuild.hook.activation
-    loader = dsprebuild.hook.activation.loader_for("deepspeed")
-    loader.is_available = timed(loader.is_available)
-if "dsprebuild" in sys.modules:
-    timed(set_up)()
+if hook := sys.modules.get("dsprebuild.hook"):
+    find = hook.Watcher.find_spec
+    def find_watched(name, *arguments):
+        spec = find(name, *arguments)
+        if name == "deepspeed.ops":
+            patch = sys.modules["dsprebuild.providers.deepspeed.patch"]
+            patch.apply, patch._ours = timed(patch.apply), timed(patch._ours)
+            loader = hook.activation.loader_for("deepspeed")
+            loader.is_available = timed(loader.is_available)
+        return spec
+    hook.Watcher.find_spec = lambda name, *rest: timed(find_watched)(name, *rest) if name in hook._WATCHED else None
 from deepspeed.ops import op_builder
 for name in sys.argv[1:]:
     timed(getattr(op_builder, name)().load)()
