@@ -5,11 +5,13 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ..accelerators import accelerator_with, has_gpus
 from ..accelerators.arch import Arch
+from ..backports import cache
 from ..lazy import NamedTuple, cached_property
 from ..machines import HOST, MACHINES
 from ..model.cpu import level_of
@@ -45,7 +47,7 @@ class Node:
         self.libraries = libraries or Libraries(environment)
         self._trusted_keys = trusted_keys
         self._described = described or Description()
-        self._digests: dict[str, str | None] = {}
+        self._digest = cache(file_digest)
 
     def for_hardware(self, gpus: tuple[Arch, ...], cpu_level: int | None) -> Node:
         """Return a node like this one, with other hardware."""
@@ -80,13 +82,7 @@ class Node:
         return ask_driver() if self.environment.machine == HOST else ([], None)
 
     def digest(self, provider: str, path: str) -> str | None:
-        if (file := f"{self.environment.roots.get(provider, os.devnull)}/{path}") not in self._digests:
-            try:
-                with open(file, "rb") as stream:
-                    self._digests[file] = hashlib.sha256(stream.read()).hexdigest()
-            except OSError:
-                self._digests[file] = None
-        return self._digests[file]
+        return self._digest(f"{self.environment.roots.get(provider, os.devnull)}/{path}") or None
 
     def symbol_version(self, family: str) -> Version:
         if family == "GLIBC" and self._described.glibc:
@@ -119,3 +115,14 @@ class Node:
 def cpu_level() -> int:
     features, vector_bits = import_module(f"dsprebuild.machines.{HOST}").detect()
     return level_of(features, HOST, vector_bits)
+
+
+def file_digest(path: str) -> str:
+    """Return a file's SHA-256, or nothing if there is no file that can be read."""
+    if os.path.isfile(path):
+        with suppress(OSError), open(path, "rb") as file:
+            digest = hashlib.sha256()
+            while block := file.read(2**16):
+                digest.update(block)
+            return digest.hexdigest()
+    return ""

@@ -6,6 +6,7 @@ import ctypes
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ..backports import cache, removeprefix
@@ -105,7 +106,9 @@ class Libraries:
         return [*package_folders(self._environment, *PACKAGED_LIBRARIES), *conda, *listed]
 
     def _system(self, soname: str) -> list[Path]:
-        strings = _read("/etc/ld.so.cache").split(b"\0")
+        strings: list[bytes] = []
+        with suppress(OSError):
+            strings = Path("/etc/ld.so.cache").read_bytes().split(b"\0")
         cached = [os.fsdecode(string) for string in strings if string.endswith(f"/{soname}".encode())]
         machine = self._environment.machine
         usual = [f"{folder}/{soname}" for folder in (f"/usr/lib/{machine}-linux-gnu", "/usr/lib64")]
@@ -136,11 +139,3 @@ def _loaded(soname: str) -> Path | None:
     link_map = ctypes.POINTER(_LinkMap)()
     ctypes.pythonapi.dlinfo(ctypes.c_void_p(handle), _RTLD_DI_LINKMAP, ctypes.byref(link_map))
     return Path(os.fsdecode(link_map.contents.name))
-
-
-def _read(file: str) -> bytes:
-    try:
-        with open(file, "rb") as stream:
-            return stream.read()
-    except OSError:
-        return b""

@@ -44,7 +44,7 @@ def read_toml(path: Path, max_mib: int = 1) -> dict[str, Any]:
         import tomli as tomllib
 
     text = read_text(path, max_mib)
-    if re.search(_DEEP_KEY, text):
+    if text.count(".") >= _MAX_KEY_PARTS and re.search(_DEEP_KEY, text):
         raise UsageError(f"{path} has a key of over {_MAX_KEY_PARTS} parts.", fix="No key needs more than three.")
     try:
         table: dict[str, Any] = tomllib.loads(text)

@@ -47,7 +47,7 @@ print(json.dumps({{name: len(open(file).readlines()) for name, file in ours.item
     lines = json.loads(run(python, "-c", program).stdout.splitlines()[-1])
     folders = {name.split(".")[1] for name in lines if "." in name}
     assert "load" in folders and folders.isdisjoint({"cache", "resolver", "misses", "builder"})
-    assert len(lines) <= 52 and sum(lines.values()) <= 4800
+    assert len(lines) <= 48 and sum(lines.values()) <= 4800
 
 
 def test_a_child_that_is_forked_during_a_download_loads_too(python, cpu_cache):

@@ -20,7 +20,6 @@ from ...errors import DsprebuildError, UsageError, only_our_errors
 from ...messages import say
 from ...model.selection import OpRequest
 from ...model.support import OLDEST_CUDA
-from ...node.facts import Node
 from ...versions import parse_version
 from ..loading import WAY_OUT, GetLoader, OpLoader, own_compile
 from . import releases
@@ -88,7 +87,7 @@ def _patch_ops(module: Any, get_loader: GetLoader) -> None:
     with suppress(Exception):  # A load reports the fault.
         loader = get_loader()
         if loader and releases.probes_at_install(loader.provider.version):
-            known, accelerator = module.__compatible_ops__, accelerator_of_job(loader.node)
+            known, accelerator = module.__compatible_ops__, _accelerator_of_job(loader)
             lacking = [op for op in known if accelerator and not known[op]]
             known.update({op: True for op in lacking if loader.is_available(OpRequest(op, str(accelerator)))})
 
@@ -100,7 +99,7 @@ def _patch_report(module: Any, get_loader: GetLoader) -> None:
         with suppress(Exception):  # Any other line fails to unpack, and is printed as it is.
             op, dots, installed, _, compatible = cells
             loader = get_loader()
-            if loader and loader.is_available(OpRequest(op, accelerator_of_job(loader.node) or "")):
+            if loader and loader.is_available(OpRequest(op, _accelerator_of_job(loader) or "")):
                 marked = installed.replace(f"{module.YELLOW}[NO]", f"{module.GREEN}[prebuilt]")
                 cells = (op, dots, marked, ".", compatible) if marked != installed else cells
         print(*cells, **options)
@@ -112,7 +111,7 @@ def _ours(builder: Any, get_loader: GetLoader, *, is_loading: bool = False) -> t
     """Return the loader and what to ask it for, unless this builder is left to DeepSpeed."""
     with only_our_errors(WAY_OUT):
         loader = get_loader(is_loading)
-        return (loader, request) if loader and (request := request_for(builder, loader.node)) else None
+        return (loader, request) if loader and (request := _request_for(builder, loader)) else None
 
 
 def _prebuilt_first(jit_load: Method, loaded_ops: dict[str, object], get_loader: GetLoader) -> Method:
@@ -212,36 +211,32 @@ def _stock_code(*, has_tools: bool) -> Iterator[None]:
         _thread.in_stock_code, _thread.has_tools = before
 
 
-def request_for(builder: Any, node: Node) -> OpRequest | None:
+def _request_for(builder: Any, loader: OpLoader) -> OpRequest | None:
     """Return None for a builder that is not ours to serve: another project's, or another accelerator's."""
     kind = type(builder)
     package, _, module = kind.__module__.partition("op_builder.")
     if package not in ("", "deepspeed.ops.") or not module or module.split(".")[:-1] not in ([], ["cpu"]):
         return None
-    if not (accelerator := accelerator_of_job(node)):
+    if not (accelerator := _accelerator_of_job(loader)):
         return None
     # A script may import the other accelerator's builder directly.
     offered = _deepspeeds_accelerator().get_op_builder(kind.__name__)
-    if not getattr(offered, "__module__", "").endswith(f"op_builder.{module}") and node.environment.cuda:
+    if not getattr(offered, "__module__", "").endswith(f"op_builder.{module}") and loader.node.environment.cuda:
         accelerator = "cpu" if module.startswith("cpu.") else "cuda"
     return OpRequest(builder.name, accelerator, f"{module}.{kind.__qualname__}")
 
 
-def accelerator_of_job(node: Node) -> str | None:
+def _accelerator_of_job(loader: OpLoader) -> str | None:
     """Return None for a job that is left to DeepSpeed, such as one on GPUs whose CUDA `build` does not support."""
-    name = _accelerator_in_use(node)
-    return None if name == "cuda" and () < parse_version(node.environment.cuda) < OLDEST_CUDA else name
-
-
-def _accelerator_in_use(node: Node) -> str | None:
     name: str = _deepspeeds_accelerator()._name
-    if not releases.always_picks_cuda(node.environment.version_of("deepspeed")):
-        return name if name in ACCELERATORS else None
-    if name != "cuda":
-        return None  # This is another accelerator, such as Intel's extension, with builders of its own.
-    return (
-        "cuda" if node.environment.cuda and node.environment.chosen_accelerator == "cuda" else node.likely_accelerator
-    )
+    environment = loader.node.environment
+    if releases.always_picks_cuda(loader.provider.version):
+        if name != "cuda":
+            return None  # This is another accelerator, such as Intel's extension, with builders of its own.
+        if not (environment.cuda and environment.chosen_accelerator == "cuda"):
+            name = loader.node.likely_accelerator
+    is_too_old = name == "cuda" and () < parse_version(environment.cuda) < OLDEST_CUDA
+    return name if name in ACCELERATORS and not is_too_old else None
 
 
 def _deepspeeds_accelerator() -> Any:

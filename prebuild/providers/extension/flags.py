@@ -14,8 +14,8 @@ from ..loading import Unservable
 
 _GPU_OPTIONS = ("-gencode", "--generate-code", "-arch", "--gpu-architecture", "-code", "--gpu-code")
 _HOST_OPTIONS = ("-ccbin", "--compiler-bindir", "--threads", "-t")  # These describe the host that compiles.
-_JOINED = re.compile(r"(--?[a-z-]+)=(.+)|(-t)(\d+)")
-_GPU_CODE = re.compile(r"(sm|compute)_(\d\d?)(\d)([af]?)\b")
+_JOINED = r"(--?[a-z-]+)=(.+)|(-t)(\d+)"
+_GPU_CODE = r"(sm|compute)_(\d\d?)(\d)([af]?)\b"
 
 # An absolute path, alone or joined to its option. With a comma or a colon, it could be a list.
 _PATH = re.compile(
@@ -41,7 +41,7 @@ _LEVEL_OF_FLAG = {
     }.items()
     for name in names.split()
 }
-_HARMLESS_FOR_CPUS = re.compile(r"-m(no-|tune=|prefer-|cmodel=|tls-|axrregcount|(arch|cpu)=native).*")
+_HARMLESS_FOR_CPUS = r"-m(no-|tune=|prefer-|cmodel=|tls-|axrregcount|(arch|cpu)=native).*"
 
 
 def words_of(fragments: Iterable[str]) -> list[str]:
@@ -67,7 +67,7 @@ def split_nvcc(words: Iterable[str]) -> tuple[list[str], list[tuple[str, str]]]:
     """Return the words that name neither the host nor a GPU, and each option that names a GPU with its value."""
     plain, gpu_options, rest = [], [], iter(words)
     for word in rest:
-        joined = _JOINED.fullmatch(word)
+        joined = re.fullmatch(_JOINED, word)
         option, value = filter(None, joined.groups()) if joined else (word, "")
         if option in _GPU_OPTIONS:
             gpu_options.append((option, value or next(rest, "")))
@@ -88,7 +88,7 @@ def archs_in(gpu_options: Sequence[tuple[str, str]]) -> list[Arch]:
         clauses += [f"{value},{value.replace('sm_', 'compute_')}" for value in separate]  # nvcc adds the PTX.
     archs = set()
     for clause in clauses:
-        found = _GPU_CODE.findall(clause)
+        found = re.findall(_GPU_CODE, clause)
         if len({tuple(each[1:3]) for each in found}) != 1:
             raise Unservable(f"its flags ask for GPU code ({clause}) that is not for exactly one arch")
         _, major, minor, suffix = found[0]
@@ -108,6 +108,6 @@ def cpu_level_needed(words: Iterable[str]) -> int:
     for flag in (flag for word in words for flag in re.findall(r"(?:^|(?<=[,= '\"]))-m[\w.=+-]+", word)):
         if flag in _LEVEL_OF_FLAG:
             levels.append(_LEVEL_OF_FLAG[flag])
-        elif not _HARMLESS_FOR_CPUS.fullmatch(flag):
+        elif not re.fullmatch(_HARMLESS_FOR_CPUS, flag):
             raise Unservable(f"no CPU level stands for its flag {flag}, so a node could not tell whether it fits")
     return max(levels) if max(levels) > 1 else 0

@@ -12,7 +12,6 @@ A build's inputs say what its compile found there. A node compares them with its
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -21,6 +20,7 @@ from contextlib import suppress
 from ...backports import cache
 from ...machines import HOST, MACHINES
 from ...model.toolchain import CUDA, LIBRARIES, LOCAL, PYTHON, SEARCH_VARIABLES, SYSTEM, is_cuda_header
+from ...node.facts import file_digest
 from . import flags
 from .call import Call
 
@@ -72,7 +72,7 @@ class Places:
             SITE: [site],
             ROOT: [""],
         }
-        self.digest = cache(_digest)
+        self.digest = cache(file_digest)
 
     def spelled(self, word: str) -> str:
         """Return a flag or a path, with its folder replaced by the name of its place."""
@@ -133,21 +133,10 @@ class Places:
 
 def is_toolkits(folder: str, name: str) -> bool:
     """Tell whether a name is one of CUDA's own headers. A project's stand-in for CUDA would lack this rare one."""
-    return is_cuda_header(name) and os.path.isfile(f"{folder}/cuda_occupancy.h")
+    return os.path.isfile(f"{folder}/cuda_occupancy.h") and is_cuda_header(name)
 
 
 def _conda_headers(call: Call) -> list[str]:
     """conda-forge's torch has compilers look in its prefix."""
     headers = os.path.dirname(call.python_headers)
     return [headers] if os.path.isdir(f"{headers}/../conda-meta") else []
-
-
-def _digest(path: str) -> str:
-    """Return a file's SHA-256, or nothing if there is no file that can be read."""
-    if os.path.isfile(path):
-        with suppress(OSError), open(path, "rb") as file:
-            digest = hashlib.sha256()
-            while block := file.read(2**20):
-                digest.update(block)
-            return digest.hexdigest()
-    return ""
