@@ -10,7 +10,7 @@ import base64
 import os
 import ssl
 from collections.abc import Callable
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 from urllib.parse import quote, urldefrag, urljoin
 
 import urllib3
@@ -19,7 +19,7 @@ from ...errors import UsageError
 from .connections import interruptible
 from .location import server_of
 
-Response = Any  # urllib3's, whose class differs between its releases
+Response = urllib3.HTTPResponse
 _URL_SIGNS = "!#$%&'()*+,/:;=?@[]~"  # Any other is encoded. Parsers disagree on the host of a URL with a backslash.
 _MAX_REDIRECTS = 30
 _KEPT_CONNECTIONS = 10
@@ -31,7 +31,7 @@ class Client:
     def __init__(self, authorities: str, timeout: float, authorization: str, vet: Callable[[str], None]) -> None:
         self.managers: dict[str, urllib3.PoolManager] = {}  # by proxy
         self._tls: dict[str, Any] = {"ca_cert_dir" if os.path.isdir(authorities) else "ca_certs": authorities}
-        self._options: dict[str, Any] = {"timeout": timeout, "preload_content": False, "decode_content": False}
+        self._options = {"timeout": timeout, "retries": False, "preload_content": False, "decode_content": False}
         self._authorization = authorization
         self._vet = vet
 
@@ -45,8 +45,8 @@ class Client:
             sent = {"Accept": "*/*", **headers}
             if credentials := authorization or _from_netrc(url):
                 sent["Authorization"] = credentials
-            manager = self._manager_for(_proxy_for(url))
-            response = manager.urlopen(method, url, False, body=body, headers=sent, retries=False, **self._options)
+            send = self._manager_for(_proxy_for(url)).urlopen
+            response = cast("Response", send(method, url, redirect=False, body=body, headers=sent, **self._options))
             if body or not (location := response.get_redirect_location()):
                 return response
             finish(response)
@@ -106,7 +106,7 @@ def _proxy_for(url: str) -> str:
     from requests.utils import get_environ_proxies, prepend_scheme_if_needed, select_proxy
 
     proxy = select_proxy(url, get_environ_proxies(url))
-    return prepend_scheme_if_needed(proxy, "http") if proxy else ""
+    return prepend_scheme_if_needed(proxy, "http") if proxy else ""  # type: ignore[no-untyped-call]
 
 
 def _from_netrc(url: str) -> str:
