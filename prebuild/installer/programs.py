@@ -26,6 +26,7 @@ _UV_VARIABLES = {
     "extra-index-url": "UV_EXTRA_INDEX_URL",
     "trusted-host": "UV_INSECURE_HOST",
     "cert": "SSL_CERT_FILE",
+    "client-cert": "SSL_CLIENT_CERT",
     "proxy": "ALL_PROXY",
 }
 _LIKE_PIP = {"UV_INDEX_STRATEGY": "unsafe-best-match", "UV_SYSTEM_CERTS": "1"}
@@ -44,6 +45,8 @@ class Installer(NamedTuple):
         with _readable_by_all() as is_unusual:
             # uv links to the files in its cache, which have the umask of their first install.
             variables = {**self.variables, "UV_NO_CACHE": "1"} if is_unusual else self.variables
+            if "--target" in requirements:  # pip refuses that where its settings ask for `--user`.
+                variables = {**variables, "PIP_USER": "0"}
             self._replace(variables=variables)._run(self.installation(requirements))
 
     def installation(self, arguments: Sequence[object]) -> list[object]:

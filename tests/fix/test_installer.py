@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from dsprebuild.builder.packing import pack
 from dsprebuild.errors import DsprebuildError
 from dsprebuild.installer.programs import Installer, uv_for
 from support.processes import start
@@ -33,6 +34,13 @@ signal.signal(signal.SIGTERM, signal.default_int_handler)
     with start(sys.executable, "-c", script, start_new_session=True) as ours, pipe.open() as installed:
         os.killpg(ours.pid, ending)
         assert installed.read() == "whole\n"
+
+
+def test_tools_go_into_their_folder_though_pip_is_set_to_install_for_the_user(tmp_path, monkeypatch):
+    monkeypatch.setenv("PIP_USER", "1")
+    wheel = pack(tmp_path / "tool-1-py3-none-any.whl", {"tool.py": b""})
+    Installer((sys.executable, "-m", "pip")).install(["--no-index", "--target", tmp_path / "tools", wheel])
+    assert (tmp_path / "tools/tool.py").is_file()
 
 
 def test_an_installer_that_is_not_there_is_named():

@@ -72,7 +72,7 @@ class PackageBuilder:
             return outcome
         if self._environment.machine != HOST:
             raise UsageError(f"{spec} can be built only on an {self._environment.machine} host.", fix="Run this there.")
-        with folder.occupied():
+        with self._workshop.occupied():
             try:
                 source = fetch_source(spec, self._environment, folder.fresh_folder())
                 if cached := self._cached(source.digest):  # A run that we waited for may have built it.
