@@ -265,7 +265,14 @@ def test_a_compile_that_did_not_see_what_the_host_has_is_refused(project, tmp_pa
 
 @pytest.mark.parametrize(
     ("words", "level"),
-    [("-O3 -mtune=native -mno-avx", 0), ("-msse4.2", 2), ("-mavx2 -mfma", 3), ("-Xcompiler=-O3,-mavx512f", 4)],
+    [
+        ("-O3 -mtune=native -mno-avx", 0),
+        ("-march=armv8-a -mbranch-protection=standard", 0),
+        ("-march=nocona", 2),
+        ("-msse4.2", 2),
+        ("-mavx2 -mfma", 3),
+        ("-Xcompiler=-O3,-mavx512f", 4),
+    ],
 )
 def test_flags_that_switch_on_instructions_become_a_cpu_level(words, level):
     assert flags.cpu_level_needed(words.split()) == level

@@ -34,14 +34,14 @@ NATIVE = re.compile(r"-m(?:arch|cpu)=native\b")
 _LEVEL_OF_FLAG = {
     f"-m{name}": level
     for level, names in {
-        1: "64 mmx sse sse2 fpmath=sse arch=x86-64",
-        2: "sse3 ssse3 sse4 sse4.1 sse4.2 popcnt cx16 arch=x86-64-v2 arch=nehalem arch=core2",
+        1: "64 mmx sse sse2 fpmath=sse arch=x86-64 arch=armv8-a",
+        2: "sse3 ssse3 sse4 sse4.1 sse4.2 popcnt cx16 arch=x86-64-v2 arch=nehalem arch=core2 arch=nocona",
         3: "avx avx2 fma f16c bmi bmi2 lzcnt movbe xsave arch=x86-64-v3 arch=haswell arch=core-avx2",
         4: "avx512f avx512bw avx512cd avx512dq avx512vl arch=x86-64-v4 arch=skylake-avx512",
     }.items()
     for name in names.split()
 }
-_HARMLESS_FOR_CPUS = r"-m(no-|tune=|prefer-|cmodel=|tls-|axrregcount|(arch|cpu)=native).*"
+_HARMLESS_FOR_CPUS = r"-m(no-|tune=|prefer-|cmodel=|tls-|axrregcount|branch-protection|(arch|cpu)=native).*"
 
 
 def words_of(fragments: Iterable[str]) -> list[str]:
