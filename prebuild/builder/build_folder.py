@@ -73,9 +73,15 @@ class BuildFolder:
             held.callback(shutil.rmtree, self._scratch, ignore_errors=True)
             held.enter_context(repeating(partial(mark_used, self._scratch), _BEAT_SECONDS))
             if held.enter_context(lock):  # Otherwise a silent run may only be suspended.
-                remove_older(self._scratch.parent, "[0-9a-f]{16}", _SILENT_SECONDS)
+                lag = time.time() - self.scratch().stat().st_mtime  # A file server has a clock of its own.
+                remove_older(self._scratch.parent, "[0-9a-f]{16}", _SILENT_SECONDS + lag)
             try:
                 yield
+            except OSError as error:
+                if not is_out_of_room(error):
+                    raise
+                fix = "Free some space there, or set DSPREBUILD_BUILD_DIR to another folder."
+                raise DiskError(f"There is no room left to build in {self.root.parent}.", fix=fix) from None
             finally:
                 remove_older(self.trees, "[0-9a-f]{20}", _DAY)
                 remove_older(self.objects, "[0-9a-f]{20}[-.].+", 14 * _DAY)
@@ -99,6 +105,11 @@ class BuildFolder:
         (self.scratch() / name).write_bytes(data)
         mark_used(self.objects / name)
         return True
+
+
+def is_out_of_room(error: Exception) -> bool:
+    """Tell whether a disk or a quota is full. `copytree` and other programs tell that only in words."""
+    return bool(re.search("No space left|quota exceeded", str(error), re.IGNORECASE))
 
 
 def mark_used(path: Path) -> None:

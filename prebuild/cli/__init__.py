@@ -103,5 +103,5 @@ def _explaining_disk_faults(command: Callable[[], object]) -> None:
         command()
     except OSError as error:
         where = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, (str, bytes, os.PathLike)) else ""
-        fix = "Check the path, its rights and the free space."
+        fix = "Check the path, its rights and the free space." if where else "Check the free space, also in TMPDIR."
         raise DiskError(f"{error.strerror or error}{where}.", fix=fix) from None

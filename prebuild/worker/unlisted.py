@@ -7,13 +7,12 @@ beside it a note of how its install ended. The note outlives the folder, so no i
 from __future__ import annotations
 
 import os
-import re
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ..builder.build_folder import bytes_in, is_building, last_used, remove_whole
+from ..builder.build_folder import bytes_in, is_building, is_out_of_room, last_used, remove_whole
 from ..cache.locks import best_effort_lock
 from ..errors import DiskError, DsprebuildError, UsageError, only_our_errors
 from ..files import draft_beside, replacing
@@ -35,7 +34,6 @@ from .allowed import Allowed, Candidate
 _PAUSE_AFTER_FAILURE, _PAUSE_AFTER_DOWNLOAD = 600, 86400  # seconds before the same install is tried again
 _MAX_NOTES = 1000
 _NAME = "[0-9a-f]" * 20
-_NO_ROOM = re.compile(r"No space|quota|os error (28|122)", re.I)
 _NOT_AS_RELEASED = "The worker's index has those versions, but {}. Only a build in the job's own environment can fit."
 
 
@@ -135,7 +133,7 @@ class Unlisted:
                 provider = _provider(str(prefix))
         except DsprebuildError as error:
             say(f"Warning: could not install {candidate}. {error.cause}")
-            if _NO_ROOM.search(error.cause):  # They would leave none for the note, or for any other build.
+            if is_out_of_room(error):  # They would leave none for the note, or for any other build.
                 remove_whole(self._downloads)
             # The installer's own words may show the index's address, and every reader of the cache gets the reason.
             problem = "This worker could not install those versions from its index, and its log says why."

@@ -1,14 +1,17 @@
 """Getting a package's source from an archive or an address."""
 
 import os
+import shutil
 import tarfile
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 
+from dsprebuild.builder.build_folder import BuildFolder
 from dsprebuild.builder.package import source as sources
-from dsprebuild.errors import BuildError
+from dsprebuild.errors import BuildError, DiskError
 from dsprebuild.model.package import Spec
 from support import artifacts
 
@@ -68,3 +71,13 @@ def test_a_setup_py_that_another_backend_would_not_run_is_refused(tmp_path):
     (tmp_path / "pyproject.toml").write_text('[build-system]\nbuild-backend = "scikit_build_core.build"\n')
     with pytest.raises(BuildError, match="scikit_build_core"):
         sources.setup_tools(sources.Source(tmp_path, ""), artifacts.stand_in_environment(tmp_path), None)
+
+
+def test_a_full_build_folder_is_not_blamed_on_the_spec(tmp_path):
+    (source := tmp_path / "source").mkdir()
+    (source / "data").write_bytes(b"x")
+    folder = BuildFolder(tmp_path / "build", artifacts.STACK)
+    with pytest.raises(DiskError) as caught, folder.occupied(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shutil, "copyfile", lambda *_, **__: Path("/dev/full").write_bytes(b"x"))
+        sources.fetch_source(Spec.parse(str(source)), artifacts.stand_in_environment(tmp_path), folder.fresh_folder())
+    assert str(tmp_path / "build") in caught.value.cause

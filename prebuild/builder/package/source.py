@@ -26,6 +26,7 @@ from ...settings import Settings
 from ...settings.textfile import read_toml
 from ...settings.values import YES
 from ...versions import parse_version
+from ..build_folder import is_out_of_room
 from ..tool_folders import ToolFolders
 
 _ALWAYS_IMPORTED = ("setuptools", "wheel", "packaging", "psutil", "ninja")
@@ -56,6 +57,8 @@ def fetch_source(spec: Spec, environment: Environment, scratch: Path) -> Source:
     except DsprebuildError:
         raise
     except Exception as error:  # Each of unearth's releases has errors of its own, and those of its HTTP client.
+        if is_out_of_room(error):
+            raise
         text = " ".join(map(without_credentials, str(error).split()))[:300]
         raise BuildError(f"its source cannot be had: {text}.", fix="Check the spec, and pip's settings.") from None
     if not (source.project / "setup.py").is_file():
