@@ -59,7 +59,10 @@ class Builder:
             _OpBuilder(Workshop(each.environment, part, settings, each.kind.name, name, jobs), each, is_quiet)
             for each, part in _by_provider([recorded] if recorded else providers_in(environment), request)
         ]
-        self._parts += [PackageBuilder(environment, spec, request, settings, jobs, spread) for spec in request.packages]
+        for spec in request.packages:
+            own_folder = spec.name or fingerprint(spec.source, 8)
+            workshop = Workshop(environment, request, settings, PACKAGES.name, own_folder, jobs)
+            self._parts.append(PackageBuilder(workshop, spec, spread))
         if not dry_run:
             Publisher(self._cache).prepare()
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ..builder.build import Builder
 from ..builder.capacity import default_jobs
 from ..builder.compile import time_left
-from ..builder.package.compile import Tools
+from ..builder.package.compile import StepRunner
 from ..builder.plan import Build, Failure, Outcome, Plan
 from ..cache.publisher import Publisher
 from ..cache.reader import Cache
@@ -83,11 +83,11 @@ def _run_task(task: ArrayTask) -> Outcome:
 
 
 def compile_on_cluster(
-    sbatch: Mapping[str, str], compilers: int | None, tools: Tools, steps: Sequence[Step], memory: int
+    sbatch: Mapping[str, str], compilers: int | None, runner: StepRunner, steps: Sequence[Step], memory: int
 ) -> None:
     """Share a package's files among array tasks, which keep their objects in the build folder."""
     number = min(math.ceil(len(steps) / (compilers or _CPUS)), _MOST_SHARES)
-    shares = [(tools, steps[first::number], memory) for first in range(number)]
+    shares = [(runner, steps[first::number], memory) for first in range(number)]
     started, errors = time.monotonic(), []
     for done, ended in enumerate(_submit(_compile_share, shares, sbatch, compilers, {}), 1):
         if ended.error:
@@ -98,10 +98,10 @@ def compile_on_cluster(
         raise BuildError(errors[0])
 
 
-def _compile_share(share: tuple[Tools, Sequence[Step], int]) -> None:
+def _compile_share(share: tuple[StepRunner, Sequence[Step], int]) -> None:
     """This runs on the compute node."""
-    tools, steps, memory = share
-    tools.compile(steps, _within_task(default_jobs(bytes_per_job=memory)))
+    runner, steps, memory = share
+    runner.compile(steps, _within_task(default_jobs(bytes_per_job=memory)))
 
 
 def _submit(

@@ -17,11 +17,9 @@ from ...model.document import fingerprint
 from ...model.manifest import Identity, Manifest, Provenance
 from ...model.package import GPUS, PACKAGES, SOURCE, VARIABLES, Spec, op_of
 from ...model.recipe import Recipe
-from ...model.request import BuildRequest
 from ...model.revocation import ids_among
 from ...model.toolchain import is_cuda_header
 from ...model.wheel import Record
-from ...node.environment import Environment
 from ...node.facts import Description, Node
 from ...providers.loading import Unservable
 from ...providers.package.known import known
@@ -29,7 +27,6 @@ from ...providers.package.steps import Changes, Step, cpu_level_of, listed_for
 from ...providers.sources import python_headers
 from ...resolver.packages import digest_of, files_in, find_package, next_generation
 from ...resolver.resolver import Resolver
-from ...settings import Settings
 from ...text import count
 from ...versions import parse_version
 from ..packing import pack_whole
@@ -38,34 +35,26 @@ from ..toolchain import Toolchain
 from ..tree import CRYPT_HEADER, lent_headers
 from ..workshop import Workshop
 from .capture import Captured, Setup
-from .compile import Objects, Tools
+from .compile import Objects, StepRunner
 from .finishing import audit_all, files_of, import_all, release_of
 from .source import Source, fetch_source, setup_tools
 
-Spread = Callable[[Tools, "Sequence[Step]", int], None]  # The last is the memory that one file may take, in bytes.
+# It has steps compiled on other nodes. Its last argument is the memory that one file may take, in bytes.
+Spread = Callable[[StepRunner, "Sequence[Step]", int], None]
 _MISSING_HEADER = re.compile(r"fatal error: (\S+): No such file")
 
 
 class PackageBuilder:
-    def __init__(
-        self,
-        environment: Environment,
-        spec: Spec,
-        request: BuildRequest,
-        settings: Settings,
-        jobs: int | None,
-        spread: Spread | None,
-    ) -> None:
-        self._environment, self._spec, self._request = environment, spec, request
-        self._spread, folder_name = spread, spec.name or fingerprint(spec.source, 8)
-        self._workshop = Workshop(environment, request, settings, PACKAGES.name, folder_name, jobs)
+    def __init__(self, workshop: Workshop, spec: Spec, spread: Spread | None) -> None:
+        self._workshop, self._spec, self._spread = workshop, spec, spread
+        self._environment, self._request = workshop.environment, workshop.request
 
     def run(self, *, dry_run: bool) -> Outcome:
         """A dry run gets no source, and runs no `setup.py`."""
         spec, request, folder = self._spec, self._request, self._workshop.folder
         if (dry_run or not spec.can_change) and (cached := self._cached(digest_of(spec.path) if spec.path else "")):
             return cached
-        recipe = Recipe(op_of(spec.name) if spec.name else str(spec), "setup.py", (), (), (), (), (), (), None)
+        recipe = Recipe(op_of(spec.name) if spec.name else str(spec), "setup.py")
         build = Build(recipe, self._identity(recipe.op, "", request.archs), tuple(request.archs), False, 0)
         outcome = Outcome(Plan(builds=[build]))
         if dry_run:
@@ -112,13 +101,14 @@ class PackageBuilder:
         captured = self._changed(captured, name, gpus)
 
         revocations = len(ids_among(resolver.revoked(op_of(name))))
-        tools = self._compile(Tools(environment, toolchain, folder, root, [names, revocations]), captured.steps, name)
+        runner = StepRunner(environment, toolchain, folder, root, [names, revocations])
+        runner = self._compile(runner, captured.steps, name)
         say(f"Linking and checking {name} {version}.")
-        objects = Objects(tools)
+        objects = Objects(runner)
         for binary, link in captured.binaries.items():
-            tools.link(link, objects).replace(captured.folder / binary)
+            runner.link(link, objects).replace(captured.folder / binary)
         requirements = audit_all(captured, cpu_level, toolchain, workshop.host)
-        import_all(captured, environment, tools.libraries.get("cuda"))
+        import_all(captured, environment, runner.libraries.get("cuda"))
         compilers, generation = (str(toolchain.compiler), str(toolkit or "")), next_generation(resolver, name)
         provenance = Provenance(version, str(self._spec), *compilers, {}, ("audited", "loaded"), generation=generation)
         identity = self._identity(op_of(name), source.digest, gpus if requirements.cubins else ())
@@ -147,29 +137,29 @@ class PackageBuilder:
             say(f"Warning: {name} lists no arch for GPU {untried}, so its authors may not have tried it.")
         return captured
 
-    def _compile(self, tools: Tools, steps: Sequence[Step], name: str) -> Tools:
-        """Compile all files, and return the tools with the headers and libraries that this took."""
-        (lent := tools.root / "lent").mkdir()  # Any other place would differ in the next run.
-        finder = self._workshop.finder(tools.toolchain, python_headers(self._environment))
+    def _compile(self, runner: StepRunner, steps: Sequence[Step], name: str) -> StepRunner:
+        """Compile all files, and return the runner with the headers and libraries that this took."""
+        (lent := runner.root / "lent").mkdir()  # Any other place would differ in the next run.
+        finder = self._workshop.finder(runner.toolchain, python_headers(self._environment))
         (lent / "crypt.h").write_bytes(CRYPT_HEADER)
-        for entry in lent_headers(tools.toolchain, finder.python_headers):
+        for entry in lent_headers(runner.toolchain, finder.python_headers):
             (lent / entry.name).symlink_to(entry)
         files, memory = [step for step in steps if step.source], known(name).gigabytes * 2**30
         sought: set[str] = set()
         while True:
             cuda = finder.cuda_parts(sought, (flag for step in steps for flag in step.flags))
             folders = [finder.python_headers, *cuda.include_folders, lent]
-            tools = tools._replace(include_folders=folders, libraries=cuda.libraries)
-            if not (missing := tools.missing(files)):
-                return tools
+            runner = runner._replace(include_folders=folders, libraries=cuda.libraries)
+            if not (missing := runner.missing(files)):
+                return runner
             amount = f"{len(missing)} of {count(len(files), 'file')}"
-            say(f"Compiling {amount} with {tools.toolchain}. Log: {tools.build_folder.log}")
+            say(f"Compiling {amount} with {runner.toolchain}. Log: {runner.build_folder.log}")
             try:
                 if self._spread:
-                    self._spread(tools, missing, memory)
+                    self._spread(runner, missing, memory)
                 else:
-                    tools.compile(missing, self._workshop.jobs(memory))
-                return tools
+                    runner.compile(missing, self._workshop.jobs(memory))
+                return runner
             except BuildError as error:
                 # NVIDIA packages some headers apart from nvcc. They are installed only once a compile has missed them.
                 header = _MISSING_HEADER.search(error.cause)

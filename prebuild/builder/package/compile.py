@@ -21,13 +21,7 @@ from ...model.document import fingerprint
 from ...node.environment import Environment
 from ...providers.package.steps import Step
 from ..build_folder import BuildFolder, mark_used
-from ..compile import (
-    KILLED,
-    compile_each,
-    reported_by_compiler,
-    run_compiler,
-    variables_for,
-)
+from ..compile import KILLED, compile_each, reported_by_compiler, run_compiler, variables_for
 from ..cuda.nvcc import gencode
 from ..toolchain import Toolchain
 from ..toolchain.runtime import ARCHIVE
@@ -40,11 +34,11 @@ _SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 class Objects:
     """The kept objects. One is reused if its step is the same, and so is each file that its compiler read."""
 
-    def __init__(self, tools: Tools) -> None:
-        self._folder, self._root = tools.build_folder.objects, str(tools.root)
-        variables = tools.toolchain.compiler.variables  # The system's compiler sees those of the user's shell.
+    def __init__(self, runner: StepRunner) -> None:
+        self._folder, self._root = runner.build_folder.objects, str(runner.root)
+        variables = runner.toolchain.compiler.variables  # The system's compiler sees those of the user's shell.
         searched = [f"{name}={variables[name]}" for name in _SEARCH_PATHS if variables.get(name)]
-        self._context = [tools.context, str(tools.toolchain), *searched]
+        self._context = [runner.context, str(runner.toolchain), *searched]
         self._digest = cache(lambda file: content_of(Path(file.replace(ROOT, self._root))).sha256)
 
     def find(self, step: Step) -> Path | None:
@@ -76,8 +70,8 @@ class Objects:
         return self._folder / f"{digest}-{os.path.basename(step.source)[-100:]}.o"
 
 
-class Tools(NamedTuple):
-    """All that it takes to run a package's steps. An array task gets a copy, so it holds no settings or variables."""
+class StepRunner(NamedTuple):
+    """It runs a package's steps. An array task gets a copy, so it holds no settings or variables."""
 
     environment: Environment
     toolchain: Toolchain
