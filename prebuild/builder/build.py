@@ -11,6 +11,8 @@ from ..cache.reader import Cache
 from ..errors import BuildError, UsageError
 from ..messages import say
 from ..model.cpu import level_name
+from ..model.document import fingerprint
+from ..model.package import PACKAGES
 from ..model.providers import kind_of
 from ..model.recipe import Capture
 from ..model.request import BuildRequest
