@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from io import BytesIO
 from pathlib import Path
 from typing import TypeVar
 
@@ -89,7 +90,7 @@ class Chain(Cache):
         sizes = [member.size_of(wheel) for member in self._holders.get(wheel, self._members)]
         return next((size for size in sizes if size in (None, wheel.content.size)), sizes[0])
 
-    def download(self, wheel: Wheel, destination: Path) -> None:
+    def download(self, wheel: Wheel, destination: Path | BytesIO) -> None:
         errors: list[DsprebuildError] = []
         for member in self._holders.get(wheel, self._members):
             try:

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import BinaryIO
 
 from ..errors import CorruptError
 from ..formats import BLANK_ID, canonical
@@ -32,18 +33,17 @@ def unpack(wheel: Path, artifact: Artifact, folder: Path) -> None:
         _unpack(archive, artifact, folder)
 
 
-def check_wheel(wheel: Path, artifact: Artifact) -> None:
-    """Check that a wheel holds the artifact and nothing else. `unpack` ignores the rest, but pip installs it."""
+def check_wheel(wheel: Path | BinaryIO, artifact: Artifact) -> bytes:
+    """Check that a wheel holds the artifact and nothing else, since pip installs all of it. Return its METADATA."""
     with _opened(wheel, artifact) as archive:
         _unpack(archive, artifact, None)
-        if kind_named(artifact.stack.provider).is_whole:
-            _check_listing(archive, artifact)
-        else:
-            _check_names(archive, artifact)
+        check_rest = _check_listing if kind_named(artifact.stack.provider).is_whole else _check_names
+        check_rest(archive, artifact, metadata := _metadata_in(archive))
+        return metadata
 
 
 @contextmanager
-def _opened(wheel: Path, artifact: Artifact) -> Iterator[zipfile.ZipFile]:
+def _opened(wheel: Path | BinaryIO, artifact: Artifact) -> Iterator[zipfile.ZipFile]:
     """Open a wheel. A ValueError in the block says how it differs from its manifest."""
     try:
         with zipfile.ZipFile(wheel) as archive:
@@ -66,14 +66,14 @@ def _unpack(archive: zipfile.ZipFile, artifact: Artifact, folder: Path | None) -
                 raise ValueError(f"{name} has the wrong hash")
 
 
-def _check_names(archive: zipfile.ZipFile, artifact: Artifact) -> None:
+def _check_names(archive: zipfile.ZipFile, artifact: Artifact, metadata: bytes) -> None:
     info = "-".join(artifact.wheel_filename.split("-")[:2]) + ".dist-info"
     allowed = [f"{artifact.folder_in_wheel}/{name}" for name in (*artifact.manifest.files, MANIFEST_FILE)]
     allowed += [f"{info}/{name}" for name in _HARMLESS_METADATA]
     allowed.append(artifact.marker_in_wheel)
     if extra := Counter(archive.namelist()) - Counter(allowed):
         raise ValueError(f"it also holds {min(extra)[:100]!r}")
-    if re.search(rb"(?im)^requires-dist\s*:", _metadata_in(archive).replace(b"\r", b"\n")):
+    if re.search(rb"(?im)^requires-dist\s*:", metadata.replace(b"\r", b"\n")):
         raise ValueError("it requires other packages")
 
 
@@ -82,12 +82,12 @@ def listing_of(files: Iterable[tuple[str, Content, bool]]) -> bytes:
     return canonical([[name, *content, is_executable] for name, content, is_executable in sorted(files)])
 
 
-def _check_listing(archive: zipfile.ZipFile, artifact: Artifact) -> None:
+def _check_listing(archive: zipfile.ZipFile, artifact: Artifact, metadata: bytes) -> None:
     """A package's manifest covers one file, which lists all the others. So we list them again, and compare."""
     manifest, folder = artifact.manifest, artifact.folder_in_wheel
     info = folder.rpartition("/")[0]
     unlisted = [f"{folder}/{manifest.main_file}", f"{folder}/{MANIFEST_FILE}", f"{info}/RECORD"]
-    metadata = _metadata_in(archive).replace(artifact.id.encode(), BLANK_ID.encode())
+    metadata = metadata.replace(artifact.id.encode(), BLANK_ID.encode())
     if sum(member.file_size for member in archive.infolist()) > _MAX_UNPACKED_BYTES:
         raise ValueError("it is too large")
     files, executables = [], executables_in(archive)

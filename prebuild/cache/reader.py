@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from io import BytesIO
 from pathlib import Path
 from typing import TypeVar
 
@@ -117,12 +118,16 @@ class Cache:
     def size_of(self, wheel: Wheel) -> int | None:
         return self.storage.size(layout.wheel(wheel))
 
-    def download(self, wheel: Wheel, destination: Path) -> None:
-        path = layout.wheel(wheel)
-        if not self.storage.save(path, destination, wheel.content.size):
+    def download(self, wheel: Wheel, destination: Path | BytesIO) -> None:
+        path, size = layout.wheel(wheel), wheel.content.size
+        if isinstance(destination, Path):
+            content = self.storage.save(path, destination, size) and content_of(destination)
+        else:
+            content = self.storage.download(path, destination, size) and content_of(destination.getvalue())
+        if not content:
             problem = "is missing, although the index lists it"
-        elif (content := content_of(destination)).size != wheel.content.size:
-            problem = f"is truncated: it has {content.size:,} of {wheel.content.size:,} bytes"
+        elif content.size != size:
+            problem = f"is truncated: it has {content.size:,} of {size:,} bytes"
         elif content != wheel.content:
             problem = "was altered: its hash is not the one in its manifest"
         else:

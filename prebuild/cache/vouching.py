@@ -12,6 +12,7 @@ import zipfile
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
+from io import BytesIO
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -26,6 +27,7 @@ from .own_wheel import own_wheel
 from .reader import Cache
 
 _INFO_FILES = ("METADATA", "WHEEL", "RECORD", "entry_points.txt")
+_MOST_BYTES_IN_MEMORY = 4 * 2**20
 _checked: set[Wheel] = set()  # A wheel's hash is part of it, so one check lasts.
 
 
@@ -38,9 +40,18 @@ def require_vouched(cache: Cache, records: Iterable[Record], trusted_keys: Colle
     """With trusted keys, raise unless each trusted record's wheel holds its artifact and nothing else."""
     for record in records if trusted_keys else ():
         if record.wheel not in _checked:
-            with downloaded(cache, record.wheel) as file:
-                check_wheel(file, record.artifact)
+            check_stored(cache, record)
             _checked.add(record.wheel)
+
+
+def check_stored(cache: Cache, record: Record) -> bytes:
+    """Download a record's wheel, check it, and return its METADATA."""
+    if record.wheel.content.size > _MOST_BYTES_IN_MEMORY:
+        with downloaded(cache, record.wheel) as file:
+            return check_wheel(file, record.artifact)
+    cache.download(record.wheel, held := BytesIO())  # A temporary file would take as long as the check.
+    _require_metadata(record.wheel, found := check_wheel(held, record.artifact))
+    return found
 
 
 def is_vouched_hook(cache: Cache, wheel: Wheel, trusted_keys: Collection[bytes]) -> bool:
@@ -68,9 +79,13 @@ def downloaded(cache: Cache, wheel: Wheel) -> Iterator[Path]:
     """Download a wheel to a temporary file, and check its hash and its METADATA."""
     with tempfile.TemporaryDirectory(prefix="dsprebuild-") as folder:
         cache.download(wheel, file := Path(folder, wheel.filename))
-        if content_of(wheel_metadata(file)) != wheel.metadata:
-            raise CorruptError(f"The METADATA of {wheel.filename} is not what its manifest says.", fix=RUN_VERIFY)
+        _require_metadata(wheel, wheel_metadata(file))
         yield file
+
+
+def _require_metadata(wheel: Wheel, found: bytes) -> None:
+    if content_of(found) != wheel.metadata:
+        raise CorruptError(f"The METADATA of {wheel.filename} is not what its manifest says.", fix=RUN_VERIFY)
 
 
 def _is_this_dsprebuild(file: Path) -> bool:

@@ -23,18 +23,17 @@ from ...errors import (
     UsageError,
 )
 from ...formats import stack_in_key
-from ...load.store import content_of
 from ...model import document, trust
 from ...model.document import RUN_VERIFY
 from ...model.revocation import is_revoked
 from ...model.wheel import Record, Wheel
 from .. import layout
-from ..contents import check_wheel, wheel_metadata
+from ..contents import wheel_metadata
 from ..indexer import derive_names, read_record
 from ..marks import Adding, read_marks
 from ..reader import Cache
 from ..storage.directory import MISSES
-from ..vouching import downloaded, is_vouched_hook
+from ..vouching import check_stored, downloaded, is_vouched_hook
 from .derived import Pages, Stale, compare_stack, compare_top
 from .inventory import Inventory, chosen_ops, require_cache, stacks_in, take_hooks, take_inventory
 from .repair import repair_stack, repair_top, restore_marker
@@ -184,10 +183,8 @@ class Verifier:
         with noting():
             if artifact.message not in vouched:
                 require_trust(record, self._trusted_keys)
-        is_there = partial(self._is_there, layout.manifest(artifact))
-        with noting(is_there), downloaded(self._cache, record.wheel) as file:
-            check_wheel(file, artifact)
-            self._check_metadata_file(record.wheel, file, layout.manifest(artifact))
+        with noting(partial(self._is_there, layout.manifest(artifact))):
+            self._check_metadata_file(record.wheel, check_stored(self._cache, record), layout.manifest(artifact))
         if self._storage.is_managed:
             with self._noting(_RESTORE_MANIFEST):
                 if read_record(self._storage, layout.manifest(artifact)) != record:
@@ -206,19 +203,19 @@ class Verifier:
         with self._noting(fix), downloaded(self._cache, wheel) as file:
             if not is_vouched_hook(self._cache, wheel, self._trusted_keys):
                 self._notes.append(f"No trusted key has signed {wheel.filename}, so it is neither pinned nor copied.")
-            self._check_metadata_file(wheel, file, layout.hook(wheel))
+            self._check_metadata_file(wheel, wheel_metadata(file), layout.hook(wheel))
             if self._storage.is_managed:
                 self._check_link(wheel, wheel.version)
 
-    def _check_metadata_file(self, wheel: Wheel, file: Path, manifest: str) -> None:
+    def _check_metadata_file(self, wheel: Wheel, expected: bytes, manifest: str) -> None:
         path = layout.wheel_metadata(wheel)
-        if content_of(self._storage.read(path) or b"") == wheel.metadata:
+        if self._storage.read(path) == expected:
             return
         if not self._repairs:
             raise CorruptError(f"{self._storage.describe(path)} is missing or altered.", fix=_RUN_REPAIR)
         with Adding(self._storage, layout.owner_of(path), []):
             if self._is_there(manifest):
-                self._storage.write(path, wheel_metadata(file))
+                self._storage.write(path, expected)
                 self._repaired.add(path)
 
     def _check_link(self, wheel: Wheel, mark: str) -> None:
