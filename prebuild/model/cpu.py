@@ -12,6 +12,7 @@ from ..text import split_list
 _LEVELS = {level.number: level for machine in MACHINES.values() for level in machine.levels}
 LEVELS_BY_NAME = {level.name: number for number, level in _LEVELS.items()}
 _SPELLINGS = {name: number for number, level in _LEVELS.items() for name in (level.name, *level.aliases)}
+_NATIVE = r"-m(?:arch|cpu)=native(?![\w+])"  # nvcc passes it on inside a flag of its own.
 
 
 def level_name(level: int) -> str:
@@ -25,6 +26,16 @@ def short_name(level: int) -> str:
 
 def march_of(level: int) -> str:
     return _LEVELS[level].march
+
+
+def is_native(flags: Iterable[str]) -> bool:
+    """Tell whether a compiler's flags ask for the CPU of the host that compiles."""
+    return any(re.search(_NATIVE, flag) for flag in flags)
+
+
+def for_level(flag: str, level: int) -> str:
+    """Put a level in place of the build host's CPU, whose code would die on an older one."""
+    return re.sub(_NATIVE, f"-march={march_of(level)}", flag).replace("-mtune=native", "-mtune=generic")
 
 
 def machine_of(level: int) -> Machine:

@@ -284,6 +284,7 @@ def test_flags_that_switch_on_instructions_become_a_cpu_level(words, level):
         ({"is_standalone": True}, "standalone"),
         ({"with_sycl": True}, "with_sycl"),
         ({"extra_cflags": ["-mamx-tile"]}, "-mamx-tile"),
+        ({"extra_cflags": ["-mcpu=native+sve"]}, "sve"),
         ({"extra_cflags": ["$(pkg-config --cflags x)"]}, "shell"),
         ({"extra_cflags": ["-I ~/include"]}, "shell"),
         ({"extra_ldflags": ["/opt/lib/*.a"]}, "shell"),

@@ -20,7 +20,6 @@ from ...backports import removeprefix, zip_strict
 from ...errors import BuildError, UsageError
 from ...machines import HOST, MACHINES
 from ...model import cpu
-from ...model.cpu import march_of
 from ...model.defects import DEFECTS, Defect
 from ...model.recipe import Capture, Curable, Flags, Recipe, Source
 from ...model.request import BuildRequest, Target
@@ -39,7 +38,6 @@ _STEERING_VARIABLES = re.compile(
 )
 
 # We make these changes to the flags of DeepSpeed's JIT build, each for the reason that is given with it.
-_NATIVE = re.compile(r"-m(?:arch|cpu)=native(?=,|$)")  # nvcc passes these on inside a flag of its own.
 _SIMD_LEVELS = {"-D__AVX256__": 3, "-D__AVX512__": 4, "-D__NEON__": 5, "-D__SVE__": 6}
 _NOT_FOR_COMPILING = re.compile(
     r"""
@@ -157,7 +155,7 @@ class _Reader:
             cxx_flags=cxx_flags,
             nvcc_flags=nvcc_flags if any(source.is_cuda for source in sources) else (),
             link_flags=link_flags,
-            cpu_level=cpu.required_level(target.cpu_level, cxx_flags) if depends_on_cpu([*host, *device]) else None,
+            cpu_level=cpu.required_level(target.cpu_level, cxx_flags) if cpu.is_native([*host, *device]) else None,
             mends=self._mends(sources, cpu.machine_of(target.cpu_level).name),
         )
 
@@ -182,10 +180,6 @@ def _plain(message: str) -> str:
     return "DeepSpeed finds it incompatible with this environment" if reason == "None" else reason.rstrip(".")
 
 
-def depends_on_cpu(flags: Sequence[str]) -> bool:
-    return any(map(_NATIVE.search, flags))
-
-
 def cpu_levels_assumed(flags: Sequence[str]) -> list[int]:
     """Return the levels that DeepSpeed's SIMD macros need. If the target lacks one, the real CPU was read."""
     return [_SIMD_LEVELS[flag] for flag in flags if flag in _SIMD_LEVELS]
@@ -200,9 +194,7 @@ def for_compiling(flags: Sequence[str], host_flags: Sequence[str], level: int, *
     # An op that never reads the bf16 switch has one recipe for GPUs on both sides of 8.0.
     if not reads_bf16:
         kept = [flag for flag in kept if not _BF16_SWITCH.fullmatch(flag)]
-    # A binary for the build host's CPU dies on an older one.
-    kept = [_NATIVE.sub(f"-march={march_of(level)}", flag) for flag in kept]
-    return tuple(flag.replace("-mtune=native", "-mtune=generic") for flag in kept)
+    return tuple(cpu.for_level(flag, level) for flag in kept)
 
 
 def for_linking(flags: Iterable[str]) -> Flags:

@@ -10,6 +10,7 @@ from typing import Any
 from ...accelerators.cuda.archs import parse_archs
 from ...errors import UsageError
 from ...lazy import NamedTuple
+from ...model.cpu import is_native
 from ...model.toolchain import SEARCH_VARIABLES
 from ..loading import Unservable
 from . import flags
@@ -147,7 +148,7 @@ def _variables(environ: Mapping[str, str], has_kernels: bool) -> dict[str, str]:
     variables = {name: environ.get(name, "") for name in VARIABLES if has_kernels or name not in _NVCC_VARIABLES}
     for name in variables.keys() & _NVCC_VARIABLES:
         words, gpu_options = flags.split_nvcc(variables[name].split())  # conda's nvcc names its host compiler so.
-        if gpu_options or flags.cpu_level_needed(words) or any(map(flags.NATIVE.search, words)):
+        if gpu_options or flags.cpu_level_needed(words) or is_native(words):
             raise Unservable(f"{name} has flags that name hardware")
         flags.words_of(words)  # This refuses what can't be followed.
         variables[name] = " ".join(words)

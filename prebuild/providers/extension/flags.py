@@ -30,7 +30,6 @@ _OPAQUE = re.compile(
 )
 _OPENMP = ("-fopenmp", "-lgomp")
 
-NATIVE = re.compile(r"-m(?:arch|cpu)=native\b")
 _LEVEL_OF_FLAG = {
     f"-m{name}": level
     for level, names in {
@@ -41,7 +40,7 @@ _LEVEL_OF_FLAG = {
     }.items()
     for name in names.split()
 }
-_HARMLESS_FOR_CPUS = r"-m(no-|tune=|prefer-|cmodel=|tls-|axrregcount|branch-protection|(arch|cpu)=native).*"
+_HARMLESS_FOR_CPUS = r"-m(no-|tune=|prefer-|cmodel=|tls-|axrregcount|branch-protection|(arch|cpu)=native$).*"
 
 
 def words_of(fragments: Iterable[str]) -> list[str]:

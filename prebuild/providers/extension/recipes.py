@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...errors import BuildError
-from ...model.cpu import level_name, march_of, required_level
+from ...model.cpu import for_level, is_native, level_name, required_level
 from ...model.document import Document
 from ...model.recipe import Capture, Curable, Flags, Recipe, Recorded, Source
 from ...model.request import BuildRequest
@@ -32,7 +32,7 @@ def read_call(fields: Document) -> tuple[Extension, Recorded]:
     except Unservable as reason:
         raise BuildError(f"{fields['name']} cannot be built: {reason}.") from None
     words = [*call.cxx_flags, *call.nvcc_flags]
-    cpu_level = 0 if any(map(flags.NATIVE.search, words)) else flags.cpu_level_needed(words)
+    cpu_level = 0 if is_native(words) else flags.cpu_level_needed(words)
     return extension, Recorded(extension.op, call.has_kernels, extension.archs, cpu_level)
 
 
@@ -62,7 +62,7 @@ def capture(extension: Extension, environment: Environment, request: BuildReques
     if call.with_cuda and f"{CUDA}/include" not in cxx:
         cxx += ("-isystem", f"{CUDA}/include")  # conda-forge's torch does not name the toolkit's headers.
     nvcc = nvcc if call.has_kernels else ()
-    needed, is_native = flags.cpu_level_needed([*cxx, *nvcc]), any(map(flags.NATIVE.search, (*cxx, *nvcc)))
+    needed = flags.cpu_level_needed([*cxx, *nvcc])
 
     def recipe(level: int) -> Recipe | str:
         if level < needed:
@@ -71,10 +71,10 @@ def capture(extension: Extension, environment: Environment, request: BuildReques
             op=extension.op,
             builder=extension.builder,
             sources=tuple(map(Source, call.sources)),
-            cxx_flags=_for_level(cxx, level),
-            nvcc_flags=_for_level(nvcc, level),
+            cxx_flags=tuple(for_level(word, level) for word in cxx),
+            nvcc_flags=tuple(for_level(word, level) for word in nvcc),
             link_flags=link,
-            cpu_level=required_level(level, cxx) if is_native else needed or None,
+            cpu_level=required_level(level, cxx) if is_native([*cxx, *nvcc]) else needed or None,
         )
 
     recipes = {target: recipe(target.cpu_level) for target in request.targets}
@@ -90,9 +90,3 @@ def _words(fragments: Sequence[str]) -> Flags:
         elif not (word.startswith("-I") and tidy(word[2:]) in _SEARCHED_ANYWAY):
             kept.append(word)
     return tuple(kept)
-
-
-def _for_level(words: Flags, level: int) -> Flags:
-    """A binary for the build host's CPU dies on an older one."""
-    renamed = (flags.NATIVE.sub(f"-march={march_of(level)}", word) for word in words)
-    return tuple(word.replace("-mtune=native", "-mtune=generic") for word in renamed)

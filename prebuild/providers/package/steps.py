@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from ...accelerators.arch import Arch, each_once
-from ...model.cpu import march_of
+from ...model.cpu import for_level, is_native
 from ...model.document import Document
 from ...versions import Version
 from ..extension import flags
@@ -83,8 +83,7 @@ class Changes(NamedTuple):
         if (standard := _STANDARD.fullmatch(word)) and any("torch/include" in flag for flag in step.flags):
             needed = _STANDARDS[max(first for first in _STANDARDS if first <= self.torch)]
             return f"{standard[1]}{max(int(standard[2]), needed)}"
-        # A binary for the build host's CPU dies on an older one.
-        return flags.NATIVE.sub(f"-march={march_of(self.cpu_level)}", word).replace("-mtune=native", "-mtune=generic")
+        return for_level(word, self.cpu_level)
 
     def _archs(self, listed: Collection[Arch]) -> tuple[Arch, ...]:
         """A file that is only for other GPUs keeps one arch, because the other files call it."""
@@ -110,7 +109,7 @@ def _ptx_for(gpu: Arch, listed: Iterable[Arch]) -> Arch | None:
 def cpu_level_of(steps: Iterable[Step], native: int) -> int | None:
     """Return the CPU level that the unchanged steps need, where `native` stands in for the build host's."""
     words = [word for step in steps for word in step.flags]
-    return max(flags.cpu_level_needed(words), native if any(map(flags.NATIVE.search, words)) else 0) or None
+    return max(flags.cpu_level_needed(words), native if is_native(words) else 0) or None
 
 
 def _is_dropped(word: str, step: Step) -> bool:
