@@ -19,7 +19,7 @@ from dsprebuild.model.request import BuildRequest
 from dsprebuild.node.finding import environment_at
 from dsprebuild.providers.package.steps import Step
 from released import stand_in
-from support.artifacts import STACK, make_artifact, make_wheel, open_cache, settings, stand_in_environment
+from support.artifacts import STACK, listed_in, make_artifact, make_wheel, open_cache, settings, stand_in_environment
 from support.processes import start
 
 # Its compiler has a child of its own, as gcc has, which holds a pipe open for as long as it lives.
@@ -83,7 +83,7 @@ def test_nothing_is_published_or_kept_if_torch_changes_during_a_build(tmp_path):
         (workshop.folder.objects / "kernel.o").touch()
         (environment.torch / "lib/libc10.so").write_bytes(stand_in.library(b"upgraded".ljust(20)))
         workshop.publish(after.artifact, next_wheel)
-    assert (list(open_cache(tmp_path / "cache").records()), list(workshop.folder.objects.iterdir())) == ([before], [])
+    assert (listed_in(open_cache(tmp_path / "cache")), list(workshop.folder.objects.iterdir())) == ([before], [])
     with pytest.raises(BuildError), workshop.occupied():
         raise AssertionError("It has begun to compile.")
 

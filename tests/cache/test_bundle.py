@@ -19,7 +19,7 @@ from dsprebuild.model.providers import kind_of
 from dsprebuild.model.trust import signatures_on
 from dsprebuild.node.finding import find_environment
 from released.stand_in import make_environment
-from support.artifacts import SOURCE, SOURCE_TEXT, open_cache, publish
+from support.artifacts import SOURCE, SOURCE_TEXT, listed_in, open_cache, publish
 from support.processes import dsprebuild, losses, run, torchrun, without_toolchain
 
 NO_SETTINGS = {"DSPREBUILD_CACHE": None}
@@ -103,7 +103,7 @@ def test_an_old_python_with_no_pip_gets_the_ops_then_an_update_and_can_undo_it(b
     offline(inside / "bin/python", "-c", "import cryptography.hazmat.primitives.asymmetric.ed25519, tomli")
     assert len(ours_in(inside)) == 5 and not (lab.site_packages(inside) / "pip").exists()
 
-    [volta] = [each for each in open_cache(bundle).records() if "sm70" in each.wheel.project]
+    [volta] = [each for each in listed_in(open_cache(bundle)) if "sm70" in each.wheel.project]
     command("revoke", volta.artifact.id, "--cache", bundle)
     output = install(inside, bundle).stdout
     assert "Removed 1 op wheel" in output and len(ours_in(inside)) == 4
@@ -133,7 +133,7 @@ def test_a_fleet_keeps_tritons_helper_too(made, listable_cache, command, tmp_pat
     fleet = f'[environments.far]\npython = "{made}/outside"\n[nodes.a100]\narch = "8.0"\ncpu = "v3"'
     (tmp_path / "fleet.toml").write_text(fleet)
     command("gc", "--cache", listable_cache, "--keep-fleet", tmp_path / "fleet.toml", "--older-than", "0s", "--delete")
-    assert sorted(each.artifact.op for each in listable_cache.records()) == ["cpu_adam", "fused_adam", "triton_helper"]
+    assert sorted(each.artifact.op for each in listed_in(listable_cache)) == ["cpu_adam", "fused_adam", "triton_helper"]
 
 
 def test_the_requirements_run_on_an_old_glibc(bundle):

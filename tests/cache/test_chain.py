@@ -17,7 +17,7 @@ from dsprebuild.resolver.stores import writable_store
 from dsprebuild.settings import merge_settings
 from dsprebuild.slurm.staging import asking_cache
 from support import artifacts
-from support.artifacts import STACK, open_cache
+from support.artifacts import STACK, listed_in, open_cache
 from support.misses import obstacles
 from support.server import serving
 
@@ -46,7 +46,7 @@ def test_a_node_with_an_empty_cache_takes_the_op_from_upstream(any_cache, cache,
 def test_ops_of_format_2_come_from_upstream_too(cache, site, publish, resolver_from):
     environment = STACK._replace(provider="triton")
     record = publish(site, "triton_helper", stack=environment)
-    assert list(resolver_from(cache, upstream=site).cache.records()) == [record]
+    assert listed_in(resolver_from(cache, upstream=site).cache) == [record]
 
 
 def test_the_best_build_wins_wherever_it_is(cache, site, publish, resolver_from):

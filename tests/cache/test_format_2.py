@@ -13,7 +13,7 @@ from dsprebuild.model.manifest import EMULATED, Artifact
 from dsprebuild.model.wheel import Record
 from dsprebuild.resolver.stores import WritableStore
 from released.site import age
-from support.artifacts import STACK, make_artifact, make_wheel, open_cache
+from support.artifacts import STACK, listed_in, make_artifact, make_wheel, open_cache
 
 TRITON = STACK._replace(provider="triton")
 ARM = STACK._replace(machine="aarch64")
@@ -131,16 +131,16 @@ def test_repair_rebuilds_its_indexes(cache, publish, command, tmp_path):
     command("verify", status=1)
     command("verify", "--repair")
     command("verify")
-    assert ids(*cache.records()) == ids(*records)
+    assert ids(*listed_in(cache)) == ids(*records)
 
 
 def test_the_next_publisher_finishes_what_a_killed_one_began(cache, publish, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Publisher, "reindex", lambda *_: 1 / 0)
         publish(cache, stack=TRITON)
-    assert not list(cache.records())
+    assert not listed_in(cache)
     Publisher(cache).prepare()
-    assert [record.artifact.stack for record in cache.records()] == [TRITON]
+    assert [record.artifact.stack for record in listed_in(cache)] == [TRITON]
 
 
 def test_a_cache_of_format_1_gets_no_folder_for_it(cache, publish, command, tmp_path):

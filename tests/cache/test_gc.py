@@ -17,7 +17,7 @@ from dsprebuild.errors import UnreachableError, UsageError
 from dsprebuild.model import document
 from dsprebuild.model.document import fingerprint
 from dsprebuild.model.selection import OpRequest
-from support.artifacts import STACK, make_artifact, make_wheel
+from support.artifacts import STACK, listed_in, make_artifact, make_wheel
 
 DAY = 86400
 DRAFT, LEASE = f".drafts/{'a' * 24}", f"builds/cpu_adam-{fingerprint('a build')}/1.json"
@@ -84,7 +84,7 @@ def test_a_dry_run_comes_first_and_the_cache_stays_whole(listable_cache, publish
 def test_a_manifest_whose_time_is_zero_is_old(cache, publish, command):
     os.utime(cache.storage.root / layout.manifest(publish(cache).artifact), (0, 0))
     command("gc", "--older-than", "30d", "--delete")
-    assert list(cache.records()) == []
+    assert listed_in(cache) == []
 
 
 def test_a_chain_of_prerequisites_goes_from_its_end():
@@ -98,7 +98,7 @@ def test_by_age(cache, publish, command):
     old, new = publish(cache), publish(cache, binary=b"newer")
     backdate(cache.storage.root / layout.manifest(old.artifact), 31)
     command("gc", "--older-than", "30d", "--delete")
-    assert list(cache.records()) == [new]
+    assert listed_in(cache) == [new]
     assert not (cache.storage.root / layout.wheel(old.wheel)).parent.exists()
     command("verify")
 
@@ -142,7 +142,7 @@ def test_a_top_folder_that_is_a_link_is_not_cleaned(cache, publish, command, tmp
     move_behind_link(cache.storage.root / path.split("/")[0], tmp_path / "outside")
     backdate(tmp_path, 2)
     command("gc", "--max-size", "0", "--delete")
-    assert cache.storage.read(path) == b"" and list(cache.records()) == []
+    assert cache.storage.read(path) == b"" and listed_in(cache) == []
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_a_link_among_the_manifests_or_wheels_stops_it(cache, publish, command, 
     backdate(tmp_path, 2)
     error = command("gc", "--max-size", "0", "--delete", status=status).stderr
     assert "symbolic link" in error and "Nothing was removed" in error
-    assert list(cache.records()) == [record] and cache.storage.read(layout.wheel(record.wheel))
+    assert listed_in(cache) == [record] and cache.storage.read(layout.wheel(record.wheel))
 
 
 def test_a_publisher_that_counts_on_an_old_wheel_keeps_it(cache, publish, command, monkeypatch):
@@ -171,7 +171,7 @@ def test_a_publisher_that_counts_on_an_old_wheel_keeps_it(cache, publish, comman
     remove = gc.remove_artifacts
     monkeypatch.setattr(gc, "remove_artifacts", lambda *plan: (remove(*plan), publish(cache), remove(*plan))[2])
     command("gc", "--older-than", "30d", "--delete")
-    assert list(cache.records()) == [record]
+    assert listed_in(cache) == [record]
     command("verify")
 
 
@@ -186,7 +186,7 @@ def test_an_upload_in_flight_is_spared(cache, publish, command, monkeypatch):
 
     monkeypatch.setattr(cache.storage, "create", clean_before_each_write)
     record = publish(cache)
-    assert list(cache.records()) == [record]
+    assert listed_in(cache) == [record]
     command("verify")
 
 
@@ -195,7 +195,7 @@ def test_a_killed_gc_leaves_nothing_listed_that_is_missing(cache, publish, comma
     monkeypatch.setattr(OpIndexer, "unlist", lambda *arguments: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         gc.clean_cache(cache, Limits(max_size=0), delete=True)
-    assert list(cache.records()) == [record]
+    assert listed_in(cache) == [record]
     assert cache.storage.read(layout.wheel(record.wheel))
     assert command("verify", "--json").json["notes"]
 
@@ -287,7 +287,7 @@ def test_wheels_whose_manifests_were_lost_stay(cache, publish, command):
     assert "its manifest is gone" in command("gc", "--delete", status=1).stderr
     command("verify", "--repair")
     command("gc", "--delete")
-    assert list(cache.records()) == [record]
+    assert listed_in(cache) == [record]
     command("verify")
 
 
@@ -298,7 +298,7 @@ def test_the_next_gc_finishes_one_that_was_killed(cache, publish, command, monke
         patch.setattr(OpIndexer, "unlist", lambda *arguments: 1 / 0)
         gc.clean_cache(cache, Limits(max_size=0), [kept.artifact.id], delete=True)
     assert "Removed 2 items" in command("gc", "--delete").stdout
-    assert list(cache.records()) == [kept]
+    assert listed_in(cache) == [kept]
     assert len(cache.storage.folders(layout.WHEELS)) == len(cache.storage.folders(layout.PAGES)) == 1
 
 
@@ -314,4 +314,4 @@ def test_a_publisher_waits_for_a_killed_gc_only_while_its_mark_is_fresh(cache, p
     publish(cache, stack=STACK._replace(python="cp312"))
 
     os.utime(cache.storage.root / mark, (time.time() - 2 * marks.LEASE_SECONDS,) * 2)
-    assert publish(cache, "cpu_adam") in list(cache.records())
+    assert publish(cache, "cpu_adam") in listed_in(cache)

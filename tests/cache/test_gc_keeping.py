@@ -11,7 +11,7 @@ from dsprebuild.node.finding import find_environment
 from dsprebuild_server.downloads import DownloadNotes
 from released.site import age
 from released.stand_in import make_environment
-from support.artifacts import STACK, open_cache
+from support.artifacts import STACK, listed_in, open_cache
 from support.server import serving
 
 FLEET = """
@@ -26,7 +26,7 @@ EVERYTHING = ["--older-than", "0s", "--delete"]
 
 
 def left(cache):
-    return {record.artifact.id for record in cache.records()}
+    return {record.artifact.id for record in listed_in(cache)}
 
 
 def ids(*records):

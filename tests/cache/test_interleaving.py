@@ -26,7 +26,7 @@ from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import CorruptError
 from dsprebuild_server.access import Access
 from dsprebuild_server.app import Site, make_app
-from support.artifacts import STACK, make_artifact, make_wheel, open_cache
+from support.artifacts import STACK, listed_in, make_artifact, make_wheel, open_cache
 from support.processes import free_port
 from support.scheduler import Actor, Scheduler
 from support.server import wait_for_port
@@ -192,7 +192,7 @@ def test_nothing_is_lost_or_brought_back_in_any_order(kind, seeds, scheduler, ma
         Publisher(cache).prepare()
         clean_cache(cache, Limits(), delete=True)
         assert Verifier(cache).run().problems == []
-        listed = {record.artifact.id for record in cache.records()}
+        listed = {record.artifact.id for record in listed_in(cache)}
         revoked = {each.artifact.id for each, _ in made if layout.revocation(each.artifact) in world.files}
         assert world.accepted.keys() - revoked <= listed and not listed & revoked
         cache.storage.close()

@@ -9,7 +9,7 @@ from dsprebuild.cache.pins import hook_wheel
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.model import document
 from dsprebuild.model.selection import OpRequest
-from support.artifacts import STACK, open_cache
+from support.artifacts import STACK, listed_in, open_cache
 
 INDEX = layout.op_index(STACK.key, "fused_adam")
 
@@ -44,7 +44,7 @@ def test_a_manifest_of_a_later_format_stops_gc_and_is_left_behind_by_copy(cache,
     before = cache.storage.read(path)
     assert "Upgrade dsprebuild" in command("gc", "--max-size", "0", "--delete", status=1).stderr
     command("verify", "--repair", status=1)
-    assert cache.storage.read(path) == before and len(list(cache.records())) == 2
+    assert cache.storage.read(path) == before and len(listed_in(cache)) == 2
     report = command("copy", cache, tmp_path / "mirror", "--json", status=1).json
     assert report["copied"] == [readable.artifact.id] and "Upgrade dsprebuild" in report["problems"][0]
 

@@ -27,6 +27,7 @@ from released.stand_in import make_environment
 from support.artifacts import (
     SOURCE,
     STACK,
+    listed_in,
     make_artifact,
     make_wheel,
     open_cache,
@@ -132,7 +133,7 @@ def test_repair_needs_only_wheels_and_manifests(cache, publish, command):
     (root / layout.MARKER).unlink()
     command("verify", "--repair")
     assert cache.exists()
-    assert list(cache.records()) == [record]
+    assert listed_in(cache) == [record]
 
 
 @pytest.mark.parametrize("over_http", [False, True])
@@ -189,7 +190,7 @@ def test_copy_passes_through_every_home(cache, make_cache, publish, publish_hook
         assert (step["copied"], step["present"], step["revoked"]) == ([], ids(kept), ids(doomed))
     for location in route:
         command("verify", "--cache", location)
-        assert list(open_cache(location).records()) == [kept]
+        assert listed_in(open_cache(location)) == [kept]
         assert open_cache(location).hook_wheels() == cache.hook_wheels() != []
 
 
@@ -218,7 +219,7 @@ def test_copy_of_a_part_brings_what_it_loads_first(cache, publish, command, far_
     publish(cache, stack=ours)
     publish(cache, "async_io")
     command("copy", cache, tmp_path / "part", "--ops", "async_io", "--python", python)
-    assert ids(*open_cache(tmp_path / "part").records()) == ids(*wanted)
+    assert ids(*listed_in(open_cache(tmp_path / "part"))) == ids(*wanted)
 
 
 def test_copy_leaves_out_the_damaged_and_the_untrusted(cache, publish, make_key, command, monkeypatch, tmp_path):
@@ -229,7 +230,7 @@ def test_copy_leaves_out_the_damaged_and_the_untrusted(cache, publish, make_key,
     monkeypatch.setenv("DSPREBUILD_TRUSTED_KEYS", key.public_file)
     errors = command("copy", cache, tmp_path / "copy", status=1).stderr
     assert "is truncated" in errors and "not signed" in errors
-    assert list(open_cache(tmp_path / "copy").records()) == [good]
+    assert listed_in(open_cache(tmp_path / "copy")) == [good]
     command("verify", "--cache", tmp_path / "copy")
 
 
@@ -238,7 +239,7 @@ def test_copy_does_not_bring_back_what_the_destination_revoked(cache, publish, c
     command("copy", cache, mirror)
     command("revoke", record.artifact.id, "--cache", mirror)
     assert command("copy", cache, mirror, "--json").json["withheld"] == ids(record)
-    assert list(open_cache(mirror).records()) == []
+    assert listed_in(open_cache(mirror)) == []
 
 
 def test_copy_shows_the_token_only_to_the_destination(cache, make_cache, publish, command):
@@ -269,7 +270,7 @@ def test_one_bad_id_revokes_nothing(cache, publish, command):
     record = publish(cache)
     assert "No artifact" in command("revoke", record.artifact.id, "0" * 20, status=1).stderr
     assert "is not an id" in command("revoke", record.artifact.id, "", status=2).stderr
-    assert list(cache.records()) == [record]
+    assert listed_in(cache) == [record]
 
 
 def test_an_ambiguous_prefix_is_refused(cache, publish, command):
@@ -283,7 +284,7 @@ def test_an_ambiguous_prefix_is_refused(cache, publish, command):
     error = command("revoke", name[:4], status=2).stderr
     assert first.artifact.id in error and second.artifact.id in error
     command("revoke", first.artifact.id)
-    assert list(cache.records()) == [second]
+    assert listed_in(cache) == [second]
 
 
 @pytest.mark.parametrize("remains", [None, b"PK"])
@@ -307,7 +308,7 @@ def test_repair_restores_a_manifest_from_the_index_and_a_revocation_from_its_man
         cache.storage.write(path, b"")
     assert "is corrupt" in command("revoke", kept.artifact.id, status=1).stderr
     assert command("verify", "--repair", "--json").json["repaired"] == paths
-    assert list(cache.records()) == [kept]
+    assert listed_in(cache) == [kept]
 
 
 def test_what_macos_leaves_beside_a_revocation_is_ignored(cache, publish, command):
@@ -369,7 +370,7 @@ def test_repair_unlists_nothing_behind_a_link(cache, publish, command, tmp_path)
     folder.symlink_to(folder.rename(tmp_path / "another disk"))
     report = command("verify", "--repair", "--json", status=1).json
     assert report["repaired"] == [] and "symbolic link" in report["problems"][0]
-    assert list(cache.records()) == [record] and cache.storage.read(layout.page(record.wheel.project))
+    assert listed_in(cache) == [record] and cache.storage.read(layout.page(record.wheel.project))
 
 
 def test_repair_drops_what_has_neither_manifest_nor_wheel(cache, publish, command):
@@ -379,14 +380,14 @@ def test_repair_drops_what_has_neither_manifest_nor_wheel(cache, publish, comman
     cache.storage.write(layout.page("dsprebuild-gone"), b"")
     assert "is left over" in command("verify", status=1).stdout
     command("verify", "--repair")
-    assert list(cache.records()) == [kept] and cache.storage.folders(layout.PAGES) == [kept.wheel.project]
+    assert listed_in(cache) == [kept] and cache.storage.folders(layout.PAGES) == [kept.wheel.project]
 
 
 def test_a_revocation_whose_file_was_lost_holds_and_is_restored(cache, publish, command):
     Publisher(cache).revoke(record := publish(cache))
     cache.storage.delete(layout.revocation(record.artifact))
     sibling = publish(cache, generation=1)
-    assert list(cache.records()) == [sibling]
+    assert listed_in(cache) == [sibling]
     assert command("verify", "--repair", "--json").json["repaired"] == [layout.revocation(record.artifact)]
 
 
@@ -404,7 +405,7 @@ def test_a_record_is_refused_when_its_index_is_full(cache, publish, command, mon
     monkeypatch.setattr(document, "MAX_BYTES", len(cache.storage.read(path)) + 100)
     with pytest.raises(CorruptError, match=r"cannot be listed.*Make room"):
         publish(cache, generation=2)
-    assert ids(*cache.records()) == ids(*records)
+    assert ids(*listed_in(cache)) == ids(*records)
     assert command("verify", "--json").json["artifacts"] == 2
 
 

@@ -20,7 +20,7 @@ from dsprebuild.misses.progress import progress_of
 from dsprebuild.model.selection import Obstacle, OpRequest
 from dsprebuild_server import mirror as copying
 from dsprebuild_server.mirror import Mirror
-from support.artifacts import STACK, open_cache
+from support.artifacts import STACK, listed_in, open_cache
 from support.misses import fail, make_report, obstacles
 from support.nginx import HIDE_ABSENCE, nginx
 from support.processes import DSPREBUILD, start
@@ -53,7 +53,7 @@ def test_a_mirror_serves_both_formats_and_passes_misses_on(any_cache, tmp_path, 
     helper = publish(any_cache, "triton_helper", stack=STACK._replace(provider="triton"))
     with serving(tmp_path / "mirror", "--upstream", any_cache) as url:
         assert resolver_from(url).obtain(REQUEST).artifact == record.artifact
-        assert {each.wheel for each in open_cache(url).records()} == {record.wheel, helper.wheel}
+        assert {each.wheel for each in listed_in(open_cache(url))} == {record.wheel, helper.wheel}
         open_cache(url).download(helper.wheel, tmp_path / "wheel")
         assert record.wheel.filename in requests.get(f"{url}/simple/{record.wheel.project}/").text
         open_inbox(open_cache(url).storage).add(report := make_report("cpu_adam"))

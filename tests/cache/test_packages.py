@@ -11,7 +11,7 @@ from dsprebuild.cache.pins import stack_index_url
 from dsprebuild.cache.vouching import downloaded
 from dsprebuild.errors import CorruptError
 from support import packages
-from support.artifacts import STACK, open_cache
+from support.artifacts import STACK, listed_in, open_cache
 from support.processes import run
 
 NEWER = STACK._replace(torch="2.6.0+cu124")
@@ -22,7 +22,7 @@ def test_a_package_is_listed_signed_copied_revoked_and_collected(any_cache, comm
     assert set(map(str, any_cache.stacks())) == {record.artifact.stack.key, kept.artifact.stack.key}
     secret = make_key("site").public_file.removesuffix(".pub")
     signed = command("sign", "--cache", any_cache, "--signing-key", secret, record.artifact.id, "--json").json
-    [twin] = [each for each in any_cache.records() if each.artifact.id == signed["signed"][0]["id"]]
+    [twin] = [each for each in listed_in(any_cache) if each.artifact.id == signed["signed"][0]["id"]]
     with downloaded(any_cache, twin.wheel) as file:
         check_wheel(file, twin.artifact)
     assert command("verify", "--cache", any_cache, "--json").json["artifacts"] == 3
@@ -30,11 +30,11 @@ def test_a_package_is_listed_signed_copied_revoked_and_collected(any_cache, comm
     copy = open_cache(tmp_path / "copy")
     assert len(command("copy", any_cache, copy, "--ops", "package_flash_attn", "--json").json["copied"]) == 3
     command("revoke", record.artifact.id, "--cache", any_cache)
-    assert list(any_cache.records()) == [kept]
+    assert listed_in(any_cache) == [kept]
     command("verify", "--cache", any_cache)
 
     command("gc", "--cache", copy, "--older-than", "0s", "--delete")
-    assert list(copy.records()) == list(copy.storage.paths(layout.PAGES)) == []
+    assert listed_in(copy) == list(copy.storage.paths(layout.PAGES)) == []
     command("verify", "--cache", copy)
 
 

@@ -14,7 +14,7 @@ from dsprebuild.cache.publisher import Publisher
 from dsprebuild.cache.storage.base import Storage
 from dsprebuild.cache.storage.directory import DirectoryStorage
 from dsprebuild.model import document
-from support.artifacts import STACK, make_artifact, make_wheel, open_cache
+from support.artifacts import STACK, listed_in, make_artifact, make_wheel, open_cache
 from support.processes import run
 from support.server import serving
 
@@ -23,7 +23,7 @@ def indexed(cache):
     """What both a node and pip can find."""
     return {
         record.artifact.id
-        for record in cache.records()
+        for record in listed_in(cache)
         if record.wheel.filename.encode() in (cache.storage.read(layout.page(record.wheel.project)) or b"")
     }
 
@@ -118,7 +118,7 @@ def test_more_than_a_thousand_artifacts_list_whole(s3, publish, command, tmp_pat
         ids = set(pool.map(add_manifest, range(1010)))
     ids.add(publish(cache).artifact.id)
 
-    assert {record.artifact.id for record in cache.records()} == ids
+    assert {record.artifact.id for record in listed_in(cache)} == ids
     with serving(cache) as url:
         for location in (cache, url):
             assert {each["id"] for each in command("list", "--cache", location, "--json").json["artifacts"]} == ids

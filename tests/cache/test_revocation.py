@@ -13,7 +13,7 @@ from dsprebuild.errors import CorruptError
 from dsprebuild.model import trust
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.model.selection import OpRequest
-from support.artifacts import make_wheel, open_cache
+from support.artifacts import listed_in, make_wheel, open_cache
 from support.misses import obstacles
 
 REQUEST = OpRequest("fused_adam", "cuda")
@@ -41,11 +41,11 @@ def team(tmp_path, original, make_key):
 def test_copying_back_brings_no_twin(cache, original, team, command):
     command("revoke", original.artifact.id)
     outcome = command("copy", team, cache, "--json").json
-    assert (outcome["copied"], outcome["withheld"]) == ([], [each.artifact.id for each in team.records()])
+    assert (outcome["copied"], outcome["withheld"]) == ([], [each.artifact.id for each in listed_in(team)])
 
 
 def test_a_copied_revocation_takes_the_destinations_twin(cache, original, team, command):
-    [twin] = team.records()
+    [twin] = listed_in(team)
     command("revoke", original.artifact.id)
     assert set(command("copy", cache, team, "--json").json["revoked"]) == {original.artifact.id, twin.artifact.id}
     assert command("list", "--cache", team, "--json").json["artifacts"] == []
@@ -59,7 +59,7 @@ def test_a_node_drops_its_twin_and_remembers_that(cache, original, team, site_ke
 
 
 def test_an_installed_twin_is_barred(tmp_path, cache, original, team, resolver_from, command):
-    with zipfile.ZipFile(tmp_path / "made" / next(team.records()).wheel.filename) as wheel:
+    with zipfile.ZipFile(tmp_path / "made" / listed_in(team)[0].wheel.filename) as wheel:
         wheel.extractall(tmp_path / "env/site-packages")
     command("revoke", original.artifact.id)
     assert obstacles(resolver_from(cache).fetch(REQUEST)) == []

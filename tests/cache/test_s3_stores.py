@@ -11,7 +11,7 @@ from urllib3 import HTTPResponse
 from dsprebuild.cache import layout
 from dsprebuild.cache.storage.s3_client import new_client, new_session
 from dsprebuild.errors import ForbiddenError
-from support.artifacts import open_cache
+from support.artifacts import listed_in, open_cache
 from support.processes import free_port
 
 PATH = "builds/key/1.json"
@@ -79,7 +79,7 @@ def test_a_store_that_takes_one_write_a_second_is_waited_for(s3, intercept, publ
     cache = open_cache(s3.bucket())
     monkeypatch.setattr("time.sleep", pauses.append)
     records = {publish(cache, arch=arch).artifact.id for arch in ("8.0", "9.0")}
-    assert {record.artifact.id for record in cache.records()} == records
+    assert {record.artifact.id for record in listed_in(cache)} == records
     assert capsys.readouterr().err.count("how often") == 1
     monkeypatch.setattr("random.uniform", min)
     for data in (b"1", b"2"):
@@ -93,7 +93,7 @@ def test_a_gateway_over_a_filesystem_takes_all_but_the_pages_for_pip(s3, interce
     )
     cache = open_cache(location := s3.bucket())
     record = publish(cache)
-    assert list(cache.records()) == [record]
+    assert listed_in(cache) == [record]
     assert capsys.readouterr().err.count("`dsprebuild serve`") == 1
     assert cache.storage.read(layout.page(record.wheel.project))
     command("verify", "--cache", location)

@@ -12,7 +12,7 @@ from dsprebuild.model import trust
 from dsprebuild.model.manifest import Artifact
 from dsprebuild.model.selection import Obstacle, OpRequest
 from released.site import contents
-from support.artifacts import STACK, make_artifact, make_wheel
+from support.artifacts import STACK, listed_in, make_artifact, make_wheel
 from support.misses import obstacles
 
 REQUEST = OpRequest("fused_adam", "cuda")
@@ -38,7 +38,7 @@ def sign(command):
 
 
 def live(cache):
-    return {record.artifact.id for record in cache.records()}
+    return {record.artifact.id for record in listed_in(cache)}
 
 
 def test_a_site_starts_using_keys_with_no_compile(any_cache, publish, new, sign, resolver_from, command, monkeypatch):
@@ -51,7 +51,7 @@ def test_a_site_starts_using_keys_with_no_compile(any_cache, publish, new, sign,
     assert twins.keys() == {record.artifact.id for record in records}
     loaded = wary.obtain(REQUEST)
     assert (loaded.artifact.id, loaded.main_file.read_bytes()) == (twins[records[0].artifact.id], b"binary")
-    assert {each.artifact.id for each in best_of_each_project(any_cache.records())} == set(twins.values())
+    assert {each.artifact.id for each in best_of_each_project(listed_in(any_cache))} == set(twins.values())
     again = sign(any_cache, new)
     assert (again["signed"], again["present"]) == ([], sorted(twins.values()))
     monkeypatch.setenv("DSPREBUILD_TRUSTED_KEYS", new.public_file)
@@ -113,7 +113,7 @@ def test_another_key_does_not_bring_back_a_revoked_twin(cache, publish, old, new
     """Release 0.1.0 revokes just the id that it is given."""
     source = publish(cache)
     sign(cache, old)
-    Publisher(cache).revoke(next(record for record in cache.records() if record != source))
+    Publisher(cache).revoke(next(record for record in listed_in(cache) if record != source))
     for key in (old, new):
         assert sign(cache, key)["withheld"] == [source.artifact.id]
     assert live(cache) == set()

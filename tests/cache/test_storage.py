@@ -10,7 +10,7 @@ import pytest
 from dsprebuild.cache import layout
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.errors import CorruptError, ForbiddenError, UnreachableError, UsageError
-from support.artifacts import STACK, make_artifact, make_wheel, open_cache
+from support.artifacts import STACK, listed_in, make_artifact, make_wheel, open_cache
 
 PATH = "builds/key/1.json"  # a server takes only the paths of a cache
 
@@ -49,7 +49,7 @@ def test_every_home_holds_the_same_bytes(make_cache, publish, tmp_path):
         cache = open_cache(location, token=os.environ["DSPREBUILD_TOKEN"])
         kept, withdrawn = publish(cache, arch="8.0"), publish(cache, arch="7.0")
         Publisher(cache).revoke(withdrawn)
-        assert list(cache.records()) == [kept]
+        assert listed_in(cache) == [kept]
 
     def contents(location):
         storage = open_cache(location).storage
@@ -108,7 +108,7 @@ def test_a_directory_needs_no_hard_links(cache, publish, monkeypatch):
 
     monkeypatch.setattr(os, "link", refuse)
     record = publish(cache)
-    assert list(cache.records()) == [record]
+    assert listed_in(cache) == [record]
     assert not cache.storage.create(layout.manifest(record.artifact), b"other")
 
 
@@ -139,7 +139,7 @@ def test_a_profile_gives_credentials_and_endpoint(s3, publish, monkeypatch, tmp_
     monkeypatch.setenv("AWS_PROFILE", "site")
     cache = open_cache(location)
     assert cache.storage.url == s3.http_url(location)
-    assert list(cache.records()) == [record]
+    assert listed_in(cache) == [record]
 
 
 @pytest.mark.parametrize("location", ["ftp://127.0.0.1/x", "s3://", "http://", "file://other/x", "http://127.0.0.1:x/"])

@@ -16,7 +16,7 @@ from dsprebuild.node.finding import find_environment
 from released.site import age
 from released.stand_in import make_environment
 from support import toy
-from support.artifacts import open_cache, publish
+from support.artifacts import listed_in, open_cache, publish
 from support.processes import dsprebuild_json, run, start
 from support.scripts import BUILDERS_ONLY
 from support.server import serving, stop, wait_for_port
@@ -87,7 +87,7 @@ def test_the_server_starts_with_no_cache_yet_takes_a_build_and_stops(root):
             assert stop_service(server) == 0
         finally:
             stop(server)
-    assert list(open_cache(root / "var/lib/dsprebuild/cache").records()) == [record]
+    assert listed_in(open_cache(root / "var/lib/dsprebuild/cache")) == [record]
 
 
 def test_gc_keeps_the_fleets_op_and_removes_an_old_one(root):
@@ -99,7 +99,7 @@ def test_gc_keeps_the_fleets_op_and_removes_an_old_one(root):
     age(root / "var", days=200)
     for command in commands_of(root, "gc"):
         run(*command)
-    assert list(cache.records()) == [needed]
+    assert listed_in(cache) == [needed]
 
 
 @pytest.mark.matrix
@@ -134,5 +134,5 @@ def test_the_workflows_steps_build_sign_and_publish_a_fleet(toy_env, own_wheel, 
             if "run" in step:
                 variables = {name: given[value.strip("${} ")] for name, value in step["env"].items()}
                 run("bash", "-ec", step["run"], variables=common | variables, cwd=tmp_path)
-    [record] = open_cache(tmp_path / "served").records()
+    [record] = listed_in(open_cache(tmp_path / "served"))
     assert list(record.artifact.signatures) == [key["key_id"]] and not (runner / "signing-key").exists()

@@ -25,7 +25,7 @@ from dsprebuild.providers.deepspeed.provider import DeepSpeed
 from dsprebuild.settings import builder_file, default_cache, environment_file, fix_file, saved_settings
 from dsprebuild.settings.editing import write_settings
 from support import packages
-from support.artifacts import open_cache, publish, settings, stand_in_environment
+from support.artifacts import listed_in, open_cache, publish, settings, stand_in_environment
 from support.server import serving
 
 SCRATCH = "file:///tmp/dsprebuild-73b2qpyg"
@@ -184,7 +184,7 @@ def test_files_that_others_put_into_our_folders_stay(environment, tmp_path):
     compiler_in(environment.prefix, environment.abi).parent.mkdir(parents=True)
     (prolog := compilers_folder(environment.prefix) / "dsprebuild-prolog").touch()
     undo(plan_undo(environment))
-    assert (list(prolog.parent.iterdir()), list(inside.records())) == ([prolog], [record])
+    assert (list(prolog.parent.iterdir()), listed_in(inside)) == ([prolog], [record])
     assert str(inside) in dict(what_stays(environment, settings()))
 
 
@@ -231,7 +231,7 @@ def test_an_environment_that_others_use_keeps_its_ops_where_they_can_read_them(f
     finally:
         os.umask(usual)
     assert caches_of_jobs(environment) == [own_cache(environment)] == [str(cache_inside(environment))]
-    assert list(open_cache(cache_inside(environment)).records()) == [record]
+    assert listed_in(open_cache(cache_inside(environment))) == [record]
     assert all(each.stat().st_mode & 0o004 for each in environment.prefix.glob("[ev][ta][cr]/**/*"))
 
 

@@ -13,7 +13,7 @@ from dsprebuild.errors import CorruptError, ForbiddenError, UnreachableError, Us
 from dsprebuild.settings.keys import generate_keys, read_signing_key
 from dsprebuild_server.access import Access, read_tokens
 from dsprebuild_server.running import plan_listener
-from support.artifacts import STACK, open_cache, publish
+from support.artifacts import STACK, listed_in, open_cache, publish
 from support.processes import dsprebuild, run, start
 from support.server import running_server, serving, wait_for_port
 
@@ -58,7 +58,7 @@ def test_reading_needs_one_of_the_tokens(private):
         for auth, status in [(None, 401), (("me", "wrong"), 401), (("me", "old-reader"), 200)]:
             assert requests.get(f"{url}/{path}", auth=auth).status_code == status
     for token in ("new-reader", "third-reader", "fourth-reader", "the-publisher"):
-        assert list(open_cache(url, token=token).records()) == [record]
+        assert listed_in(open_cache(url, token=token)) == [record]
     assert open_cache(url.replace("://", "://old-reader@")).exists()
     assert requests.get(f"{url}/healthz").status_code == 200
     assert requests.get(f"{url}/simple/torch/").status_code == 404
@@ -116,7 +116,7 @@ def test_tls_and_trusted_keys(tmp_path, monkeypatch):
         with pytest.raises(CorruptError, match="not trusted"):
             publish(cache, tmp_path, key=read_signing_key(tmp_path / "theirs"))
         record = publish(cache, tmp_path, key=read_signing_key(tmp_path / "ours"))
-        assert list(cache.records()) == [record]
+        assert listed_in(cache) == [record]
         cache.download(record.wheel, tmp_path / "copy.whl")
 
 

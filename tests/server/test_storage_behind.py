@@ -16,7 +16,7 @@ from dsprebuild.errors import CorruptError, DiskError, UnreachableError
 from dsprebuild.model import document
 from dsprebuild_server.batching import Batched
 from dsprebuild_server.spool import Spool
-from support.artifacts import open_cache, publish
+from support.artifacts import listed_in, open_cache, publish
 from support.minio import minio
 from support.processes import dsprebuild
 from support.server import running_server
@@ -36,7 +36,7 @@ def test_a_private_bucket(tmp_path, hook_wheel):
             path = layout.wheel(record.wheel)
             assert requests.get(f"{s3.http_url(location)}/{path}").status_code == 403
 
-            assert list(cache.records()) == [record]
+            assert listed_in(cache) == [record]
             cache.download(record.wheel, tmp_path / "copy.whl")
             assert requests.get(f"{server.url}/{path}", headers={"Range": "bytes=0-1"}).content == b"PK"
             assert requests.get(f"{server.url}/{path.replace('sm80', 'sm90')}").status_code == 404
@@ -50,7 +50,7 @@ def test_a_private_bucket(tmp_path, hook_wheel):
                 wins = pool.map(lambda n: cache.storage.create("builds/k/0.json", document.dump(n=n)), range(8))
             assert sum(wins) == 1
             Publisher(cache).revoke(record)
-            assert not list(cache.records())
+            assert not listed_in(cache)
 
 
 def test_failing_storage_is_503_until_it_is_mended(site, tmp_path):
@@ -67,7 +67,7 @@ def test_failing_storage_is_503_until_it_is_mended(site, tmp_path):
     assert site.metric("dsprebuild_faults_total") == 2
     (tmp_path / "marker").replace(marker)
     assert site.get("healthz").text == "ok\n"
-    assert list(site.cache.records()) == [record]
+    assert listed_in(site.cache) == [record]
 
 
 def test_a_full_disk_is_named_and_the_next_upload_works(site, tmp_path):
@@ -79,7 +79,7 @@ def test_a_full_disk_is_named_and_the_next_upload_works(site, tmp_path):
             publish(site.cache, tmp_path, "large", binary=binary)
     finally:
         resource.prlimit(pid, resource.RLIMIT_FSIZE, usual)
-    assert publish(site.cache, tmp_path, "large", binary=binary) in site.cache.records()
+    assert publish(site.cache, tmp_path, "large", binary=binary) in listed_in(site.cache)
 
 
 def test_the_spool_keeps_good_copies_within_its_capacity(tmp_path, monkeypatch):
@@ -136,4 +136,4 @@ def test_a_cache_that_is_gone_is_unhealthy_and_a_cleaned_tmp_stops_nothing(site,
     (tmp_path / "unmounted").rename(site.root)
 
     shutil.rmtree(next(site.server.log.parent.glob("dsprebuild-serve-*")))
-    assert publish(site.cache, tmp_path, "cpu_lion") in site.cache.records()
+    assert publish(site.cache, tmp_path, "cpu_lion") in listed_in(site.cache)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from support import toy
-from support.artifacts import open_cache
+from support.artifacts import listed_in, open_cache
 from support.processes import start
 from support.scripts import BUILDERS_ONLY
 from support.slurm import cluster, until
@@ -53,7 +53,7 @@ def test_one_compiles_and_the_others_wait(site, job):
     assert "Traceback" not in ended.stderr
     assert ended.stderr.count("Building it once") == compiles(site) == 1
     assert len(re.findall(rf"Waiting.*process \d+ on n[12].*{toy.OP}", ended.stderr)) == 7
-    assert len(list(open_cache(site.cache).records())) == 1
+    assert len(listed_in(open_cache(site.cache))) == 1
     assert site.artifacts("home/store-n1") == site.artifacts("home/store-n2") == [toy.OP]
 
 

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from dsprebuild.slurm.scripts import PROLOG
-from support.artifacts import open_cache
+from support.artifacts import listed_in, open_cache
 from support.processes import TRAIN, free_port, losses, without_toolchain
 from support.slurm import cluster
 
@@ -31,7 +31,7 @@ def train(site, web, cpu_cache):
         assert losses(job.stdout)[-1] < losses(job.stdout)[0]
         assert not [path for path in web.requests if path.startswith("/ranks")]
         downloads = Counter(path for path in web.requests if path.endswith(".whl"))
-        assert list(downloads.values()) == [2] * len(list(open_cache(site.cache).records()))
+        assert list(downloads.values()) == [2] * len(listed_in(open_cache(site.cache)))
         assert not list(site.home.glob("jit/**/*.so"))
         return job.stderr
 

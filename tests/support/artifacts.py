@@ -26,6 +26,11 @@ def open_cache(location, **flags):
     return Cache.open(settings(cache=location, **flags))
 
 
+def listed_in(cache):
+    """Every record that the indexes list."""
+    return [record for key in cache.stacks() for op in cache.ops(key) for record in cache.index(key, op).records]
+
+
 def make_artifact(
     op="fused_adam",
     *,

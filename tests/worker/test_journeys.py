@@ -15,7 +15,7 @@ from dsprebuild.node.facts import cpu_level
 from dsprebuild.node.finding import environment_at
 from dsprebuild.settings.keys import generate_keys
 from support import toy
-from support.artifacts import open_cache
+from support.artifacts import listed_in, open_cache
 from support.index import add_wheel, use_index
 from support.minio import minio
 from support.misses import make_report
@@ -149,7 +149,7 @@ def test_a_job_with_an_unlisted_deepspeed_waits_and_trains_and_an_edited_one_lea
     edited, released = dsprebuild_json("misses")["misses"]
     assert (edited["state"], released["state"]) == ("missing", "built")
     assert "other sources" in edited["passed_over"]["reason"] and edited["passed_over"]["reason"] in refused.stderr
-    assert [record.artifact.op for record in open_cache(tmp_path / "cache").records()] == [toy.OP]
+    assert [record.artifact.op for record in listed_in(open_cache(tmp_path / "cache"))] == [toy.OP]
 
 
 def test_a_workers_reason_reaches_misses_through_every_kind_of_cache(location, tmp_path):

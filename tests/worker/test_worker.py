@@ -21,7 +21,7 @@ from dsprebuild.worker import environments, queue, worker
 from dsprebuild.worker.environments import Environments
 from dsprebuild.worker.worker import BuildOptions
 from dsprebuild_server.paths import Kind, kind_of
-from support.artifacts import STACK, publish, settings, with_stack
+from support.artifacts import STACK, listed_in, publish, settings, with_stack
 from support.misses import make_report
 from support.processes import dsprebuild, dsprebuild_json
 
@@ -130,7 +130,7 @@ def test_an_environment_that_is_upgraded_under_a_running_worker_is_served(site):
 def test_a_revoked_op_is_built_again_only_after_a_new_miss(site):
     site.report(last=time.time() - 5)
     site.drain()
-    Publisher(site.cache).revoke(next(site.cache.records()))
+    Publisher(site.cache).revoke(listed_in(site.cache)[0])
     assert site.drain() == []
     site.report()
     site.broken.add("fused_adam")
