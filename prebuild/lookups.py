@@ -90,9 +90,20 @@ def usual_ops(resolver: Resolver, accelerator: str, *, may_be_empty: bool = Fals
     return list(choose_ops(environment, accelerator, None).names)
 
 
+def usual_anywhere(resolvers: Iterable[Resolver], accelerator: str, *, may_be_empty: bool = False) -> list[str]:
+    """Return the usual ops of all of these nodes."""
+    ops = [op for each in resolvers for op in usual_ops(each, accelerator, may_be_empty=may_be_empty)]
+    return list(dict.fromkeys(ops))
+
+
 def look_up(resolver: Resolver, accelerator: str, ops: Iterable[str]) -> list[Lookup]:
     """Say what a job would load, with no download and no write."""
     return _each(lambda request: resolver.local(request) or resolver.published(request), resolver, accelerator, ops)
+
+
+def without_other_packs(lookups: Iterable[Lookup]) -> list[Lookup]:
+    """Leave out the packs of kernels that do not fit. Each serves one arch, and no build could change that."""
+    return [each for each in lookups if not (each.miss and kind_of(each.op).needs_exact_arch)]
 
 
 def look_up_mended(resolver: Resolver, accelerator: str, ops: Iterable[str]) -> list[Lookup]:

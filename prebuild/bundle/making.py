@@ -16,7 +16,7 @@ from ..builder.toolchain.managed import managed_python
 from ..errors import CorruptError, MissError, UsageError
 from ..installer.programs import run_program
 from ..load.store import content_of
-from ..lookups import usual_ops
+from ..lookups import usual_anywhere
 from ..machines import HOST
 from ..messages import say
 from ..misses.advice import merged_fixes
@@ -43,7 +43,7 @@ def ops_to_bundle(
     if choice and not choice.is_everything:
         wanted = set(choice.names)
     else:
-        usual = usual_ops(resolver, accelerator)
+        usual = usual_anywhere(resolvers, accelerator)
         built, _ = records_for(resolver, accelerator, usual, any_hardware=True)
         wanted = {record.artifact.op for record in built} or set(usual)
     ops = sorted(wanted.union(unasked_ops(environment, accelerator)))

@@ -8,7 +8,16 @@ from typing import Any
 import click
 
 from ..accelerators import has_gpus
-from ..lookups import Lookup, fetch_ops, fixes_for, for_job_from_here, look_up, usual_ops
+from ..lookups import (
+    Lookup,
+    fetch_ops,
+    fixes_for,
+    for_job_from_here,
+    look_up,
+    usual_anywhere,
+    usual_ops,
+    without_other_packs,
+)
 from ..messages import say
 from ..model.defects import verdict_on
 from ..model.wheel import Record
@@ -55,10 +64,11 @@ def status(fleet: Path | None, as_json: bool, **given: Any) -> None:
         _report(packages, as_json)
     if not scope.ops:
         packages = look_up_installed(resolvers)
-    ops = scope.ops.names if scope.ops else usual_ops(resolvers[0], scope.accelerator, may_be_empty=bool(packages))
-    lookups = [
-        _if_whole(each, resolver) for resolver in resolvers for each in look_up(resolver, scope.accelerator, ops)
-    ]
+    ops = scope.ops.names if scope.ops else usual_anywhere(resolvers, scope.accelerator, may_be_empty=bool(packages))
+    lookups = []
+    for resolver in resolvers:
+        found = [_if_whole(each, resolver) for each in look_up(resolver, scope.accelerator, ops)]
+        lookups += found if scope.ops else without_other_packs(found) or found
     if not (scope.archs or scope.levels or given["requirements"]):
         lookups = [for_job_from_here(each, scope.environment) for each in lookups]
     if not as_json:
@@ -71,7 +81,7 @@ def status(fleet: Path | None, as_json: bool, **given: Any) -> None:
                 "No GPU is visible here, so any arch counts as a hit: name your nodes' with --arch. "
                 "A job on this very node would use the ops of --accelerator cpu."
             )
-        if not given["requirements"]:
+        if ops and not given["requirements"]:  # Packages need no hook.
             warn_of_missing_hook(scope.environment)
             for cause, fix in warnings_about(scope.environment):
                 say(f"Warning: {cause}. {fix}")

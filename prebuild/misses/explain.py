@@ -15,6 +15,7 @@ from ..cache.reader import Cache
 from ..errors import CorruptError, UnreachableError
 from ..model.manifest import Artifact, Stack
 from ..model.ops import OpChoice
+from ..model.providers import kind_of
 from ..model.request import PLACEHOLDER, BuildRequest, Target
 from ..model.revocation import ids_among, is_revoked
 from ..model.selection import Obstacle, OpRequest, Rejection, select
@@ -103,6 +104,8 @@ def _lead(request: OpRequest, node: Node, obstacle: Obstacle | None) -> str:
     guess = " (no GPU is visible, so --arch is a guess)" if has_gpus(request.accelerator) and not node.gpus else ""
     if obstacle is Obstacle.UNKNOWN_REQUIREMENT:
         return f"Upgrade dsprebuild in this environment, or build the op with this release{guess}"
+    if kind_of(request.op).needs_exact_arch:
+        return "Record the job once, on a node with this GPU"
     return f"Build it once, on any machine with this environment{guess}"
 
 

@@ -48,13 +48,19 @@ def test_a_signed_pack_goes_through_every_command(cluster, keys, tmp_path, monke
         dsprebuild("gc", *place, "--older-than", "0s", "--delete")
     assert packs_in(tmp_path / "task") == list(tmp_path.glob("copy/v3/wheels/*/*.whl")) == []
 
-    dsprebuild("copy", tmp_path / "cache", tmp_path / "usb", "--bundle", *python, variables=keys)
+    [other] = cluster.record("run(1)", TEST_GPU="90 NVIDIA H100", **keys)["published"]
+    both = ["--arch", "8.0;9.0", *python]
+    assert [each["artifact"]["id"] for each in dsprebuild_json("status", *both)["ops"]] == [pack["id"], other["id"]]
+    _, pin = dsprebuild_json("pin", "--arch", "9.0", *python)["requirements"]
+    assert other["id"] in pin
+
+    dsprebuild("copy", tmp_path / "cache", tmp_path / "usb", "--bundle", *both, variables=keys)
     inside = Cluster(with_triton("3.1", tmp_path / "inside"), tmp_path)
     no_settings = {"DSPREBUILD_CACHE": None, "DSPREBUILD_TRUSTED_KEYS": None}
-    run(inside.prefix / "bin/python", tmp_path / "usb/install.py", variables=no_settings)
+    run(inside.prefix / "bin/python", tmp_path / "usb/install.py", "--arch", "8.0", variables=no_settings)
     assert inside.job("offline", "run(1)", **no_settings)["compiled"] == []
 
-    dsprebuild("revoke", pack["id"])
+    dsprebuild("revoke", pack["id"], other["id"])
     dsprebuild("fetch", *python, variables=cluster.variables("node"), status=None)
     [cubin] = tmp_path.glob("node/.triton/cache/*/add.cubin")
     served = cubin.stat().st_ino

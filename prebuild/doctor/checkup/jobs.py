@@ -10,7 +10,7 @@ from ...accelerators import has_gpus
 from ...errors import BuildError, DsprebuildError, needing_extra
 from ...hook import is_whole
 from ...load.local import is_set_up
-from ...lookups import fixes_for, for_job_from_here, look_up, usual_ops
+from ...lookups import fixes_for, for_job_from_here, look_up, usual_ops, without_other_packs
 from ...machines import HOST
 from ...model.package import name_of
 from ...model.providers import kind_of
@@ -91,7 +91,7 @@ def check_extensions(environment: Environment, settings: Settings, accelerator: 
         yield Finding("extensions", Level.OK, f"this node can load {', '.join(hits[:_NAMES_SHOWN])}{more}")
     if settings.on_extension_miss == "jit" and any(map(shutil.which, (os.environ.get("CC") or "gcc", "clang"))):
         return
-    for miss in (lookup for lookup in lookups if not lookup.artifact):
+    for miss in (lookup for lookup in without_other_packs(lookups) if not lookup.artifact):
         is_recorded = kind_of(miss.op).is_recorded(miss.op)
         command = "dsprebuild build --record -- COMMAND" if is_recorded else f"dsprebuild build --ops {miss.op}"
         text = f"no {miss.op} fits, and a job here cannot compile it: {miss.reason}"
