@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from dsprebuild.accelerators import has_gpus
-from dsprebuild.cache.pins import url_pin, wheels_to_install
+from dsprebuild.cache.pins import options_for, url_pin, wheels_to_install
 from dsprebuild.cache.reader import Cache
 from dsprebuild.cache.vouching import require_vouched
 from dsprebuild.model.defects import why_wrong
@@ -56,8 +56,8 @@ def wheels_of(cache: Cache, trusted_keys: Collection[bytes], release: Release) -
     return wheels_to_install(cache, [*own, *_inherited(own, records), *further], trusted_keys)
 
 
-def requirements_text(wheels: Iterable[Wheel], url: str) -> str:
-    return "".join(f"{url_pin(url, wheel)}\n" for wheel in wheels)
+def requirements_text(wheels: Collection[Wheel], url: str) -> str:
+    return "".join(f"{line}\n" for line in [*(url_pin(url, wheel) for wheel in wheels), *options_for(wheels)])
 
 
 def _inherited(own: list[Record], records: list[Record]) -> list[Record]:

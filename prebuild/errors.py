@@ -66,10 +66,13 @@ def needing_extra(extra: str, feature: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise DsprebuildError(
-            f"{feature} needs the {extra!r} extra of dsprebuild ({error.name} is missing).",
-            fix=f"Install 'dsprebuild[{extra}]' from where you got dsprebuild: in a clone, `pip install '.[{extra}]'`.",
-        ) from None
+        from importlib.metadata import distributions
+
+        fix = f"Install 'dsprebuild[{extra}]' from where you got dsprebuild: in a clone, `pip install '.[{extra}]'`."
+        for version in (each.version for each in distributions(name="dsprebuild") if "+" in each.version):
+            fix = f"Run `pip install 'dsprebuild[{extra}]=={version}'`."  # Another would take a site's settings away.
+        cause = f"{feature} needs the {extra!r} extra of dsprebuild ({error.name} is missing)."
+        raise DsprebuildError(cause, fix=fix) from None
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from .accelerators import has_gpus
 from .errors import MissError
 from .load.store import LocalArtifact
 from .lookups import Lookup
@@ -40,7 +41,10 @@ def _in_cache(resolver: Resolver, spec: Spec, request: BuildRequest, digest: str
         return Lookup(found.artifact.op, hardware, found)
     op = op_of(spec.name) if spec.name else str(spec)
     build = request._replace(ops=OpChoice(), packages=(spec,), python=resolver.environment.python)
-    return Lookup(op, hardware, miss=Advice(op, hardware, str(resolver.cache), found, "To build it", build))
+    if has_gpus(request.accelerator) and not request.archs:  # The builder may see other GPUs, or none.
+        build = build._replace(targets=combine(tuple(request.cpu_levels) or (0,), resolver.node.gpus))
+    lead = "To build it" if build.archs or not has_gpus(request.accelerator) else "To build it, add your --arch to"
+    return Lookup(op, hardware, miss=Advice(op, hardware, str(resolver.cache), found, lead, build))
 
 
 def required_packages(resolver: Resolver, request: BuildRequest) -> list[Record]:

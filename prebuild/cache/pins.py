@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from ..errors import CorruptError, MissError, NewerFormatError, UntrustedError
 from ..model.selection import standing
-from ..model.wheel import Record, Wheel
+from ..model.wheel import HOOK_PROJECT, Record, Wheel
 from . import layout
 from .own_wheel import own_wheel
 from .reader import Cache
@@ -69,6 +69,14 @@ def wheels_to_install(cache: Cache, records: Iterable[Record], trusted_keys: Col
 def url_pin(cache_url: str, wheel: Wheel) -> str:
     """An installer notes such a URL, so the environment remembers its cache. S3 would read a raw `+` as a space."""
     return f"{wheel.project}@{cache_url}/{layout.wheel(wheel).replace('+', '%2B')}#sha256={wheel.content.sha256}"
+
+
+def options_for(wheels: Iterable[Wheel]) -> list[str]:
+    """Return the option that keeps an installer from replacing torch, if a package's wheel requires one.
+
+    torch has only wheels. With those barred, the installed torch meets the requirement, or else the install stops.
+    """
+    return [] if all(wheel.project.startswith(HOOK_PROJECT) for wheel in wheels) else ["--no-binary=torch"]
 
 
 def install_command(index: str, pins: Iterable[str]) -> str:

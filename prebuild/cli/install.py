@@ -14,7 +14,7 @@ import click
 
 from ..accelerators import has_gpus
 from ..cache.maintenance.verify import require_trust
-from ..cache.pins import index_url, install_caveat, stack_index_url, url_pin, wheels_to_install
+from ..cache.pins import index_url, install_caveat, options_for, stack_index_url, url_pin, wheels_to_install
 from ..cache.reader import Cache
 from ..cache.storage import open_storage
 from ..cache.storage.location import without_credentials
@@ -98,6 +98,7 @@ def _pin_ops(hashes: bool, urls: bool, as_json: bool, given: dict[str, Any]) -> 
     pins = [url_pin(source.storage.url, wheel) if urls else wheel.pin for wheel, source in sources.items()]
     if hashes:
         pins = [f"{pin} --hash=sha256:{wheel.content.sha256}" for pin, wheel in zip(pins, sources)]
+    pins += options_for(sources)
     used = [member for member in cache.members if member in sources.values()]
     indexes = list(map(index_url, used))
     whole = [] if urls else [record.wheel for record in packages if record.wheel in sources]

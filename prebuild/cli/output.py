@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ..cache.pins import index_url, install_command, url_pin, wheels_to_install
+from ..cache.pins import index_url, install_command, options_for, url_pin, wheels_to_install
 from ..cache.reader import Cache
 from ..cache.vouching import require_vouched
 from ..errors import CorruptError, UntrustedError
@@ -56,7 +56,7 @@ def packages_line(job: Job, outcome: Outcome) -> str | None:
     records = [each for each in outcome.records if kind_of(each.artifact.op).is_whole]
     require_vouched(cache, [each for each in records if each not in outcome.published], job.settings.read_keys())
     pins = [url_pin(cache.storage.url, each.wheel) for each in records]
-    return shlex.join(["pip", "install", *pins]) if pins else None
+    return shlex.join(["pip", "install", *options_for(each.wheel for each in records), *pins]) if pins else None
 
 
 def print_outcome(outcome: Outcome, *, dry_run: bool) -> None:

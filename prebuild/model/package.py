@@ -8,6 +8,7 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -108,6 +109,8 @@ def _quoted(value: str) -> str:
 
 
 def _source(text: str, folder: Path) -> str:
+    if local := re.fullmatch(r"file://(/[^\s#]*)", text):  # That is how `pip freeze` writes a path.
+        return os.path.abspath(unquote(local[1]))
     if _ADDRESS.fullmatch(text):
         return text
     try:
@@ -115,7 +118,7 @@ def _source(text: str, folder: Path) -> str:
     except InvalidRequirement:
         requirement = None
     if requirement and requirement.url and _ADDRESS.fullmatch(requirement.url):
-        return requirement.url
+        return _source(requirement.url, folder)
     if "://" in text:  # It is not shown, because it may hold a password.
         raise UsageError("A package's address starts with https:// or as in git+ssh://, and has no space.", fix=FORMS)
     if _PATH.fullmatch(text):

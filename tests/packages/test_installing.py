@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import sys
+from contextlib import contextmanager
 
 import pytest
 import requests
@@ -11,6 +12,7 @@ import lab
 from dsprebuild_server.home import Query, read_coverage
 from support import packages
 from support.artifacts import open_cache
+from support.index import add_wheel
 from support.processes import dsprebuild, dsprebuild_json, run
 from support.server import serving
 
@@ -24,6 +26,19 @@ def releases(prefix):
     return {each.name for each in lab.site_packages(prefix).glob("*.dist-info")}
 
 
+@contextmanager
+def another_torch(prefix, folder):
+    """Let installers see an older torch, and yield a folder from which they could get the real one's version."""
+    info, version = lab.site_packages(prefix) / "torch-2.5.1.dist-info", "2.4.0"
+    add_wheel(folder, "torch", "2.5.1", {})
+    info.rename(folder / "aside")
+    (older := info.with_name(f"torch-{version}.dist-info")).mkdir()
+    (older / "METADATA").write_text(f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n")
+    yield folder / "torch"
+    shutil.rmtree(older)
+    (folder / "aside").rename(info)
+
+
 @pytest.mark.parametrize("installer", ["pip", "uv"])
 def test_an_installer_takes_it_from_the_server_and_it_runs_with_no_compiler(installer, toy_site, prefix, tmp_path):
     before, python = releases(prefix), prefix / "bin/python"
@@ -32,10 +47,14 @@ def test_an_installer_takes_it_from_the_server_and_it_runs_with_no_compiler(inst
         pins = dsprebuild("pin", "--python", prefix, "--cache", url, "--package", "toy-kernels", "--arch", "A10").stdout
         (tmp_path / "pins.txt").write_text(pins)
         options = ["--python", python] if installer == "uv" else []
-        run(*program, "install", *options, "--index-url", f"{url}/simple", "-r", tmp_path / "pins.txt")
+        install = [*program, "install", *options, "--index-url", f"{url}/simple", "-r", tmp_path / "pins.txt"]
+        with another_torch(prefix, tmp_path / "links") as links:
+            run(*install, "--dry-run", "--find-links", links, status=1)
+        run(*install)
         [section] = read_coverage(open_cache(toy_site / "cache"), (), Query()).sections
         assert section.requirements in requests.get(url, timeout=60).text
-        assert requests.get(f"{url}/{section.requirements}", timeout=60).text.startswith(f"toy-kernels@{url}/v3/")
+        pin, option = requests.get(f"{url}/{section.requirements}", timeout=60).text.splitlines()
+        assert pin.startswith(f"toy-kernels@{url}/v3/") and option in pins.splitlines()
     assert [name.partition("+")[0] for name in releases(prefix) ^ before] == ["toy_kernels-1.2"]
     assert packages.toy_answers(prefix) == {"scaled": 6, "int": "int", "standard": 201703, "major": 0}
     [row] = dsprebuild_json("status", "--python", prefix, "--package", "toy-kernels", "--arch", "9.0")["ops"]
@@ -54,7 +73,7 @@ def test_after_an_upgrade_of_torch_it_is_named_and_replaced(toy_site, prefix, cp
         dsprebuild_json("fix", "--python", prefix, "--package", "toy-kernels", "--arch", "9.0", "--yes")["published"]
         == []
     )
-    upgraded = lab.clone(cpu_base, tmp_path / "upgraded")
+    upgraded = lab.clone(cpu_base, tmp_path / "upgraded", without=["deepspeed"])
     for folder in lab.site_packages(prefix).glob("toy_kernels*"):
         shutil.copytree(folder, lab.site_packages(upgraded) / folder.name)
 

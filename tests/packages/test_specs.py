@@ -28,6 +28,7 @@ GIT = "git+https://git.example/attention@v2"
         ('A="" ./a b', Spec("/srv/a b", (("A", ""),))),
         ("Pack-1.0.TAR.GZ", Spec("/srv/Pack-1.0.TAR.GZ")),
         (f"flash-attn @ {GIT}", Spec(GIT)),
+        ("apex @ file:///srv/my%20apex/", Spec("/srv/my apex")),
     ],
 )
 def test_a_spec_is_read(text, expected):

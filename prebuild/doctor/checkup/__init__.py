@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from ...cache.storage.location import without_credentials
 from ...errors import DsprebuildError
-from ...node.environment import lacking
+from ...node.environment import Environment, lacking
 from ...node.facts import Node
 from ...node.finding import find_environment
 from ...providers.catalog import require_support, required_providers
+from ...resolver.packages import installed_packages
 from ...settings import load_settings
 from . import connection, filesystems, jobs
 from .finding import RUN_FIX, Finding, Level, problem
@@ -33,7 +34,7 @@ def check_up(python: str | None, **flags: object) -> Checkup:
     findings, environment, accelerator = [], None, ""
     try:
         probed = find_environment(python)
-        if not required_providers(probed) and not probed.has_hook:  # This is hardly the training environment.
+        if not _uses_hook(probed) and not any(installed_packages(probed)):  # This is hardly the training environment.
             raise lacking(probed.python, "deepspeed")
         accelerator = probed.default_accelerator
         require_support(probed, accelerator)
@@ -50,7 +51,8 @@ def check_up(python: str | None, **flags: object) -> Checkup:
 
     checks = {"settings": connection.check_variables(settings), "cache": connection.check_cache(settings)}
     if environment:
-        checks["hook"] = jobs.check_hook(environment, settings)
+        if _uses_hook(environment):
+            checks["hook"] = jobs.check_hook(environment, settings)
         checks["site"] = connection.check_site(environment, settings)
         checks["ops"] = jobs.check_ops(environment, settings, accelerator)
         checks["extensions"] = jobs.check_extensions(environment, settings, accelerator)
@@ -64,6 +66,10 @@ def check_up(python: str | None, **flags: object) -> Checkup:
     for topic, check in checks.items():
         findings += [found for found in _guarded(topic, check) if found[1:] not in [seen[1:] for seen in findings]]
     return Checkup(connection.shown_settings(settings), _in_order(findings, python, flags.get("cache")))
+
+
+def _uses_hook(environment: Environment) -> bool:
+    return environment.has_hook or bool(required_providers(environment))
 
 
 def _in_order(findings: list[Finding], python: str | None, cache: object) -> list[Finding]:
