@@ -12,8 +12,8 @@ from ..model.ops import OpChoice
 from ..model.request import BuildRequest
 from ..providers.catalog import choose_ops, provider_of
 from . import options
-from .json_output import outcome_json, print_json, reporting_failure
-from .output import install_line, packages_line, print_outcome
+from .json_output import print_json, reporting_failure
+from .outcome import install_line, outcome_json, packages_line, print_outcome
 from .record import build_recorded, record_options
 from .scope import scope_of
 from .site import print_site_line

@@ -19,8 +19,8 @@ from ..fleet.run import run_jobs
 from ..lookups import Lookup
 from ..messages import say
 from ..text import table
-from .json_output import cell_json, gap_json, outcome_json, print_json
-from .output import install_line, print_outcome
+from .json_output import cell_json, gap_json, print_json
+from .outcome import install_line, outcome_json, print_outcome
 
 
 def build_fleet(

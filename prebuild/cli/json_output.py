@@ -19,11 +19,10 @@ from ..model.manifest import DEEPSPEED, Artifact
 from ..model.wheel import Record
 
 if TYPE_CHECKING:
-    from ..builder.plan import Outcome
     from ..cache.maintenance.retention import GcReport
     from ..fix.plan import FixPlan
     from ..fix.run import FixResult
-    from ..fleet.matrix import Cell, Gap, Job
+    from ..fleet.matrix import Cell, Gap
     from ..misses.progress import Progress
     from ..misses.report import MissReport
     from ..worker.worker import Result
@@ -90,27 +89,6 @@ def lookup_json(lookup: Lookup) -> Json:
         "cure": lookup.miss.fix if lookup.miss else "",
         "is_fault": bool(lookup.fault),
         "hit": bool(lookup.artifact),
-    }
-
-
-def outcome_json(job: Job, outcome: Outcome, install: str | None) -> Json:
-    plan = outcome.plan
-    return {
-        "python": job.environment.python,
-        "cached": [artifact_json(record.artifact) for record in plan.cached],
-        "planned": [
-            {
-                **fields(build, "op hardware"),
-                "compiles": not build.reused,
-                "mends": [each.name for each in build.recipe.mends],
-            }
-            for build in plan.builds
-        ],
-        "published": [artifact_json(record.artifact) for record in outcome.published],
-        "refused": [fields(refusal, "op hardware reason is_error") for refusal in plan.refusals],
-        "failed": [fields(failure, "op hardware reason") for failure in outcome.failures],
-        "log": outcome.log,
-        "install": install,
     }
 
 

@@ -2,81 +2,13 @@
 
 from __future__ import annotations
 
-import shlex
-from typing import TYPE_CHECKING
-
-import click
-
-from ..cache.pins import index_url, install_command, options_for, url_pin, wheels_to_install
-from ..cache.reader import Cache
-from ..cache.vouching import require_vouched
-from ..errors import CorruptError, UntrustedError
 from ..messages import say
-from ..model.providers import kind_of
-from ..model.trust import distrust
 from ..node.environment import Environment
-from ..resolver.records import records_for
-from ..resolver.resolver import open_resolver
-from ..text import count, table
-
-if TYPE_CHECKING:
-    from ..builder.plan import Outcome
-    from ..fleet.matrix import Job
 
 
 def warn_of_missing_hook(environment: Environment) -> None:
     if problem := environment.hook_problem:
         say(f"Warning: {problem}")
-
-
-def install_line(job: Job, outcome: Outcome, *, dry_run: bool) -> str | None:
-    """Return the command that installs the hook and the ops' own wheels."""
-    records = [each for each in outcome.records if not kind_of(each.artifact.op).is_whole]
-    if dry_run or not records:
-        return None if dry_run else packages_line(job, outcome)
-    # A new environment needs the ops of earlier builds too, as `pin` gives them.
-    settings = job.settings._replace(upstream=())  # pip gets one index.
-    resolver, accelerator = open_resolver(job.environment, settings), job.request.accelerator
-    records += records_for(resolver, accelerator, resolver.known_ops(accelerator), any_hardware=True)[0]
-    cache = resolver.cache
-    keys = settings.read_keys()
-    try:
-        hook, *ops = wheels_to_install(cache, [each for each in records if not distrust(each.artifact, keys)], keys)
-    except (CorruptError, UntrustedError) as error:
-        say(f"Warning: there is no install line. {error}")
-        return None
-    if keys:  # The cache's index could offer other wheels, also in place of the hook's requirements.
-        return shlex.join(["pip", "install", *(url_pin(cache.storage.url, wheel) for wheel in (hook, *ops))])
-    return install_command(index_url(cache), [hook.pin, *(wheel.pin for wheel in ops)])
-
-
-def packages_line(job: Job, outcome: Outcome) -> str | None:
-    """Return the command that installs the packages' wheels, each by its URL and hash."""
-    cache = Cache.open(job.settings)
-    records = [each for each in outcome.records if kind_of(each.artifact.op).is_whole]
-    require_vouched(cache, [each for each in records if each not in outcome.published], job.settings.read_keys())
-    pins = [url_pin(cache.storage.url, each.wheel) for each in records]
-    return shlex.join(["pip", "install", *options_for(each.wheel for each in records), *pins]) if pins else None
-
-
-def print_outcome(outcome: Outcome, *, dry_run: bool) -> None:
-    from ..builder.plan import plan_table
-
-    if dry_run:
-        click.echo(plan_table(outcome.plan) or "There is nothing to build.")
-    elif outcome.published:
-        click.echo(f"Published {count(len(outcome.published), 'build')}:")
-        manifests = [record.artifact.manifest for record in outcome.published]
-        rows = [(each.identity.op, each.requirements.hardware, each.provenance.proof) for each in manifests]
-        click.echo(table(sorted(rows), indent="  "))
-    elif outcome.succeeded:
-        click.echo(f"Nothing to compile: the cache has {count(len(outcome.plan.cached), 'build')} for this.")
-    for problem in outcome.plan.refusals:
-        say(f"Error: {problem}" if problem.is_error else str(problem))
-    for failure in outcome.failures:
-        say(f"Error: {failure}")
-    if outcome.failures and outcome.log:
-        say(f"The compilers' full output is in {outcome.log}.")
 
 
 def finish(problems: list[str]) -> None:

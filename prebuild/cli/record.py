@@ -26,8 +26,8 @@ from ..settings import Settings, load_settings
 from ..settings.keys import read_signing_key
 from ..text import count
 from . import options
-from .json_output import outcome_json, print_json
-from .output import install_line, print_outcome
+from .json_output import print_json
+from .outcome import install_line, outcome_json, print_outcome
 from .scope import default_python, hardware_of
 from .site import print_site_line
 
