@@ -121,7 +121,7 @@ def look_up_mended(resolver: Resolver, accelerator: str, ops: Iterable[str]) -> 
 
 
 def for_job_from_here(lookup: Lookup, environment: Environment) -> Lookup:
-    """A build is no hit if a job with this process's variables would pass it over."""
+    """Turn a hit into a fault if a job with this process's variables would pass its build over."""
     if not lookup.artifact:
         return lookup
     has_gpu_code = bool(lookup.artifact.manifest.requirements.gpu_code)
@@ -134,7 +134,7 @@ def obtain_ops(resolver: Resolver, accelerator: str, ops: Iterable[str]) -> list
 
 
 def fetch_ops(resolver: Resolver, accelerator: str, ops: Iterable[str]) -> list[Lookup]:
-    """Revocations come first, so that a download that fails or drags on can't keep a revoked op in service."""
+    """Fill the store. Revoked ops go first, so that a download that fails or drags on can't keep one in service."""
     with suppress(UnreachableError):  # Each op's own fetch reports that.
         resolver.drop_revoked()
     return _each(resolver.fetch, resolver, accelerator, ops, reports=True)

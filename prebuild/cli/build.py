@@ -1,4 +1,4 @@
-"""This module holds the command `dsprebuild build`."""
+"""`dsprebuild build`."""
 
 from __future__ import annotations
 
@@ -7,13 +7,17 @@ from typing import Any
 
 import click
 
+from ..builder.targets import choose_targets
+from ..fleet.matrix import Job
+from ..fleet.run import advice_after, run_jobs
 from ..messages import say
 from ..model.ops import OpChoice
 from ..model.request import BuildRequest
 from ..providers.catalog import choose_ops, provider_of
 from . import options
+from .fleet import build_fleet
 from .json_output import print_json, reporting_failure
-from .outcome import install_line, outcome_json, packages_line, print_outcome
+from .outcome import outcome_json, packages_line, print_outcome
 from .record import build_recorded, record_options
 from .scope import scope_of
 from .site import print_site_line
@@ -59,17 +63,11 @@ def build(
       dsprebuild build --arch A100 --record -- python train.py
       dsprebuild build --fleet dsprebuild.toml --executor slurm --sbatch partition=cpu
     """
-    from ..builder.targets import choose_targets
-    from ..fleet.matrix import Job
-    from ..fleet.run import advice_after, run_jobs
-
     if record or command:
         given.update(dry_run=dry_run, fleet=fleet, executor=executor != "local", sbatch=sbatch)
         raise SystemExit(not build_recorded(record, command, given, toolchain, jobs, as_json=as_json))
     array = options.sbatch_options_of(executor, sbatch)
     if fleet:
-        from .fleet import build_fleet
-
         raise SystemExit(not build_fleet(fleet, given, toolchain, jobs, array, dry_run=dry_run, as_json=as_json))
     scope = scope_of(**given)
     environment, accelerator = scope.environment, scope.accelerator
@@ -84,7 +82,7 @@ def build(
     if outcome.error:
         raise outcome.error
     if as_json:
-        print_json(**outcome_json(job, outcome, install_line(job, outcome, dry_run=dry_run)))
+        print_json(**outcome_json(job, outcome, dry_run=dry_run))
     else:
         print_outcome(outcome, dry_run=dry_run)
         if not dry_run and (line := packages_line(job, outcome)):

@@ -50,6 +50,6 @@ def install(place: tuple[Path, str], /, accelerator: str | None, **given: Any) -
 
 
 def main() -> None:
-    """The script passes the bundle's folder and the environment's Python, and then the user's options."""
+    """Run `install`. The script passes the bundle's folder, the environment's Python and the user's options."""
     bundle, python, *arguments = sys.argv[1:]
     run(lambda: install(arguments, prog_name=SCRIPT, obj=(Path(bundle), python)))

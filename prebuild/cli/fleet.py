@@ -1,4 +1,4 @@
-"""These functions carry out `build` and `status` for a whole fleet."""
+"""`dsprebuild build --fleet` and `dsprebuild status --fleet`."""
 
 from __future__ import annotations
 
@@ -19,8 +19,9 @@ from ..fleet.run import run_jobs
 from ..lookups import Lookup
 from ..messages import say
 from ..text import table
+from . import options
 from .json_output import cell_json, gap_json, print_json
-from .outcome import install_line, outcome_json, print_outcome
+from .outcome import outcome_json, print_outcome
 
 
 def build_fleet(
@@ -38,8 +39,7 @@ def build_fleet(
     jobs = list(jobs_of(cells, toolchain, compilers))
     results = list(zip_strict(jobs, run_jobs(jobs, sbatch, dry_run=dry_run)))
     if as_json:
-        builds = [{"name": job.name, **_result_json(job, result, dry_run)} for job, result in results]
-        print_json(builds=builds, gaps=list(map(gap_json, gaps)))
+        print_json(builds=[_result_json(*each, dry_run) for each in results], gaps=list(map(gap_json, gaps)))
     else:
         for job, result in results:
             click.echo(f"== {job.name}")
@@ -77,19 +77,17 @@ def fleet_status(file: Path, given: Mapping[str, Any], *, as_json: bool) -> bool
 
 
 def _cache_alone(given: Mapping[str, Any]) -> str | None:
-    if others := [name for name, value in given.items() if value and name != "cache"]:
-        option = "--" + others[0].replace("_", "-")
-        raise UsageError(
-            "The fleet file names the environments, ops and nodes.", fix=f"Leave out {option}, or --fleet."
-        )
+    """Return --cache, and refuse the options that the fleet file takes the place of."""
+    if option := options.first_given(given, but=["cache"]):
+        fix = f"Leave out {option}, or --fleet."
+        raise UsageError("The fleet file names the environments, ops and nodes.", fix=fix)
     cache: str | None = given["cache"]
     return cache
 
 
 def _result_json(job: Job, result: Outcome, dry_run: bool) -> dict[str, Any]:
-    if result.error:
-        return {"error": str(result.error)}
-    return {"error": None, **outcome_json(job, result, install_line(job, result, dry_run=dry_run))}
+    report = {} if result.error else outcome_json(job, result, dry_run=dry_run)
+    return {"name": job.name, "error": result.error and str(result.error), **report}
 
 
 def _row(cell: Cell, lookups: Sequence[Lookup]) -> tuple[str, ...]:

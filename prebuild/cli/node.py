@@ -112,7 +112,7 @@ def fetch(as_json: bool, **given: Any) -> None:
 
 
 def _if_whole(lookup: Lookup, resolver: Resolver) -> Lookup:
-    """A wheel that an interrupted transfer has cut short is no hit."""
+    """Turn a hit into a fault if an interrupted transfer has cut its wheel short."""
     if not isinstance(lookup.found, Record):
         return lookup
     from ..cache.maintenance.verify import why_cut_short

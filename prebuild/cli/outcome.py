@@ -6,7 +6,7 @@ import shlex
 
 import click
 
-from ..builder.plan import Outcome
+from ..builder.plan import Outcome, plan_table
 from ..cache.pins import index_url, install_command, options_for, url_pin, wheels_to_install
 from ..cache.reader import Cache
 from ..cache.vouching import require_vouched
@@ -18,18 +18,14 @@ from ..model.trust import distrust
 from ..resolver.records import records_for
 from ..resolver.resolver import open_resolver
 from ..text import count, table
-from .json_output import (
-    Json,
-    artifact_json,
-    fields,
-)
+from .json_output import Json, artifact_json, fields
 
 
-def install_line(job: Job, outcome: Outcome, *, dry_run: bool) -> str | None:
+def _install_line(job: Job, outcome: Outcome) -> str | None:
     """Return the command that installs the hook and the ops' own wheels."""
     records = [each for each in outcome.records if not kind_of(each.artifact.op).is_whole]
-    if dry_run or not records:
-        return None if dry_run else packages_line(job, outcome)
+    if not records:
+        return packages_line(job, outcome)
     # A new environment needs the ops of earlier builds too, as `pin` gives them.
     settings = job.settings._replace(upstream=())  # pip gets one index.
     resolver, accelerator = open_resolver(job.environment, settings), job.request.accelerator
@@ -56,8 +52,6 @@ def packages_line(job: Job, outcome: Outcome) -> str | None:
 
 
 def print_outcome(outcome: Outcome, *, dry_run: bool) -> None:
-    from ..builder.plan import plan_table
-
     if dry_run:
         click.echo(plan_table(outcome.plan) or "There is nothing to build.")
     elif outcome.published:
@@ -75,7 +69,7 @@ def print_outcome(outcome: Outcome, *, dry_run: bool) -> None:
         say(f"The compilers' full output is in {outcome.log}.")
 
 
-def outcome_json(job: Job, outcome: Outcome, install: str | None) -> Json:
+def outcome_json(job: Job, outcome: Outcome, *, dry_run: bool) -> Json:
     plan = outcome.plan
     return {
         "python": job.environment.python,
@@ -92,5 +86,5 @@ def outcome_json(job: Job, outcome: Outcome, install: str | None) -> Json:
         "refused": [fields(refusal, "op hardware reason is_error") for refusal in plan.refusals],
         "failed": [fields(failure, "op hardware reason") for failure in outcome.failures],
         "log": outcome.log,
-        "install": install,
+        "install": None if dry_run else _install_line(job, outcome),
     }

@@ -13,9 +13,13 @@ from typing import Any
 import click
 
 from ..accelerators import accelerator_with
+from ..builder.site import publish_own_wheel
+from ..cache.pins import hook_wheel, url_pin
 from ..cache.publisher import Publisher
 from ..cache.reader import Cache
 from ..errors import UsageError, needing_extra
+from ..fleet.matrix import Job
+from ..fleet.run import advice_after
 from ..machines import HOST
 from ..messages import say
 from ..model.cpu import require_levels_of
@@ -27,7 +31,7 @@ from ..settings.keys import read_signing_key
 from ..text import count
 from . import options
 from .json_output import print_json
-from .outcome import install_line, outcome_json, print_outcome
+from .outcome import outcome_json, print_outcome
 from .scope import default_python, hardware_of
 from .site import print_site_line
 
@@ -43,9 +47,6 @@ def build_recorded(
     is_asked: bool, command: Sequence[str], given: dict[str, Any], toolchain: str, jobs: int | None, *, as_json: bool
 ) -> bool:
     """Return whether the command and every build succeeded. `given` holds the other flags by their names."""
-    from ..fleet.matrix import Job
-    from ..fleet.run import advice_after
-
     _check_usage(is_asked, command, given)
     with needing_extra("build", "`dsprebuild build`"):
         from ..builder.record import Hardware, Recorder
@@ -67,7 +68,7 @@ def build_recorded(
     outcome, accelerator = recorder.outcome, environment.default_accelerator
     job = Job(accelerator, environment, BuildRequest(accelerator=accelerator), settings, jobs)
     if as_json:
-        print_json(**outcome_json(job, outcome, install_line(job, outcome, dry_run=False)), status=status)
+        print_json(**outcome_json(job, outcome, dry_run=False), status=status)
     elif recorder.was_asked:
         print_outcome(outcome, dry_run=False)
         has_line = outcome.succeeded and print_site_line(job.settings)
@@ -109,9 +110,6 @@ def _check_usage(is_asked: bool, command: Sequence[str], given: dict[str, Any]) 
 
 def _require_hook(environment: Environment, settings: Settings) -> None:
     """Raise if the job would run without the hook. Our own wheel is published, so that one command installs it."""
-    from ..builder.site import publish_own_wheel
-    from ..cache.pins import hook_wheel, url_pin
-
     if environment.has_hook:
         return
     Publisher(cache := Cache.open(settings)).prepare()

@@ -38,9 +38,7 @@ class Build(NamedTuple):
 class Receipt(NamedTuple):
     had: frozenset[str] | None = None  # the packages from before `fix` brought the hook; None if it did not
     builds: frozenset[Build] = frozenset()  # of the ops that jobs have needed
-    added: frozenset[str] = (
-        frozenset()
-    )  # the other packages that it brought, as `name==version`, or `name` until it knows
+    added: frozenset[str] = frozenset()  # the other packages that it brought, as `name==version` or at first as `name`
 
     @classmethod
     def read(cls, environment: Environment) -> Receipt:

@@ -30,7 +30,7 @@ class Checkup(NamedTuple):
 
 
 def check_up(python: str | None, **flags: object) -> Checkup:
-    """A fault in one place is a finding, and the checks that don't depend on it still run."""
+    """Run all checks. A fault in one place is a finding, and those that don't depend on it still run."""
     findings, environment, accelerator = [], None, ""
     try:
         probed = find_environment(python)
@@ -73,7 +73,7 @@ def _uses_hook(environment: Environment) -> bool:
 
 
 def _in_order(findings: list[Finding], python: str | None, cache: object) -> list[Finding]:
-    """The worst come first. Those that `fix` cures get one and the same command, and lead among their equals."""
+    """Put the worst first. Those that `fix` cures get one and the same command, and lead among their equals."""
     ops = ",".join(op for finding in findings for op in finding.ops)
     flags = {"--ops": ops, "--python": python, "--cache": cache and without_credentials(str(cache))}
     words = [word for flag, value in flags.items() if value for word in (flag, str(value))]
