@@ -230,6 +230,14 @@ def test_code_that_a_setup_py_fits_to_one_gpu_is_not_given_to_another(toolchains
 
 
 @pytest.mark.matrix
+@pytest.mark.parametrize("stack", ["torch112", "py38", "cu132"])
+def test_the_oldest_and_newest_pythons_and_torches_build_it(stack, toolchains, tmp_path):
+    prefix = lab.environment(stack)
+    dsprebuild("build", "--python", prefix, "--accelerator", "cpu", "--package", packages.TOY)
+    assert answers(prefix, *wheels(tmp_path / "cache"), tmp_path / "wheel")["scaled"] == 6
+
+
+@pytest.mark.matrix
 def test_what_setup_py_imports_is_supplied_outside_the_environment(cpu_base, toolchains, tmp_path):
     prefix = lab.clone(cpu_base, tmp_path / "env", without=["setuptools", "wheel", "distutils", "_distutils_hack"])
     before = sorted(lab.site_packages(prefix).iterdir())

@@ -5,6 +5,7 @@ import pytest
 from dsprebuild.accelerators.arch import format_archs
 from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.builder.compile import time_left
+from dsprebuild.builder.package.scripts.recorder import without_condas_linker
 from dsprebuild.providers.package.known import known
 from dsprebuild.providers.package.steps import Changes, Step, cpu_level_of
 
@@ -73,11 +74,17 @@ def test_only_a_binary_that_links_torch_takes_openmp_from_there():
     assert changes().applied(step("g++", "-shared -fopenmp")).flags == ["-shared", "-fopenmp"]
 
 
+@pytest.mark.parametrize("folder", ["/conda/compiler_compat", "/conda/share/python_compiler_compat"])
+def test_condas_linker_is_left_out(folder):
+    words = ["-B", folder, "-Wl,--sysroot=/", "-B", "tools", "-shared"]
+    assert without_condas_linker(words) == ["-B", "tools", "-shared"]
+
+
 def test_nothing_of_the_build_host_goes_into_a_binary():
     compiling = step("g++", "-g -fopenmp -march=native -I/usr/include -I/opt/include -c a.cpp")
     assert changes().applied(compiling).flags == ["-g", "-fopenmp", "-march=x86-64-v3", "-I/opt/include", "-c", "a.cpp"]
     assert (cpu_level_of([compiling], 3), cpu_level_of([step("g++", "-O3 -c a.cpp")], 3)) == (3, None)
-    linking = "-B /conda/compiler_compat -shared -Wl,-rpath,/conda/lib -Wl,-rpath,$ORIGIN/lib -L/usr/lib -lm"
+    linking = "-shared -Wl,-rpath,/conda/lib -Wl,-rpath,$ORIGIN/lib -L/usr/lib -lm"
     linking += " -Wl,--enable-new-dtags,-R/opt/lib"
     assert changes().applied(step("g++", linking)).flags == ["-shared", "-Wl,-rpath,$ORIGIN/lib", "-lm"]
 

@@ -18,8 +18,6 @@ _STANDARD = re.compile(r"(--?std=(?:c|gnu)\+\+)([12]\d)")
 _SOURCE = re.compile(r"[^-].*\.(c|cc|cpp|cxx|cu|s)", re.IGNORECASE)
 # Python's own flags write its folder on the build host into every binary.
 _HOST_PATH = re.compile(r"-Wl,(--enable-new-dtags,)?(--?rpath(-link)?[,=]|-R,?)/[^,]*")
-# conda's Python names a linker of its own in a folder after -B, and that one does not know our compiler's libraries.
-_CONDAS_LINKER = "/compiler_compat"
 # The system's g++ searches these in any case, and ours must not take the host's C library from them.
 _SYSTEM_FOLDER = re.compile(r"-I/usr/include/?|-L(/usr)?/lib(64)?(/\w+-linux-gnu)?/?")
 
@@ -71,12 +69,7 @@ class Changes(NamedTuple):
 
     def applied(self, step: Step) -> Step:
         words = [self.applied(word) if isinstance(word, Step) else self._changed(word, step) for word in step.words]
-        kept: list[str | Step] = []
-        for word in words:
-            if isinstance(word, str) and kept[-1:] == ["-B"] and word.endswith(_CONDAS_LINKER):
-                kept.pop()
-            elif isinstance(word, Step) or not _is_dropped(word, step):
-                kept.append(word)
+        kept = [word for word in words if isinstance(word, Step) or not _is_dropped(word, step)]
         return step._replace(words=tuple(kept), archs=self._archs(step.archs) if step.tool == "nvcc" else ())
 
     def _changed(self, word: str, step: Step) -> str:

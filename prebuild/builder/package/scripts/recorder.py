@@ -66,6 +66,17 @@ def takes_real_code(arguments: list[str], root: Path) -> bool:
     return any(root in Path(file).resolve().parents and not record_in(file) for file in files)
 
 
+def without_condas_linker(arguments: list[str]) -> list[str]:
+    """conda's Python names a linker and a root of its own, with which our compiler does not find its libraries."""
+    kept: list[str] = []
+    for word in arguments:
+        if kept[-1:] == ["-B"] and word.endswith("compiler_compat"):
+            kept.pop()
+        elif word != "-Wl,--sysroot=/":
+            kept.append(word)
+    return kept
+
+
 def run(tool: str, real: str, root: Path, march: str, arguments: list[str]) -> None:
     """`march` stands in for `-march=native`. A link that takes real code gets its CPU flags, to tell what it needs."""
     if not is_for_an_extension(arguments, root):
@@ -79,4 +90,4 @@ def run(tool: str, real: str, root: Path, march: str, arguments: list[str]) -> N
 
 
 if __name__ == "__main__":
-    run(sys.argv[1], sys.argv[2], Path(sys.argv[3]), sys.argv[4], sys.argv[5:])
+    run(sys.argv[1], sys.argv[2], Path(sys.argv[3]), sys.argv[4], without_condas_linker(sys.argv[5:]))
