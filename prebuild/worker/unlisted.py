@@ -149,8 +149,9 @@ class Unlisted:
         for note in sorted(self._root.glob(f"{_NAME}.json"), key=os.path.getmtime)[:-_MAX_NOTES]:
             note.unlink()
         idle = [each for each in self._root.glob(_NAME) if each != spared and not is_building(each)]
+        room = self._allowed.max_size - bytes_in(self._settings.build_dir / "toolchains")
         for folder in [self._downloads, *sorted(idle, key=last_used)]:
-            if bytes_in(self._root) <= self._allowed.max_size:
+            if bytes_in(self._root) <= room:
                 return
             remove_whole(folder)
 

@@ -167,6 +167,15 @@ def test_the_environments_stay_within_max_size_and_the_least_recently_used_goes(
     assert sum({file.st_ino: file.st_size for file in files}.values()) <= 2.5 * MEGABYTE
 
 
+def test_the_toolchains_count_toward_max_size(cluster):
+    cluster.allow.write_text(f'{RANGES}max_size = "2.5MB"')
+    cluster.miss("0.16.0")
+    cluster.drain()
+    (cluster.made.with_name("toolchains") / "compiler").write_bytes(bytes(MEGABYTE))
+    cluster.miss("0.16.1")
+    assert cluster.drain() == cluster.kept() == ["0.16.1"]
+
+
 def test_an_environment_in_which_another_worker_is_building_stays(cluster):
     cluster.allow.write_text(f'{RANGES}max_size = "1.5MB"')
     cluster.miss("0.16.0")
