@@ -198,17 +198,21 @@ def _cache_of_variable(settings: Settings, files: list[Path]) -> dict[str, str]:
 
 
 def _require_answer(settings: Settings) -> None:
-    """Ask the cache as a job would. An empty one will do, since the first build makes it."""
+    """Ask the cache as a job would. An empty folder or server of ours will do, since the first build fills it."""
     with closing(Cache.open(settings._replace(timeout=min(settings.timeout, _PATIENCE_SECONDS)))) as cache:
         try:
             cache.refuse_index_url()
             exists = cache.exists()
+            answers = exists or not cache.storage.is_remote or cache.storage.read("healthz") == b"ok\n"
         except ForbiddenError as error:
             fix = "Put a token into ~/.netrc as this host's password, where jobs, pip and uv all find it."
             raise ForbiddenError(error.cause, fix=fix if cache.storage.is_remote else error.fix) from None
         except UnreachableError as error:
             raise UnreachableError(error.cause, fix=f"{error.fix} To save it all the same, add --no-check.") from None
-        if not exists and cache.storage.is_remote:
+        if not answers:
+            fix = "Check the address. If nothing has been published there yet, add --no-check."
+            raise UnreachableError(f"There is no cache at {cache}.", fix=fix)
+        if not exists:
             say(f"Note: nothing is published at {cache} yet.")
 
 
