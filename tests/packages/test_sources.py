@@ -38,6 +38,16 @@ def test_unpacking_a_program_leaves_the_umask_as_it_was(fetch, tmp_path):
     assert os.umask(before) == 0o027
 
 
+def test_a_bare_name_that_is_also_a_folder_is_not_taken_from_the_index(fetch, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sources, "_download", lambda *_: pytest.fail("The index was asked."))
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/setup.py").touch()
+    with pytest.raises(BuildError):
+        fetch("mine")
+    assert fetch("./mine").digest
+
+
 def test_an_archive_cannot_write_outside_its_folder(fetch, tmp_path):
     with pytest.raises(BuildError):
         fetch(archive_of(tmp_path, "setup.py", "../../escaped"))

@@ -48,6 +48,9 @@ def fetch_source(spec: Spec, environment: Environment, scratch: Path) -> Source:
     """Put the source into the empty folder `scratch`, where no edit during the build can reach it."""
     if address := known(spec.name).address:
         raise BuildError(f"the index's {spec.name} is another project.", fix=f"Name its source: --package {address}")
+    if spec.source == spec.name and os.path.isfile(f"{spec.name}/setup.py"):
+        fix = f"Write ./{spec.name} for the folder, or {spec.name}==VERSION for the index's release."
+        raise BuildError("that is a folder here, and may be a stranger's project on the index.", fix=fix)
     try:
         if spec.path and spec.path.is_dir():
             copy_source(spec.path, scratch / "source")
