@@ -25,7 +25,7 @@ from ..model.ops import OpChoice
 from ..model.package import Spec
 from ..model.request import BuildRequest, combine
 from ..node.environment import Environment
-from ..providers.catalog import choose_ops, require_support, warnings_about
+from ..providers.catalog import choose_ops, require_support, required_providers, warnings_about
 from ..settings import Settings, load_settings
 from ..text import count, table
 from . import options
@@ -185,7 +185,8 @@ def _plan(
     given = BuildRequest(OpChoice(), targets, flags["accelerator"] or "", flags["toolchain"])
     packages = plan_packages(environment, settings, given._replace(packages=specs))
     names_ops = log.request or flags["ops"] or flags["from_config"] or flags["missed"]
-    if names_ops or not (specs or log.needs_compiler):
+    has_only_packages = specs or (packages and not required_providers(environment))
+    if names_ops or not (has_only_packages or log.needs_compiler):
         plan = _plan_ops(environment, settings, given, log.request or BuildRequest(), flags)
     else:
         plan = plan_without_ops(environment, settings, needs_hook=log.needs_compiler)

@@ -18,7 +18,7 @@ from ..node.environment import Environment
 from ..settings import Settings, default_cache, fix_file, load_settings, merge_settings, saved_settings
 from .project import project_of
 
-_WHEEL_URL = re.compile(rf"((?:file|https?)://[!-~]{{1,500}}?)/(?:v\d+/)?wheels/[0-9a-f]{{16}}/{HOOK_PROJECT}\w*-")
+_WHEEL_URL = re.compile(r"((?:file|https?)://[!-~]{1,500}?)/(?:v\d+/)?wheels/[0-9a-f]{16}/")
 
 
 def settings_for(environment: Environment, cache: str | None) -> Settings:
@@ -36,7 +36,8 @@ def settings_for(environment: Environment, cache: str | None) -> Settings:
 
 def _origin(environment: Environment, settings: Settings) -> str | None:
     """Return the cache from which one of our wheels was last installed by its URL, if that cache still answers."""
-    notes = sorted(environment.package_folders(f"{HOOK_PROJECT}*.dist-info/direct_url.json"), key=os.path.getmtime)
+    ours = (f"{HOOK_PROJECT}*.dist-info/direct_url.json", f"*.dist-info/{HOOK_PROJECT}/../direct_url.json")
+    notes = sorted(environment.package_folders(*ours), key=os.path.getmtime)
     if not (caches := [found[1] for note in notes if (found := _WHEEL_URL.match(installed_from(note.parent)))]):
         return None
     try:

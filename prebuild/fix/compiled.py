@@ -8,7 +8,7 @@ from typing import NamedTuple
 from packaging.version import Version
 
 from ..accelerators import accelerator_with, has_gpus
-from ..accelerators.arch import each_once
+from ..accelerators.arch import Arch, each_once
 from ..accelerators.cuda.archs import why_cuda_cannot_build
 from ..builder.targets import check_request, choose_targets
 from ..doctor.log.installs import Package
@@ -76,6 +76,8 @@ def _plan(resolver: Resolver, spec: Spec, given: BuildRequest, ours: Sequence[Ar
         served = [*gpus_of(earlier), *here]
         archs = [*archs, *(arch for arch in served if cuda and not why_cuda_cannot_build(cuda, arch))]
         had_gpus = has_gpus(earlier.manifest.identity.accelerator)
+        if had_gpus and cuda and not (archs or gpus_of(earlier) or resolver.node.gpus):
+            archs = [Arch(8, 0)]  # It has no GPU code, so any GPU will do for its setup.py.
         accelerator = accelerator or accelerator_with(archs or (had_gpus and cuda))
     accelerator = accelerator or (accelerator_with(archs) if archs else environment.default_accelerator)
     gpus, levels = each_once(archs) if has_gpus(accelerator) else (), tuple(given.cpu_levels)

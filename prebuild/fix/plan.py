@@ -26,6 +26,7 @@ from ..model.ops import OpChoice
 from ..model.package import Spec
 from ..model.providers import kind_of
 from ..model.request import BuildRequest
+from ..model.trust import key_id
 from ..model.wheel import Record
 from ..node.compiler import compilers_folder
 from ..node.environment import Environment
@@ -36,6 +37,7 @@ from ..settings import Settings, fix_file
 from ..text import count, size
 from .caches import settings_to_save
 from .compiled import PackagePlan
+from .keys import keys_of_site, would_pass
 from .project import FOLDER, has_our_wheel, locks_hook, project_of
 from .receipt import Build, Receipt
 from .room import has_half_hook, require_room, require_room_for_hook
@@ -58,6 +60,8 @@ class FixPlan(NamedTuple):
     packages: Sequence[PackagePlan] = ()
     adds_compiler: bool = False  # torch.compile gets the managed one.
     needs_hook: bool = True  # Packages alone need none.
+    keys: frozenset[bytes] = frozenset()  # the site's, which the environment comes to trust
+    lacks_keys: bool = False  # The site has keys, but they have not signed all that the job needs.
 
     @property
     def has_ops(self) -> bool:
@@ -125,8 +129,11 @@ def make_plan(environment: Environment, settings: Settings, first: BuildRequest,
         if lookup.miss and not lookup.miss.is_curable:
             raise lookup.miss.error()
     to_build, later = _lacking(lookups), []
-    if all(kind_of(op).is_optional and op not in first.ops.named for op in to_build):
-        to_build, request = [], first  # An op that jobs may compile, and that nobody asked for, is worth no toolchain.
+    at_hand = tuple(op for op in first.ops.names if op not in to_build)
+    if not to_build or (at_hand and all(kind_of(op).is_optional and op not in first.ops.named for op in to_build)):
+        # An op that jobs may compile, and that nobody asked for, is worth no toolchain unless it is the only one.
+        first = request = first._replace(ops=first.ops._replace(names=at_hand))
+        to_build = []
     else:
         _require_key(environment, settings, first._replace(ops=OpChoice.of(*to_build)))
         others = request._replace(targets=tuple(each for each in request.targets if each not in first.targets))
@@ -136,7 +143,11 @@ def make_plan(environment: Environment, settings: Settings, first: BuildRequest,
     known = Receipt.read(environment).builds
     to_take = [record for record in records_in(lookups) if Build.of(record.artifact) not in known]
     to_remove = unwanted_projects(open_resolver(environment, settings))
-    return _with_room(FixPlan(environment, settings, first, request, to_build, later, to_take, to_remove))
+    plan = FixPlan(environment, settings, first, request, to_build, later, to_take, to_remove)
+    if plan.saves_cache and (keys := keys_of_site(settings)):
+        passes = would_pass(keys, settings, lookups, builds=bool(to_build))
+        plan = plan._replace(keys=keys) if passes else plan._replace(lacks_keys=True)
+    return _with_room(plan)
 
 
 def plan_without_ops(environment: Environment, settings: Settings, *, needs_hook: bool = True) -> FixPlan:
@@ -210,6 +221,10 @@ def describe(plan: FixPlan) -> Iterator[tuple[str, str]]:
         yield "Upgrade", f"the environment's dsprebuild {environment.older_hook} to this release"
     if plan.saves_cache:
         yield "Save", f"the cache's address in {fix_file(environment.prefix)}"
+    if plan.keys:
+        yield "Trust", f"only what the site's key {', '.join(sorted(map(key_id, plan.keys)))} has signed"
+    if plan.lacks_keys:
+        yield "Warning", "jobs will check no signatures, since they need builds that the site has not signed"
     if plan.project:
         yield "Project", f"add dsprebuild to {plan.project}/pyproject.toml and uv.lock, with its wheel in {FOLDER}/"
     if plan.to_remove:

@@ -27,6 +27,7 @@ from ..settings import Settings, fix_file
 from ..settings.editing import write_settings
 from . import project
 from .caches import cache_inside, own_cache, settings_to_save
+from .keys import save_keys
 from .plan import FixPlan
 from .receipt import Receipt, lock_file, pins_of
 from .room import forget_unfinished_hook
@@ -49,6 +50,8 @@ def set_up(plan: FixPlan, caches: Sequence[str], records: Sequence[Record]) -> N
         _copy_inside(plan.settings, records)
     remember(environment, records, brings_hook=plan.installs_hook and not environment.has_hook)
     if plan.has_ops and (changes := settings_to_save(environment, caches)):
+        if plan.keys:
+            changes["trusted_keys"] = [str(save_keys(environment, plan.keys))]
         write_settings(fix_file(environment.prefix), changes)
     wheel = project.add_hook(plan.project, environment.python) if plan.project else None
     if plan.installs_hook:

@@ -119,13 +119,13 @@ def merge_settings(
 ) -> Settings:
     """Load the settings from just these sources. Of the files, the first that sets a name wins.
 
-    Those of the files that are also in `bases` give only their trusted keys. The keys of a site's wheel count only
-    where nothing else sets any, and the upstream caches of `fix` come after all others.
+    Those of the files that are also in `bases` give only their trusted keys. The keys that a site's wheel or
+    `fix` has brought count only where nothing else sets any, and the upstream caches of `fix` come after all others.
     """
     origins: dict[str, str] = {}
     chosen: dict[str, Any] = {}
     urls: dict[str, str] = {}  # the caches that files name, by file
-    for name, value, origin, base in sorted(_given(flags, variables, files), key=_are_keys_of_a_wheel):
+    for name, value, origin, base in sorted(_given(flags, variables, files), key=_are_keys_of_a_site):
         if name != "trusted_keys" and origin in map(str, bases):
             continue
         try:
@@ -149,8 +149,8 @@ def merge_settings(
     return Settings(origins=origins, inherits_keys=origins.get("trusted_keys", "") in map(str, bases), **chosen)
 
 
-def _are_keys_of_a_wheel(given: tuple[str, object, str, Path]) -> bool:
-    return given[0] == "trusted_keys" and given[2].endswith(SITE_WHEEL_FILE)
+def _are_keys_of_a_site(given: tuple[str, object, str, Path]) -> bool:
+    return given[0] == "trusted_keys" and given[2].endswith((SITE_WHEEL_FILE, _FIX_FILE))
 
 
 def _given(

@@ -301,6 +301,8 @@ def test_an_op_with_one_build_for_all_hardware_is_not_planned_twice(plan, enviro
     helper.touch()
     made = plan(request("triton_helper", "8.0"), roots=with_triton(environment, helper.parents[2]).roots)
     assert (made.to_build, made.to_build_later) == (["triton_helper"], [])
+    roots = {name: root for name, root in made.environment.roots.items() if name != "deepspeed"}
+    assert plan(request(archs="8.0"), roots=roots).to_build == ["triton_helper"]
 
 
 def test_a_miss_for_an_old_glibc_gets_the_toolchain_that_it_asked_for(environment):

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from packaging.requirements import Requirement
 
 import lab
+from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.builder.packing import pack
 from dsprebuild.builder.site import offer_site
 from dsprebuild.cache import layout
@@ -26,10 +27,15 @@ from dsprebuild.cache.site import Site, current_offer, next_version, revision_of
 from dsprebuild.cli import dsprebuild
 from dsprebuild.doctor.checkup.connection import check_site
 from dsprebuild.errors import ForbiddenError, UnreachableError, UntrustedError, UsageError
+from dsprebuild.fix.plan import make_plan
+from dsprebuild.fix.setup import set_up
+from dsprebuild.fix.undo import plan_undo
+from dsprebuild.model.ops import OpChoice
+from dsprebuild.model.request import BuildRequest, combine
 from dsprebuild.model.wheel import Wheel
 from dsprebuild.settings import environment_file, load_settings, saved_settings
-from dsprebuild.settings.keys import generate_keys, read_trusted_keys
-from support.artifacts import open_cache, settings, stand_in_environment
+from dsprebuild.settings.keys import generate_keys, read_signing_key, read_trusted_keys
+from support.artifacts import open_cache, publish, settings, stand_in_environment
 from support.minio import minio
 from support.processes import free_port, run
 from support.server import serving
@@ -231,6 +237,31 @@ def test_the_wheels_keys_never_replace_or_widen_other_keys(tmp_path, cache, key,
     assert (found.trusted_keys, found.cache) == ((file.with_name("own.pub"),), str(cache))
 
 
+def test_fix_brings_the_sites_keys_until_a_later_line_or_an_undo(tmp_path, cache, key):
+    def plan(op):
+        wanted = BuildRequest(OpChoice.of(op), combine((3,), parse_archs("8.0")), "cuda")
+        return make_plan(environment, settings(cache=cache), wanted, wanted)
+
+    def saved():
+        return saved_settings(environment.prefix, environment.path)
+
+    environment = stand_in_environment(tmp_path / "env")._replace(has_hook=True)
+    pin_site(DSPREBUILD_SIGNING_KEY=key)
+    publish(cache, tmp_path, "fused_adam", key=read_signing_key(key))
+    publish(cache, tmp_path, "cpu_adam")
+    assert [(plan(op).keys, plan(op).lacks_keys) for op in ("cpu_adam", "quantizer")] == [(set(), True)] * 2
+    set_up(plan("fused_adam"), [str(cache)], [])
+    assert saved().read_keys() == read_trusted_keys([key.with_suffix(".pub")])
+    assert list(check_site(environment, saved())) == []
+
+    generate_keys(new := tmp_path / "new")
+    _, later = pin_site("--trusted-keys", f"{key}.pub,{new}.pub", DSPREBUILD_SIGNING_KEY=key)
+    assert len(list(check_site(environment, saved()))) == len(saved().read_keys()) == 1
+    unpack(later, cache, environment.path[0])
+    assert len(saved().read_keys()) == 2
+    assert set(plan_undo(environment).files) == set(environment.prefix.glob("etc/dsprebuild/*"))
+
+
 def test_doctor_names_a_later_line(tmp_path, cache):
     environment = stand_in_environment(tmp_path / "env")
     unpack(pin_site()[1], cache, environment.path[0])
@@ -284,6 +315,9 @@ def test_init_checks_the_cache(tmp_path, cache, monkeypatch):
     with serving(Path(str(cache)), variables={"DSPREBUILD_READ_TOKENS": TOKEN}) as url:
         assert type(init(url)) is ForbiddenError
         assert init(f"{url}/simple/").fix == init(f"{url}/simple", DSPREBUILD_TOKEN=TOKEN).fix == f"Give {url} instead."
+        assert type(init(f"{url}/typo", DSPREBUILD_TOKEN=TOKEN)) is UnreachableError
         assert not (tmp_path / "config.toml").exists()
         assert init(url, DSPREBUILD_TOKEN=TOKEN) is None
     assert init(closed, "--no-check") is None
+    with serving(tmp_path / "empty", variables={"DSPREBUILD_TOKEN": TOKEN}) as url:
+        assert init(url) is None

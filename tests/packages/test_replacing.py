@@ -1,13 +1,16 @@
 """What `fix` plans for an installed package that no longer fits."""
 
+import json
 import shlex
 import zipfile
 
 import pytest
 
 from dsprebuild.accelerators.cuda.archs import parse_archs
+from dsprebuild.cache.pins import url_pin
 from dsprebuild.errors import UsageError
 from dsprebuild.fix import compiled
+from dsprebuild.fix.caches import settings_for
 from dsprebuild.model.package import Spec
 from dsprebuild.model.request import BuildRequest
 from dsprebuild.node.facts import Description
@@ -60,3 +63,12 @@ def test_a_wheel_that_lacks_the_nodes_gpu_is_replaced_by_one_for_both(cache, set
     monkeypatch.setattr(compiled, "open_resolver", lambda *_: resolver)
     [plan] = compiled.plan_packages(environment, settings, BuildRequest())
     assert (plan.found, plan.request.archs) == (both, list(parse_archs("8.0;9.0")))
+
+
+def test_after_an_upgrade_the_cache_that_a_wheel_came_from_is_asked_first(cache, settings, tmp_path, monkeypatch):
+    monkeypatch.delenv("DSPREBUILD_CACHE")
+    environment, record = environment_with(tmp_path), packages.publish(cache, tmp_path / "dist")
+    [info] = environment.package_folders("flash_attn-*.dist-info")
+    url = url_pin(cache.storage.url, record.wheel).partition("@")[2]
+    (info / "direct_url.json").write_text(json.dumps({"url": url}))
+    assert settings_for(environment, None).cache == str(cache)

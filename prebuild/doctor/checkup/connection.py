@@ -13,7 +13,7 @@ from ...cache.site import current_offer, revision_of
 from ...cache.storage.location import without_credentials
 from ...errors import DsprebuildError, ForbiddenError
 from ...node.environment import Environment
-from ...settings import PARSERS, SECRETS, Settings, variable_name
+from ...settings import PARSERS, SECRETS, Settings, fix_file, variable_name
 from ...settings.values import shown_channel
 from ...text import count, suggestion
 from .finding import RUN_FIX, Finding, Level, problem
@@ -69,12 +69,14 @@ def check_cache(settings: Settings) -> Iterator[Finding]:
 
 def check_site(environment: Environment, settings: Settings) -> Iterator[Finding]:
     """Warn of a later wheel of the site's, since its keys and settings reach an environment only by an install."""
-    if not environment.site_wheel:
+    if not environment.site_wheel and settings.origins.get("trusted_keys") != str(fix_file(environment.prefix)):
         return
-    cache = Cache.open(settings)
-    offer = current_offer(cache, str(cache), settings.read_keys())
-    if offer and revision_of(offer.wheel.version) > revision_of(environment.site_wheel):
-        text = f"{cache} has a later wheel than {environment.site_wheel}, with other settings or a newer dsprebuild"
+    cache, keys = Cache.open(settings), settings.read_keys()
+    offer = current_offer(cache, str(cache), keys)
+    if not offer or not (environment.site_wheel or offer.site.keys != set(keys)):
+        return
+    if revision_of(offer.wheel.version) > revision_of(environment.site_wheel):
+        text = f"{cache} has a later site's wheel, with other settings or a newer dsprebuild"
         if settings.trusted_keys:  # For a bare name, the cache's page could offer a wheel that nobody has signed.
             command = shlex.join(["pip", "install", url_pin(cache.storage.url, offer.wheel)])
         else:
