@@ -72,7 +72,7 @@ def add_packages(environment: Environment, sources: Sequence[tuple[Settings, Rec
         wheels = [download_checked(open_chain(settings), record, Path(scratch)) for settings, record in sources]
         pins = [_package_in_a_cache(environment, *source, file) for source, file in zip(sources, wheels)]
         say(f"Installing {', '.join(record.wheel.project for _, record in sources)} into {environment.prefix}.")
-        coming = {canonicalize_name(each.name) for each in lacking_for(environment, wheels)}
+        coming: set[str] = {canonicalize_name(each.name) for each in lacking_for(environment, wheels)}
         coming |= {record.wheel.pin for _, record in sources if record.wheel.project not in theirs}
         receipt._replace(added=receipt.added | coming).write(environment)  # We may be killed before the exact list.
         try:
