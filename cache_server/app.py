@@ -28,13 +28,12 @@ from .access import Access
 from .batching import Batched
 from .confined import confined
 from .downloads import Downloads, body_response, negotiate, project_page, root_page
-from .home import Query, home_page, read_coverage
+from .home import Query, home_page, read_coverage, read_setup
 from .metrics import Metrics
 from .mirror import Mirror, Upstream
 from .paths import Kind, kind_of
 from .reports import Reports
 from .requirements import Release, requirements_text, wheels_of
-from .setup import read_setup
 from .spool import draft_folder
 from .uploads import Intake, Upload
 

@@ -6,7 +6,7 @@ import shlex
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 from urllib.parse import parse_qsl, urlencode
 
@@ -14,19 +14,20 @@ import jinja2
 from starlette.responses import HTMLResponse
 
 from dsprebuild.cache.reader import Cache
-from dsprebuild.errors import CorruptError, NewerFormatError
+from dsprebuild.cache.site import current_offer
+from dsprebuild.errors import CorruptError, DsprebuildError, NewerFormatError
 from dsprebuild.misses.progress import Progress
 from dsprebuild.model.defects import verdict_on
 from dsprebuild.model.manifest import Stack
 from dsprebuild.model.providers import kind_named
 from dsprebuild.model.trust import distrust
 from dsprebuild.model.wheel import Record, Wheel
+from dsprebuild.settings.keys import public_key_line
 from dsprebuild.text import count
 from dsprebuild.versions import Version, parse_version
 
 from .access import Access
 from .requirements import Release
-from .setup import Setup
 
 PAGE_SIZE = 6  # environments
 _TEMPLATES = jinja2.Environment(
@@ -117,6 +118,28 @@ class Coverage(NamedTuple):
     @property
     def next(self) -> Query | None:
         return self.query._replace(start=self.end) if self.end < self.stacks else None
+
+
+class Setup(NamedTuple):
+    """How an environment is set up for this server, in a way that never drops the server's keys."""
+
+    pin: str  # of the site's wheel for this address; empty if there is none
+    trusted_keys: list[bytes]
+
+    def init_command(self, url: str) -> str:
+        """Return the command for an environment that has dsprebuild."""
+        init = shlex.join(["dsprebuild", "init", "--cache", url])
+        if not self.trusted_keys:
+            return init
+        lines = shlex.join(map(public_key_line, self.trusted_keys))
+        return f"printf '%s\\n' {lines} > site.pub && {init} --trusted-keys site.pub"
+
+
+def read_setup(cache: Cache, trusted_keys: list[bytes], url: str) -> Setup:
+    with suppress(DsprebuildError):  # The page is wanted most when something is damaged.
+        if (offer := current_offer(cache, url, trusted_keys)) and (offer.site.keys or not trusted_keys):
+            return Setup(offer.wheel.pin, trusted_keys)
+    return Setup("", trusted_keys)
 
 
 def read_coverage(cache: Cache, trusted_keys: Collection[bytes], query: Query) -> Coverage:
