@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
@@ -99,12 +99,6 @@ class Cache:
                     with document.reading(data, path, layout.format_at(path)) as fields:
                         self._binaries[revocation] = binary_name(Record.parse(fields).artifact)
         return self._binaries.get(revocation)
-
-    def records(self) -> Iterator[Record]:
-        """Yield every artifact that the indexes list."""
-        for stack in self.stacks():
-            for op in self.ops(stack):
-                yield from self.index(stack, op).records
 
     def hook_wheels(self) -> list[Wheel]:
         """Return the builds of dsprebuild itself that the cache carries."""

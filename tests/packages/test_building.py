@@ -13,7 +13,7 @@ import pytest
 import lab
 from dsprebuild.builder.audit import read_binary
 from support import packages
-from support.artifacts import open_cache
+from support.artifacts import listed_in, open_cache
 from support.processes import DSPREBUILD, dsprebuild, dsprebuild_json, run, start
 from support.slurm import cluster, until
 
@@ -39,7 +39,7 @@ def answers(prefix, wheel, folder):
 
 
 def test_the_wheel_has_only_the_sites_archs_and_names_no_folder_of_this_host(toy_site, tmp_path):
-    [record], [wheel] = open_cache(toy_site / "cache").records(), wheels(toy_site / "cache")
+    [record], [wheel] = listed_in(open_cache(toy_site / "cache")), wheels(toy_site / "cache")
     zipfile.ZipFile(wheel).extractall(tmp_path / "wheel")
     binary = read_binary(next(tmp_path.glob("wheel/toy_kernels/*.so")))
     assert (sorted(map(str, binary.cubins)), binary.ptx, binary.search_paths) == (["8.0", "9.0"], set(), [])
@@ -135,7 +135,7 @@ def test_a_library_that_a_package_compiles_itself_is_for_the_sites_cpu_and_says_
     (source / "fast.c").write_text("#if !defined __SSE4_2__ || defined __AVX__\n#error It is not for v2.\n#endif\n")
     (source / "tiny.c").touch()
     build(source, "--cpu", "v2")
-    [record] = open_cache(tmp_path / "cache").records()
+    [record] = listed_in(open_cache(tmp_path / "cache"))
     assert record.artifact.manifest.requirements.cpu_level == 2
 
 
