@@ -99,7 +99,7 @@ def _make_bundle(source: str, destination: str, given: dict[str, Any]) -> tuple[
     environment, resolvers = scope.environment, scope.resolvers()
     folder = Path(settings_of(None, cache=destination).cache)
     making.require_room(folder)
-    packages = [record.artifact for record in required_packages(resolvers[0], scope.package_request)]
+    packages = required_packages(resolvers[0], scope.package_request)
     any_hardware = not (scope.archs or scope.levels)
     ops = (
         []
@@ -107,9 +107,9 @@ def _make_bundle(source: str, destination: str, given: dict[str, Any]) -> tuple[
         else making.ops_to_bundle(resolvers, scope.accelerator, scope.ops, any_hardware=any_hardware)
     )
     prefix = Path(sys.prefix) if given["requirements"] else environment.prefix
-    chosen = Filter(prefix, environment.key, " ".join([*ops, *(each.op for each in packages)]))
+    chosen = Filter(prefix, environment.key, " ".join([*ops, *(each.artifact.op for each in packages)]))
     outcome, target = _copy(source, destination, chosen)
     if outcome.problems:
         return outcome, target, None
-    script = making.add_installer(folder, resolvers[0], scope.accelerator, ops, [each.id for each in packages])
+    script = making.add_installer(folder, resolvers[0], scope.accelerator, ops, packages)
     return outcome, target, shlex.join(["python", str(script)])
