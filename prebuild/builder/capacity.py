@@ -12,7 +12,18 @@ BYTES_PER_COMPILE = 2 * 2**30
 
 
 def default_jobs(root: Path = Path("/"), bytes_per_job: int = BYTES_PER_COMPILE) -> int:
-    """Return as many jobs as the cores and the free memory allow, within the limits of this process's cgroups."""
+    """Return as many jobs as the cores and the free memory allow."""
+    return max(1, min(_limits(root, bytes_per_job)))
+
+
+def extra_jobs(jobs: int, root: Path = Path("/")) -> int:
+    """Return how many more compilers fit into the free memory, if `jobs` may use every core anyway."""
+    cores, room = _limits(root, BYTES_PER_COMPILE)
+    return max(room - jobs, 0) if jobs >= cores else 0
+
+
+def _limits(root: Path, bytes_per_job: int) -> tuple[int, int]:
+    """Return the number of jobs that the cores allow and that the memory does, within this process's cgroups."""
     cores: list[float] = [len(os.sched_getaffinity(0))]
     memory = [1024 * size for size in _numbers(root / "proc/meminfo", r"MemAvailable:\s*(\d+)")]
     for group in _cgroups(root):
@@ -21,7 +32,8 @@ def default_jobs(root: Path = Path("/"), bytes_per_job: int = BYTES_PER_COMPILE)
         quota = _numbers(group / "cpu.max") or old_quota
         if len(quota) == 2 and quota[0] > 0:
             cores.append(quota[0] / quota[1])
-    return max(1, min([math.ceil(min(cores)), *(size // bytes_per_job for size in memory)]))
+    most = math.ceil(min(cores))
+    return most, min((size // bytes_per_job for size in memory), default=most)
 
 
 def _cgroups(root: Path) -> Iterator[Path]:

@@ -20,6 +20,7 @@ from ..model.recipe import Flags, Source
 from ..providers.sources import TORCH_HEADER, mentions
 from . import shortcuts
 from .build_folder import BuildFolder
+from .capacity import extra_jobs
 from .cuda.nvcc import gencode, thread_flags
 from .dependencies import Dependencies
 from .plan import Build
@@ -32,6 +33,7 @@ _NAME_WORD = "TORCH_EXTENSION_NAME"
 
 # Precompiling torch's header costs about 1.3 files and halves each, so it pays from three files.
 _FILES_PER_HEADER = 3
+_EXTRA_THREADS = 3  # the most that an nvcc gets beyond the number of jobs
 
 # gcc collects its garbage from 128 MB on. Waiting until 1.5 GB saves a fifth of the time, and changes no output.
 _LAZY_COLLECTOR = ("--param=ggc-min-heapsize=1200000", "--param=ggc-min-expand=30")
@@ -155,7 +157,10 @@ class Graph:
         units = [edge for edge in self.edges.values() if edge.kept_as]
         cuda_units, toolkit = [edge for edge in units if edge.is_cuda], self._toolchain.toolkit
         if toolkit and cuda_units:
-            threads = thread_flags(toolkit.version, spare_jobs=jobs - len(units), cuda_units=len(cuda_units))
+            spare = jobs - len(units)
+            if len(cuda_units) < jobs:  # nvcc would outlast the other jobs, and leave their cores idle.
+                spare = max(spare, min(_EXTRA_THREADS * len(cuda_units), extra_jobs(jobs)))
+            threads = thread_flags(toolkit.version, spare, len(cuda_units))
             for edge in cuda_units:
                 self.edges[edge.output] = edge._replace(shortcut=(*edge.shortcut, *threads))
 

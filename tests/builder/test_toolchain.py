@@ -2,7 +2,7 @@ import pytest
 
 import lab
 from dsprebuild.accelerators.cuda.archs import parse_archs
-from dsprebuild.builder.capacity import default_jobs
+from dsprebuild.builder.capacity import default_jobs, extra_jobs
 from dsprebuild.builder.compile import first_error
 from dsprebuild.builder.dependencies import DependencyFinder
 from dsprebuild.builder.tool_folders import Unavailable
@@ -192,6 +192,8 @@ def test_jobs_fit_the_cores_and_the_memory(tmp_path, monkeypatch, groups, files,
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{value}\n")
     assert default_jobs(tmp_path) == jobs
+    is_short_of_cores = jobs in (2, 3)
+    assert (extra_jobs(jobs, tmp_path), extra_jobs(jobs - 1, tmp_path)) == (32 - jobs if is_short_of_cores else 0, 0)
 
 
 @pytest.mark.parametrize(
