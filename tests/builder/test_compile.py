@@ -11,7 +11,7 @@ import pytest
 from dsprebuild.builder import compile
 from dsprebuild.builder.build_folder import BuildFolder
 from dsprebuild.builder.cuda.nvcc import thread_flags
-from dsprebuild.builder.package.compile import Tools
+from dsprebuild.builder.package.compile import StepRunner
 from dsprebuild.builder.toolchain import Toolchain
 from dsprebuild.builder.workshop import Workshop
 from dsprebuild.errors import BuildError
@@ -61,10 +61,10 @@ def test_a_file_whose_compiler_is_killed_is_tried_again_with_fewer_jobs(kills, l
             Step.parse({"tool": "gcc", "words": words, "inputs": {}, "folder": str(tmp_path), "variables": {}})
         )
     folder = BuildFolder(tmp_path / "build", STACK)
-    tools = Tools(stand_in_environment(tmp_path / "env"), Toolchain(host_compiler, None), folder, tmp_path, None)
+    runner = StepRunner(stand_in_environment(tmp_path / "env"), Toolchain(host_compiler, None), folder, tmp_path, None)
     with folder.occupied(), pytest.raises(BuildError) if lost else nullcontext():
-        tools.compile(steps, jobs=4)
-    assert tools.missing(steps) == steps[2 - lost :]
+        runner.compile(steps, jobs=4)
+    assert runner.missing(steps) == steps[2 - lost :]
 
 
 def test_a_killed_part_of_nvcc_counts_as_a_killed_compiler(tmp_path):
