@@ -3,6 +3,7 @@
 import threading
 from contextlib import suppress
 from functools import wraps
+from itertools import count
 
 from dsprebuild.cache import layout, marks
 from dsprebuild.cache.storage import base
@@ -31,6 +32,9 @@ class Scheduler:
 
     def __init__(self, monkeypatch):
         self.current, self._baton, self._locks = None, threading.Semaphore(0), set()
+        self._written, self._owners, numbers = [], {}, count()
+        # Marks are read in the order of their names, so random ones would change what a seed does.
+        monkeypatch.setattr(marks, "_unique_path", lambda name: layout.pending(f"{name}-{next(numbers):016x}"))
         monkeypatch.setattr(marks, "LEASE_SECONDS", LEASE)
         monkeypatch.setattr(marks, "_WAIT_SECONDS", LEASE)
         monkeypatch.setattr(marks, "pause", lambda seconds: self._step(is_pause=True))
@@ -113,9 +117,9 @@ class Scheduler:
         def step(storage, path, *arguments, **options):
             self._step()
             result = call(storage, path, *arguments, **options)
-            if self.current and result is not False and getattr(result, "name", "STORED") == "STORED":
-                self._written.append(path)
-                self._owners[path] = self.current
+            if result is not False and getattr(result, "name", "STORED") == "STORED":
+                self._owners[path] = self.current  # The test's own mark may take the name of a killed actor's.
+                self._written += [path] if self.current else []
             return result
 
         return step
@@ -125,7 +129,7 @@ class Scheduler:
             self._step()
             actor, self.current = self.current, None  # A listing is one step, even where it calls itself.
             try:
-                found = list(call(storage, folder))
+                found = sorted(call(storage, folder))
             finally:
                 self.current = actor
             return list(map(self._aged, found)) if folder == layout.PENDING else found
