@@ -8,6 +8,10 @@ from pathlib import Path
 import pytest
 
 from dsprebuild.doctor.checkup.filesystems import network_filesystem
+from dsprebuild.doctor.checkup.finding import RUN_FIX
+from dsprebuild.doctor.checkup.jobs import check_ops
+from dsprebuild.settings.keys import generate_keys, read_signing_key
+from support.artifacts import open_cache, publish, settings, stand_in_environment
 from support.processes import DSPREBUILD, dsprebuild, dsprebuild_json, run
 
 MOUNTS = "/dev/a / ext4 rw\nsrv:/h /home nfs4 rw\n/dev/b /home/local xfs rw\nmds:/ /my\\040scratch lustre rw"
@@ -135,3 +139,14 @@ def test_a_full_stop_in_a_path_does_not_split_the_cause_from_the_fix():
     [finding, *_] = dsprebuild_json("doctor", "--python", "/opt/v1. old/python", status=1)["findings"]
     assert finding["text"] == "Cannot run /opt/v1. old/python: No such file or directory"
     assert finding["fix"].startswith("Name the interpreter")
+
+
+def test_fix_is_not_advised_for_ops_that_it_could_not_sign(tmp_path):
+    generate_keys(key := tmp_path / "key")
+    publish(cache := open_cache(tmp_path / "cache"), tmp_path, key=read_signing_key(key))
+
+    def advises_fix(**keys):
+        found = check_ops(stand_in_environment(tmp_path / "env"), settings(cache=cache, **keys), "cuda")
+        return [each.fix == RUN_FIX for each in found if each.ops]
+
+    assert (advises_fix(), advises_fix(trusted_keys=f"{key}.pub")) == ([True], [False])

@@ -154,7 +154,8 @@ class Setup(NamedTuple):
                 text = data[len(recorder.MAGIC) :].decode().replace(json.dumps(str(self.root))[1:-1], ROOT)
                 captured.binaries[name] = Step.parse(json.loads(text))
             elif data.startswith(b"\x7fELF"):
-                raise BuildError(f"its wheel holds {name}, a binary that our compilers have not made.")
+                fix = "If an earlier build has left that in the source's folder, delete it there."
+                raise BuildError(f"its wheel holds {name}, a binary that our compilers have not made.", fix=fix)
             elif not name.endswith(".dist-info/RECORD"):
                 captured.others[name] = content_of(data).sha256
         return captured

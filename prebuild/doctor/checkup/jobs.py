@@ -62,6 +62,7 @@ def check_ops(environment: Environment, settings: Settings, accelerator: str) ->
     resolver = open_resolver(environment._replace(roots=roots), settings)
     ops = sorted({*usual_ops(resolver, accelerator), *unasked_ops(environment, accelerator)})
     lookups = [for_job_from_here(each, environment) for each in look_up(resolver, accelerator, ops)]
+    may_build = settings.signing_key or not settings.trusted_keys
     if hits := [lookup.op for lookup in lookups if lookup.artifact]:
         yield Finding("ops", Level.OK, f"this node can load {', '.join(hits)}")
     if misses := [lookup for lookup in lookups if not lookup.artifact]:
@@ -69,13 +70,13 @@ def check_ops(environment: Environment, settings: Settings, accelerator: str) ->
         level = Level.PROBLEM if stops_jobs else Level.WARNING
         text = f"no {', '.join(miss.op for miss in misses)} fits; for {misses[0].op}, {misses[0].reason}"
         is_plain = all(each.miss and each.miss.is_curable and not each.miss.is_untrusted for each in misses)
-        may_build = settings.signing_key or not settings.trusted_keys
         fix = RUN_FIX if is_plain and may_build else "\n".join(fixes_for(misses))
         is_whole_set = ops == sorted(training_set(environment, accelerator)) and not hits
         yield Finding("ops", level, text, fix, () if is_whole_set else tuple(each.op for each in misses))
     elif unbuilt := [op for op in training_set(environment, accelerator) if op not in ops]:
         text = f"not built, so a job that needs one would fail: {', '.join(unbuilt)}"
-        yield Finding("ops", Level.WARNING, text, RUN_FIX, tuple(unbuilt))
+        fix = RUN_FIX if may_build else "If your jobs need one, ask a holder of the site's key to build it."
+        yield Finding("ops", Level.WARNING, text, fix, tuple(unbuilt))
     if has_gpus(accelerator) and not resolver.node.gpus:
         text = "no GPU is visible, so no arch was checked, and a job here would need the cpu accelerator's ops"
         yield Finding("ops", Level.WARNING, text, "Run this on a GPU node, or try `dsprebuild status --arch ARCH`.")
