@@ -93,7 +93,7 @@ def test_a_file_is_compiled_again_once_its_embedded_data_or_its_file_of_flags_ha
         report = build(source)
     assert compiled(report) == ["embeds.c", "flagged.c"]
     pins = dsprebuild_json("pin", "--python", cpu_base, "--accelerator", "cpu", "--package", "tiny")["requirements"]
-    assert [pin[-20:] for pin in pins] == [report["published"][0]["id"]]
+    assert [pin[-20:] for pin in pins] == [report["published"][0]["id"], "--no-binary=torch"]
 
 
 def test_a_failure_shows_the_first_error_publishes_nothing_and_keeps_what_compiled(build, tmp_path):
