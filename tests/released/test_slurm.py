@@ -37,7 +37,7 @@ def _prepare(site):
     return ["--env", site.environment, "--config", "site.toml", "--log", "prolog.log"]
 
 
-@pytest.fixture(params=["0.1.0", "0.2.0"])
+@pytest.fixture(params=["0.1.0", "0.2.0", "0.3.0"])
 def cluster(request, site):
     """A site that was set up by an earlier release, and has been upgraded since."""
     site.restore(STORED / request.param / "slurm")

@@ -17,7 +17,7 @@ _SOURCES = (
 )
 
 
-@pytest.fixture(params=["0.1.0", "0.2.0"])
+@pytest.fixture(params=["0.1.0", "0.2.0", "0.3.0"])
 def release(request):
     return request.param
 

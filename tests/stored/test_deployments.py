@@ -3,7 +3,7 @@
 A release wrote its `deployment/` in /srv/site, and `Site.restore` moves it:
 
 - `cache/` is signed with `keys/site`. Its DeepSpeed ops are tiny modules for the stand-in environment `env`, whose
-  `answer` is 42, or 13 in the revoked `fused_adam`. dsprebuild's own wheel is a stand-in.
+  `answer` is 42, or 13 in the revoked `fused_adam`. Before 0.3.0, dsprebuild's own wheel is a stand-in.
 - `store/` was filled from that cache, and `env/` has the settings and the installed wheels.
 - 0.1.0 also built one op for a real DeepSpeed.
 - 0.2.0 also recorded the extension of `project/` in the lab's `cpu` and `cu124`, and built Triton's helper in `cu124`.
@@ -11,6 +11,7 @@ A release wrote its `deployment/` in /srv/site, and `Site.restore` moves it:
   signed, a report, a worker's claims, a note of a download and the mark of a killed publisher. `cpu_lion`,
   `cpu_adagrad` and the CPU's `fused_adam` have the labels and source files of DeepSpeed's wrong code.
   `bundle/` lacks the large wheels of its folder `bundle/`.
+- 0.3.0 copied DeepSpeed's ops from that cache. `test_0_3_0.py` has what it added.
 
 `slurm/` is tested in `released/test_slurm.py`, and the other folders of 0.1.0 in `released/test_format.py`.
 """
@@ -27,6 +28,7 @@ import lab
 from released.site import contents
 
 EXTENSION = "extension_stored_2d327959f846c1789bd8"
+PACK, PACKAGE = "kernels_sm80_631ff36b64ed29da", "package_stored_package"
 ARTIFACTS = {
     "0.1.0": {
         "5e67eb861d14a113d98f": ("cpu_adam", "x86-64"),
@@ -48,10 +50,23 @@ ARTIFACTS = {
         "909dd2e5771b2a956c5d": ("quantizer", "GPU 8.0"),
         "af5b22345b6ac99c9329": ("triton_helper", "any hardware"),
     },
+    "0.3.0": {
+        "c5a5b5ab0236b431d782": ("cpu_adam", "x86-64"),
+        "da5e479af53a9a8f43b6": ("cpu_adam", "neon"),
+        "687cec0e136d88d21e6d": ("cpu_lion", "x86-64"),
+        "b1d70c190b490ae35578": ("extension_stored_55755dd1e104252b9f94", "any hardware"),
+        "babe7dc76014a550571d": ("fused_adam", "GPU 8.0"),
+        "8977d8c6cc5d94ef99a3": ("fused_adam", "x86-64"),
+        "a36c61a0dc67cc252a60": (PACK, "GPU 8.0"),
+        "656185582a5a47da759e": (PACKAGE, "GPU 8.0"),
+        "665c33a66912d82dd162": ("pin_memory", "any hardware"),
+        "e0e8c841fb190f5e28fd": ("pin_memory", "any hardware"),
+        "fd5cdbfbe3fc603b55b2": ("triton_helper", "any hardware"),
+    },
 }
-REVOKED = {"0.1.0": "593d7f3c225e041f26c4", "0.2.0": "80ecbbc01ba86a4c66e4"}
+REVOKED = {"0.1.0": "593d7f3c225e041f26c4", "0.2.0": "80ecbbc01ba86a4c66e4", "0.3.0": "80ecbbc01ba86a4c66e4"}
 PLACES = ("cache", "store", "installed wheel")
-since_0_2 = pytest.mark.parametrize("release", ["0.2.0"])
+of_0_2 = pytest.mark.parametrize("release", ["0.2.0"])
 
 _LOAD = """
 from deepspeed.ops.op_builder import CPUAdamBuilder, FusedAdamBuilder, PinMemoryBuilder
@@ -102,7 +117,9 @@ def test_a_repair_brings_back_what_is_derived(site, release):
     assert_whole(site, release)
 
 
-@pytest.mark.parametrize(("release", "ops"), [("0.1.0", ["pin_memory"]), ("0.2.0", ["cpu_lion", EXTENSION])])
+@pytest.mark.parametrize(
+    ("release", "ops"), [("0.1.0", ["pin_memory"]), ("0.2.0", ["cpu_lion", EXTENSION]), ("0.3.0", [PACK, PACKAGE])]
+)
 def test_a_new_key_signs_what_the_old_one_signed(site, release, ops):
     new, chosen = site.json("keygen", "new")["public_key"], ["--ops", ",".join(ops)]
     signed = site.json("sign", "--signing-key", "new", *chosen)["signed"]
@@ -125,7 +142,7 @@ def test_gc_keeps_every_artifact_until_a_limit_takes_it(site, release):
     assert site.json("list") == {"artifacts": [], "revoked": [REVOKED[release]], "unreadable": []}
 
 
-@since_0_2
+@of_0_2
 def test_gc_keeps_what_the_server_noted_as_used(site):
     next(site.cache.glob("used/*.json")).touch()
     site.json("gc", "--older-than", "1d", "--keep-used", "1d", "--delete")
@@ -133,11 +150,11 @@ def test_gc_keeps_what_the_server_noted_as_used(site):
 
 
 def test_gc_knows_every_artifact_of_the_store(site):
-    stored = {binary.parent.name for binary in site.store.rglob("*.so")}
+    stored = {manifest.parent.name for manifest in site.store.rglob("manifest.json")}
     [place] = site.json("gc", "--store", site.store, "--delete")["places"]
     assert stored and {each["id"] for each in place["kept"]} == stored
     site.json("gc", "--store", site.store, "--max-size", "1", "--delete")
-    assert not list(site.store.rglob("*.so"))
+    assert not list(site.store.rglob("manifest.json"))
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -149,7 +166,7 @@ def test_a_job_loads_the_ops(site, place):
     assert job.stdout == "42 42 42\n", job.stderr
 
 
-@since_0_2
+@of_0_2
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("builder", ["CPUAdagradBuilder", "CPULionBuilder"])
 def test_a_job_never_loads_an_unmended_op(site, place, builder):
@@ -158,7 +175,7 @@ def test_a_job_never_loads_an_unmended_op(site, place, builder):
     assert (job.returncode, job.stdout) == (1, "") and "MissError" in job.stderr and "wrong steps" in job.stderr
 
 
-@since_0_2
+@of_0_2
 @pytest.mark.parametrize("place", PLACES)
 def test_its_extension_fits_no_node(site, place):
     prefix = lab.clone(lab.environment("cu124"), site.folder / "cu124", without=["deepspeed", "triton"])
@@ -168,7 +185,7 @@ def test_its_extension_fits_no_node(site, place):
     assert "41ab3bb402b8e1e0d099" in answer["reason"] and "0.2.0 recorded it" in answer["reason"]
 
 
-@since_0_2
+@of_0_2
 @pytest.mark.parametrize("place", PLACES)
 def test_tritons_helper_fits(site, place):
     prefix = lab.clone(lab.environment("cu124"), site.folder / "cu124")
@@ -191,7 +208,7 @@ def test_the_stores_note_bars_the_revoked_wheel(site, release):
 def test_the_settings(site, release):
     expected = {"cache": site.cache, "store": site.store, "on_miss": "error"}
     expected |= {"trusted_keys": site.folder / "keys/site.pub"}
-    expected |= {"0.1.0": {}, "0.2.0": {"builder_python": sys.executable}}[release]
+    expected |= {"0.2.0": {"builder_python": sys.executable}}.get(release, {})
     unset = {name: None for name in site.variables if name.startswith("DSPREBUILD_")}
     settings = site.report("doctor", "--python", site.python, **unset)["json"]["settings"]
     assert {name: settings[name]["value"] for name in expected} == {name: str(each) for name, each in expected.items()}
@@ -204,7 +221,7 @@ def test_the_fleet_file(site):
     assert {"cpu_adam", "fused_adam", "pin_memory"} <= {each["op"] for each in cell["ops"] if each["hit"]}
 
 
-@since_0_2
+@of_0_2
 def test_a_report_and_the_claim_of_its_failed_build(site):
     [file] = site.cache.glob("misses/*.json")
     file.write_text(json.dumps(json.loads(file.read_text()) | {"last": time.time()}))  # A report expires.
@@ -213,7 +230,7 @@ def test_a_report_and_the_claim_of_its_failed_build(site):
     assert miss["failure"]["worker"] == "the worker 6834 on gpu01"
 
 
-@since_0_2
+@of_0_2
 def test_the_bundle_is_a_cache_and_can_be_updated(site, release):
     bundled = ["8977d8c6cc5d94ef99a3", "babe7dc76014a550571d", "c5a5b5ab0236b431d782"]
     report = site.json("copy", "bundle", "inside")
