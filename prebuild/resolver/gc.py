@@ -21,7 +21,7 @@ from ..text import count
 from .stores import DRAFT_PREFIX, WritableStore
 
 _KERNEL_FOLDERS = {"triton": "kernel", "triton-turns": "lock"}  # with what each holds
-_KERNEL_NAME = r"[\w.-]{40,}"  # Each release of Triton spells its keys in another way.
+_KERNEL_NAME = r"[\w-]{40,}"  # Each release of Triton spells its keys in another way.
 _KERNEL_SECONDS = 30 * 86400  # for which an unused one stays, unless an age is given
 
 
@@ -77,9 +77,9 @@ def _clean_kernels(store: WritableStore, since: float, *, delete: bool) -> Itera
     for name, noun in _KERNEL_FOLDERS.items():
         sizes = []
         for entry in (store.root / name).glob("*"):
-            if not re.fullmatch(_KERNEL_NAME, entry.name) or _is_linked(store, entry):
-                continue
             with suppress(OSError):  # It has just gone, or is another user's.
+                if _is_linked(store, entry) or not _is_a(noun, entry):
+                    continue
                 is_folder = entry.is_dir()
                 files = [file.lstat() for file in (entry.iterdir() if is_folder else [entry])]
                 if max([entry.stat().st_mtime, *(file.st_atime for file in files)]) < since:
@@ -88,6 +88,13 @@ def _clean_kernels(store: WritableStore, since: float, *, delete: bool) -> Itera
                     sizes.append(sum(file.st_size for file in files))
         if sizes:
             yield Removal(f"{name}/ ({count(len(sizes), noun)})", sum(sizes), "too old")
+
+
+def _is_a(noun: str, entry: Path) -> bool:
+    """Tell a kernel, a lock or the draft of one from a user's file. A store may lie beside a checkout of Triton."""
+    if re.fullmatch(_KERNEL_NAME, entry.name):
+        return entry.is_file() if noun == "lock" else any(entry.glob("__grp__*"))
+    return bool(re.fullmatch(rf"\.{_KERNEL_NAME}\.[0-9a-f]{{16}}", entry.name))
 
 
 def _everything(store: WritableStore) -> list[LocalArtifact]:

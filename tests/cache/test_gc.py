@@ -252,7 +252,7 @@ def test_a_stores_links_and_strangers_stay(held, command, tmp_path):
 def test_a_stores_kernels_and_their_locks_go_once_they_are_unused(command, tmp_path):
     store, ages = tmp_path / "store", {"A" * 52: 40, "b" * 64: 10, "c" * 64: 0, "thesis": 40}
     for name, days in ages.items():
-        for file in (store / "triton" / name / "kernel.cubin", store / "triton-turns" / name):
+        for file in (store / "triton" / name / "__grp__kernel.json", store / "triton-turns" / name):
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text("x")
             backdate(file.parent if file.suffix else file, 100)
@@ -260,6 +260,18 @@ def test_a_stores_kernels_and_their_locks_go_once_they_are_unused(command, tmp_p
     for flags, gone in [([], 0), (["--delete"], 1), (["--older-than", "0s", "--delete"], 2)]:
         command("gc", "--store", store, *flags)
         assert [sorted(os.listdir(folder)) for folder in store.glob("triton*")] == [list(ages)[gone:]] * 2
+
+
+def test_a_users_own_folder_called_triton_is_no_cache_of_kernels(command, tmp_path):
+    folder = tmp_path / "store/triton"
+    theirs = [folder / "triton-3.1.0-cp310-cp310-manylinux2014_x86_64.whl", folder / ("a" * 64) / "results.csv"]
+    half_removed = folder / f".{'b' * 64}.{'0' * 16}" / "kernel.cubin"
+    for file in (*theirs, half_removed):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("x")
+    backdate(folder, 100)
+    command("gc", "--store", folder.parent, "--delete")
+    assert [file.exists() for file in (*theirs, half_removed)] == [True, True, False]
 
 
 def test_an_op_in_use_is_spared(held, command):
