@@ -27,7 +27,8 @@ def _limits(root: Path, bytes_per_job: int) -> tuple[int, int]:
     cores: list[float] = [len(os.sched_getaffinity(0))]
     memory = [1024 * size for size in _numbers(root / "proc/meminfo", r"MemAvailable:\s*(\d+)")]
     for group in _cgroups(root):
-        memory += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
+        used = sum(_numbers(group / "memory.stat", r"\b(?:anon|total_rss) (\d+)"))  # A job may be running beside us.
+        memory += [limit - used for name in ("memory.max", "memory.limit_in_bytes") for limit in _numbers(group / name)]
         old_quota = _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
         quota = _numbers(group / "cpu.max") or old_quota
         if len(quota) == 2 and quota[0] > 0:

@@ -181,6 +181,8 @@ def test_missing_python_headers_are_named_or_supplied(tmp_path, host_compiler):
         ("0::/job", {"job/cpu.max": "250000 100000"}, 3),
         ("0::/job", {"job/cpu.max": "max 100000", "job/memory.max": GIB}, 1),
         ("4:memory:/job", {"memory/job/memory.limit_in_bytes": 12 * GIB}, 6),
+        ("0::/job", {"job/memory.max": 16 * GIB, "job/memory.stat": f"anon {6 * GIB}\nactive_anon {GIB}"}, 5),
+        ("4:memory:/", {"memory/memory.limit_in_bytes": 16 * GIB, "memory/memory.stat": f"total_rss {8 * GIB}"}, 4),
         ("2:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": 200, "cpu,cpuacct/cpu.cfs_period_us": 100}, 2),
         ("2:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100}, 32),
     ],
