@@ -5,7 +5,7 @@ import pytest
 from dsprebuild.accelerators.arch import format_archs
 from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.builder.compile import time_left
-from dsprebuild.builder.package.scripts.recorder import without_condas_linker
+from dsprebuild.builder.package.scripts.recorder import MAGIC, takes_real_code, without_condas_linker
 from dsprebuild.providers.package.known import known
 from dsprebuild.providers.package.steps import Changes, Step, cpu_level_of
 
@@ -87,6 +87,24 @@ def test_nothing_of_the_build_host_goes_into_a_binary():
     linking = "-shared -Wl,-rpath,/conda/lib -Wl,-rpath,$ORIGIN/lib -L/usr/lib -lm"
     linking += " -Wl,--enable-new-dtags,-R/opt/lib"
     assert changes().applied(step("g++", linking)).flags == ["-shared", "-Wl,-rpath,$ORIGIN/lib", "-lm"]
+
+
+@pytest.mark.parametrize(
+    ("made", "linking", "expected"),
+    [
+        ("probe.o", "-lm", False),
+        ("fast.o", "fast.o", True),
+        ("fast.o", "-Wl,fast.o", True),
+        ("libfast.a", "-L . -lfast", True),
+        ("libfast.a", "-L. -l:libfast.a", True),
+        ("libfast.a", "-Wl,--whole-archive,libfast.a,--no-whole-archive", True),
+    ],
+)
+def test_a_link_may_take_the_packages_own_code_in_any_spelling(tmp_path, monkeypatch, made, linking, expected):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / made).touch()
+    (tmp_path / "module.o").write_bytes(MAGIC + b'{"tool": "g++"}')
+    assert takes_real_code(["-shared", "module.o", *linking.split()], tmp_path) == expected
 
 
 def test_the_time_left_follows_the_files_that_are_done():

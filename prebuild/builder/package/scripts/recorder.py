@@ -59,11 +59,13 @@ def is_for_an_extension(arguments: list[str], root: Path) -> bool:
 
 
 def takes_real_code(arguments: list[str], root: Path) -> bool:
-    """Tell whether a link takes an object or a static library that the package has compiled for itself."""
-    folders = [word[2:] for word in arguments if word.startswith("-L")]
-    libraries = [f"{folder}/lib{word[2:]}.a" for word in arguments if word.startswith("-l") for folder in folders]
-    files = [file for file in (*arguments, *libraries) if file.endswith((".o", ".a")) and os.path.isfile(file)]
-    return any(root in Path(file).resolve().parents and not record_in(file) for file in files)
+    """Tell whether a link may take code that the package has compiled for itself.
+
+    Any static library counts, since there are too many ways to name one.
+    """
+    objects = [file for word in arguments for file in (word, *word.split(",")) if file.endswith(".o")]
+    has_object = any(os.path.isfile(file) and not record_in(file) for file in objects)
+    return has_object or ("-c" not in arguments and any(root.rglob("*.a")))
 
 
 def without_condas_linker(arguments: list[str]) -> list[str]:
