@@ -145,7 +145,9 @@ def make_plan(environment: Environment, settings: Settings, first: BuildRequest,
     to_remove = unwanted_projects(open_resolver(environment, settings))
     plan = FixPlan(environment, settings, first, request, to_build, later, to_take, to_remove)
     if plan.saves_cache and (keys := keys_of_site(settings)):
-        passes = would_pass(keys, settings, lookups, builds=bool(to_build))
+        # Keys hold for all of an environment's caches, so they would bar the builds in one that stays its first.
+        becomes_first = "cache" in settings_to_save(environment, [settings.cache])
+        passes = becomes_first and would_pass(keys, settings, lookups, builds=bool(to_build))
         plan = plan._replace(keys=keys) if passes else plan._replace(lacks_keys=True)
     return _with_room(plan)
 
@@ -252,7 +254,7 @@ def _describe_packages(plan: FixPlan) -> Iterator[tuple[str, str]]:
     yield "Install", f"{packages}, with the requirements that are missing; no other version changes"
     if project_of(plan.environment):
         pin = "dsprebuild pin --urls --package SPEC"
-        yield "Warning", f"`uv sync` would undo that. Add what `{pin}` prints to the project."
+        yield "Warning", f"`uv sync` would undo that. Save what `{pin}` prints, for `uv add -r FILE`."
 
 
 def hardware_in(request: BuildRequest) -> str:

@@ -262,6 +262,16 @@ def test_fix_brings_the_sites_keys_until_a_later_line_or_an_undo(tmp_path, cache
     assert set(plan_undo(environment).files) == set(environment.prefix.glob("etc/dsprebuild/*"))
 
 
+def test_fix_brings_no_keys_that_would_bar_the_environments_own_cache(tmp_path, cache, key):
+    environment = stand_in_environment(tmp_path / "env")._replace(has_hook=True)
+    command("init", "--file", environment_file(environment.prefix), "--cache", tmp_path / "unsigned")
+    pin_site(DSPREBUILD_SIGNING_KEY=key)
+    publish(cache, tmp_path, "fused_adam", key=read_signing_key(key))
+    wanted = BuildRequest(OpChoice.of("fused_adam"), combine((3,), parse_archs("8.0")), "cuda")
+    plan = make_plan(environment, settings(cache=cache), wanted, wanted)
+    assert (plan.keys, plan.lacks_keys) == (set(), True)
+
+
 def test_doctor_names_a_later_line(tmp_path, cache):
     environment = stand_in_environment(tmp_path / "env")
     unpack(pin_site()[1], cache, environment.path[0])
