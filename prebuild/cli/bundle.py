@@ -15,7 +15,7 @@ from ..cache.reader import Cache
 from ..node.finding import find_environment
 from ..text import count
 from . import options, run
-from .output import warn_of_missing_hook
+from .json_output import warn_of_missing_hook
 from .scope import scope_of
 
 

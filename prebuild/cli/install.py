@@ -30,8 +30,7 @@ from ..resolver.resolver import Resolver
 from ..settings import Settings, config_files, environment_file, merge_settings, read_config_file, variable_name
 from ..settings.editing import write_settings
 from . import options
-from .json_output import print_json
-from .output import warn_of_missing_hook
+from .json_output import print_json, warn_of_missing_hook
 from .scope import Scope, default_python, scope_of
 from .site import pin_site
 

@@ -1,4 +1,7 @@
-"""The fields of `--json` reports. They are released, so each is spelt out here and none comes from a class."""
+"""What several commands print. Results go to standard output, and everything else to standard error.
+
+The fields of `--json` reports are released, so each is spelt out here and none comes from a class.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +15,13 @@ import click
 
 from ..errors import DsprebuildError
 from ..lookups import Lookup
+from ..messages import say
 from ..model import trust
 from ..model.cpu import level_name
 from ..model.defects import verdict_on
 from ..model.manifest import DEEPSPEED, Artifact
 from ..model.wheel import Record
+from ..node.environment import Environment
 
 if TYPE_CHECKING:
     from ..cache.maintenance.retention import GcReport
@@ -28,6 +33,18 @@ if TYPE_CHECKING:
     from ..worker.worker import Result
 
 Json = Dict[str, Any]
+
+
+def warn_of_missing_hook(environment: Environment) -> None:
+    if problem := environment.hook_problem:
+        say(f"Warning: {problem}")
+
+
+def finish(problems: list[str]) -> None:
+    """End the command, with 1 if there were problems."""
+    for problem in problems:
+        say(f"Error: {problem}")
+    raise SystemExit(bool(problems))
 
 
 def print_json(**fields: object) -> None:

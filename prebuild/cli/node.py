@@ -26,8 +26,7 @@ from ..providers.catalog import training_set, warnings_about
 from ..resolver.resolver import Resolver
 from ..text import table
 from . import options
-from .json_output import lookup_json, print_json
-from .output import warn_of_missing_hook
+from .json_output import lookup_json, print_json, warn_of_missing_hook
 from .scope import scope_of
 
 

@@ -23,8 +23,7 @@ from ..slurm.setup import Setup, set_up_for_site, set_up_for_user
 from ..slurm.task_prolog import Task, run_task_prolog
 from ..text import count, table
 from . import options
-from .json_output import print_json
-from .output import warn_of_missing_hook
+from .json_output import print_json, warn_of_missing_hook
 
 _LOG = Path("/var/log/dsprebuild-prolog.log")
 _SCRIPT = click.Path(exists=True, dir_okay=False, path_type=Path)

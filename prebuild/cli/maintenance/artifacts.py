@@ -19,8 +19,7 @@ from ...model.defects import verdict_on
 from ...model.wheel import Record
 from ...text import count, size, table
 from .. import options
-from ..json_output import print_json, record_json
-from ..output import finish
+from ..json_output import finish, print_json, record_json
 from ..scope import Filter, settings_of
 
 _COLUMNS = ("ID", "ENVIRONMENT", "VERSION", "OP", "HARDWARE", "PROVEN", "SIGNER", "SIZE")

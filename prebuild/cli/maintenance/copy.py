@@ -17,8 +17,7 @@ from ...lookups import require_fitting_ops
 from ...package_lookups import required_packages
 from ...text import count
 from .. import options
-from ..json_output import print_json
-from ..output import finish
+from ..json_output import finish, print_json
 from ..scope import Filter, python_of, scope_of, settings_of
 
 

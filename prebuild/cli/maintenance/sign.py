@@ -18,8 +18,7 @@ from ...model.trust import key_id
 from ...settings.keys import generate_keys, read_signing_key
 from ...text import count
 from .. import options
-from ..json_output import print_json
-from ..output import finish
+from ..json_output import finish, print_json
 from ..scope import Filter
 
 
