@@ -16,7 +16,7 @@ from ..accelerators.arch import Arch
 from ..errors import BuildError
 from ..machines import HOST, MACHINES
 from ..messages import say
-from ..model.recipe import Flags, Job, Observation, Recipe, Source
+from ..model.recipe import Flags, JobCall, Observation, Recipe, Source
 from ..model.toolchain import CUDA, LIBRARIES, LOCAL, PYTHON, SEARCH_VARIABLES, SYSTEM, is_cuda_header
 from ..providers.loading import Unservable
 from ..text import count
@@ -41,7 +41,7 @@ _READERS = re.compile(r"cc1|cc1plus|(.*-)?(as|ld(\.\w+)?)")
 
 class ObservedCompiler(NamedTuple):
     workshop: Workshop
-    job: Job
+    job: JobCall
     python_headers: Path
 
     def compile(self, build: Build) -> Linked:

@@ -21,7 +21,7 @@ class Observation(NamedTuple):
     run_paths: Sequence[str]  # where the binary tells the dynamic loader to look
 
 
-class Job(Caller, Protocol):
+class JobCall(Caller, Protocol):
     """A job's call for code that we don't know."""
 
     folder: str  # The compilers run there.

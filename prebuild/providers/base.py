@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ..accelerators.arch import Arch
     from ..model.document import Document
     from ..model.manifest import Identity, Stack
-    from ..model.recipe import Capture, Job, Recorded
+    from ..model.recipe import Capture, JobCall, Recorded
     from ..model.request import BuildRequest
     from ..versions import Version
 
@@ -46,7 +46,7 @@ class Provider:
     has_gpu_code: ClassVar[bool] = False  # Some op that it lists needs archs to be built.
     has_binaries: ClassVar[bool] = True  # Its ops are shared libraries, which a check can load.
     recorded_op = ""  # the recorded op that it can build
-    job: Job | None = None  # the call whose code is to be compiled as its job would; code that we know has none
+    job: JobCall | None = None  # the call whose code is to be compiled as its job would; code that we know has none
 
     def __init__(self, environment: Environment) -> None:
         self.environment = environment
