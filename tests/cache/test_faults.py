@@ -15,6 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 import lab
 from dsprebuild.cache import layout
+from dsprebuild.cache.storage import http_client
 from dsprebuild.cache.storage.base import ATTEMPTS
 from dsprebuild.errors import CorruptError, ForbiddenError, NewerFormatError, UnreachableError, UsageError
 from dsprebuild.misses.explain import explain
@@ -260,6 +261,7 @@ def test_a_plain_web_server_takes_no_uploads(cache, record, publish, tmp_path):
 
 @pytest.mark.parametrize("scheme", ["http", "s3"])
 def test_a_proxy_is_used_unless_it_is_waived(scheme, server, resolver_from, monkeypatch):
+    monkeypatch.setattr(http_client, "is_loopback", lambda host: False)  # The address stands for another host's.
     closed = f"http://127.0.0.1:{free_port()}"
     location = closed if scheme == "http" else f"s3://{BUCKET}"
     monkeypatch.setenv("AWS_ENDPOINT_URL", closed)
@@ -275,6 +277,14 @@ def test_a_proxy_is_used_unless_it_is_waived(scheme, server, resolver_from, monk
     with pytest.raises(UnreachableError, match="the proxy failed") as raised:
         open_cache(location).exists()
     assert SECRET not in str(raised.value)
+
+
+def test_a_token_for_this_host_never_goes_to_a_proxy(server, monkeypatch):
+    monkeypatch.setenv("http_proxy", server.url)
+    monkeypatch.setenv("no_proxy", "elsewhere")
+    with pytest.raises(UnreachableError):
+        open_cache(f"http://127.0.0.1:{free_port()}", token=SECRET).exists()
+    assert server.requests == []
 
 
 def write_certificate(file):

@@ -11,13 +11,13 @@ import os
 import ssl
 from collections.abc import Callable
 from typing import Any, BinaryIO, cast
-from urllib.parse import quote, urldefrag, urljoin
+from urllib.parse import quote, urldefrag, urljoin, urlsplit
 
 import urllib3
 
 from ...errors import UsageError
 from .connections import interruptible
-from .location import server_of
+from .location import is_loopback, server_of
 
 Response = urllib3.HTTPResponse
 _URL_SIGNS = "!#$%&'()*+,/:;=?@[]~"  # Any other is encoded. Parsers disagree on the host of a URL with a backslash.
@@ -101,7 +101,8 @@ def _is_same_server(url: str, target: str) -> bool:
 
 
 def _proxy_for(url: str) -> str:
-    if not any(name.lower().endswith("_proxy") for name in os.environ):
+    """Return the proxy for an address. Plain HTTP is trusted on loopback, so such a request never leaves the host."""
+    if is_loopback(urlsplit(url).hostname or "") or not any(name.lower().endswith("_proxy") for name in os.environ):
         return ""
     from requests.utils import get_environ_proxies, prepend_scheme_if_needed, select_proxy
 
