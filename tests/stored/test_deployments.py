@@ -25,7 +25,7 @@ import time
 import pytest
 
 import lab
-from released.site import contents
+from released.site import STORED, contents
 
 EXTENSION = "extension_stored_2d327959f846c1789bd8"
 PACK, PACKAGE = "kernels_sm80_631ff36b64ed29da", "package_stored_package"
@@ -198,7 +198,8 @@ def test_the_stores_note_bars_the_revoked_wheel(site, release):
     [packages] = site.environment.glob("lib/*/site-packages")
     for folder in [packages / "dsprebuild_ops/fused_adam", *site.store.glob("v1/*/fused_adam/[!.]*")]:
         shutil.rmtree(folder)
-    shutil.unpack_archive(next(site.cache.glob(f"wheels/*/*{REVOKED[release]}*.whl")), packages, "zip")
+    wheel = next(STORED.glob(f"*/deployment/cache/wheels/*/*{REVOKED[release]}*.whl"))  # 0.3.0 keeps no revoked wheel.
+    shutil.unpack_archive(wheel, packages, "zip")
     status = ["status", "--python", site.python, "--cache", "nowhere", "--ops", "fused_adam"]
     assert site.run(*status).returncode == 1
     shutil.rmtree(site.store)
