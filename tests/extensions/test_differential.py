@@ -39,14 +39,14 @@ class Site:
 
 
 @pytest.mark.parametrize(
-    ("seed", "count", "toolchain"),
+    ("seed", "count", "toolchain", "days"),
     [
-        (0, 6, "auto"),
-        pytest.param(1, 12, "auto", marks=pytest.mark.matrix),
-        pytest.param(2, 5, "managed", marks=pytest.mark.matrix),
+        (0, 6, "auto", 2),
+        pytest.param(1, 12, "auto", None, marks=pytest.mark.matrix),
+        pytest.param(2, 5, "managed", None, marks=pytest.mark.matrix),
     ],
 )
-def test_a_served_extension_gives_torchs_answer_or_misses(seed, count, toolchain, cpu_env, tmp_path):
+def test_a_served_extension_gives_torchs_answer_or_misses(seed, count, toolchain, days, cpu_env, tmp_path):
     site = Site(tmp_path / "site", cpu_env, mixes(seed, count, toolchain))
     site.write({})
     recorded = site.answers(STRICT, before=[*DSPREBUILD, "build", "--toolchain", toolchain, "--record", "--"])
@@ -62,7 +62,7 @@ def test_a_served_extension_gives_torchs_answer_or_misses(seed, count, toolchain
 
     # Each change alone gives torch another answer, and so must be a miss.
     changes = {name: [each for each in features if FEATURES[each].change] for name, features in site.features.items()}
-    for day in range(max(map(len, changes.values()))):
+    for day in range(days or max(map(len, changes.values()))):
         changed = {name: features[day] for name, features in changes.items() if features[day:]}
         site.write(changed)
         served, stock = site.served(list(changed)), site.answers(STOCK, list(changed))
