@@ -104,6 +104,7 @@ def test_a_stale_write_is_made_good(contested, cache, publish, tmp_path):
     assert indexed(cache) == {each.artifact.id for each in (record, *rivals)}
 
 
+@pytest.mark.matrix
 def test_more_than_a_thousand_artifacts_list_whole(s3, publish, command, tmp_path):
     """All of one op, so that its folder alone takes two pages of a bucket's listing."""
     cache = open_cache(s3.bucket())

@@ -81,6 +81,7 @@ def test_the_helper_and_a_recorded_launcher_need_no_compiler_and_no_home(env_fro
     assert "own header" in run(*job, variables=node | {"TRITON_CACHE_DIR": tmp_path / "triton"}, status=1).stderr
 
 
+@pytest.mark.matrix
 def test_a_triton_without_cuda_h_as_conda_forges_takes_the_toolkits(env_from, tmp_path):
     base = lab.environment("cu124")
     prefix = env_from(base, "env", without=["deepspeed", "triton"])

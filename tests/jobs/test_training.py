@@ -26,6 +26,7 @@ def test_torchrun_trains_with_no_compiler_as_plain_torch_does(cpu_env, cpu_cache
     assert not (tmp_path / "jit").exists()
 
 
+@pytest.mark.matrix
 def test_the_deepspeed_launcher_needs_only_the_file_and_ignores_a_stale_lock(
     cpu_env, cpu_cache, torchs_losses, tmp_path
 ):
@@ -68,6 +69,7 @@ def test_all_ranks_give_one_miss_whose_command_cures_it(cpu_env, tmp_path, only)
     assert losses(run(*without_toolchain(cpu_env), *torchrun(cpu_env)).stdout)
 
 
+@pytest.mark.matrix
 def test_a_hugging_face_trainer_runs_unchanged_with_the_ops_of_its_configuration(own_wheel, cpu_cache, tmp_path):
     base = lab.extended("cpu", "transformers", "transformers", "accelerate")
     prefix = lab.install(lab.clone(base, tmp_path / "env"), own_wheel)
