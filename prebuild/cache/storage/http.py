@@ -8,13 +8,13 @@ from functools import partial
 from typing import BinaryIO, TypeVar
 from urllib.parse import quote, unquote_to_bytes, urlsplit
 
-from urllib3 import exceptions
+from urllib3 import HTTPResponse, exceptions
 
 from ...errors import CorruptError, DiskError, ForbiddenError, UnreachableError, UsageError
 from ...settings import Settings
 from .base import CHUNK_BYTES, PROXY_FAILED, Payload, RemoteStorage, Transient, fault_for, opened
 from .connections import Connections
-from .http_client import Client, Response, authorities, basic_authorization, finish
+from .http_client import Client, authorities, basic_authorization, finish
 from .location import is_loopback, token_for_cache, without_credentials
 from .watch import Silence
 
@@ -45,7 +45,7 @@ class HttpStorage(RemoteStorage):
         self._connections = Connections(make, lambda client: list(client.managers.values()))
 
     def download(self, path: str, sink: BinaryIO, limit: int) -> bool:
-        def receive(response: Response) -> bool:
+        def receive(response: HTTPResponse) -> bool:
             if response.status in (404, 410):
                 return False
             self._require_success(response, path)
@@ -59,7 +59,7 @@ class HttpStorage(RemoteStorage):
         return self._with_retries(lambda: self._watched(path, lambda: self._request("GET", path, receive)))
 
     def size(self, path: str) -> int | None:
-        def receive(response: Response) -> int | None:
+        def receive(response: HTTPResponse) -> int | None:
             if response.status in (404, 410):
                 return 0
             if response.status not in (403, 405, 501):  # Some servers and signed addresses take only GET.
@@ -78,7 +78,7 @@ class HttpStorage(RemoteStorage):
     def post(self, route: str, data: bytes) -> None:
         """Send a JSON document once. It is not tried again, since the server may have counted it already."""
 
-        def receive(response: Response) -> None:
+        def receive(response: HTTPResponse) -> None:
             if not 200 <= response.status < 300:
                 raise ForbiddenError(f"{self.describe(route)} answered HTTP {response.status}.")
 
@@ -93,7 +93,7 @@ class HttpStorage(RemoteStorage):
         self._connections.close()
 
     def _put(self, path: str, payload: Payload, conditions: dict[str, str]) -> bool:
-        def receive(response: Response) -> bool:
+        def receive(response: HTTPResponse) -> bool:
             if response.status != 412:
                 self._require_success(response, path, is_upload=True)
             return response.status != 412
@@ -112,7 +112,7 @@ class HttpStorage(RemoteStorage):
         self,
         method: str,
         path: str,
-        receive: Callable[[Response], T],
+        receive: Callable[[HTTPResponse], T],
         body: BinaryIO | None = None,
         headers: dict[str, str] | None = None,
     ) -> T:
@@ -127,7 +127,7 @@ class HttpStorage(RemoteStorage):
         except exceptions.HTTPError:
             raise Transient(f"the download of {path} was cut short") from None
 
-    def _open(self, method: str, url: str, body: BinaryIO | None, headers: dict[str, str]) -> Response:
+    def _open(self, method: str, url: str, body: BinaryIO | None, headers: dict[str, str]) -> HTTPResponse:
         """The libraries' own messages can quote a proxy's password, so we word each fault ourselves."""
         try:
             return self._connections.client.open(method, url, body, headers)
@@ -153,7 +153,7 @@ class HttpStorage(RemoteStorage):
         except (exceptions.NewConnectionError, exceptions.ProtocolError, exceptions.ClosedPoolError, OSError):
             raise Transient("the connection failed") from None
 
-    def _require_success(self, response: Response, path: str, *, is_upload: bool = False) -> None:
+    def _require_success(self, response: HTTPResponse, path: str, *, is_upload: bool = False) -> None:
         status = response.status
         if 200 <= status < 300:
             return

@@ -13,13 +13,12 @@ from collections.abc import Callable
 from typing import Any, BinaryIO, cast
 from urllib.parse import quote, urldefrag, urljoin, urlsplit
 
-import urllib3
+from urllib3 import HTTPResponse, PoolManager
 
 from ...errors import UsageError
 from .connections import interruptible
 from .location import is_loopback, server_of
 
-Response = urllib3.HTTPResponse
 _URL_SIGNS = "!#$%&'()*+,/:;=?@[]~"  # Any other is encoded. Parsers disagree on the host of a URL with a backslash.
 _MAX_REDIRECTS = 30
 _KEPT_CONNECTIONS = 10
@@ -29,13 +28,13 @@ class Client:
     """`vet` sees each address that a redirect leads to, and raises if it may not be asked."""
 
     def __init__(self, authorities: str, timeout: float, authorization: str, vet: Callable[[str], None]) -> None:
-        self.managers: dict[str, urllib3.PoolManager] = {}  # by proxy
+        self.managers: dict[str, PoolManager] = {}  # by proxy
         self._tls: dict[str, Any] = {"ca_cert_dir" if os.path.isdir(authorities) else "ca_certs": authorities}
         self._options = {"timeout": timeout, "retries": False, "preload_content": False, "decode_content": False}
         self._authorization = authorization
         self._vet = vet
 
-    def open(self, method: str, url: str, body: BinaryIO | None, headers: dict[str, str]) -> Response:
+    def open(self, method: str, url: str, body: BinaryIO | None, headers: dict[str, str]) -> HTTPResponse:
         """Return the answer, with its body unread. An address that can't be followed is a ValueError."""
         authorization = self._authorization
         if body:
@@ -46,7 +45,7 @@ class Client:
             if credentials := authorization or _from_netrc(url):
                 sent["Authorization"] = credentials
             send = self._manager_for(_proxy_for(url)).urlopen
-            response = cast("Response", send(method, url, redirect=False, body=body, headers=sent, **self._options))
+            response = cast("HTTPResponse", send(method, url, redirect=False, body=body, headers=sent, **self._options))
             if body or not (location := response.get_redirect_location()):
                 return response
             finish(response)
@@ -57,20 +56,20 @@ class Client:
             url, authorization = target, authorization if _is_same_server(url, target) else ""
         raise ValueError("The redirects lead nowhere.")
 
-    def _manager_for(self, proxy: str) -> urllib3.PoolManager:
+    def _manager_for(self, proxy: str) -> PoolManager:
         if proxy not in self.managers:
             if proxy:
                 from requests.adapters import HTTPAdapter
 
                 manager = HTTPAdapter().proxy_manager_for(proxy, **self._tls)
             else:
-                manager = urllib3.PoolManager(maxsize=_KEPT_CONNECTIONS, **self._tls)
+                manager = PoolManager(maxsize=_KEPT_CONNECTIONS, **self._tls)
             manager.pool_classes_by_scheme = interruptible(manager.pool_classes_by_scheme)
             self.managers.setdefault(proxy, manager)
         return self.managers[proxy]
 
 
-def finish(response: Response) -> None:
+def finish(response: HTTPResponse) -> None:
     """Give up an answer. Its connection is used again only if the body was read to its end."""
     response.close()
     response.release_conn()
