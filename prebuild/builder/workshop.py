@@ -98,7 +98,8 @@ def keys_of_builder(settings: Settings) -> tuple[bytes | None, list[bytes]]:
     if not signing_key:
         if trusted:
             raise BuildError(
-                "trusted_keys is set and signing_key is not, so nodes would refuse what this build makes.",
+                f"{settings.origins['trusted_keys']} sets trusted_keys and signing_key is not set, so nodes would "
+                "refuse what this build makes.",
                 fix="Set DSPREBUILD_SIGNING_KEY to a trusted key, or ask its holder to run this command.",
             )
         return None, []

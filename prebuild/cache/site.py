@@ -19,7 +19,7 @@ from ..errors import CorruptError, UsageError
 from ..model.document import RUN_VERIFY, matching, typed
 from ..model.wheel import HOOK_PROJECT, Wheel
 from ..settings import SITE_WHEEL_FILE, read_config_file
-from ..settings.keys import public_key_line, read_trusted_keys
+from ..settings.keys import dump_trusted_keys, read_trusted_keys
 from ..settings.textfile import VERSION
 from .contents import DAMAGE
 from .reader import Cache
@@ -46,7 +46,7 @@ class Site(NamedTuple):
             return {SITE_WHEEL_FILE: tomlkit.dumps(settings).encode()}
         return {
             SITE_WHEEL_FILE: tomlkit.dumps({**settings, "trusted_keys": [_KEYS_FILE]}).encode(),
-            _KEYS_FILE: "".join(f"{public_key_line(key)}\n" for key in sorted(self.keys)).encode(),
+            _KEYS_FILE: dump_trusted_keys(self.keys),
         }
 
 

@@ -19,15 +19,25 @@ from ..cache.reader import Cache
 from ..cache.storage import open_storage
 from ..cache.storage.location import without_credentials
 from ..errors import ForbiddenError, MissError, UnreachableError, UsageError
+from ..fix.keys import keys_file
 from ..lookups import built_ops, required_records
 from ..messages import say
 from ..model.request import BuildRequest
 from ..model.wheel import HOOK_PROJECT, Record, Wheel
+from ..node.environment import Environment
 from ..node.finding import find_environment
 from ..package_lookups import required_packages
 from ..resolver.records import records_for
 from ..resolver.resolver import Resolver
-from ..settings import Settings, config_files, environment_file, merge_settings, read_config_file, variable_name
+from ..settings import (
+    Settings,
+    config_files,
+    environment_file,
+    merge_settings,
+    read_config_file,
+    saved_settings,
+    variable_name,
+)
 from ..settings.editing import write_settings
 from . import options
 from .json_output import print_json, warn_of_missing_hook
@@ -181,8 +191,21 @@ def init(python: str | None, file: Path | None, no_check: bool, **flags: str | N
     click.echo(file)
     if environment:
         warn_of_missing_hook(environment)
+        if "cache" in given and "trusted_keys" not in given:
+            _tell_of_keys(environment)
     elif file == environment_file(prefix) and not find_spec("deepspeed"):
         say(f"Note: {sys.executable} has no DeepSpeed. To set up a training environment, name it with --python.")
+
+
+def _tell_of_keys(environment: Environment) -> None:
+    """Say what a newly named cache means for the keys that the environment had."""
+    if origin := saved_settings(environment.prefix, environment.path).origins.get("trusted_keys"):
+        say(f"Note: jobs still load only what the keys from {origin} have signed.")
+    elif (adopted := keys_file(environment)).exists():
+        say(
+            "Warning: jobs now check no signatures, since `fix` adopted its keys for another cache. "
+            f"If they sign this one too, give --trusted-keys a copy of {adopted}."
+        )
 
 
 def _cache_of_variable(settings: Settings, files: list[Path]) -> dict[str, str]:

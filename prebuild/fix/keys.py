@@ -12,7 +12,7 @@ from ..lookups import Lookup
 from ..model.trust import distrust, public_key_of
 from ..node.environment import Environment
 from ..settings import Settings, fix_file
-from ..settings.keys import public_key_line, read_signing_key
+from ..settings.keys import dump_trusted_keys, read_signing_key
 
 
 def keys_file(environment: Environment) -> Path:
@@ -37,5 +37,5 @@ def would_pass(keys: Collection[bytes], settings: Settings, lookups: Sequence[Lo
 def save_keys(environment: Environment, keys: Collection[bytes]) -> Path:
     make_public_folder((file := keys_file(environment)).parent)
     with replacing(file, draft_beside(file), 0o644) as draft:
-        draft.write("".join(f"{public_key_line(key)}\n" for key in sorted(keys)).encode())
+        draft.write(dump_trusted_keys(keys))
     return file

@@ -190,7 +190,8 @@ def _lacking(lookups: Sequence[Lookup]) -> list[str]:
 def _require_key(environment: Environment, settings: Settings, request: BuildRequest) -> None:
     if settings.trusted_keys and not settings.signing_key:
         raise UntrustedError(
-            f"This environment loads only signed ops, and its cache has no {', '.join(request.ops.names)} for it.",
+            f"This environment loads only signed ops, since {settings.origins['trusted_keys']} sets trusted_keys, "
+            f"and its cache has no {', '.join(request.ops.names)} for it.",
             fix="A job's miss reaches the site's worker, if there is one. Otherwise ask a key's holder to run:\n  "
             + request._replace(python=environment.python).command(without_credentials(settings.cache)),
         )
@@ -225,6 +226,8 @@ def describe(plan: FixPlan) -> Iterator[tuple[str, str]]:
         yield "Save", f"the cache's address in {fix_file(environment.prefix)}"
     if plan.keys:
         yield "Trust", f"only what the site's key {', '.join(sorted(map(key_id, plan.keys)))} has signed"
+    elif plan.saves_cache and plan.settings.trusted_keys:
+        yield "Trust", f"as before, only what the keys from {plan.settings.origins['trusted_keys']} have signed"
     if plan.lacks_keys:
         yield "Warning", "jobs will check no signatures, since they need builds that the site has not signed"
     if plan.project:

@@ -46,7 +46,9 @@ def explain(resolver: Resolver, miss: Miss) -> Advice:
     obstacle = nearest.obstacle if nearest else None
     plain_fix = "" if obstacle is Obstacle.TRUST else _fix_that_is_no_build(request, node, obstacle)
     reason = _reason(miss, provider, cache, nearest, outdated)
-    if revoked and obstacle is not Obstacle.TRUST:
+    if obstacle is Obstacle.TRUST and (origin := resolver.settings.origins.get("trusted_keys")):
+        reason += f" (trusted_keys comes from {origin})"
+    elif revoked:
         reason += f" ({len(ids_among(revoked))} revoked)"
     is_first = request.op in provider.default_ops(request.accelerator) and not cache.ops(provider.stack.key)
     build = _build_for(request, node, OpChoice() if is_first else OpChoice.of(request.op), obstacle)

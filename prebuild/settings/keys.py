@@ -46,6 +46,10 @@ def public_key_line(key: bytes) -> str:
     return f"{_PUBLIC} {base64.b64encode(key).decode()}"
 
 
+def dump_trusted_keys(keys: Iterable[bytes]) -> bytes:
+    return "".join(f"{public_key_line(key)}\n" for key in sorted(keys)).encode()
+
+
 def read_signing_key(path: Path) -> bytes:
     return _read(path, _PRIVATE, "signing_key takes the file without .pub")[0]
 

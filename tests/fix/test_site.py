@@ -27,13 +27,13 @@ from dsprebuild.cache.site import Site, current_offer, next_version, revision_of
 from dsprebuild.cli import dsprebuild
 from dsprebuild.doctor.checkup.connection import check_site
 from dsprebuild.errors import ForbiddenError, UnreachableError, UntrustedError, UsageError
-from dsprebuild.fix.plan import make_plan
+from dsprebuild.fix.plan import look_up_everywhere, make_plan
 from dsprebuild.fix.setup import set_up
 from dsprebuild.fix.undo import plan_undo
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest, combine
 from dsprebuild.model.wheel import Wheel
-from dsprebuild.settings import environment_file, load_settings, saved_settings
+from dsprebuild.settings import environment_file, fix_file, load_settings, saved_settings
 from dsprebuild.settings.keys import generate_keys, read_signing_key, read_trusted_keys
 from support.artifacts import open_cache, publish, settings, stand_in_environment
 from support.minio import minio
@@ -260,6 +260,27 @@ def test_fix_brings_the_sites_keys_until_a_later_line_or_an_undo(tmp_path, cache
     unpack(later, cache, environment.path[0])
     assert len(saved().read_keys()) == 2
     assert set(plan_undo(environment).files) == set(environment.prefix.glob("etc/dsprebuild/*"))
+
+
+def test_the_keys_of_fix_hold_until_init_names_another_cache(tmp_path, cache, key):
+    def keys_after_init(location):
+        assert command("init", "--file", environment_file(environment.prefix), "--cache", location).exit_code == 0
+        return saved_settings(environment.prefix, environment.path).read_keys()
+
+    environment = stand_in_environment(tmp_path / "env")._replace(has_hook=True)
+    pin_site(DSPREBUILD_SIGNING_KEY=key)
+    publish(cache, tmp_path, "fused_adam", key=read_signing_key(key))
+    wanted = BuildRequest(OpChoice.of("fused_adam"), combine((3,), parse_archs("8.0")), "cuda")
+    set_up(make_plan(environment, settings(cache=cache), wanted, wanted), [str(cache)], [])
+
+    # A flag or a variable never turns the check off, and a refusal says where the keys are set.
+    publish(other := open_cache(tmp_path / "other"), tmp_path, "fused_adam")
+    for_now = load_settings(environment.prefix, environment.path, cache=str(other))
+    [lookup] = look_up_everywhere(environment, for_now, wanted)
+    assert lookup.miss.is_untrusted and str(fix_file(environment.prefix)) in str(lookup.miss.error())
+
+    assert keys_after_init(other) == []
+    assert keys_after_init(cache) == read_trusted_keys([key.with_suffix(".pub")])
 
 
 def test_fix_brings_no_keys_that_would_bar_the_environments_own_cache(tmp_path, cache, key):
