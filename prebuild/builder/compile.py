@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed, wait
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import ninja
 
@@ -52,15 +53,8 @@ def compile_all(graph: Graph, log_file: Path, jobs: int, variables: dict[str, st
     variables = {**variables, **_FIXED_VARIABLES, "TMPDIR": graph.scratch}
     command = [str(Path(ninja.BIN_DIR, "ninja")), "-f", ninja_file, f"-j{jobs}", "-k0"]
     printed: dict[str, list[str]] = defaultdict(list)
-    with log_file.open("a", buffering=1, errors="replace") as log, _process_group() as join, subprocess.Popen(
-        command,
-        cwd=graph.folder,
-        env=variables,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        errors="replace",
-        preexec_fn=join,
+    with log_file.open("a", buffering=1, errors="replace") as log, _process_group() as options, subprocess.Popen(
+        command, cwd=graph.folder, env=variables, **options
     ) as process, repeating((watchdog := _Watchdog(process)).look, _LOOK_SECONDS), _showing_progress() as step:
         output = ""
         try:
@@ -148,18 +142,9 @@ def run_logged(
 ) -> tuple[int, list[str]]:
     """Run a program that ends when we do. Return its exit status and the lines that it printed."""
     try:
-        with _process_group() as join:
+        with _process_group() as options:
             process = subprocess.run(
-                command,
-                cwd=folder,
-                env=variables,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                errors="replace",
-                preexec_fn=join,
-                pass_fds=descriptors,
-                timeout=seconds,
+                command, cwd=folder, env=variables, pass_fds=descriptors, timeout=seconds, **options
             )
     except subprocess.TimeoutExpired:
         raise BuildError(f"{command[0]} had not finished after {seconds / 60:g} minutes.") from None
@@ -183,16 +168,23 @@ def reported_by_compiler(rule: Path) -> list[str]:
 
 
 @contextmanager
-def _process_group() -> Iterator[Callable[[], None]]:
-    """Yield the function with which a child joins a new group. All in it end with the block, or when we are killed.
+def _process_group() -> Iterator[dict[str, Any]]:
+    """Yield the options that start a child in a new group, with one pipe for all that it prints.
 
-    A compiler's own children would outlive it. So a shell leads the group, and stops it once our pipe is closed.
+    All in the group end with the block, or when we are killed. A compiler's own children would outlive it. So a shell
+    leads the group, and stops it once our pipe is closed.
     """
     leader = ["/bin/sh", "-c", "read line; kill 0"]
     with subprocess.Popen(leader, stdin=subprocess.PIPE, preexec_fn=os.setpgrp) as process:
         _groups.add(process.pid)
         try:
-            yield partial(os.setpgid, 0, process.pid)
+            yield {
+                "stdin": subprocess.DEVNULL,
+                "stdout": subprocess.PIPE,
+                "stderr": subprocess.STDOUT,
+                "errors": "replace",
+                "preexec_fn": partial(os.setpgid, 0, process.pid),
+            }
         finally:
             _groups.discard(process.pid)
 
