@@ -124,12 +124,14 @@ def compile_each(files: Sequence[tuple[str, Callable[[], None]]], jobs: int) -> 
 
 def run_compiler(
     command: Sequence[str], folder: str, variables: Mapping[str, str], log: Path, descriptors: Sequence[int] = ()
-) -> str:
-    """Return the command's first error, or nothing if it succeeds."""
+) -> list[str]:
+    """Return the lines that the command prints. If it fails, raise a BuildError with its first error."""
     variables = {**variables, "LC_ALL": "C"}
     status, printed = run_logged(command, folder, variables, log, _LOOK_SECONDS * _SILENT_LOOKS, descriptors)
     was_killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL) or _KILLED_UNDER_NVCC in "".join(printed)
-    return first_error([KILLED] if was_killed else printed) if status else ""
+    if status:
+        raise BuildError(first_error([KILLED] if was_killed else printed))
+    return printed
 
 
 def run_logged(

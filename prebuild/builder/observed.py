@@ -28,7 +28,7 @@ from .finishing import Linked
 from .plan import Build
 from .toolchain import Toolchain
 from .toolchain.runtime import ARCHIVE
-from .toolchain.tools import SYSTEM_LIBRARIES, USR_INCLUDE, Compiler, output_of
+from .toolchain.tools import SYSTEM_LIBRARIES, USR_INCLUDE, Compiler
 from .tree import CRYPT_HEADER
 from .workshop import Workshop
 
@@ -156,8 +156,7 @@ class _Commands:
     def folders(self) -> dict[str, str]:
         """Return the toolchain's folders, each with the place that it stands for, or with none if all in it is ours."""
         compiler, toolkit = self._compiler, self._toolkit
-        search = output_of(compiler.path, "-print-search-dirs", variables=self._variables).partition("libraries: =")[2]
-        folders = dict.fromkeys([*map(Path, search.strip().split(":")), *self._toolkit_libraries], LIBRARIES)
+        folders = dict.fromkeys([*compiler.library_folders(self._variables), *self._toolkit_libraries], LIBRARIES)
         ours = [self._scratch, *self._lent_files.values(), *self.dependencies.libraries.values()]
         folders.update(dict.fromkeys([*ours, *([compiler.runtime.parent] if compiler.runtime else [])], ""))
         for folder in compiler.include_folders(self._variables):
@@ -204,8 +203,7 @@ class _Watcher:
             preloaded = f"/proc/self/fd/{library.fileno()} {self._variables.get('LD_PRELOAD', '')}"
             watching = {"LD_PRELOAD": preloaded, "DSPREBUILD_LOOKUPS": str(self._notes), "CCACHE_DISABLE": "1"}
             variables = {**self._variables, **watching}
-            if error := run_compiler(command, self._folder, variables, self._log, [library.fileno()]):
-                raise BuildError(error)
+            run_compiler(command, self._folder, variables, self._log, [library.fileno()])
 
     def take_lookups(self) -> dict[str, int]:
         """Return the paths that were looked for since the last call, each with a stamp of its file or else 0."""

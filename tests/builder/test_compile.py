@@ -69,7 +69,8 @@ def test_a_file_whose_compiler_is_killed_is_tried_again_with_fewer_jobs(kills, l
 
 def test_a_killed_part_of_nvcc_counts_as_a_killed_compiler(tmp_path):
     nvcc = ["/bin/sh", "-c", """echo "nvcc error   : 'cicc' died due to signal 9 (Kill signal)"; exit 9"""]
-    assert compile.KILLED in compile.run_compiler(nvcc, "/", {}, tmp_path / "log")
+    with pytest.raises(BuildError, match=compile.KILLED):
+        compile.run_compiler(nvcc, "/", {}, tmp_path / "log")
 
 
 def test_nothing_is_published_or_kept_if_torch_changes_during_a_build(tmp_path):

@@ -153,12 +153,16 @@ class Setup(NamedTuple):
             if data.startswith(recorder.MAGIC):
                 text = data[len(recorder.MAGIC) :].decode().replace(json.dumps(str(self.root))[1:-1], ROOT)
                 captured.binaries[name] = Step.parse(json.loads(text))
-            elif data.startswith(b"\x7fELF"):
-                fix = "If an earlier build has left that in the source's folder, delete it there."
-                raise BuildError(f"its wheel holds {name}, a binary that our compilers have not made.", fix=fix)
+            elif data.startswith((b"\x7fELF", b"!<arch>")):
+                raise foreign_code(f"its wheel holds {name}")
             elif not name.endswith(".dist-info/RECORD"):
                 captured.others[name] = content_of(data).sha256
         return captured
+
+
+def foreign_code(finding: str) -> BuildError:
+    fix = "Have its setup.py call $CC, $CXX and $CUDA_HOME/bin/nvcc, and delete what earlier builds have left."
+    return BuildError(f"{finding}, a binary that our compilers have not made.", fix=fix)
 
 
 def _merged(alike: Sequence[Step]) -> Step:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -26,9 +26,11 @@ from ..cuda.nvcc import gencode
 from ..toolchain import Toolchain
 from ..toolchain.runtime import ARCHIVE
 from ..toolchain.tools import SYSTEM_LIBRARIES
-from .capture import ROOT
+from .capture import ROOT, foreign_code
+from .scripts.recorder import has_unmarked_object
 
 _SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
+_TRACE = ("-Xlinker", "--trace") * 2  # The first names the files that are linked, and the second an archive's members.
 
 
 class Objects:
@@ -104,15 +106,30 @@ class StepRunner(NamedTuple):
                 raise BuildError(f"a file that {os.path.basename(step.source)} includes has changed during the build.")
             return found
         (compiler, toolkit), output = self.toolchain, self.build_folder.fresh_folder() / "linked.o"
-        words = [str(self.link(word, objects)) if isinstance(word, Step) else word for word in step.words]
+        inputs = {word: str(self.link(word, objects)) for word in step.words if isinstance(word, Step)}
+        words = [inputs[word] if isinstance(word, Step) else word for word in step.words]
         if step.tool != "nvcc":
             compiler.write_specs(specs := output.with_name("specs"))
             runtime = [f"-L{compiler.runtime}", f"-Wl,--exclude-libs,{ARCHIVE}"] if compiler.runtime else []
             folders = [f"-L{each}" for each in toolkit.own_library_folders] if toolkit else []
             words = [str(self.libraries.get(word[2:], word)) if word.startswith("-l") else word for word in words]
             words = [f"-specs={specs}", *runtime, *words, *folders, *SYSTEM_LIBRARIES]
-        self._run(step, [*words, "-o", str(output)])
+        printed = self._run(step, [*words, *_TRACE, "-o", str(output)])
+        self._require_recorded(_traced(printed, step.folder.replace(ROOT, str(self.root))) - {*inputs.values()})
         return output
+
+    def _require_recorded(self, linked: Iterable[str]) -> None:
+        """Refuse code that has not come through the recorder. It may be for the build host's CPU alone."""
+        compiler, toolkit = self.toolchain
+        variables = {name: value for name, value in compiler.variables.items() if name != "LIBRARY_PATH"}
+        places = [*compiler.library_folders(variables), self.environment.torch.parent]
+        places += [compiler.runtime] if compiler.runtime else []
+        places += toolkit.library_folders if toolkit else ()
+        known = {place.resolve() for place in places}
+        for file in map(Path, sorted(linked)):
+            folders = [file.parent.resolve(), *file.resolve().parents]  # A toolchain may be a tree of links.
+            if known.isdisjoint(folders) and has_unmarked_object(file.read_bytes()):
+                raise foreign_code(f"it links {file.name}")
 
     def _compile(self, step: Step, objects: Objects) -> None:
         output = self.build_folder.fresh_folder() / "compiled.o"
@@ -129,7 +146,7 @@ class StepRunner(NamedTuple):
         objects.keep(step, output, [*reported_by_compiler(Path(f"{output}.d")), *others])
         output.unlink()
 
-    def _run(self, step: Step, words: Sequence[str]) -> None:
+    def _run(self, step: Step, words: Sequence[str]) -> list[str]:
         (compiler, toolkit), root = self.toolchain, str(self.root)
         program = [str(compiler.c_compiler if step.tool == "gcc" else compiler.path)]
         if toolkit and step.tool == "nvcc":
@@ -137,5 +154,13 @@ class StepRunner(NamedTuple):
         command = compiler.spelled([*program, *(word.replace(ROOT, root) for word in words)])
         variables = variables_for(compiler, self.environment)
         variables.update({name: value.replace(ROOT, root) for name, value in step.variables}, TMPDIR=root)
-        if error := run_compiler(command, step.folder.replace(ROOT, root), variables, self.build_folder.log):
-            raise BuildError(error.replace(f"{root}/source/", ""))
+        try:
+            return run_compiler(command, step.folder.replace(ROOT, root), variables, self.build_folder.log)
+        except BuildError as error:
+            raise BuildError(error.cause.replace(f"{root}/source/", "")) from None
+
+
+def _traced(printed: Iterable[str], folder: str) -> set[str]:
+    """Return the files that a linker has named. Each linker has its own way to bracket an archive's member."""
+    paths = {os.path.join(folder, name) for line in printed for name in (line, *re.split("[()]", line))}
+    return set(filter(os.path.isfile, paths))

@@ -79,6 +79,11 @@ class Compiler(NamedTuple):
         listing = printed.partition("#include <...>")[2]
         return [Path(line[1:]) for line in listing.partition("End of")[0].splitlines() if line.startswith(" /")]
 
+    def library_folders(self, variables: Mapping[str, str]) -> list[Path]:
+        """Return the folders in which the compiler has the linker look for libraries."""
+        listing = output_of(self.path, "-print-search-dirs", variables=variables).partition("libraries: =")[2]
+        return [Path(folder) for folder in listing.strip().split(":") if folder]
+
     def library(self, filename: str) -> Path | None:
         found = Path(self.ask(f"-print-file-name={filename}").strip())
         return found if found.is_absolute() else None

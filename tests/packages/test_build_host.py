@@ -1,0 +1,75 @@
+"""Nothing of the build host's CPU or GPU gets into a package's binary unseen."""
+
+import ctypes
+import json
+import sys
+
+import pytest
+
+from dsprebuild.builder.build_folder import BuildFolder
+from dsprebuild.builder.package.compile import Objects, StepRunner
+from dsprebuild.builder.package.scripts import recorder
+from dsprebuild.builder.toolchain import Toolchain
+from dsprebuild.errors import BuildError
+from dsprebuild.providers.package.steps import Step, cpu_level_of
+from support.artifacts import STACK, stand_in_environment
+from support.processes import run
+
+
+@pytest.fixture
+def record(host_compiler, tmp_path):
+    """A function that runs a setup.py's commands, and returns the step that makes `out`. $CC is the recorder."""
+    (root := tmp_path / "root").mkdir()
+    (root / "fast.c").write_text("int fast(void) { return 7; }\n")
+    (root / "other.c").write_text("int other;\n")
+    (root / "module.c").write_text("int fast(void); int answer(void) { return fast(); }\n")
+    (root / recorder.SOURCES).write_text(f"{root}/module.c\n")
+    (root / recorder.CPU_FLAGS).touch()
+    real = host_compiler.c_compiler
+    variables = {"REAL": real, "CC": f"{sys.executable} -IS {recorder.__file__} gcc {real} {root} -march=nehalem"}
+
+    def record(commands):
+        run("/bin/sh", "-ec", commands, cwd=root, variables=variables)
+        return Step.parse(json.loads((root / "out").read_bytes()[len(recorder.MAGIC) :]))
+
+    return record
+
+
+@pytest.fixture
+def build(record, host_compiler, tmp_path):
+    """A function that builds a module which calls the code that some commands have made."""
+
+    def build(commands, libraries):
+        link = record(f"{commands}; $CC -fPIC -c module.c -o module.o; $CC -shared module.o {libraries} -o out")
+        toolchain = Toolchain(host_compiler, None)
+        runner = StepRunner(stand_in_environment(tmp_path / "env"), toolchain, folder, tmp_path / "root", None)
+        runner.compile([step for step in link.walk() if step.source], jobs=1)
+        return ctypes.CDLL(runner.link(link, Objects(runner))).answer(), cpu_level_of([link], 1)
+
+    with (folder := BuildFolder(tmp_path / "build", STACK)).occupied():
+        yield build
+
+
+def test_a_library_that_came_through_the_recorder_is_linked_and_is_for_the_sites_cpu(build):
+    assert build("$CC -march=native -c fast.c other.c; ar rc libfast.a fast.o other.o", "-L. -lfast") == (7, 2)
+
+
+@pytest.mark.parametrize(
+    ("archiving", "libraries", "refused"),
+    [
+        ("true", "fast.o", "fast.o"),
+        ("$CC -c other.c; ar rc libfast.a other.o fast.o", "-L. -lfast", "libfast.a"),
+        ("ar rcT libfast.a fast.o", "-Wl,libfast.a", "fast.o"),
+        ("ar rc ../libfast.a fast.o; rm fast.o; export LIBRARY_PATH=..", "-lfast", "libfast.a"),
+    ],
+)
+def test_code_that_another_compiler_made_is_not_linked(archiving, libraries, refused, build):
+    with pytest.raises(BuildError) as caught:
+        build(f"$REAL -march=native -c fast.c; {archiving}", libraries)
+    assert refused in caught.value.cause and caught.value.fix
+
+
+@pytest.mark.parametrize("naming", ["@outer", "--options-file outer", "-optf=outer"])
+def test_a_cpu_that_a_file_of_flags_names_is_seen(naming, record):
+    step = record(f"echo '-O2 @inner' > outer; echo -march=native > inner; $CC {naming} -c module.c -o out")
+    assert step.flags == ["-O2", "-march=native", "-c", "module.c"]
