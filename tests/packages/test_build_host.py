@@ -2,18 +2,34 @@
 
 import ctypes
 import json
+import os
 import sys
 
 import pytest
 
 from dsprebuild.builder.build_folder import BuildFolder
 from dsprebuild.builder.package.compile import Objects, StepRunner
-from dsprebuild.builder.package.scripts import recorder
+from dsprebuild.builder.package.scripts import recorder, run_setup
 from dsprebuild.builder.toolchain import Toolchain
 from dsprebuild.errors import BuildError
 from dsprebuild.providers.package.steps import Step, cpu_level_of
+from support import driver
 from support.artifacts import STACK, stand_in_environment
 from support.processes import run
+
+# These are a setup.py's ways to ask for a GPU. The driver's own nvidia-smi and pynvml load its library as `ask` does.
+ASKING = """
+import ctypes, json, pathlib, runpy, subprocess, sys
+runpy.run_path(sys.argv[1])["pretend_to_other_tools"]([8, 6], pathlib.Path(sys.argv[2]))
+ask = "import ctypes; ctypes.CDLL('libnvidia-ml.so.1')"
+commands = ["--query-gpu=compute_cap --format=csv", "--format=csv,noheader --query-gpu=compute_cap", "-L"]
+answers = [subprocess.getstatusoutput(f"nvidia-smi {each}") for each in commands]
+answers.append(subprocess.call([sys.executable, "-Sc", ask]))
+try:
+    exec(ask)
+except OSError:
+    print(json.dumps(answers))
+"""
 
 
 @pytest.fixture
@@ -73,3 +89,10 @@ def test_code_that_another_compiler_made_is_not_linked(archiving, libraries, ref
 def test_a_cpu_that_a_file_of_flags_names_is_seen(naming, record):
     step = record(f"echo '-O2 @inner' > outer; echo -march=native > inner; $CC {naming} -c module.c -o out")
     assert step.flags == ["-O2", "-march=native", "-c", "module.c"]
+
+
+def test_a_setup_py_is_told_the_sites_gpu_and_cannot_see_the_hosts(tmp_path):
+    (programs := tmp_path / "bin").mkdir()
+    variables = {**driver.gpus(tmp_path, 90), "PATH": f"{programs}:{os.defpath}"}
+    printed = run(sys.executable, "-Sc", ASKING, run_setup.__file__, programs, variables=variables).stdout
+    assert json.loads(printed) == [[0, "compute_cap\n8.6"], [0, "8.6"], [9, ""], 1]

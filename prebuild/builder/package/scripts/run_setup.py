@@ -14,6 +14,13 @@ from urllib.error import HTTPError
 
 _ARCH_LIST = "TORCH_CUDA_ARCH_LIST"
 _CODE = (".c", ".cc", ".cpp", ".cxx", ".cu", ".h", ".hh", ".hpp", ".cuh", ".inc", ".inl")
+_NVML = "libnvidia-ml.so"
+# It knows the pretended GPU's arch. Any other question fails, as on a host with no driver.
+_NVIDIA_SMI = """#!/bin/sh
+case "$* " in *"--query-gpu=compute_cap "*) ;; *) exit 9 ;; esac
+case "$*" in *noheader*) ;; *) echo compute_cap ;; esac
+echo {}.{}
+"""
 
 
 def refuse_network(event: str, arguments: tuple[Any, ...]) -> None:
@@ -24,7 +31,7 @@ def refuse_network(event: str, arguments: tuple[Any, ...]) -> None:
         raise OSError("dsprebuild lets no setup.py download")
 
 
-def pretend(gpu: list[int], our_archs: str) -> None:
+def pretend_to_torch(gpu: list[int], our_archs: str) -> None:
     import torch
     from torch.utils import cpp_extension
 
@@ -42,6 +49,22 @@ def pretend(gpu: list[int], our_archs: str) -> None:
         return [] if os.environ.get(_ARCH_LIST, "") in ("", "native", our_archs) else stock(flags)
 
     vars(cpp_extension).update(CUDA_HOME=os.environ.get("CUDA_HOME"), _get_cuda_arch_flags=arch_flags)
+
+
+def pretend_to_other_tools(gpu: list[int], programs: Path) -> None:
+    """Hide the host's GPUs from nvidia-smi and pynvml, whose library ignores CUDA_VISIBLE_DEVICES."""
+
+    def refuse_nvml(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "ctypes.dlopen" and _NVML in str(arguments[0]):
+            raise OSError("dsprebuild lets no setup.py see the build host's GPUs")
+
+    sys.addaudithook(refuse_nvml)
+    for name in (_NVML, f"{_NVML}.1"):
+        (programs / name).touch()  # Other processes find this first, and cannot load it.
+    os.environ["LD_LIBRARY_PATH"] = ":".join(filter(None, [str(programs), os.environ.get("LD_LIBRARY_PATH")]))
+    if gpu:
+        (programs / "nvidia-smi").write_text(_NVIDIA_SMI.format(*gpu))
+        (programs / "nvidia-smi").chmod(0o755)
 
 
 class Code:
@@ -102,7 +125,8 @@ def run(gpu: list[int], our_archs: str, tools: list[str], sources: str, root: st
         site.addsitedir(folder)
     import setuptools.build_meta
 
-    pretend(gpu, our_archs)
+    pretend_to_torch(gpu, our_archs)
+    pretend_to_other_tools(gpu, Path(root, "bin"))
     watch_extensions(Path(sources), code := Code(Path(root, "source")))
     refuse_other_builds(setuptools)
     setuptools.build_meta.__legacy__.build_wheel(root)
