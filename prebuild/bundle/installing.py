@@ -9,9 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ..cache.contents import wheel_metadata
 from ..cache.pins import best_of_each_project
 from ..errors import MissError
-from ..installer.packages import install_packages
+from ..installer.packages import install_packages, lacking_for
 from ..installer.programs import Installer
 from ..installer.wheels import download_checked, unwanted_projects
 from ..lookups import required_records
@@ -91,9 +92,8 @@ def install_bundle(
         # A site's wheel stays, since the environment's trusted keys would go with it.
         installer.install([f"{HOOK_PROJECT}=={environment.site_wheel or hook}", *wheels])
         if packages:
-            install_packages(
-                installer, environment, [download_checked(resolver.cache, each, Path(scratch)) for each in packages]
-            )
+            files = [download_checked(resolver.cache, each, Path(scratch)) for each in packages]
+            install_packages(installer, environment, files, lacking_for(environment, map(wheel_metadata, files)))
     if removed:
         installer.remove(removed)
     projects += [record.wheel.project for record in packages]

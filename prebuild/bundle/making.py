@@ -8,18 +8,14 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from email import message_from_bytes
 from pathlib import Path
-
-from packaging.utils import canonicalize_name
 
 from ..builder.packing import pack_own_wheel
 from ..builder.toolchain.conda import Conda
 from ..builder.toolchain.managed import managed_python
 from ..cache import layout
-from ..cache.reader import Cache
 from ..errors import CorruptError, MissError, UsageError
-from ..installer.packages import packages_in, requirements_in
+from ..installer.packages import lacking_for
 from ..installer.programs import run_program
 from ..load.store import content_of
 from ..lookups import usual_anywhere
@@ -29,7 +25,6 @@ from ..misses.advice import merged_fixes
 from ..model.ops import OpChoice
 from ..model.trust import signatures_on
 from ..model.wheel import Record
-from ..node.environment import Environment
 from ..providers.catalog import training_set, unasked_ops
 from ..resolver.records import records_for
 from ..resolver.resolver import Resolver
@@ -86,8 +81,9 @@ def add_installer(bundle: Path, resolver: Resolver, accelerator: str, ops: list[
     key = read_signing_key(resolver.settings.signing_key) if resolver.settings.signing_key else None
     if resolver.settings.trusted_keys and not key:
         say("Warning: signing_key is not set, so an environment with trusted_keys will refuse this bundle's installer.")
-    if lacking := lacking_requirements(resolver.cache, environment, packages):
-        say(f"Warning: a bundle does not hold what its packages require, so have these inside: {', '.join(lacking)}")
+    metadata = [resolver.cache.storage.read(layout.wheel_metadata(each.wheel)) or b"" for each in packages]
+    if lacking := ", ".join(map(str, lacking_for(environment, metadata))):
+        say(f"Warning: a bundle does not hold what its packages require, so have these inside: {lacking}")
     say(f"Downloading dsprebuild's requirements for Python {version}.")
     with tempfile.TemporaryDirectory(prefix=".bundle-", dir=bundle) as scratch:
         (draft := Path(scratch, FOLDER)).mkdir()
@@ -110,15 +106,6 @@ def add_installer(bundle: Path, resolver: Resolver, accelerator: str, ops: list[
             (bundle / FOLDER).rename(Path(scratch, "earlier"))
         draft.rename(bundle / FOLDER)
     return bundle / SCRIPT
-
-
-def lacking_requirements(cache: Cache, environment: Environment, packages: list[Record]) -> list[str]:
-    """Return what these packages require, less each other and what the environment has."""
-    texts = [cache.storage.read(layout.wheel_metadata(each.wheel)) or b"" for each in packages]
-    lines = [str(line) for text in texts for line in message_from_bytes(text).get_all("Requires-Dist", [])]
-    present = {*packages_in(environment), *(each.wheel.project for each in packages)}
-    required = requirements_in(lines, environment.python_version)
-    return sorted({each.name + str(each.specifier) for each in required if canonicalize_name(each.name) not in present})
 
 
 def _download(python: str, version: str, machine: str, folder: Path, scratch: Path) -> None:

@@ -11,6 +11,7 @@ from packaging.utils import canonicalize_name
 
 from ..builder.packing import pack_own_wheel
 from ..cache.chain import open_chain
+from ..cache.contents import wheel_metadata
 from ..cache.locks import best_effort_lock
 from ..cache.pins import url_pin
 from ..cache.publisher import Publisher, describe_wheel
@@ -72,11 +73,12 @@ def add_packages(environment: Environment, sources: Sequence[tuple[Settings, Rec
         wheels = [download_checked(open_chain(settings), record, Path(scratch)) for settings, record in sources]
         pins = [_package_in_a_cache(environment, *source, file) for source, file in zip(sources, wheels)]
         say(f"Installing {', '.join(record.wheel.project for _, record in sources)} into {environment.prefix}.")
-        coming: set[str] = {canonicalize_name(each.name) for each in lacking_for(environment, wheels)}
+        lacking = lacking_for(environment, map(wheel_metadata, wheels))
+        coming: set[str] = {canonicalize_name(each.name) for each in lacking}
         coming |= {record.wheel.pin for _, record in sources if record.wheel.project not in theirs}
         receipt._replace(added=receipt.added | coming).write(environment)  # We may be killed before the exact list.
         try:
-            install_packages(find_installer(environment), environment, wheels, pins)
+            install_packages(find_installer(environment), environment, pins, lacking)
         finally:
             added = {name: each for name, each in packages_in(environment).items() if name not in theirs}
             receipt._replace(added=pins_of(added)).write(environment)

@@ -15,12 +15,14 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import VERSION_PATTERN
 
-from ..cache.contents import wheel_metadata
 from ..errors import DsprebuildError
 from ..messages import say
 from ..model.wheel import HOOK_PROJECT
 from ..node.environment import Environment
 from .programs import Installer
+
+# A constraint alone lets in `2.5.1+cu124` for `2.5.1`, and any torch for one that no installer has registered.
+_WHEELS_BUT_NO_TORCH = ("--only-binary=:all:", "--no-binary=torch")
 
 
 class Package(NamedTuple):
@@ -59,7 +61,8 @@ def constraints_for(environment: Environment) -> str:
 
 def requirements_in(lines: Iterable[str], python_version: str, extra: str = "") -> list[Requirement]:
     """Return the requirements that hold for this Python. Old packages have some that can't be parsed."""
-    requirements, facts = [], {"python_version": python_version, "extra": extra}
+    requirements = []
+    facts = {"python_version": python_version, "python_full_version": f"{python_version}.0", "extra": extra}
     for line in lines:
         try:
             requirement = Requirement(line)
@@ -89,21 +92,22 @@ def install_beside(installer: Installer, environment: Environment, arguments: Se
         installer.install(["--constraint", Path(constraints.name).as_uri(), *arguments])
 
 
-def lacking_for(environment: Environment, wheels: Sequence[Path]) -> list[Requirement]:
-    """Return the wheels' requirements that neither the environment nor they themselves have."""
-    headers = [BytesHeaderParser().parsebytes(wheel_metadata(wheel)) for wheel in wheels]
-    there = {*packages_in(environment), *(canonicalize_name(each["Name"]) for each in headers)}
-    required = [Requirement(text) for each in headers for text in each.get_all("Requires-Dist", [])]
-    return [each for each in required if "extra" not in str(each.marker) and canonicalize_name(each.name) not in there]
+def lacking_for(environment: Environment, wheels: Iterable[bytes]) -> list[Requirement]:
+    """Return what wheels with this metadata require, less each other and what the environment has."""
+    headers = list(map(BytesHeaderParser().parsebytes, wheels))
+    there = {"torch", *packages_in(environment), *(canonicalize_name(each.get("Name", "")) for each in headers)}
+    lines = sorted({str(line) for each in headers for line in each.get_all("Requires-Dist", [])})
+    required = requirements_in(lines, environment.python_version)
+    return [each for each in required if canonicalize_name(each.name) not in there]
 
 
 def install_packages(
-    installer: Installer, environment: Environment, wheels: Sequence[Path], pins: Sequence[str] = ()
+    installer: Installer, environment: Environment, wheels: Sequence[str | Path], lacking: Iterable[Requirement]
 ) -> None:
-    """Install what the wheels lack, as wheels. They come last, by `pins` if given, so a run that is cut is repeated."""
-    if lacking := sorted(set(map(str, lacking_for(environment, wheels)))):
+    """Install what the wheels lack, with no compiler. They come last themselves, so a run that is cut is repeated."""
+    if texts := list(map(str, lacking)):
         try:
-            install_beside(installer, environment, ["--only-binary", ":all:", *lacking])
+            install_beside(installer, environment, [*_WHEELS_BUT_NO_TORCH, *texts])
         except DsprebuildError as error:
-            say(f"Warning: these are required too, and could not be added: {', '.join(lacking)}. {error.cause}")
-    installer.install(["--no-deps", *(pins or wheels)])
+            say(f"Warning: these are required too, and could not be added: {', '.join(texts)}. {error.cause}")
+    installer.install(["--no-deps", *wheels])

@@ -13,15 +13,13 @@ import pytest
 
 import lab
 from dsprebuild.bundle.label import Label
-from dsprebuild.bundle.making import lacking_requirements
-from dsprebuild.cache import layout
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.load.store import content_of
 from dsprebuild.model.providers import kind_of
 from dsprebuild.model.trust import signatures_on
 from dsprebuild.node.finding import find_environment
 from released.stand_in import make_environment
-from support.artifacts import SOURCE, SOURCE_TEXT, listed_in, open_cache, publish, stand_in_environment
+from support.artifacts import SOURCE, SOURCE_TEXT, listed_in, open_cache, publish
 from support.processes import dsprebuild, losses, run, torchrun, without_toolchain
 
 NO_SETTINGS = {"DSPREBUILD_CACHE": None}
@@ -275,12 +273,3 @@ def test_the_installer_imports_nothing_that_lies_beside_it(bundle, inside):
         (bundle / f"{name}.py").write_text("raise SystemExit(77)")
     offline(inside / "bin/python", "install.py", cwd=bundle)
     assert "dsprebuild" in ours_in(inside)
-
-
-def test_a_bundle_names_the_requirements_that_the_environment_lacks(cache, publish, tmp_path):
-    record, environment = publish(cache), stand_in_environment(tmp_path / "far")
-    (environment.path[0] / "torch-2.5.1.dist-info").mkdir()
-    required = ["Torch==2.5.1", "einops>=0.6", 'pytest; extra == "dev"', 'tomli; python_version < "3"']
-    metadata = "".join(f"Requires-Dist: {each}\n" for each in required)
-    cache.storage.write(layout.wheel_metadata(record.wheel), metadata.encode())
-    assert lacking_requirements(cache, environment, [record]) == ["einops>=0.6"]

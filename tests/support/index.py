@@ -20,10 +20,11 @@ def use_index(folder, monkeypatch):
     return folder
 
 
-def add_wheel(index, name, version, files):
+def add_wheel(index, name, version, files, requires=()):
     info, page = f"{name}-{version}.dist-info", index / name
+    required = "".join(f"Requires-Dist: {each}\n" for each in requires)
     metadata = {
-        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{required}",
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
     }
     record = "".join(f"{path},,\n" for path in [*files, *metadata, f"{info}/RECORD"])
