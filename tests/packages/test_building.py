@@ -140,6 +140,34 @@ def test_a_library_that_a_package_compiles_itself_is_for_the_sites_cpu_and_says_
 
 
 @pytest.mark.matrix
+def test_a_setup_py_that_calls_the_hosts_compiler_by_its_path_is_refused(build, host_compiler, tmp_path):
+    (source := tmp_path / "source").mkdir()
+    (source / "setup.py").write_text(
+        "import os, setuptools\n"
+        f"os.system('{host_compiler.c_compiler} -march=native -c fast.c')\n"
+        "tiny = setuptools.Extension('tiny', ['tiny.c'], extra_objects=['fast.o'])\n"
+        "setuptools.setup(name='tiny', ext_modules=[tiny])\n"
+    )
+    (source / "fast.c").touch()
+    (source / "tiny.c").touch()
+    assert "fast.o" in build(source, status=1)["failed"][0]["reason"] and wheels(tmp_path / "cache") == []
+
+
+@pytest.mark.matrix
+def test_nvidia_smi_tells_a_setup_py_the_gpu_that_it_builds_for(toolchains, tmp_path):
+    (source := tmp_path / "source").mkdir()
+    (source / "setup.py").write_text(
+        "import setuptools, subprocess\n"
+        "arch = subprocess.getoutput('nvidia-smi --query-gpu=compute_cap --format=csv,noheader')\n"
+        "setuptools.setup(name='tiny', version=arch, ext_modules=[setuptools.Extension('tiny', ['tiny.c'])])\n"
+    )
+    (source / "tiny.c").touch()
+    dsprebuild("build", "--python", lab.environment("cu124"), "--package", source, "--arch", "8.6")
+    [record] = listed_in(open_cache(tmp_path / "cache"))
+    assert record.artifact.manifest.provenance.version == "8.6"
+
+
+@pytest.mark.matrix
 def test_a_setup_py_that_takes_back_its_change_to_a_header_is_refused(build, tmp_path):
     source = packages.toy(tmp_path)
     with (source / "setup.py").open("a") as stream:

@@ -125,7 +125,7 @@ class StepRunner(NamedTuple):
         places = [*compiler.library_folders(variables), self.environment.torch.parent]
         places += [compiler.runtime] if compiler.runtime else []
         places += toolkit.library_folders if toolkit else ()
-        known = {place.resolve() for place in places}
+        known = {place.resolve() for place in places}.difference(self.root.parents)
         for file in map(Path, sorted(linked)):
             folders = [file.parent.resolve(), *file.resolve().parents]  # A toolchain may be a tree of links.
             if known.isdisjoint(folders) and has_unmarked_object(file.read_bytes()):
@@ -140,7 +140,7 @@ class StepRunner(NamedTuple):
         report = ["-Xassembler", f"--MD={os.path.relpath(assembled, folder)}"]
         report = ["-Xcompiler", ",".join(report)] if step.tool == "nvcc" else report
         self._run(step, [*step.flags, *includes, *report, "-MD", "-MF", f"{output}.d", "-o", str(output)])
-        # The preprocessor knows neither of `.incbin` nor of a file that a flag names, such as `@flags.txt`.
+        # The preprocessor knows neither of `.incbin` nor of a file that a flag names, as `-Xcompiler=@flags` does.
         named = [part.replace(ROOT, str(self.root)) for flag in step.flags for part in re.split("[@=,]", flag)]
         others = [file for file in (*reported_by_compiler(assembled), *named) if os.path.isfile(Path(folder, file))]
         objects.keep(step, output, [*reported_by_compiler(Path(f"{output}.d")), *others])
