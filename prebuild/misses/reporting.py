@@ -15,6 +15,7 @@ from ..errors import DsprebuildError
 from ..messages import say
 from ..model.cpu import level_name
 from ..model.document import fingerprint
+from ..model.selection import Obstacle
 from ..node.facts import Node
 from ..providers.base import Provider
 from ..providers.catalog import provider_of
@@ -45,6 +46,8 @@ def report_of(resolver: Resolver, miss: Miss, advice: Advice) -> MissReport:
     provider = provider_of(resolver.environment, op)
     releases = {each.manifest.provenance.version for each in index.artifacts}
     is_new_stack = advice.is_first or bool(releases and provider.version not in releases)
+    nearest = miss.rejections[0].obstacle if miss.rejections else None
+    names_own_files = provider.kind.is_recorded(op) and nearest is Obstacle.INPUTS  # Every reader sees the report.
     report = MissReport(
         op=op,
         accelerator=accelerator,
@@ -55,7 +58,7 @@ def report_of(resolver: Resolver, miss: Miss, advice: Advice) -> MissReport:
         needs_portable=advice.request.toolchain == "managed",
         is_curable=advice.is_curable,
         is_first=op in provider.default_ops(accelerator) and (is_new_stack or op in provider.unasked_ops(accelerator)),
-        reason=advice.reason,
+        reason="the nearest build is of other files than the job has" if names_own_files else advice.reason,
         host=node_name(),
         last=time.time(),
         sources=sources_of(provider, node),

@@ -10,15 +10,19 @@ from hypothesis import strategies as st
 
 from dsprebuild.accelerators.arch import format_archs
 from dsprebuild.accelerators.cuda.archs import AskedArchs, parse_archs
-from dsprebuild.model.manifest import Requirements
+from dsprebuild.cache.publisher import Publisher
+from dsprebuild.misses.job import advise_job
+from dsprebuild.misses.reporting import report_of
+from dsprebuild.model.manifest import Artifact, Requirements
 from dsprebuild.model.recipe import Observation
-from dsprebuild.model.selection import Obstacle
+from dsprebuild.model.selection import Obstacle, OpRequest
 from dsprebuild.providers.extension import flags
 from dsprebuild.providers.extension.call import Call, Torch
 from dsprebuild.providers.extension.extension import Extension
 from dsprebuild.providers.extension.provider import Extensions
 from dsprebuild.providers.loading import Unservable
-from support.artifacts import STACK, stand_in_environment
+from dsprebuild.resolver.resolver import open_resolver
+from support.artifacts import STACK, make_artifact, make_wheel, settings, stand_in_environment
 from support.extensions import write_project
 
 DEFAULTS = {
@@ -317,3 +321,18 @@ def test_any_flags_are_read_as_a_shell_would_or_refused(fragments):
     words = read()
     assert words is None or words == shlex.split(" ".join(map(str.strip, fragments)))
     assert all("".join(flags.split_path(word)) == word for word in words or ())
+
+
+def test_the_job_is_told_which_file_differs_and_the_caches_readers_are_not(project, tmp_path):
+    write(header := project / "include/private.h", "// as it was built")
+    extension = extension_in(project)
+    manifest = make_artifact(extension.op, stack=STACK._replace(provider="extension"), version="").manifest
+    identity = manifest.identity._replace(inputs=inputs_after(extension, header))
+    given = settings(cache=tmp_path / "cache", store=tmp_path / "store")
+    resolver = open_resolver(stand_in_environment(tmp_path / "env"), given)
+    Publisher(resolver.cache).prepare()
+    Publisher(resolver.cache).publish(*make_wheel(tmp_path, Artifact.of(manifest._replace(identity=identity))))
+    write(header, "// edited")
+    miss = resolver.obtain(OpRequest(extension.op, "cuda", caller=extension_in(project)))
+    report = report_of(resolver, miss, advice := advise_job(resolver, miss))
+    assert str(header) in advice.reason and b"/" not in report.dump()
