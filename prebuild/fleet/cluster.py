@@ -40,6 +40,7 @@ class ArrayTask(NamedTuple):
     environment: Environment
     request: BuildRequest
     builds: list[Build]
+    settings_for: tuple[Path | None, Sequence[str | Path]]  # An environment that we made has no settings of its own.
 
 
 def build_on_cluster(planned: Sequence[tuple[Job, Outcome]], sbatch: Mapping[str, str]) -> None:
@@ -70,15 +71,12 @@ def _tasks_of(number: int, job: Job, plan: Plan) -> Iterator[ArrayTask]:
         builds = [build for build in plan.builds if build.op in group]
         names = tuple(sorted({build.op for build in builds}))
         request = job.request._replace(ops=OpChoice(names, job.request.ops.named & group), packages=())
-        yield ArrayTask(number, f"{job.name}-{names[0]}", job.environment, request, builds)
+        yield ArrayTask(number, f"{job.name}-{names[0]}", job.environment, request, builds, job.settings.loaded_for)
 
 
 def _run_task(task: ArrayTask) -> Outcome:
     """This runs on the compute node."""
-    prefix, cache = task.environment.prefix, os.environ[_CACHE_VARIABLE.format(task.job)]
-    settings = load_settings(prefix, task.environment.path)
-    if settings.cache != cache:  # A cache that the settings files name must keep the token from those files.
-        settings = load_settings(prefix, task.environment.path, cache=cache)
+    settings = load_settings(*task.settings_for, cache=os.environ[_CACHE_VARIABLE.format(task.job)])
     return Builder(task.environment, task.request, settings, jobs=_within_task(default_jobs()), name=task.name).run()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ class Settings(NamedTuple):
     origins: dict[str, str]  # where each setting that is not a default came from
     token_home: str | None = None  # the cache that a token from a file is for; None if any may have it
     inherits_keys: bool = False  # `trusted_keys` comes from an environment that this one is layered on.
+    loaded_for: tuple[Path | None, Sequence[str | Path]] = (None, ())  # the arguments of `load_settings`
     upstream: tuple[str, ...] = ()
     report_misses: bool = True
     store: Path | None = None
@@ -88,9 +89,9 @@ PARSERS: dict[str, values.Parser] = {
 }
 
 
-def load_settings(prefix: Path | None, path: Iterable[str | Path] = (), **flags: object) -> Settings:
+def load_settings(prefix: Path | None, path: Sequence[str | Path] = (), **flags: object) -> Settings:
     """Load the settings for the environment at `prefix`, with `path` as its `sys.path`. A flag of None is not given."""
-    return merge_settings(flags, os.environ, *_files_of(prefix, path))
+    return merge_settings(flags, os.environ, *_files_of(prefix, path))._replace(loaded_for=(prefix, path))
 
 
 def saved_settings(prefix: Path, path: Iterable[str | Path]) -> Settings:

@@ -27,7 +27,7 @@ def read(tmp_path, text):
 
 
 def test_every_setting_has_a_parser():
-    assert set(PARSERS) == set(Settings._fields) - {"origins", "token_home", "inherits_keys"}
+    assert set(PARSERS) == set(Settings._fields) - {"origins", "token_home", "inherits_keys", "loaded_for"}
 
 
 def test_a_flag_beats_a_variable_beats_each_file_in_turn(tmp_path, monkeypatch):
