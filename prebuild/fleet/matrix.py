@@ -11,11 +11,11 @@ from typing import NamedTuple
 from ..accelerators import ACCELERATORS, accelerator_with, has_gpus
 from ..accelerators.arch import Arch
 from ..builder.targets import check_request, with_newer_gpus
-from ..cache.reader import Cache
 from ..errors import DsprebuildError, UsageError
 from ..lookups import Lookup, look_up, usual_ops
 from ..machines import HOST
 from ..messages import say
+from ..model.manifest import Artifact
 from ..model.ops import ALL, OpChoice
 from ..model.providers import kind_of
 from ..model.request import BuildRequest, targets_to_build
@@ -24,6 +24,7 @@ from ..node.facts import Description
 from ..node.finding import find_environment
 from ..package_lookups import look_up_packages
 from ..providers.catalog import available_ops, choose_ops, require_support, training_set, unasked_ops
+from ..resolver.packages import published_packages
 from ..resolver.resolver import open_resolver
 from ..settings import Settings, load_settings, variable_name
 from ..text import suggestion
@@ -202,14 +203,18 @@ def ids_needed(file: Path, cache: str) -> set[str]:
             f"Nothing was removed, since it can't be told what {gap.environment} needs on {gap.node}. {gap.reason}",
             fix=f"Correct that, or take it out of {file}.",
         )
-    ids = set()
+    ids: set[str] = set()
     for cell in cells:
         for target in with_newer_gpus(cell.request.targets):
             for lookup in coverage_of(cell._replace(request=cell.request._replace(targets=(target,)))):
-                if lookup.artifact:
-                    ids.add(lookup.artifact.id)
-                else:  # This host may just lack a library that the nodes have, so every build of the op stays.
-                    key = cell.environment.key_of(lookup.op)
-                    index = Cache.open(cell.settings).index(key, lookup.op)
-                    ids.update(artifact.id for artifact in index.artifacts)
+                # This host may just lack a library that the nodes have, so after a miss every build stays.
+                ids.update(each.id for each in ([lookup.artifact] if lookup.artifact else _builds_of(lookup, cell)))
     return ids
+
+
+def _builds_of(lookup: Lookup, cell: Cell) -> list[Artifact]:
+    """Return all builds of a missed op. A folder or an address does not tell its package's name, so it may be any."""
+    resolver = open_resolver(cell.environment, cell.settings)
+    if lookup.miss and (specs := lookup.miss.request.packages):
+        return [record.artifact for record in published_packages(resolver, specs[0].name)]
+    return resolver.index(lookup.op).artifacts

@@ -11,6 +11,7 @@ from dsprebuild.node.finding import find_environment
 from dsprebuild_server.downloads import DownloadNotes
 from released.site import age
 from released.stand_in import make_environment
+from support import packages
 from support.artifacts import STACK, listed_in, open_cache
 from support.server import serving
 
@@ -58,6 +59,18 @@ def test_what_any_job_on_a_fleets_nodes_would_load_stays(listable_cache, publish
 def test_a_library_that_only_the_nodes_have_does_not_cost_them_their_op(cache, publish, fleet, command):
     record = publish(cache, "async_io", stack=fleet[1], libraries=("libonly-on-nodes.so.1",))
     command("gc", "--keep-fleet", fleet[0], *EVERYTHING)
+    assert left(cache) == ids(record)
+
+
+@pytest.mark.parametrize("spec", ["flash-attn==3", "./flash-attn"])
+def test_a_package_that_is_yet_to_be_built_again_keeps_its_builds(cache, fleet, command, tmp_path, spec):
+    file, stack = fleet
+    (source := tmp_path / "flash-attn").mkdir()
+    (source / "setup.py").write_text("# edited since the build")
+    file.write_text(f'packages = ["{spec}"]{FLEET}')
+    record = packages.publish(cache, tmp_path / "dist", str(source), arch="7.0;8.0", stack=stack)
+    packages.publish(cache, tmp_path / "dist", str(source), arch="7.0;8.0", stack=STACK)
+    command("gc", "--keep-fleet", file, *EVERYTHING)
     assert left(cache) == ids(record)
 
 
