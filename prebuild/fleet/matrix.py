@@ -70,7 +70,9 @@ def lay_out(fleet: Fleet, cache: str | None, *, may_install: bool) -> tuple[list
     for entry in entries:
         try:
             environment = environments[entry] = _environment(entry, may_install)
-            settings = load_settings(environment.prefix, environment.path, cache=cache)
+            # An environment that was installed from its versions has no settings of its own.
+            prefix = Path(sys.prefix) if entry.requirements else environment.prefix
+            settings = load_settings(prefix, environment.path, cache=cache)
         except DsprebuildError as error:
             gaps.extend(Gap(entry.name, node.name, str(error)) for node in entry.nodes)
             continue

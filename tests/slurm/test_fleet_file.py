@@ -1,5 +1,6 @@
 """The fleet file, the matrix that it means, and its coverage."""
 
+import sys
 import zipfile
 
 import pytest
@@ -8,9 +9,11 @@ import lab
 from dsprebuild.accelerators.arch import Arch
 from dsprebuild.cli.fleet import fleet_status
 from dsprebuild.errors import UsageError
+from dsprebuild.fleet import matrix
 from dsprebuild.fleet.file import NodeType, read_fleet
 from dsprebuild.fleet.matrix import coverage_of, jobs_of, lay_out
 from dsprebuild.node import finding
+from dsprebuild.settings import environment_file
 from support import artifacts
 from support.processes import dsprebuild, dsprebuild_json
 from support.relabelled import relabelled
@@ -168,6 +171,16 @@ def test_a_missing_environment_is_a_hole_and_flags_do_not_mix_with_the_file(flee
     assert status.stdout.splitlines()[1].split() == ["train", "a", "-", "-", "all"] and "Cannot run" in status.stderr
     assert "Cannot run" in dsprebuild("build", "--fleet", file, status=1).stderr
     assert "Leave out --arch" in dsprebuild("build", "--fleet", file, "--arch", "8.0", status=2).stderr
+
+
+def test_an_environment_that_is_named_by_its_versions_has_our_own_settings(fleet, cuda_env, tmp_path, monkeypatch):
+    (file := environment_file(tmp_path / "own")).parent.mkdir(parents=True)
+    file.write_text('signing_key = "site"')
+    monkeypatch.setattr(sys, "prefix", str(tmp_path / "own"))
+    monkeypatch.setattr(matrix, "install_described", lambda *_, **__: tmp_path / "env")
+    described = '[environments.next]\ntorch = "2.5.1"\ndeepspeed = "0.15.4"\n'
+    cells, _ = lay_out(fleet(TRAIN + described + NODE), None, may_install=True)
+    assert {cell.name: cell.settings.signing_key for cell in cells} == {"train": None, "next": file.with_name("site")}
 
 
 def pointer_wheel(folder, name, prefix):
