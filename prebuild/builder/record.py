@@ -21,31 +21,23 @@ from ..accelerators.cuda.archs import parse_archs
 from ..cache.publisher import Publisher
 from ..cache.reader import Cache
 from ..errors import BuildError, DsprebuildError, UsageError
-from ..load.store import content_of
 from ..messages import say
-from ..model.manifest import Identity, Manifest, Provenance, Requirements
 from ..model.ops import OpChoice
-from ..model.providers import PROVIDERS
 from ..model.recipe import Recorded
 from ..model.request import BuildRequest, Target, targets_to_build
 from ..model.toolchain import SEARCH_VARIABLES
 from ..node.environment import Environment
-from ..node.facts import Node
 from ..node.finding import find_environment
-from ..providers.base import Collected, Provider, provider_in
 from ..providers.catalog import provider_of
 from ..providers.loading import RECORDER
-from ..providers.recording import Question, collecting_folders
-from ..resolver.resolver import Miss
+from ..providers.recording import Question
 from ..settings import Settings, variable_name
 from ..versions import parse_version
 from .build import Builder
-from .checks import BuiltOp
-from .finishing import Finisher
+from .collected import publish_collected
 from .plan import Failure, Outcome
-from .site import publish_own_wheel
 from .targets import choose_targets, default_levels
-from .workshop import Workshop, keys_of_builder
+from .workshop import keys_of_builder
 
 _POLL_SECONDS = 0.1
 _QUESTION_SECONDS = 60
@@ -92,14 +84,9 @@ class Recorder:
                         self._answer(listener.accept()[0])
             finally:
                 child.terminate()
-                self._publish_collected(address)  # Ctrl-C is a usual way to end a job after a few steps.
+                # Ctrl-C is a usual way to end a job after a few steps.
+                self.outcome = self.outcome.merged(publish_collected(address, self._settings))
             return child.returncode
-
-    def _publish_collected(self, address: str) -> None:
-        for python, name, folder in collecting_folders(address):
-            provider = provider_in(find_environment(python), PROVIDERS[name])
-            say(f"Publishing what is new among the command's {provider.kind.title} {name}.")
-            self.outcome = self.outcome.merged(_publish_collected(provider, folder, self._settings))
 
     def _answer(self, connection: socket.socket) -> None:
         connection.settimeout(_QUESTION_SECONDS)
@@ -164,34 +151,6 @@ class Recorder:
             return tuple(sorted({recorded.archs.code_for(gpu, cuda) for gpu in gpus}))
 
         return tuple(dict.fromkeys(target._replace(gpus=as_asked(target.gpus)) for target in targets))
-
-
-def _publish_collected(provider: Provider, folder: Path, settings: Settings) -> Outcome:
-    """Publish the new ops that a provider finds in a job's folder. Those that the job was served count as cached."""
-    settings = settings._replace(build_dir=folder / "build")  # Nothing is compiled, so no other build is waited for.
-    workshop, outcome = Workshop(provider.environment, BuildRequest(), settings, provider.kind.name), Outcome()
-    finisher, resolver = Finisher(workshop, provider, outcome), workshop.resolver
-    for each in provider.collect(folder):
-        if each.file:
-            finisher.finish([BuiltOp(_manifest(provider, workshop.host, each, each.file), each.file.parent)])
-        elif isinstance(found := resolver.published(resolver.request_for(each.op, "")), Miss):
-            reason = found.rejections[0].reason if found.rejections else "the cache has lost it"
-            outcome.failures.append(Failure(each.op, "served to the job", reason))
-        else:
-            outcome.plan.cached.append(found)
-    publish_own_wheel(workshop.cache, workshop.signing_key)
-    return outcome
-
-
-def _manifest(provider: Provider, host: Node, collected: Collected, file: Path) -> Manifest:
-    kind, content = provider.kind, content_of(file)
-    inputs = {path: host.digest(kind.name, path) or "" for path in collected.inputs}
-    return Manifest(
-        Identity(collected.op, provider.environment.accelerator_for(kind), kind.name, provider.stack, inputs),
-        Requirements(None, collected.archs, (), (), (), {}),
-        Provenance(provider.version, content.sha256, kind.describe(provider.version), "", {}, ()),
-        {file.name: content},
-    )
 
 
 @contextmanager
