@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
+import shlex
+import shutil
+import tempfile
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from ..cache.publisher import Publisher
+from ..cache.reader import Cache
+from ..cache.storage.location import without_credentials
+from ..errors import BuildError, DsprebuildError
 from ..load.store import content_of
 from ..messages import say
 from ..model.manifest import Identity, Manifest, Provenance, Requirements
@@ -23,10 +31,39 @@ from .workshop import Workshop
 
 
 def publish_collected(address: str, settings: Settings) -> Outcome:
-    outcome = Outcome()
+    """Publish all that lies beside a recorder's socket. If that fails, keep it, since the job may have taken hours."""
+    try:
+        return _publish_all(address, settings)
+    except (DsprebuildError, OSError, KeyboardInterrupt) as error:
+        if not (spare := _keep(address, settings)):
+            raise
+        copy = shlex.join(["dsprebuild", "copy", spare, without_credentials(settings.cache)])
+        raise BuildError(
+            f"The recording was not published. {str(error) or 'Interrupted.'}\n",
+            fix=f"It is kept, so the job need not run again. Publish it with this, and then delete {spare}:\n  {copy}",
+        ) from None
+
+
+def _keep(address: str, settings: Settings) -> str | None:
+    """Publish into a new cache of this user's and return that, unless nothing is new or no disk has room."""
+    for parent in (settings.build_dir, Path(tempfile.gettempdir())):
+        with suppress(DsprebuildError, OSError), ExitStack() as undo:
+            parent.mkdir(parents=True, exist_ok=True)
+            spare = settings._replace(cache=tempfile.mkdtemp(prefix="dsprebuild-recording-", dir=parent), upstream=())
+            undo.callback(shutil.rmtree, spare.cache)
+            Publisher(Cache.open(spare)).prepare()
+            if not _publish_all(address, spare).published:
+                return None
+            undo.pop_all()
+            return spare.cache
+    return None
+
+
+def _publish_all(address: str, settings: Settings) -> Outcome:
+    outcome, cache = Outcome(), without_credentials(settings.cache)
     for python, name, folder in collecting_folders(address):
         provider = provider_in(find_environment(python), PROVIDERS[name])
-        say(f"Publishing what is new among the command's {provider.kind.title} {name}.")
+        say(f"Publishing what is new among the command's {provider.kind.title} {name} to {cache}.")
         outcome = outcome.merged(_publish_folder(provider, folder, settings))
     return outcome
 

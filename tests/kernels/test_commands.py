@@ -1,5 +1,6 @@
 """A pack takes part in all that an artifact does."""
 
+import shlex
 from functools import partial
 
 import pytest
@@ -83,6 +84,17 @@ def test_with_keys_set_a_job_compiles_in_place_of_an_unsigned_or_altered_pack(cl
     archive.write_bytes(archive.read_bytes() + b"altered")
     offline = trusting | {"DSPREBUILD_CACHE": tmp_path / "unmounted"}
     assert cluster.job("signed", "run(1)", **offline)["compiled"] == ["add"]
+
+
+def test_a_recording_outlasts_a_cache_that_fails_as_the_job_ends(cluster, keys, tmp_path):
+    cache = tmp_path / "cache"
+    unmount = f"os.rename('{cache}', '{cache}.away'); Path('{cache}').touch()"
+    report = cluster.record("run(1)", unmount, status=1, **keys)
+    cache.unlink()
+    cache.with_suffix(".away").rename(cache)
+    _, *cure = shlex.split(report["error"].splitlines()[-1])
+    assert len(dsprebuild_json(*cure, variables=keys)["copied"]) == 1
+    assert cluster.job("node", "run(1)", **keys)["compiled"] == []
 
 
 @pytest.mark.matrix
