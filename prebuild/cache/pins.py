@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from packaging.version import Version
 
@@ -81,6 +81,13 @@ def options_for(wheels: Iterable[Wheel]) -> list[str]:
 
 def install_command(index: str, pins: Iterable[str]) -> str:
     return shlex.join(["pip", "install", "--extra-index-url", index, *pins])
+
+
+def site_command(cache_url: str, wheel: Wheel) -> str:
+    """Return the line that installs a site's wheel. A directory is no index here: pip warns of all that it lacks."""
+    if cache_url.startswith("file:"):
+        return shlex.join(["pip", "install", f"{unquote(urlsplit(cache_url).path)}/{layout.wheel(wheel)}"])
+    return install_command(f"{cache_url}/simple", [wheel.pin])
 
 
 def install_caveat(cache: Cache) -> str:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import shlex
+
 import click
 
 from ..builder.site import offer_site
-from ..cache.pins import index_url, install_caveat, install_command, url_pin
+from ..cache.pins import install_caveat, site_command, url_pin
 from ..cache.reader import Cache
 from ..cache.site import Offer
 from ..errors import DsprebuildError, ForbiddenError
@@ -44,7 +46,8 @@ def pin_site(
         print_json(index_url=f"{url}/simple", extra_index_urls=[], requirements=[line])
     else:
         click.echo(line)
-        say(f"{_promise(offer)} To install it:\n  {install_command(f'{url}/simple', [pin])}")
+        command = shlex.join(["pip", "install", pin]) if urls else site_command(url, wheel)
+        say(f"{_promise(offer)} To install it:\n  {command}")
     if not address:  # Its nodes read this very storage.
         inbox = open_inbox(opened.storage)
         if on_miss and site.on_miss == "wait" and inbox.open_to_readers():
@@ -61,7 +64,7 @@ def print_site_line(settings: Settings) -> bool:
         say(f"Warning: there is no install line. {error}")
         return False
     click.echo(f"{_promise(offer)} To install it:")
-    click.echo(install_command(index_url(Cache.open(settings)), [offer.wheel.pin]))
+    click.echo(site_command(Cache.open(settings).storage.url, offer.wheel))
     return True
 
 

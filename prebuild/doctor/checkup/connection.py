@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterator
 
 from ...cache.chain import open_chain, open_upstream
-from ...cache.pins import index_url, install_command, url_pin
+from ...cache.pins import site_command, url_pin
 from ...cache.reader import Cache
 from ...cache.site import current_offer, revision_of
 from ...cache.storage.location import without_credentials
@@ -80,7 +80,7 @@ def check_site(environment: Environment, settings: Settings) -> Iterator[Finding
         if settings.trusted_keys:  # For a bare name, the cache's page could offer a wheel that nobody has signed.
             command = shlex.join(["pip", "install", url_pin(cache.storage.url, offer.wheel)])
         else:
-            command = install_command(index_url(cache), [offer.wheel.pin])
+            command = site_command(cache.storage.url, offer.wheel)
         yield Finding("site", Level.WARNING, text, command)
 
 
