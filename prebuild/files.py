@@ -31,6 +31,12 @@ def draft_beside(file: Path) -> Path:
     return file.with_name(f".{file.name}.{os.urandom(8).hex()}")
 
 
+def write_public_file(file: Path, data: bytes, mode: int = 0o644) -> None:
+    make_public_folder(file.parent)
+    with replacing(file, draft_beside(file), mode) as draft:
+        draft.write(data)
+
+
 def make_public_folder(folder: Path) -> None:
     """Make a folder and its missing parents so that every user can read them. Those that exist stay as they are."""
     for each in [*reversed(folder.absolute().parents), folder]:

@@ -7,12 +7,11 @@ from pathlib import Path
 
 from ..cache.reader import Cache
 from ..cache.site import current_offer
-from ..files import draft_beside, make_public_folder, replacing
 from ..lookups import Lookup
 from ..model.trust import distrust, public_key_of
 from ..node.environment import Environment
 from ..settings import Settings, fix_file
-from ..settings.keys import dump_trusted_keys, read_signing_key
+from ..settings.keys import read_signing_key
 
 
 def keys_file(environment: Environment) -> Path:
@@ -32,10 +31,3 @@ def would_pass(keys: Collection[bytes], settings: Settings, lookups: Sequence[Lo
     if builds and not (settings.signing_key and public_key_of(read_signing_key(settings.signing_key)) in keys):
         return False
     return not any(distrust(each.artifact, keys) for each in lookups if each.artifact)
-
-
-def save_keys(environment: Environment, keys: Collection[bytes]) -> Path:
-    make_public_folder((file := keys_file(environment)).parent)
-    with replacing(file, draft_beside(file), 0o644) as draft:
-        draft.write(dump_trusted_keys(keys))
-    return file

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..cache.layout import NAME_PATTERN
 from ..errors import CorruptError
-from ..files import draft_beside, make_public_folder, replacing
+from ..files import write_public_file
 from ..installer.packages import Package, packages_in
 from ..model import document
 from ..model.manifest import Artifact
@@ -77,10 +77,9 @@ class Receipt(NamedTuple):
     def write(self, environment: Environment) -> None:
         if not os.access(environment.prefix, os.W_OK):
             return
-        make_public_folder((file := receipt_file(environment)).parent)
-        with replacing(file, draft_beside(file), 0o644) as draft:
-            had = None if self.had is None else sorted(self.had)
-            draft.write(document.dump(had=had, builds=sorted(self.builds), added=sorted(self.added)))
+        had = None if self.had is None else sorted(self.had)
+        data = document.dump(had=had, builds=sorted(self.builds), added=sorted(self.added))
+        write_public_file(receipt_file(environment), data)
 
 
 def pins_of(packages: Mapping[str, Package]) -> frozenset[str]:

@@ -17,7 +17,7 @@ from ..cache.pins import url_pin
 from ..cache.publisher import Publisher, describe_wheel
 from ..cache.reader import Cache
 from ..cache.vouching import downloaded
-from ..files import make_public_folder
+from ..files import make_public_folder, write_public_file
 from ..installer.packages import install_beside, install_packages, lacking_for, packages_in
 from ..installer.programs import INSTALL_SECONDS, find_installer
 from ..installer.wheels import download_checked
@@ -26,9 +26,10 @@ from ..model.wheel import Record
 from ..node.environment import Environment
 from ..settings import Settings, fix_file
 from ..settings.editing import write_settings
+from ..settings.keys import dump_trusted_keys
 from . import project
 from .caches import cache_inside, own_cache, settings_to_save
-from .keys import save_keys
+from .keys import keys_file
 from .plan import FixPlan
 from .receipt import Receipt, lock_file, pins_of
 from .room import forget_unfinished_hook
@@ -52,7 +53,8 @@ def set_up(plan: FixPlan, caches: Sequence[str], records: Sequence[Record]) -> N
     remember(environment, records, brings_hook=plan.installs_hook and not environment.has_hook)
     if plan.has_ops and (changes := settings_to_save(environment, caches)):
         if plan.keys:
-            changes["trusted_keys"] = [str(save_keys(environment, plan.keys))]
+            write_public_file(keys_file(environment), dump_trusted_keys(plan.keys))
+            changes["trusted_keys"] = [str(keys_file(environment))]
         write_settings(fix_file(environment.prefix), changes)
     wheel = project.add_hook(plan.project, environment.python) if plan.project else None
     if plan.installs_hook:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import UsageError
-from ..files import draft_beside, make_public_folder, replacing
+from ..files import write_public_file
 from ..messages import say
 
 PROLOG = "dsprebuild-prolog"
@@ -128,9 +128,7 @@ def write_scripts(scripts: dict[Path, str]) -> None:
         if file.exists() and not _is_ours(file):
             raise UsageError(f"{file} exists, and `setup` did not write it.", fix="Move it, or choose another folder.")
     for file, text in scripts.items():
-        make_public_folder(file.parent)
-        with replacing(file, draft_beside(file), 0o755) as draft:
-            draft.write(os.fsencode(text))
+        write_public_file(file, os.fsencode(text), 0o755)
 
 
 def _is_ours(script: Path) -> bool:
