@@ -12,7 +12,6 @@ import click
 from ..backports import zip_strict
 from ..builder.plan import Outcome
 from ..cache.storage.location import without_credentials
-from ..errors import UsageError
 from ..fleet.file import read_fleet
 from ..fleet.matrix import Cell, Gap, Job, coverage_of, jobs_of, lay_out
 from ..fleet.run import run_jobs
@@ -78,9 +77,7 @@ def fleet_status(file: Path, given: Mapping[str, Any], *, as_json: bool) -> bool
 
 def _cache_alone(given: Mapping[str, Any]) -> str | None:
     """Return --cache, and refuse the options that the fleet file takes the place of."""
-    if option := options.first_given(given, but=["cache"]):
-        fix = f"Leave out {option}, or --fleet."
-        raise UsageError("The fleet file names the environments, ops and nodes.", fix=fix)
+    options.refuse(given, "does not go with --fleet, whose file names the environments, ops and nodes", but=["cache"])
     cache: str | None = given["cache"]
     return cache
 

@@ -83,16 +83,11 @@ def pin(hashes: bool, urls: bool, site: bool, as_json: bool, **given: Any) -> No
     for_site = {name: given.pop(name) for name in ("trusted_keys", "on_miss", "public_url")}
     if site:
         python, cache = given.pop("python"), given.pop("cache")
-        _refuse(given, "says nothing about a site's line, which is the same for every environment")
+        options.refuse(given, "says nothing about a site's line, which is the same for every environment")
         pin_site(python or default_python(), cache, **for_site, hashes=hashes, urls=urls, as_json=as_json)
     else:
-        _refuse(for_site, "only applies to --site")
+        options.refuse(for_site, "only applies to --site")
         _pin_ops(hashes, urls, as_json, given)
-
-
-def _refuse(given: dict[str, Any], why: str) -> None:
-    if option := options.first_given(given):
-        raise UsageError(f"{option} {why}.", fix="Leave it out.")
 
 
 def _pin_ops(hashes: bool, urls: bool, as_json: bool, given: dict[str, Any]) -> None:

@@ -100,9 +100,11 @@ filters = together(
 )
 
 
-def first_given(given: Mapping[str, object], *, but: Collection[str] = ()) -> str | None:
-    """Return the first of these options that the user has given, as it is typed."""
-    return next((f"--{name.replace('_', '-')}" for name, value in given.items() if value and name not in but), None)
+def refuse(given: Mapping[str, object], why: str, *, but: Collection[str] = ()) -> None:
+    """Raise if the user has given one of these options. `why` is the rest of a sentence that starts with its name."""
+    for name, value in given.items():
+        if value and name not in but:
+            raise UsageError(f"--{name.replace('_', '-')} {why}.", fix="Leave it out.")
 
 
 def public_url_of(text: str | None) -> str | None:

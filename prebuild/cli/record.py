@@ -101,11 +101,7 @@ def _check_usage(is_asked: bool, command: Sequence[str], given: dict[str, Any]) 
             "Cannot run the command to record, because its first word names no program.",
             fix="Give it without quotes around the whole, as in `--record -- env NAME=VALUE python train.py`.",
         )
-    if unused := options.first_given(given, but=_USED):
-        raise UsageError(
-            f"--record builds what its command loads, here and now, so it takes no {unused}.",
-            fix="Leave that out, or use it in a `build` of its own.",
-        )
+    options.refuse(given, "does not go with --record, which builds what its command loads, here and now", but=_USED)
 
 
 def _require_hook(environment: Environment, settings: Settings) -> None:

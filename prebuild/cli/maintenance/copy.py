@@ -63,11 +63,10 @@ def copy(source: str, destination: str, bundle: bool, as_json: bool, **given: An
 
 
 def _filter_of(python: str | None, ops: tuple[str, ...], **given: Any) -> Filter:
-    for name in ("package", "from_config", "accelerator", "arch", "cpu", "mixed"):
-        if given.pop(name):
-            raise UsageError(f"--{name.replace('_', '-')} only applies to --bundle.", fix="Add it, or leave that out.")
-    chosen = Filter.of(python_of(python, **given), ops)
-    return chosen._replace(prefix=Path(sys.prefix)) if given["requirements"] else chosen
+    described = {name: given.pop(name) for name in ("requirements", "python_version", "machine")}
+    options.refuse(given, "only applies to --bundle")
+    chosen = Filter.of(python_of(python, **described), ops)
+    return chosen._replace(prefix=Path(sys.prefix)) if described["requirements"] else chosen
 
 
 def _copy(source: str, destination: str, chosen: Filter) -> tuple[Outcome, str]:
