@@ -79,15 +79,17 @@ def options_for(wheels: Iterable[Wheel]) -> list[str]:
     return [] if all(wheel.project.startswith(HOOK_PROJECT) for wheel in wheels) else ["--no-binary=torch"]
 
 
-def install_command(index: str, pins: Iterable[str]) -> str:
-    return shlex.join(["pip", "install", "--extra-index-url", index, *pins])
+def install_command(*words: str) -> str:
+    return shlex.join(["pip", "install", *words])
 
 
-def site_command(cache_url: str, wheel: Wheel) -> str:
-    """Return the line that installs a site's wheel. A directory is no index here: pip warns of all that it lacks."""
-    if cache_url.startswith("file:"):
-        return shlex.join(["pip", "install", f"{unquote(urlsplit(cache_url).path)}/{layout.wheel(wheel)}"])
-    return install_command(f"{cache_url}/simple", [wheel.pin])
+def site_command(cache_url: str, wheel: Wheel, *, by_hash: bool = False) -> str:
+    """Return the line that installs a site's wheel."""
+    if by_hash:
+        return install_command(url_pin(cache_url, wheel))
+    if cache_url.startswith("file:"):  # pip would warn of each requirement that a directory's index lacks.
+        return install_command(f"{unquote(urlsplit(cache_url).path)}/{layout.wheel(wheel)}")
+    return install_command("--extra-index-url", f"{cache_url}/simple", wheel.pin)
 
 
 def install_caveat(cache: Cache) -> str:

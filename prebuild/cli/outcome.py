@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
-
 import click
 
 from ..builder.plan import Outcome, plan_table
@@ -33,13 +31,13 @@ def _install_line(job: Job, outcome: Outcome) -> str | None:
     cache = resolver.cache
     keys = settings.read_keys()
     try:
-        hook, *ops = wheels_to_install(cache, [each for each in records if not distrust(each.artifact, keys)], keys)
+        wheels = wheels_to_install(cache, [each for each in records if not distrust(each.artifact, keys)], keys)
     except (CorruptError, UntrustedError) as error:
         say(f"Warning: there is no install line. {error}")
         return None
     if keys:  # The cache's index could offer other wheels, also in place of the hook's requirements.
-        return shlex.join(["pip", "install", *(url_pin(cache.storage.url, wheel) for wheel in (hook, *ops))])
-    return install_command(index_url(cache), [hook.pin, *(wheel.pin for wheel in ops)])
+        return install_command(*(url_pin(cache.storage.url, wheel) for wheel in wheels))
+    return install_command("--extra-index-url", index_url(cache), *(wheel.pin for wheel in wheels))
 
 
 def packages_line(job: Job, outcome: Outcome) -> str | None:
@@ -48,7 +46,7 @@ def packages_line(job: Job, outcome: Outcome) -> str | None:
     records = [each for each in outcome.records if kind_of(each.artifact.op).is_whole]
     require_vouched(cache, [each for each in records if each not in outcome.published], job.settings.read_keys())
     pins = [url_pin(cache.storage.url, each.wheel) for each in records]
-    return shlex.join(["pip", "install", *options_for(each.wheel for each in records), *pins]) if pins else None
+    return install_command(*options_for(each.wheel for each in records), *pins) if pins else None
 
 
 def print_outcome(outcome: Outcome, *, dry_run: bool) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
-
 import click
 
 from ..builder.site import offer_site
@@ -46,8 +44,7 @@ def pin_site(
         print_json(index_url=f"{url}/simple", extra_index_urls=[], requirements=[line])
     else:
         click.echo(line)
-        command = shlex.join(["pip", "install", pin]) if urls else site_command(url, wheel)
-        say(f"{_promise(offer)} To install it:\n  {command}")
+        say(f"{_promise(offer)} To install it:\n  {site_command(url, wheel, by_hash=urls)}")
     if not address:  # Its nodes read this very storage.
         inbox = open_inbox(opened.storage)
         if on_miss and site.on_miss == "wait" and inbox.open_to_readers():

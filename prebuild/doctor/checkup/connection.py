@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import shlex
 from collections.abc import Iterator
 
 from ...cache.chain import open_chain, open_upstream
-from ...cache.pins import site_command, url_pin
+from ...cache.pins import site_command
 from ...cache.reader import Cache
 from ...cache.site import current_offer, revision_of
 from ...cache.storage.location import without_credentials
@@ -77,10 +76,8 @@ def check_site(environment: Environment, settings: Settings) -> Iterator[Finding
         return
     if revision_of(offer.wheel.version) > revision_of(environment.site_wheel):
         text = f"{cache} has a later site's wheel, with other settings or a newer dsprebuild"
-        if settings.trusted_keys:  # For a bare name, the cache's page could offer a wheel that nobody has signed.
-            command = shlex.join(["pip", "install", url_pin(cache.storage.url, offer.wheel)])
-        else:
-            command = site_command(cache.storage.url, offer.wheel)
+        # For a bare name, the cache's page could offer a wheel that nobody has signed.
+        command = site_command(cache.storage.url, offer.wheel, by_hash=bool(keys))
         yield Finding("site", Level.WARNING, text, command)
 
 
