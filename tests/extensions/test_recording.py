@@ -131,8 +131,8 @@ def test_what_torch_has_compiled_is_not_loaded_again_once_it_is_recorded(cpu_env
     [
         (["--record"], "needs a command"),
         (["9.0"], "unexpected extra argument"),
-        (["--ops", "cpu_adam", "--record", "--", "true"], "takes no --ops"),
-        (["--dry-run", "--record", "--", "true"], "takes no --dry-run"),
+        (["--ops", "cpu_adam", "--record", "--", "true"], "--ops does not go with"),
+        (["--dry-run", "--record", "--", "true"], "--dry-run does not go with"),
         (["--record", "--", "/no/such/program"], "names no program"),
         (["--arch", "8.0", "--record", "--", "true"], "CPU-only"),
     ],

@@ -170,7 +170,7 @@ def test_a_missing_environment_is_a_hole_and_flags_do_not_mix_with_the_file(flee
     status = dsprebuild("status", "--fleet", file, status=1)
     assert status.stdout.splitlines()[1].split() == ["train", "a", "-", "-", "all"] and "Cannot run" in status.stderr
     assert "Cannot run" in dsprebuild("build", "--fleet", file, status=1).stderr
-    assert "Leave out --arch" in dsprebuild("build", "--fleet", file, "--arch", "8.0", status=2).stderr
+    assert "--arch does not go" in dsprebuild("build", "--fleet", file, "--arch", "8.0", status=2).stderr
 
 
 def test_an_environment_that_is_named_by_its_versions_has_our_own_settings(fleet, cuda_env, tmp_path, monkeypatch):
