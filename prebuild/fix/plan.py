@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -188,13 +189,19 @@ def _lacking(lookups: Sequence[Lookup]) -> list[str]:
 
 
 def _require_key(environment: Environment, settings: Settings, request: BuildRequest) -> None:
-    if settings.trusted_keys and not settings.signing_key:
-        raise UntrustedError(
-            f"This environment loads only signed ops, since {settings.origins['trusted_keys']} sets trusted_keys, "
-            f"and its cache has no {', '.join(request.ops.names)} for it.",
-            fix="A job's miss reaches the site's worker, if there is one. Otherwise ask a key's holder to run:\n  "
-            + request._replace(python=environment.python).command(without_credentials(settings.cache)),
-        )
+    if settings.signing_key or not settings.trusted_keys:
+        return
+    origin, cache = settings.origins["trusted_keys"], without_credentials(settings.cache)
+    fix = "A job's miss reaches the site's worker, if there is one. Otherwise ask a key's holder to run"
+    command = request._replace(python=environment.python).command(cache)
+    if origin == str(fix_file(environment.prefix)) and settings_to_save(environment, [cache]):
+        fix = "Those keys were adopted for another cache. To give both up, first run"
+        command = shlex.join(["dsprebuild", "init", "--python", environment.python, "--cache", cache])
+    raise UntrustedError(
+        f"This environment loads only signed ops, since {origin} sets trusted_keys, "
+        f"and its cache has no {', '.join(request.ops.names)} for it.",
+        fix=f"{fix}:\n  {command}",
+    )
 
 
 def describe(plan: FixPlan) -> Iterator[tuple[str, str]]:

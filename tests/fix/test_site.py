@@ -278,8 +278,11 @@ def test_the_keys_of_fix_hold_until_init_names_another_cache(tmp_path, cache, ke
     for_now = load_settings(environment.prefix, environment.path, cache=str(other))
     [lookup] = look_up_everywhere(environment, for_now, wanted)
     assert lookup.miss.is_untrusted and str(fix_file(environment.prefix)) in str(lookup.miss.error())
+    with pytest.raises(UntrustedError) as refusal:
+        make_plan(environment, for_now, wanted, wanted)
+    _, verb, *_, location = shlex.split(refusal.value.fix.splitlines()[-1])
 
-    assert keys_after_init(other) == []
+    assert (verb, keys_after_init(location)) == ("init", [])
     assert keys_after_init(cache) == read_trusted_keys([key.with_suffix(".pub")])
 
 
