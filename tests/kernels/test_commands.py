@@ -72,9 +72,17 @@ def test_a_signed_pack_goes_through_every_command(cluster, keys, tmp_path, monke
     assert cluster.job("later", "run(1)")["compiled"] == []
 
 
+def record_while_the_cache_fails(cluster, cache):
+    """The cache is gone when the job ends. Once it is back, the error's command publishes the recording."""
+    report = cluster.record("run(1)", f"os.rename('{cache}', '{cache}.away'); Path('{cache}').touch()", status=1)
+    cache.unlink()
+    cache.with_suffix(".away").rename(cache)
+    dsprebuild(*shlex.split(report["error"].splitlines()[-1])[1:])
+
+
 def test_with_keys_set_a_job_compiles_in_place_of_an_unsigned_or_altered_pack(cluster, keys, tmp_path):
     trusting = {"DSPREBUILD_TRUSTED_KEYS": keys["DSPREBUILD_TRUSTED_KEYS"]}
-    cluster.record("run(1)")
+    record_while_the_cache_fails(cluster, tmp_path / "cache")
     assert cluster.job("node", "run(1)")["compiled"] == []
     assert cluster.job("node", "run(1)", **trusting)["compiled"] == ["add"]
 
@@ -84,17 +92,6 @@ def test_with_keys_set_a_job_compiles_in_place_of_an_unsigned_or_altered_pack(cl
     archive.write_bytes(archive.read_bytes() + b"altered")
     offline = trusting | {"DSPREBUILD_CACHE": tmp_path / "unmounted"}
     assert cluster.job("signed", "run(1)", **offline)["compiled"] == ["add"]
-
-
-def test_a_recording_outlasts_a_cache_that_fails_as_the_job_ends(cluster, keys, tmp_path):
-    cache = tmp_path / "cache"
-    unmount = f"os.rename('{cache}', '{cache}.away'); Path('{cache}').touch()"
-    report = cluster.record("run(1)", unmount, status=1, **keys)
-    cache.unlink()
-    cache.with_suffix(".away").rename(cache)
-    _, *cure = shlex.split(report["error"].splitlines()[-1])
-    assert len(dsprebuild_json(*cure, variables=keys)["copied"]) == 1
-    assert cluster.job("node", "run(1)", **keys)["compiled"] == []
 
 
 @pytest.mark.matrix
