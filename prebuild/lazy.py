@@ -42,6 +42,10 @@ else:
 
         def __new__(cls, *values, **named):
             fields, defaults = cls._fields, cls._field_defaults
+            if len(values) == len(fields) and not named:
+                return tuple.__new__(cls, values)
+            if named and tuple(named) == fields[len(values) :]:  # A listing makes a million values in these two ways.
+                return tuple.__new__(cls, (*values, *named.values()))
             for field in fields[len(values) :]:
                 if field in named:
                     values += (named.pop(field),)

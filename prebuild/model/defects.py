@@ -162,6 +162,7 @@ DEFECTS = (
         machine="aarch64",
     ),
 )
+_FILES = {edit.path for defect in DEFECTS for edit in defect.edits}
 
 
 def mended(sources: Mapping[str, bytes], machine: str) -> dict[str, bytes]:
@@ -194,6 +195,8 @@ def lacking_mends(manifest: Manifest) -> list[Defect]:
 
 
 def _suspected(identity: Identity, version: str) -> list[Defect]:
+    if _FILES.isdisjoint(identity.inputs):
+        return []
     machine = identity.stack.machine
     return [defect for defect in DEFECTS if defect.concerns(identity.inputs, machine) and defect.may_be_in(version)]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from .. import formats
 from ..accelerators.arch import SUFFIXES, Arch, Code, best_code, format_archs
@@ -24,6 +24,7 @@ BROKEN_CHECK = "its reference check broke"
 EMULATED = "under emulation"  # a check that says how the others were made
 MAX_ARTIFACT_BYTES = 2**30
 _INPUT_PATTERN = r"(\w[\w.+-]*/)*\w[\w.+-]*|\$[^\x00-\x1f\x7f-\x9f]+"
+_input_path = lru_cache(maxsize=1024)(partial(matching, pattern=_INPUT_PATTERN))  # A listing meets each one often.
 
 
 class Stack(NamedTuple):
@@ -94,7 +95,7 @@ class Identity(NamedTuple):
 
     @classmethod
     def parse(cls, fields: Document, format: Format = FIRST) -> Identity:
-        inputs = {matching(path, _INPUT_PATTERN): typed(digest, str) for path, digest in fields["inputs"].items()}
+        inputs = {_input_path(path): typed(digest, str) for path, digest in fields["inputs"].items()}
         if format is FIRST and (not inputs or any(path.startswith("$") for path in inputs)):
             raise ValueError("no inputs")  # Only in later formats may an op's sources be elsewhere than in its package.
         return cls(
@@ -146,8 +147,8 @@ class Requirements(NamedTuple):
         """Whatever would not be written back as it was read is not understood, and goes into `unknown`."""
         known = cls(
             cpu_level=next((level for name, level in LEVELS_BY_NAME.items() if name == fields["cpu_level"]), None),
-            cubins=_stored_archs(fields["cubins"]),
-            ptx=_stored_archs(fields["ptx"]),
+            cubins=tuple(map(_stored_arch, typed(fields["cubins"], list))),
+            ptx=tuple(map(_stored_arch, typed(fields["ptx"], list))),
             ptx_cuda=parse_version(fields["ptx_cuda"]),
             libraries=tuple(matching(name, FILE_PATTERN) for name in typed(fields["libraries"], list)),
             symbols={printable(family): parse_version(text) for family, text in fields["symbols"].items()},
@@ -155,9 +156,10 @@ class Requirements(NamedTuple):
         return known._replace(unknown=beyond(known.to_json(), fields))
 
 
-def _stored_archs(names: object) -> tuple[Arch, ...]:
-    parts = map(formats.split_arch, typed(names, list))
-    return tuple(Arch(major, minor, suffix if suffix in SUFFIXES else "") for major, minor, suffix in parts)
+@lru_cache(maxsize=256)
+def _stored_arch(name: str) -> Arch:
+    major, minor, suffix = formats.split_arch(name)
+    return Arch(major, minor, suffix if suffix in SUFFIXES else "")
 
 
 @lru_cache(maxsize=256)
