@@ -145,7 +145,7 @@ class Intake:
             return False
         wheel_file = self._checked_wheel(record.wheel, file.parent)
         with _refusing():
-            contents.check_wheel(wheel_file, record.artifact)
+            contents.check_wheel(wheel_file, record)
         return self._publisher.publish(record)
 
     def _add_revocation(self, path: str, file: Path) -> bool:

@@ -16,6 +16,7 @@ from ..formats import BLANK_ID, canonical
 from ..load.store import content_of, measure
 from ..model.manifest import MANIFEST_FILE, Artifact, Content
 from ..model.providers import kind_named
+from ..model.wheel import Record
 
 # zipfile raises all of these for a damaged archive.
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError)
@@ -33,12 +34,15 @@ def unpack(wheel: Path, artifact: Artifact, folder: Path) -> None:
         _unpack(archive, artifact, folder)
 
 
-def check_wheel(wheel: Path | BinaryIO, artifact: Artifact) -> bytes:
+def check_wheel(wheel: Path | BinaryIO, record: Record) -> bytes:
     """Check that a wheel holds the artifact and nothing else, since pip installs all of it. Return its METADATA."""
-    with _opened(wheel, artifact) as archive:
+    with _opened(wheel, artifact := record.artifact) as archive:
         _unpack(archive, artifact, None)
-        check_rest = _check_listing if kind_named(artifact.stack.provider).is_whole else _check_names
-        check_rest(archive, artifact, metadata := _metadata_in(archive))
+        metadata = _metadata_in(archive)
+        if kind_named(artifact.stack.provider).is_whole:
+            _check_listing(archive, artifact, metadata)
+        else:
+            _check_names(archive, record, metadata)
         return metadata
 
 
@@ -66,8 +70,8 @@ def _unpack(archive: zipfile.ZipFile, artifact: Artifact, folder: Path | None) -
                 raise ValueError(f"{name} has the wrong hash")
 
 
-def _check_names(archive: zipfile.ZipFile, artifact: Artifact, metadata: bytes) -> None:
-    info = "-".join(artifact.wheel_filename.split("-")[:2]) + ".dist-info"
+def _check_names(archive: zipfile.ZipFile, record: Record, metadata: bytes) -> None:
+    artifact, info = record.artifact, "-".join(record.wheel.filename.split("-")[:2]) + ".dist-info"
     allowed = [f"{artifact.folder_in_wheel}/{name}" for name in (*artifact.manifest.files, MANIFEST_FILE)]
     allowed += [f"{info}/{name}" for name in _HARMLESS_METADATA]
     allowed.append(artifact.marker_in_wheel)

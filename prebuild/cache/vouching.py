@@ -48,9 +48,9 @@ def check_stored(cache: Cache, record: Record) -> bytes:
     """Download a record's wheel, check it, and return its METADATA."""
     if record.wheel.content.size > _MOST_BYTES_IN_MEMORY:
         with downloaded(cache, record.wheel) as file:
-            return check_wheel(file, record.artifact)
+            return check_wheel(file, record)
     cache.download(record.wheel, held := BytesIO())  # A temporary file would take as long as the check.
-    _require_metadata(record.wheel, found := check_wheel(held, record.artifact))
+    _require_metadata(record.wheel, found := check_wheel(held, record))
     return found
 
 

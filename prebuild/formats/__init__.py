@@ -4,6 +4,7 @@ once it is released. Other packages go by the rows, and take what all formats sh
 
 from __future__ import annotations
 
+import hashlib
 import re
 from collections.abc import Callable
 from functools import lru_cache
@@ -114,6 +115,11 @@ FORMATS = (THIRD, SECOND, FIRST)  # The newest comes first, and each lookup take
 WHEEL_PATTERN = "(?:" + "|".join(each.wheel_pattern for each in FORMATS) + ")"
 
 
+def id_of_canonical(manifest: bytes, signatures: bytes) -> str:
+    """Return the `artifact_id` of a manifest and signatures that are canonical JSON already, without parsing them."""
+    return hashlib.sha256(b"[%b,%b]" % (manifest, signatures)).hexdigest()[:20]
+
+
 @lru_cache(maxsize=256)
 def format_for(provider: str, machine: str) -> Format:
     return next(each for each in FORMATS if each.holds(provider, machine))
@@ -130,7 +136,7 @@ def format_of_path(path: str) -> Format:
 
 
 def format_of_wheel(filename: str) -> Format:
-    return next((each for each in FORMATS if re.fullmatch(each.wheel_pattern, filename)), FIRST)
+    return next(each for each in FORMATS if each is FIRST or re.fullmatch(each.wheel_pattern, filename))
 
 
 def provider_in_key(key: str) -> str:

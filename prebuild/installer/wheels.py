@@ -19,7 +19,7 @@ from ..resolver.resolver import FAULTS_OF_ONE_OP, Resolver
 def download_checked(cache: Cache, record: Record, folder: Path) -> Path:
     """Download a wheel and check it, since an installer checks no signature and takes whatever a wheel holds."""
     cache.download(record.wheel, file := folder / record.wheel.filename)
-    check_wheel(file, record.artifact)
+    check_wheel(file, record)
     return file
 
 

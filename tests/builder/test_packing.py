@@ -9,6 +9,8 @@ from wheel.wheelfile import WheelFile
 
 from dsprebuild.builder.packing import pack_artifact, pack_own_wheel
 from dsprebuild.cache.contents import check_wheel, wheel_metadata
+from dsprebuild.cache.publisher import describe_wheel
+from dsprebuild.model.wheel import Record
 from support.artifacts import make_artifact
 
 
@@ -29,7 +31,7 @@ def test_an_artifact_gives_the_same_wheel_whatever_the_time_and_the_mode_of_its_
         wheels.append(pack_artifact(artifact, folder, folder))
     assert wheels[0].read_bytes() == wheels[1].read_bytes()
     assert wheels[0].name == artifact.wheel_filename
-    check_wheel(wheels[0], artifact)
+    check_wheel(wheels[0], Record(artifact, describe_wheel(wheels[0])))
     assert read_with_hashes(wheels[0])[f"{artifact.folder_in_wheel}/{op}.so"] == b"code"
     assert email.message_from_bytes(wheel_metadata(wheels[0]))["Name"] == artifact.project
 

@@ -31,6 +31,7 @@ OPERATIONS = {
     "paths": (lambda storage: list(storage.paths("builds/")), (os, "scandir"), [PATH]),
     "folders": (lambda storage: storage.folders("builds/"), (os, "scandir"), ["key"]),
     "links": (lambda storage: list(storage.links("builds/")), (os, "scandir"), []),
+    "paths_and_links": (lambda storage: storage.paths_and_links("builds/"), (os, "scandir"), ([PATH], [])),
     "is_linked": (lambda storage: storage.is_linked(PATH), (os, "lstat"), False),
 }
 

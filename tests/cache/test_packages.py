@@ -24,7 +24,7 @@ def test_a_package_is_listed_signed_copied_revoked_and_collected(any_cache, comm
     signed = command("sign", "--cache", any_cache, "--signing-key", secret, record.artifact.id, "--json").json
     [twin] = [each for each in listed_in(any_cache) if each.artifact.id == signed["signed"][0]["id"]]
     with downloaded(any_cache, twin.wheel) as file:
-        check_wheel(file, twin.artifact)
+        check_wheel(file, twin)
     assert command("verify", "--cache", any_cache, "--json").json["artifacts"] == 3
 
     copy = open_cache(tmp_path / "copy")
@@ -84,11 +84,11 @@ def test_a_stacks_index_offers_its_widest_wheel_and_none_for_another_torch(kind,
 )
 def test_a_wheel_that_differs_from_its_listing_is_refused(edit, tmp_path):
     record, file = packages.make_wheel(tmp_path / "dist")
-    check_wheel(file, record.artifact)
+    check_wheel(file, record)
     with zipfile.ZipFile(file) as old, zipfile.ZipFile(edited := tmp_path / file.name, "w") as new:
         for member in old.infolist():
             for name, data, mode in edit(member.filename, old.read(member), member.external_attr):
                 (copy := zipfile.ZipInfo(name)).external_attr = mode
                 new.writestr(copy, data)
     with pytest.raises(CorruptError):
-        check_wheel(edited, record.artifact)
+        check_wheel(edited, record)

@@ -140,13 +140,13 @@ def test_verify_and_copy_refuse_what_pip_would_install_unsigned(member, data, wo
 @given(st.lists(st.tuples(st.integers(-700, 300), st.integers(0, 255)), min_size=1, max_size=4))
 def test_a_damaged_wheel_is_only_ever_corrupt(tmp_path, changes):
     artifact = make_artifact()
-    _, wheel = make_wheel(tmp_path, artifact)
+    record, wheel = make_wheel(tmp_path, artifact)
     data = bytearray(wheel.read_bytes())
     for offset, byte in changes:
         data[offset] = byte
     wheel.write_bytes(data)
     try:
-        check_wheel(wheel, artifact)
+        check_wheel(wheel, record)
     except CorruptError:
         return
     with zipfile.ZipFile(wheel) as archive:

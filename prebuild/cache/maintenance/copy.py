@@ -126,7 +126,7 @@ class _Copier:
         else:
             require_trust(record, self._trusted_keys)
             with downloaded(self._source, record.wheel) as file:
-                check_wheel(file, artifact)
+                check_wheel(file, record)
                 self._publisher.publish(record, file)
             self.outcome.copied.append(artifact.id)
             say(f"Copied {artifact}")

@@ -50,6 +50,13 @@ class Inventory:
         """Return the names of the revoked binaries."""
         return {binary_name(record.artifact) for record in self.revoked}
 
+    def note_links(self, storage: Storage, links: Iterable[str]) -> None:
+        for link in links:
+            if "/." not in link:
+                self.has_links = True
+                cause = f"{storage.describe(link)} is a symbolic link, or lies behind one."
+                self.unreadable.append(CorruptError(cause, fix="Put what it leads to in its place."))
+
     def read_all(self, storage: Storage, read: Callable[[Item], Result | None], items: Iterable[Item]) -> list[Result]:
         """Return what can be read, and note the rest."""
 
@@ -151,7 +158,8 @@ def take_hooks(cache: Cache, *, with_all_links: bool = False) -> Inventory:
     if storage.is_managed:
         inventory.hooks = cache.hook_wheels()
     else:
-        note_links(storage, [layout.HOOKS, *_MANIFESTS] if with_all_links else [layout.HOOKS], inventory)
+        for folder in [layout.HOOKS, *_MANIFESTS] if with_all_links else [layout.HOOKS]:
+            inventory.note_links(storage, storage.links(folder))
         paths = filter(layout.is_document, storage.paths(layout.HOOKS))
         inventory.hooks = inventory.read_all(storage, partial(read_hook_wheel, storage), paths)
     return inventory
@@ -173,7 +181,7 @@ def find_records(cache: Cache, prefixes: Iterable[str]) -> list[Record]:
         found = records_named(cache.storage, lambda name: name.startswith(starts))
         ids = [record.artifact.id for record in found.records + found.revoked]
         if not all(any(name.startswith(start) for name in ids) for start in starts):
-            note_links(cache.storage, _MANIFESTS, found)
+            found.note_links(cache.storage, (link for top in _MANIFESTS for link in cache.storage.links(top)))
     return list({(record := _only(found, start)).artifact.id: record for start in starts}.values())
 
 
@@ -199,14 +207,6 @@ def records_named(
     return _read_records(storage, paths, Inventory())
 
 
-def note_links(storage: Storage, folders: Iterable[str], inventory: Inventory) -> None:
-    for link in (link for folder in folders for link in storage.links(folder)):
-        if "/." not in link:
-            inventory.has_links = True
-            cause = f"{storage.describe(link)} is a symbolic link, or lies behind one."
-            inventory.unreadable.append(CorruptError(cause, fix="Put what it leads to in its place."))
-
-
 def wheel_files(storage: Storage) -> Iterator[Entry]:
     """Yield every file in the wheels' folders, which hold the metadata files too."""
     return (entry for top in layout.in_every_root(layout.WHEELS) for entry in storage.files(top))
@@ -225,11 +225,12 @@ def _only(inventory: Inventory, start: str) -> Record:
 
 
 def _read_manifests(cache: Cache, stack: str, ops: Collection[str] | None, without: Collection[str]) -> Inventory:
-    inventory, storage = Inventory(), cache.storage
-    folders = [layout.manifests(stack)] if ops is None else [layout.manifests(stack, op) for op in ops]
-    note_links(storage, folders, inventory)
-    paths = (path for folder in folders for path in storage.paths(folder) if layout.place_of(path)[1] not in without)
-    return _read_records(storage, paths, inventory)
+    inventory, storage, wanted = Inventory(), cache.storage, []
+    for folder in [layout.manifests(stack)] if ops is None else [layout.manifests(stack, op) for op in ops]:
+        paths, links = storage.paths_and_links(folder)
+        inventory.note_links(storage, links)
+        wanted += [path for path in paths if layout.place_of(path)[1] not in without]
+    return _read_records(storage, wanted, inventory)
 
 
 def _read_records(storage: Storage, listed: Iterable[str], inventory: Inventory) -> Inventory:

@@ -82,7 +82,7 @@ class Signer:
         if doubt := self._doubt(source.artifact):
             raise doubt
         with downloaded(self._cache, source.wheel) as file:
-            check_wheel(file, source.artifact)
+            check_wheel(file, source)
             if not self._dry_run and not self._publish(source, file, twin):
                 self._outcome.withheld.append(source.artifact.id)
                 return

@@ -6,7 +6,6 @@ then has to read those files in full.
 
 from __future__ import annotations
 
-import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Collection
@@ -16,6 +15,7 @@ from typing import NamedTuple
 
 from ...backports import removeprefix, removesuffix
 from ...errors import CorruptError, ForbiddenError, NewerFormatError
+from ...formats import id_of_canonical
 from ...model.manifest import Content
 from ...model.wheel import Wheel
 from .. import layout
@@ -52,7 +52,7 @@ def skim(index: bytes) -> dict[str, Skimmed]:
         if not (before and after):
             return {}
         manifest, filename = index[before.end() : after.start()], after[2].decode()
-        name = hashlib.sha256(b"[%b,%b]" % (manifest, after[1])).hexdigest()[:20]
+        name = id_of_canonical(manifest, after[1])
         if f"h{name}-" not in filename or name in found:
             return {}
         metadata, content = Content(after[3].decode(), int(after[4])), Content(after[5].decode(), int(after[6]))
@@ -81,9 +81,10 @@ def offered_ids(cache: Cache, stack: str) -> dict[str, set[str]]:
     with suppress(*_FAULTS):
         if storage.is_managed:
             return {op: set(records) for op, records in skim_indexes(storage, stack, cache.ops(stack)).items()}
-        if not any(storage.links(folder)):
+        paths, links = storage.batched(folder, partial(storage.paths_and_links, folder))
+        if not links:
             ids = defaultdict(set)
-            for path in filter(layout.is_document, storage.paths(folder)):
+            for path in filter(layout.is_document, paths):
                 op, _, name = removeprefix(path, folder).partition("/")
                 ids[op].add(removesuffix(name, ".json"))
             return ids

@@ -32,6 +32,7 @@ from ..contents import wheel_metadata
 from ..indexer import derive_names, read_record
 from ..marks import Adding, read_marks
 from ..reader import Cache
+from ..storage.base import CHUNK_BYTES
 from ..storage.directory import MISSES
 from ..vouching import check_stored, downloaded, is_vouched_hook
 from .derived import Pages, Stale, compare_stack, compare_top
@@ -110,8 +111,7 @@ class Verifier:
                 inventory = self._check_stack(key, None if self._repairs else ops)
             if is_chosen:
                 records = [each for each in inventory.records if ops is None or each.artifact.op in ops]
-                vouched = vouched_for(records, self._trusted_keys)
-                self._storage.for_each(partial(self._check_artifact, vouched), records)
+                self._check_artifacts(key, records)
                 checked += len(records)
                 self._note_revoked_twins(records, inventory.barred)
         self._check_top()
@@ -176,12 +176,20 @@ class Verifier:
             "was ever published, run `dsprebuild verify --repair` on the folder or bucket behind it."
         )
 
+    def _check_artifacts(self, key: str, records: list[Record]) -> None:
+        """A batch has a time limit, so it takes neither large wheels nor repairs, which may wait for their turn."""
+        check = partial(self._check_artifact, vouched_for(records, self._trusted_keys))
+        if self._repairs or any(record.wheel.content.size > CHUNK_BYTES for record in records):
+            self._storage.for_each(check, records)
+        else:
+            self._storage.batched(key, partial(self._storage.for_each, check, records))
+
     def _check_artifact(self, vouched: Collection[bytes], record: Record) -> None:
         artifact = record.artifact
         rebuilding = f"run `dsprebuild revoke {artifact.id}`, then build it again"
         noting = partial(self._noting, f"Delete it and `dsprebuild copy` it from another cache; or {rebuilding}.")
         with noting():
-            if artifact.message not in vouched:
+            if self._trusted_keys and artifact.message not in vouched:
                 require_trust(record, self._trusted_keys)
         with noting(partial(self._is_there, layout.manifest(artifact))):
             self._check_metadata_file(record.wheel, check_stored(self._cache, record), layout.manifest(artifact))

@@ -129,6 +129,10 @@ class Storage(ABC):
         """Yield the symbolic links at or below a folder. Only a directory has any."""
         return iter(())
 
+    def paths_and_links(self, folder: str) -> tuple[list[str], list[str]]:
+        """Return both `paths` and `links`, which a directory finds in one walk."""
+        return list(self.paths(folder)), []
+
     def is_linked(self, path: str) -> bool:
         """Tell whether a file is a symbolic link, or lies behind one."""
         return False

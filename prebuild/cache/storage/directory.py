@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -88,20 +89,21 @@ class DirectoryStorage(Storage):
         found = self._walk(folder, lambda path, item: path if item.is_symlink() else None)
         return iter([folder.rstrip("/")]) if self.is_linked(folder) else found
 
+    def paths_and_links(self, folder: str) -> tuple[list[str], list[str]]:
+        items = list(self._walk(folder, lambda path, item: (path, item.is_file(), item.is_symlink())))
+        links = [folder.rstrip("/")] if self.is_linked(folder) else [path for path, _, is_link in items if is_link]
+        return [path for path, is_file, _ in items if is_file], links
+
     def is_linked(self, path: str) -> bool:
         names = path.rstrip("/").split("/")
         steps = ["/".join([self.location, *names[: end + 1]]) for end in range(len(names))]
         return self._do("read", path, lambda: any(map(_is_link, steps)))
 
     def size(self, path: str) -> int | None:
-        def look() -> int:
-            with suppress(FileNotFoundError, NotADirectoryError):
-                return found.st_size if stat.S_ISREG((found := os.stat(f"{self.location}/{path}")).st_mode) else 0
-            return 0
-
-        with suppress(ForbiddenError):
-            return self._do("read", path, look)
-        return None
+        try:
+            return self._do("read", path, lambda: _size_of(f"{self.location}/{path}"))
+        except ForbiddenError:
+            return None
 
     def batched(self, folder: str, reads: Callable[[], T]) -> T:
         return self._do("read", folder, reads)
@@ -168,7 +170,7 @@ class DirectoryStorage(Storage):
             for item in listing:
                 progress()
                 items.append(item)
-        return sorted(items, key=lambda item: item.name)
+        return sorted(items, key=attrgetter("name"))
 
     def _put(self, path: str, payload: Payload, move: Callable[[Path, Path], T]) -> T:
         """Write a private draft, and `move` it into place once it is whole and on disk."""
@@ -287,6 +289,14 @@ def _entry_of(path: str, item: os.DirEntry[str]) -> Entry | None:
         if item.is_file():
             return Entry(path, item.stat().st_size, item.stat().st_mtime, item.stat().st_atime)
     return None
+
+
+def _size_of(path: str) -> int:
+    try:
+        found = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+    return found.st_size if stat.S_ISREG(found.st_mode) else 0
 
 
 def _is_link(path: str) -> bool:

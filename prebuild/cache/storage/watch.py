@@ -41,7 +41,7 @@ class Watch:
 
     def run(self, action: Callable[[], T], what: str, timeouts: float = 1) -> T:
         """Run `action`, and raise Silence if it goes `timeouts` times the timeout without calling `progress`."""
-        if isinstance(threading.current_thread(), _Helper):
+        if _this_thread.call:
             progress(timeouts)
             return action()
         idle, call = self._idle[os.getpid()], _Call(action, timeouts)
@@ -90,7 +90,7 @@ def progress(timeouts: float | None = None) -> None:
 
     If the caller has given up, this ends the call. So it comes before each step that must not happen late.
     """
-    if call := _current_call():
+    if call := _this_thread.call:
         if call.is_abandoned:
             raise _Abandoned
         call.silent_seconds = 0
@@ -99,15 +99,17 @@ def progress(timeouts: float | None = None) -> None:
 
 def on_abandon(wake: Callable[[], None]) -> None:
     """Give the caller a way to end the step that comes next, if that may go on for ever with no `progress`."""
-    if call := _current_call():
+    if call := _this_thread.call:
         call.wake = wake
         if call.is_abandoned:
             raise _Abandoned
 
 
-def _current_call() -> _Call[Any] | None:
-    helper = threading.current_thread()
-    return helper.call if isinstance(helper, _Helper) else None
+class _Thread(threading.local):
+    call: _Call[Any] | None = None  # the one that it is making, if it is a helper
+
+
+_this_thread = _Thread()
 
 
 class _Call(Generic[T]):
@@ -145,18 +147,17 @@ class _Helper(threading.Thread):
         super().__init__(name="dsprebuild-storage", daemon=True)
         self._idle = idle
         self.calls: SimpleQueue[_Call[Any] | None] = SimpleQueue()
-        self.call: _Call[Any] | None = None
 
     def run(self) -> None:
         while True:
             try:
-                self.call = self.calls.get(timeout=_IDLE_SECONDS)
+                _this_thread.call = self.calls.get(timeout=_IDLE_SECONDS)
             except Empty:
                 with suppress(ValueError):  # A caller has just taken this helper.
                     self._idle.remove(self)
                     return
                 continue
-            if not self.call:
+            if not _this_thread.call:
                 return
-            self.call.make()
-            self.call = None
+            _this_thread.call.make()
+            _this_thread.call = None
