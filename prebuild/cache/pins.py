@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 from packaging.version import Version
 
@@ -87,8 +87,6 @@ def site_command(cache_url: str, wheel: Wheel, *, by_hash: bool = False) -> str:
     """Return the line that installs a site's wheel."""
     if by_hash:
         return install_command(url_pin(cache_url, wheel))
-    if cache_url.startswith("file:"):  # pip would warn of each requirement that a directory's index lacks.
-        return install_command(f"{unquote(urlsplit(cache_url).path)}/{layout.wheel(wheel)}")
     return install_command("--extra-index-url", f"{cache_url}/simple", wheel.pin)
 
 

@@ -245,7 +245,7 @@ def describe(plan: FixPlan) -> Iterator[tuple[str, str]]:
         ops, minutes = ", ".join(plan.to_build_later), _minutes(plan.request, plan.to_build_later)
         yield "Afterwards", f"while your job runs, {ops} for {hardware_in(plan.request)}, in {minutes}"
     if environment.site_wheel and (folder := project_of(environment)) and not locks_hook(folder):
-        yield "Warning", "`uv sync` would remove the site's wheel. Add the site's line with `uv add`."
+        yield "Warning", "`uv sync` would remove the site's wheel. Add the site's line with `uv add --index`."
     for cause, fix in warnings_about(environment):
         yield "Warning", f"{cause}. {fix}"
 

@@ -300,17 +300,8 @@ def test_doctor_names_a_later_line(tmp_path, cache):
     environment = stand_in_environment(tmp_path / "env")
     unpack(pin_site()[1], cache, environment.path[0])
     assert list(check_site(environment, settings(cache=cache))) == []
-    later = command("pin", "--site", "--on-miss", "jit").stderr
-    [finding] = check_site(environment, settings(cache=cache))
-    assert finding.fix in map(str.strip, later.splitlines())
-
-
-def test_a_directorys_line_names_no_index_that_pip_would_warn_of(tmp_path):
-    cache = tmp_path / "shared ops"
-    [line] = [each for each in command("pin", "--site", "--cache", cache).stderr.splitlines() if "pip install" in each]
-    _, _, wheel = shlex.split(line)
-    lab.uv("pip", "install", "--python", sys.executable, "--no-deps", "--target", tmp_path / "site-packages", wheel)
-    assert saved_settings(tmp_path, [tmp_path / "site-packages"]).cache == str(cache)
+    _, later = pin_site("--on-miss", "jit")
+    assert [finding.fix.split()[-1] for finding in check_site(environment, settings(cache=cache))] == [later]
 
 
 def test_with_keys_doctor_names_the_later_wheel_by_its_hash(tmp_path, cache, key):
