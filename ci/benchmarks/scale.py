@@ -183,7 +183,7 @@ def of_real_size(template, op):
     signed = signed | {
         "identity": signed["identity"] | {"op": op, "inputs": inputs},
         "provenance": signed["provenance"] | {"flags": FLAGS},
-        "files": {f"{op}.so": signed["files"][manifest.binary]},
+        "files": {f"{op}.so": signed["files"][manifest.main_file]},
     }
     manifest = manifest._replace(identity=manifest.identity._replace(op=op))
     return Artifact(v1.artifact_id(signed, {}), manifest, {}, signed)

@@ -97,7 +97,7 @@ def _describe(node: Node, built: BuiltOp) -> dict[str, object]:
             libraries.append(str(library))
     return {
         "op": identity.op,
-        "file": str(built.folder / manifest.binary),
+        "file": str(built.folder / manifest.main_file),
         "libraries": libraries,
         "loads_first": [str(binary) for binary in built.loads_first],
         "run": not is_foreign,

@@ -123,7 +123,7 @@ class Finisher:
         artifact = select(OpRequest(op, user.identity.accelerator), self._workshop.host, index.artifacts).choice
         if not artifact:
             raise BuildError(f"it loads {op} first, and there is no artifact of that op to check it with")
-        return self._unpacked(index.record_of(artifact)) / artifact.manifest.binary
+        return self._unpacked(index.record_of(artifact)) / artifact.manifest.main_file
 
     def _unpacked(self, record: Record) -> Path:
         """Download a published artifact, and return a new folder that holds its files."""

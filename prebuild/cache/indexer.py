@@ -88,9 +88,9 @@ class OpIndexer:
             _settle(self._storage, layout.page(project), partial(self._page, project, False))
         stack, op = self._place
         # Listing folders is slow in a large cache, so it is done only where a list lacks the name.
-        if op not in stored_names(self._storage, stack):
-            refresh_names(self._storage, stack)
-        if stack not in _stored_list(self._storage, layout.stacks_index(stack)):
+        if op not in stored_names(self._storage, layout.ops_index(stack)):
+            refresh_ops(self._storage, stack)
+        if stack not in stored_names(self._storage, layout.stacks_index(stack)):
             refresh_stacks(self._storage, layout.root_of(stack))
         return index
 
@@ -104,8 +104,8 @@ class OpIndexer:
             _settle(storage, layout.page(project), partial(self._page, project, True))
             if storage.read(layout.page(project)) == project_page(()) and project not in self._revoked_projects():
                 storage.delete(layout.page(project))
-        if self._settle_index(ids) == OpIndex() and op not in derive_names(storage, stack):
-            refresh_names(storage, stack, without=[op])
+        if self._settle_index(ids) == OpIndex() and op not in derive_ops(storage, stack):
+            refresh_ops(storage, stack, without=[op])
             storage.delete(self._path)
 
     def derive(self, current: OpIndex, without: Collection[str] = ()) -> OpIndex:
@@ -176,16 +176,14 @@ def refresh_hook(storage: Storage) -> None:
     _settle(storage, page, lambda _: derive_hook_files(storage, storage.read(layout.HOOK_INDEX))[1])
 
 
-def derive_names(storage: Storage, stack: str = "", *, top: str = layout.MANIFESTS) -> list[str]:
-    """Return the ops of an environment that have a folder under `top` or, given none, the environments that do."""
-    if stack:
-        return _folders(storage, f"{layout.root_of(stack)}{top}{stack}/")
-    return [key for root in layout.ROOTS for key in derive_stacks(storage, root, top)]
+def derive_ops(storage: Storage, stack: str) -> list[str]:
+    """Return the ops of an environment that have a folder of manifests."""
+    return _folders(storage, layout.manifests(stack))
 
 
-def derive_stacks(storage: Storage, root: str, top: str = layout.MANIFESTS) -> list[str]:
-    """Return the environments of one format."""
-    return [key for key in _folders(storage, root + top) if layout.root_of(key) == root]
+def derive_stacks(storage: Storage, roots: Iterable[str] = layout.ROOTS, top: str = layout.MANIFESTS) -> list[str]:
+    """Return the environments that have a folder under `top`, in the formats with these roots."""
+    return [key for root in roots for key in _folders(storage, root + top) if layout.root_of(key) == root]
 
 
 def _folders(storage: Storage, path: str) -> list[str]:
@@ -193,24 +191,19 @@ def _folders(storage: Storage, path: str) -> list[str]:
     return [name for name in folders if re.fullmatch(layout.NAME_PATTERN, name)]  # A file server may add `.snapshot`.
 
 
-def stored_names(storage: Storage, stack: str = "") -> set[str]:
-    """Return the names on an environment's list of ops, or on the lists of environments."""
-    paths = [layout.ops_index(stack)] if stack else layout.in_every_root(layout.STACKS_INDEX)
-    return {name for path in paths for name in _stored_list(storage, path)}
-
-
-def _stored_list(storage: Storage, path: str) -> set[str]:
+def stored_names(storage: Storage, path: str) -> set[str]:
+    """Return the names on a list of ops or of environments."""
     return set(_loaded(load_names, read_derived(storage, path), storage.describe(path)) or ())
 
 
-def refresh_names(storage: Storage, stack: str, without: Collection[str] = ()) -> set[str]:
+def refresh_ops(storage: Storage, stack: str, without: Collection[str] = ()) -> set[str]:
     """Put every op that has manifests on the environment's list, and drop those in `without` that have none."""
-    return _refresh_list(storage, layout.ops_index(stack), partial(derive_names, storage, stack), without)
+    return _refresh_list(storage, layout.ops_index(stack), partial(derive_ops, storage, stack), without)
 
 
 def refresh_stacks(storage: Storage, root: str, without: Collection[str] = ()) -> set[str]:
-    """Do for one format's list of environments what `refresh_names` does for a list of ops."""
-    return _refresh_list(storage, root + layout.STACKS_INDEX, partial(derive_stacks, storage, root), without)
+    """Do for one format's list of environments what `refresh_ops` does for a list of ops."""
+    return _refresh_list(storage, root + layout.STACKS_INDEX, partial(derive_stacks, storage, [root]), without)
 
 
 def _refresh_list(storage: Storage, path: str, present: Callable[[], list[str]], without: Collection[str]) -> set[str]:
@@ -227,7 +220,7 @@ def _refresh_list(storage: Storage, path: str, present: Callable[[], list[str]],
 
 def unlist_stack(storage: Storage, stack: str, ops: Collection[str] = ()) -> None:
     """Drop those of these ops that have no manifests, and the environment if that leaves none."""
-    if refresh_names(storage, stack, ops):
+    if refresh_ops(storage, stack, ops):
         return
     if stack not in refresh_stacks(storage, layout.root_of(stack), [stack]):
         storage.delete(layout.ops_index(stack))

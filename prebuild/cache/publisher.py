@@ -15,7 +15,7 @@ from ..model import document, trust
 from ..model.wheel import Record, Wheel
 from . import layout
 from .contents import wheel_metadata
-from .indexer import OpIndexer, read_derived, read_record, refresh_hook, refresh_names, refresh_stacks
+from .indexer import OpIndexer, read_derived, read_record, refresh_hook, refresh_ops, refresh_stacks
 from .marks import Adding, Mark, read_marks
 from .reader import Cache
 from .storage.base import Payload, Storage
@@ -126,7 +126,7 @@ class Publisher:
                     if record := read_record(storage, mark.adds):
                         self.reindex(record)
                         # On a store that ignores conditions, its last write may have dropped the names of others.
-                        refresh_names(storage, record.artifact.stack.key)
+                        refresh_ops(storage, record.artifact.stack.key)
                         refresh_stacks(storage, layout.root_of(record.artifact.stack.key))
 
     @contextmanager

@@ -231,11 +231,6 @@ class Manifest(NamedTuple):
     loads_first: tuple[str, ...] = ()  # ops that DeepSpeed loads before this one
 
     @property
-    def binary(self) -> str:
-        """The shared library of an op that is compiled into one."""
-        return self.main_file
-
-    @property
     def main_file(self) -> str:
         """The file that every load reads, and by whose bytes a revocation goes."""
         stack = self.identity.stack

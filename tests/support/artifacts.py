@@ -63,7 +63,7 @@ def make_wheel(folder, artifact, binary=b"binary", extra=None):
     inside, info = artifact.folder_in_wheel, f"{name.replace('-', '_')}-{version}.dist-info"
     tag = "-".join(v1.wheel_tag(artifact.signed))
     members = {
-        f"{inside}/{artifact.manifest.binary}": binary,
+        f"{inside}/{artifact.manifest.main_file}": binary,
         f"{inside}/manifest.json": artifact.dump(),
         f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
         f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {tag}\n",

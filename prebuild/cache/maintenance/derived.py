@@ -10,7 +10,7 @@ from ...backports import removesuffix
 from ...model.wheel import HOOK_PROJECT, Wheel
 from .. import layout
 from ..index import OpIndex, dump_names, project_page
-from ..indexer import derive_hook_files, derive_names, derive_stacks, read_derived, stored_index
+from ..indexer import derive_hook_files, derive_ops, derive_stacks, read_derived, stored_index
 from ..storage.base import Storage
 from .inventory import Inventory, records_named
 
@@ -33,7 +33,7 @@ def compare_stack(storage: Storage, stack: str, inventory: Inventory, only: list
     """Compare the list of ops, and the files of all ops or `only` of these. `inventory` must be that of those ops."""
     if inventory.has_links:
         return []
-    ops = derive_names(storage, stack)
+    ops = derive_ops(storage, stack)
     places = sorted(indexed_ops(storage, stack).union(ops)) if only is None else only
     found = storage.for_each(lambda op: _compare_op(storage, stack, op, inventory, op in ops), places)
     found.append(_difference(storage, layout.ops_index(stack), dump_names(ops) if ops else None))
@@ -44,7 +44,7 @@ def compare_top(storage: Storage) -> list[Stale]:
     """Compare the list of environments and the files of dsprebuild's own wheels. An empty list need not exist."""
     stale, listed = [], read_derived(storage, layout.HOOK_INDEX)
     for root in layout.ROOTS:
-        names = derive_stacks(storage, root)
+        names = derive_stacks(storage, [root])
         stale += _difference(storage, root + layout.STACKS_INDEX, dump_names(names), is_needed=bool(names))
     index, page = derive_hook_files(storage, listed)
     has_hooks = page != project_page(())

@@ -13,7 +13,7 @@ from ...errors import CorruptError, UsageError
 from ...model.document import RUN_VERIFY
 from ...model.wheel import Record
 from .. import layout
-from ..indexer import derive_names, stored_index
+from ..indexer import derive_stacks, stored_index
 from ..marks import BusyError, read_marks
 from ..publisher import Publisher
 from ..reader import Cache
@@ -175,7 +175,7 @@ class _Plan:
         """The manifest of a wheel may be lost, and not removed. The indexes tell, unless an entry is damaged."""
         if not (orphans := self._strays.keys() - self._begun.keys()):
             return
-        for stack in derive_names(self._storage, top=layout.INDEXES):
+        for stack in derive_stacks(self._storage, top=layout.INDEXES):
             for op in sorted(indexed_ops(self._storage, stack)):
                 index = stored_index(self._storage, stack, op)
                 if index.damaged:

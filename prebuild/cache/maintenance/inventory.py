@@ -22,7 +22,7 @@ from ...model.wheel import Record, Wheel
 from ...text import count
 from .. import layout
 from ..index import OpIndex
-from ..indexer import derive_names, derive_stacks, read_hook_wheel, read_record, stored_names
+from ..indexer import derive_ops, derive_stacks, read_hook_wheel, read_record, stored_names
 from ..reader import Cache
 from ..storage.base import Entry, Storage
 
@@ -83,10 +83,11 @@ def stacks_in(cache: Cache, only: str | None = None) -> list[str]:
     if cache.storage.is_managed:
         names = set(cache.stacks())
     elif only:
-        names = {only, stack_in_key(only)}  # The first format's key is known, so its folders need no listing.
-        names.update(key for root in layout.ROOTS if root for key in derive_stacks(cache.storage, root))
+        # The first format's key is known, so its folders need no listing.
+        names = {only, stack_in_key(only), *derive_stacks(cache.storage, filter(None, layout.ROOTS))}
     else:
-        names = {*derive_names(cache.storage), *stored_names(cache.storage)}
+        lists = layout.in_every_root(layout.STACKS_INDEX)
+        names = set(derive_stacks(cache.storage)).union(*(stored_names(cache.storage, path) for path in lists))
     return sorted(key for key in names if not only or stack_in_key(key) == stack_in_key(only))
 
 
@@ -97,7 +98,7 @@ def chosen_ops(cache: Cache, stacks: Iterable[str], names: str | None) -> list[s
     for key in stacks if names is not None else ():
         found = []
         with suppress(CorruptError, ForbiddenError, NewerFormatError):  # The inventory reports these.
-            found = cache.ops(key) if storage.is_managed else derive_names(storage, key)
+            found = cache.ops(key) if storage.is_managed else derive_ops(storage, key)
         if not available.issuperset(found):
             available.update(found)
             try:

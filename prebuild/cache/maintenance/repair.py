@@ -11,10 +11,11 @@ from ...model import document
 from .. import layout
 from ..indexer import (
     OpIndexer,
-    derive_names,
+    derive_ops,
+    derive_stacks,
     read_record,
     refresh_hook,
-    refresh_names,
+    refresh_ops,
     refresh_stacks,
     stored_index,
     stored_names,
@@ -45,7 +46,7 @@ def repair_stack(cache: Cache, stack: str) -> set[str]:
     turn = Adding(storage, "repair", contested)
     begun = set(begun_removals(read_marks(storage)).values())
     restored: set[str] = set()
-    for op in sorted(indexed_ops(storage, stack).union(derive_names(storage, stack))):
+    for op in sorted(indexed_ops(storage, stack).union(derive_ops(storage, stack))):
         turn.keep()
         with suppress(NewerFormatError, ForbiddenError):
             restored.update(_restore(storage, stack, op, begun))
@@ -55,13 +56,13 @@ def repair_stack(cache: Cache, stack: str) -> set[str]:
     for record in inventory.records + inventory.revoked:
         if layout.page(layout.page_of(record.wheel.filename)) in stale:
             projects[record.artifact.op].add(layout.page_of(record.wheel.filename))
-    for op in (ops := derive_names(storage, stack)):
+    for op in (ops := derive_ops(storage, stack)):
         if projects[op] or not stale.isdisjoint([layout.op_index(stack, op), layout.ops_index(stack)]):
             turn.keep()
             with suppress(NewerFormatError, ForbiddenError):
                 OpIndexer(storage, stack, op, afresh=True).refresh(*sorted(projects[op]))
     if ops and layout.ops_index(stack) in stale:
-        refresh_names(storage, stack)
+        refresh_ops(storage, stack)
     turn.end()
     if compare_stack(storage, stack, take_inventory(cache, stack)):
         with suppress(BusyError):
@@ -74,7 +75,7 @@ def repair_top(storage: Storage, pages: Pages) -> set[str]:
     stale = {each.path for each in compare_top(storage)}
     for root in (root for root in layout.ROOTS if root + layout.STACKS_INDEX in stale):
         listed = refresh_stacks(storage, root)
-        for stack in sorted(listed.difference(derive_names(storage))):
+        for stack in sorted(listed.difference(derive_stacks(storage))):
             if not storage.is_linked(layout.manifests(stack)):
                 with suppress(BusyError), Removing(storage, [layout.ops_index(stack)], {}):
                     unlist_stack(storage, stack)
@@ -127,5 +128,5 @@ def _drop_what_has_no_manifest(storage: Storage, stack: str, contested: list[str
                     projects = sorted({layout.page_of(record.wheel.filename) for record in index.records})
                     OpIndexer(storage, stack, op).unlist(ids, projects)
         turn.keep()
-        listed = stored_names(storage, stack)
+        listed = stored_names(storage, layout.ops_index(stack))
         unlist_stack(storage, stack, listed - indexed_ops(storage, stack))

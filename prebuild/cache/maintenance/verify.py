@@ -29,7 +29,7 @@ from ...model.revocation import is_revoked
 from ...model.wheel import Record, Wheel
 from .. import layout
 from ..contents import wheel_metadata
-from ..indexer import derive_names, read_record
+from ..indexer import derive_stacks, read_record
 from ..marks import Adding, read_marks
 from ..reader import Cache
 from ..storage.base import CHUNK_BYTES
@@ -104,7 +104,7 @@ class Verifier:
         require_cache(self._cache)
         ops, checked = chosen_ops(self._cache, stacks_in(self._cache, stack), names), 0
         self.part = set() if (stack or ops) and not self._repairs else None
-        indexed = [] if self._storage.is_managed else derive_names(self._storage, top=layout.INDEXES)
+        indexed = [] if self._storage.is_managed else derive_stacks(self._storage, top=layout.INDEXES)
         for key in sorted({*stacks_in(self._cache), *indexed}):
             is_chosen = not stack or stack_in_key(key) == stack_in_key(stack)
             if is_chosen or self._repairs:
