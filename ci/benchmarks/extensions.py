@@ -1,6 +1,7 @@
 """A recorded extension beside torch's own JIT, in the cpu environment."""
 
 import json
+import socket
 from statistics import median
 
 import lab
@@ -43,3 +44,19 @@ def measure(scratch):
     more = median(json.loads(run(python, "-c", _IMPORT).stdout) for _ in range(5))
     work = "import of `cpp_extension` by a process that loads no extension"
     yield Row(work, "", f"{ms(more)} more")
+    yield silent_cache_row(prefix, script, scratch)
+
+
+def silent_cache_row(prefix, script, scratch):
+    """Torch's JIT folder is warm, so nearly all of a load's time is the wait."""
+
+    def first_load(cache, store):
+        variables = stock(prefix, scratch / "own-jit") | {"DSPREBUILD_CACHE": cache, "DSPREBUILD_STORE": store}
+        return told(run(prefix / "bin/python", script, variables=variables).stdout)[0]
+
+    _, usual = (first_load(scratch / "empty-cache", scratch / "empty-store") for _ in range(2))
+    with socket.create_server(("127.0.0.1", 0)) as silent:  # The kernel accepts connections, and nobody reads them.
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        first, second = (first_load(url, scratch / "silent-store") for _ in range(2))
+    work = "an extension, when the cache accepts connections and never answers"
+    return Row(work, "an empty cache", f"{ms(first)} for a node's first process, {ms(second)} for its next", ms(usual))
