@@ -13,7 +13,6 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from ...backports import removeprefix, removesuffix
 from ...errors import CorruptError, ForbiddenError, NewerFormatError
 from ...formats import id_of_canonical
 from ...model.manifest import Content
@@ -85,7 +84,7 @@ def offered_ids(cache: Cache, stack: str) -> dict[str, set[str]]:
         if not links:
             ids = defaultdict(set)
             for path in filter(layout.is_document, paths):
-                op, _, name = removeprefix(path, folder).partition("/")
-                ids[op].add(removesuffix(name, ".json"))
+                op, _, name = path[len(folder) : -len(".json")].partition("/")
+                ids[op].add(name)
             return ids
     return {}
