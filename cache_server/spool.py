@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from dsprebuild.cache.storage.base import Storage
 from dsprebuild.errors import CorruptError
-from dsprebuild.load.store import content_of
 from dsprebuild.model.document import fingerprint
 from dsprebuild.model.manifest import MAX_ARTIFACT_BYTES
+from dsprebuild.node.hashing import content_of
 
 _SPOOL_BYTES = 2 * 10**9
 _IN_USE_SECONDS = 30  # between finding a copy and opening it

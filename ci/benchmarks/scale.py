@@ -19,13 +19,13 @@ from dsprebuild.cache.contents import wheel_metadata
 from dsprebuild.cache.index import OpIndex, dump_names, project_page
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.formats import v1
-from dsprebuild.load.store import content_of
 from dsprebuild.lookups import look_up, usual_ops
 from dsprebuild.model import document
 from dsprebuild.model.manifest import Artifact, Content
 from dsprebuild.model.selection import OpRequest
 from dsprebuild.model.wheel import Record
 from dsprebuild.node.facts import Description, Node
+from dsprebuild.node.hashing import content_of
 from dsprebuild.resolver.resolver import Miss, Resolver
 from dsprebuild.resolver.stores import WritableStore
 from support import artifacts

@@ -12,13 +12,13 @@ from ..cache.publisher import Publisher
 from ..cache.reader import Cache
 from ..cache.storage.location import without_credentials
 from ..errors import BuildError, DsprebuildError
-from ..load.store import content_of
 from ..messages import say
 from ..model.manifest import Identity, Manifest, Provenance, Requirements
 from ..model.providers import PROVIDERS
 from ..model.request import BuildRequest
 from ..node.facts import Node
 from ..node.finding import find_environment
+from ..node.hashing import content_of
 from ..providers.base import Collected, Provider, provider_in
 from ..providers.recording import collecting_folders
 from ..resolver.resolver import Miss

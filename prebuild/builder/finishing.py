@@ -13,13 +13,13 @@ from ..backports import zip_strict
 from ..cache.contents import unpack
 from ..cache.index import OpIndex
 from ..errors import BuildError, DsprebuildError
-from ..load.store import content_of
 from ..messages import say
 from ..model.defects import checks_for
 from ..model.manifest import MANIFEST_FILE, Artifact, Manifest, Provenance, Requirements
 from ..model.revocation import is_revoked, revoked_generation
 from ..model.selection import OpRequest, select
 from ..model.wheel import Record
+from ..node.hashing import content_of
 from ..providers.base import Provider
 from .audit import audit, read_binary
 from .checks import BuiltOp, check

@@ -13,10 +13,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..errors import BuildError
-from ..load.store import content_of
 from ..machines import HOST, MACHINES
 from ..model.defects import mended
 from ..model.document import fingerprint
+from ..node.hashing import content_of
 from ..providers.base import Provider
 from ..providers.sources import roots_of
 from .build_folder import BuildFolder, mark_used

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import CorruptError, UntrustedError
-from ..load.store import content_of
 from ..model import document, trust
+from ..node.hashing import content_of
 
 SCRIPT = "install.py"
 FOLDER = "bundle"  # It holds the label and the wheels that no cache has.

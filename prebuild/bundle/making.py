@@ -17,7 +17,6 @@ from ..cache import layout
 from ..errors import CorruptError, MissError, UsageError
 from ..installer.packages import lacking_for
 from ..installer.programs import run_program
-from ..load.store import content_of
 from ..lookups import usual_anywhere
 from ..machines import HOST
 from ..messages import say
@@ -25,6 +24,7 @@ from ..misses.advice import merged_fixes
 from ..model.ops import OpChoice
 from ..model.trust import signatures_on
 from ..model.wheel import Record
+from ..node.hashing import content_of
 from ..providers.catalog import training_set, unasked_ops
 from ..resolver.records import records_for
 from ..resolver.resolver import Resolver

@@ -13,10 +13,10 @@ from typing import BinaryIO
 
 from ..errors import CorruptError
 from ..formats import BLANK_ID, canonical
-from ..load.store import content_of, measure
 from ..model.manifest import MANIFEST_FILE, Artifact, Content
 from ..model.providers import kind_named
 from ..model.wheel import Record
+from ..node.hashing import content_of, measure
 
 # zipfile raises all of these for a damaged archive.
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError)

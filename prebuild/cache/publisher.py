@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from ..errors import CorruptError, DiskError, ForbiddenError, MissError, NewerFormatError
-from ..load.store import content_of
 from ..model import document, trust
 from ..model.wheel import Record, Wheel
+from ..node.hashing import content_of
 from . import layout
 from .contents import wheel_metadata
 from .indexer import OpIndexer, read_derived, read_record, refresh_hook, refresh_ops, refresh_stacks

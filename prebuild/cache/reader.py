@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..errors import CorruptError, ForbiddenError, NewerFormatError, UnreachableError, UsageError
-from ..load.store import content_of
 from ..model import document
 from ..model.document import RUN_VERIFY
 from ..model.revocation import ID_PATTERN, binary_name, is_revoked
 from ..model.wheel import Record, Wheel
+from ..node.hashing import content_of
 from ..settings import Settings
 from . import layout
 from .index import OpIndex, load_names, load_wheels

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
 
 from ..errors import CorruptError, NewerFormatError
 from ..formats import FORMATS, Format, format_of_key
 from ..lazy import NamedTuple
 from ..model import document
-from ..model.manifest import MANIFEST_FILE, Artifact, Content
+from ..model.manifest import MANIFEST_FILE, Artifact
+from ..node.hashing import content_of
 from ..settings import Settings, user_folder
 
 REVOKED = "revoked"
@@ -162,20 +161,3 @@ def _own_stores(settings: Settings) -> Iterator[tuple[Store, bool]]:
         with suppress(OSError):
             if os.stat(f"{store.root}/.").st_uid in (os.geteuid(), 0):
                 yield store, is_chosen
-
-
-def content_of(file: Path | bytes) -> Content:
-    if isinstance(file, bytes):
-        return Content(hashlib.sha256(file).hexdigest(), len(file))
-    with file.open("rb") as stream:
-        return measure(stream)
-
-
-def measure(source: IO[bytes], copy: IO[bytes] | None = None) -> Content:
-    digest, size = hashlib.sha256(), 0
-    while chunk := source.read(2**18):
-        digest.update(chunk)
-        size += len(chunk)
-        if copy:
-            copy.write(chunk)
-    return Content(digest.hexdigest(), size)

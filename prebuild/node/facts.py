@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections.abc import Collection
-from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -19,6 +17,7 @@ from ..model.manifest import Artifact, Stack, describe_hardware
 from ..model.wheel import PORTABLE_SYMBOLS
 from ..versions import Version
 from .environment import Environment
+from .hashing import file_digest
 from .libraries import Libraries
 
 if TYPE_CHECKING:
@@ -115,14 +114,3 @@ class Node:
 def cpu_level() -> int:
     features, vector_bits = import_module(f"dsprebuild.machines.{HOST}").detect()
     return level_of(features, HOST, vector_bits)
-
-
-def file_digest(path: str) -> str:
-    """Return a file's SHA-256, or nothing if there is no file that can be read."""
-    if os.path.isfile(path):
-        with suppress(OSError), open(path, "rb") as file:
-            digest = hashlib.sha256()
-            while block := file.read(2**16):
-                digest.update(block)
-            return digest.hexdigest()
-    return ""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..accelerators.arch import Arch, format_archs
 from ..errors import CorruptError, NewerFormatError, UnreachableError, UsageError
-from ..load.store import LocalArtifact, content_of
+from ..load.store import LocalArtifact
 from ..model import document
 from ..model.manifest import MANIFEST_FILE, Artifact
 from ..model.package import FORMS, GPUS, PACKAGES, SOURCE, Spec, name_of, op_of
@@ -20,6 +20,7 @@ from ..model.selection import OpRequest, select, standing
 from ..model.wheel import Record
 from ..node.environment import Environment
 from ..node.facts import Node
+from ..node.hashing import content_of
 from ..providers.package.known import known
 from ..versions import parse_version
 from .resolver import Resolver

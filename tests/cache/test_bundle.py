@@ -14,10 +14,10 @@ import pytest
 import lab
 from dsprebuild.bundle.label import Label
 from dsprebuild.cache.publisher import Publisher
-from dsprebuild.load.store import content_of
 from dsprebuild.model.providers import kind_of
 from dsprebuild.model.trust import signatures_on
 from dsprebuild.node.finding import find_environment
+from dsprebuild.node.hashing import content_of
 from released.stand_in import make_environment
 from support.artifacts import SOURCE, SOURCE_TEXT, listed_in, open_cache, publish
 from support.processes import dsprebuild, losses, run, torchrun, without_toolchain

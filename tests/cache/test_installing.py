@@ -10,9 +10,9 @@ import pytest
 
 import lab
 from dsprebuild.cache.pins import install_caveat
-from dsprebuild.load.store import content_of
 from dsprebuild.model.cpu import level_name
 from dsprebuild.node.facts import cpu_level
+from dsprebuild.node.hashing import content_of
 from support import toy
 from support.artifacts import open_cache
 from support.nginx import nginx

@@ -13,7 +13,6 @@ from dsprebuild.cache.index import OpIndex
 from dsprebuild.cache.pins import best_of_each_project
 from dsprebuild.cache.publisher import Publisher
 from dsprebuild.fix.plan import make_plan
-from dsprebuild.load.store import content_of
 from dsprebuild.lookups import look_up
 from dsprebuild.misses.explain import explain
 from dsprebuild.model.manifest import Artifact
@@ -21,6 +20,7 @@ from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest, Target
 from dsprebuild.model.selection import Obstacle, OpRequest, select
 from dsprebuild.node.facts import Description, Node
+from dsprebuild.node.hashing import content_of
 from dsprebuild.providers.deepspeed.provider import DeepSpeed
 from dsprebuild.resolver.resolver import Resolver
 from dsprebuild.resolver.stores import writable_store

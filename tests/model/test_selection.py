@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsprebuild.accelerators.cuda.archs import parse_archs
-from dsprebuild.load.store import content_of
 from dsprebuild.model.selection import Obstacle, OpRequest, select
+from dsprebuild.node.hashing import content_of
 from support.artifacts import SOURCE_TEXT, STACK, make_artifact
 
 REQUEST = OpRequest("fused_adam", "cuda")

@@ -13,8 +13,8 @@ from dsprebuild.cache import layout
 from dsprebuild.cache.contents import wheel_metadata
 from dsprebuild.cache.publisher import Publisher, describe_wheel
 from dsprebuild.errors import CorruptError, ForbiddenError
-from dsprebuild.load.store import content_of
 from dsprebuild.model import document
+from dsprebuild.node.hashing import content_of
 from support.artifacts import STACK, make_artifact, make_wheel, open_cache, publish
 
 

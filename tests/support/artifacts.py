@@ -7,10 +7,10 @@ from dsprebuild.accelerators.cuda.archs import parse_archs
 from dsprebuild.cache.publisher import Publisher, describe_wheel
 from dsprebuild.cache.reader import Cache
 from dsprebuild.formats import v1
-from dsprebuild.load.store import content_of
 from dsprebuild.model import trust, wheel
 from dsprebuild.model.manifest import Artifact, Identity, Manifest, Provenance, Requirements, Stack
 from dsprebuild.node.environment import Environment
+from dsprebuild.node.hashing import content_of
 from dsprebuild.settings import merge_settings
 
 STACK = Stack("cp311", "x86_64", "2.5.1+cu124", "12.4", False, "0123456789abcdef")

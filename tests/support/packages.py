@@ -14,12 +14,12 @@ from dsprebuild.builder.packing import File, pack_whole, wheel_text
 from dsprebuild.cache.contents import listing_of
 from dsprebuild.cache.publisher import Publisher, describe_wheel
 from dsprebuild.formats import BLANK_ID
-from dsprebuild.load.store import content_of
 from dsprebuild.model import trust
 from dsprebuild.model.document import fingerprint
 from dsprebuild.model.manifest import Artifact, Identity, Manifest, Provenance, Requirements
 from dsprebuild.model.package import GPUS, SOURCE, VARIABLES, Spec, op_of
 from dsprebuild.model.wheel import Record
+from dsprebuild.node.hashing import content_of
 from support.artifacts import STACK
 from support.processes import run, without_toolchain
 

@@ -10,7 +10,6 @@ from typing import Callable
 from ...accelerators.arch import Arch, format_archs
 from ...cache.contents import listing_of
 from ...errors import BuildError, UsageError
-from ...load.store import content_of
 from ...machines import HOST
 from ...messages import say
 from ...model.document import fingerprint
@@ -21,6 +20,7 @@ from ...model.revocation import ids_among
 from ...model.toolchain import is_cuda_header
 from ...model.wheel import Record
 from ...node.facts import Description, Node
+from ...node.hashing import content_of
 from ...providers.loading import Unservable
 from ...providers.package.known import known
 from ...providers.package.steps import Changes, Step, cpu_level_of, listed_for

@@ -17,10 +17,10 @@ import ninja
 from ...accelerators.arch import Arch, format_archs
 from ...cache.contents import executables_in
 from ...errors import BuildError
-from ...load.store import content_of
 from ...messages import say
 from ...model.cpu import march_of
 from ...model.package import Spec
+from ...node.hashing import content_of
 from ...providers.package.known import DEFAULT_VARIABLES
 from ...providers.package.steps import Step
 from ...resolver.packages import digest_of

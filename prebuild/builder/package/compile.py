@@ -15,10 +15,10 @@ from ...accelerators.arch import format_archs
 from ...backports import cache
 from ...errors import BuildError
 from ...files import draft_beside, replacing
-from ...load.store import content_of
 from ...messages import say
 from ...model.document import fingerprint
 from ...node.environment import Environment
+from ...node.hashing import content_of
 from ...providers.package.steps import Step
 from ..build_folder import BuildFolder, mark_used
 from ..compile import KILLED, compile_each, reported_by_compiler, run_compiler, variables_for

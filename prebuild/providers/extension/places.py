@@ -20,7 +20,7 @@ from contextlib import suppress
 from ...backports import cache
 from ...machines import HOST, MACHINES
 from ...model.toolchain import CUDA, LIBRARIES, LOCAL, PYTHON, SEARCH_VARIABLES, SYSTEM, is_cuda_header
-from ...node.facts import file_digest
+from ...node.hashing import file_digest
 from . import flags
 from .call import Call
 
