@@ -32,8 +32,5 @@ def file_digest(path: str) -> str:
     """Return a file's SHA-256, or nothing if there is no file that can be read."""
     if os.path.isfile(path):
         with suppress(OSError), open(path, "rb") as file:
-            digest = hashlib.sha256()
-            while block := file.read(2**16):
-                digest.update(block)
-            return digest.hexdigest()
+            return measure(file).sha256
     return ""

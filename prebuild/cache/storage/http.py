@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable
 from functools import partial
 from typing import BinaryIO, TypeVar
@@ -11,6 +10,7 @@ from urllib.parse import quote, unquote_to_bytes, urlsplit
 from urllib3 import HTTPResponse, exceptions
 
 from ...errors import CorruptError, DiskError, ForbiddenError, UnreachableError, UsageError
+from ...node.hashing import measure
 from ...settings import Settings
 from .base import CHUNK_BYTES, PROXY_FAILED, Payload, RemoteStorage, Transient, fault_for, opened
 from .connections import Connections
@@ -100,10 +100,7 @@ class HttpStorage(RemoteStorage):
 
         def attempt() -> bool:
             with opened(payload) as body:
-                digest = hashlib.sha256()
-                while chunk := body.read(CHUNK_BYTES):
-                    digest.update(chunk)
-                headers = {DIGEST_HEADER: digest.hexdigest(), **conditions}
+                headers = {DIGEST_HEADER: measure(body).sha256, **conditions}
                 return self._request("PUT", path, receive, body, headers)
 
         return self._with_retries(lambda: self._watched(path, attempt))
