@@ -18,9 +18,9 @@ from dsprebuild.cache.publisher import IndexFullError, Publisher, describe_wheel
 from dsprebuild.cache.reader import Cache
 from dsprebuild.cache.storage.http import DIGEST_HEADER
 from dsprebuild.errors import CorruptError, MissError, NewerFormatError
-from dsprebuild.model import document, trust
+from dsprebuild.model import HOOK_PROJECT, document, trust
 from dsprebuild.model.manifest import MAX_ARTIFACT_BYTES, SHA256_PATTERN
-from dsprebuild.model.wheel import HOOK_PROJECT, Record, Wheel
+from dsprebuild.model.wheel import Record, Wheel
 from dsprebuild.node.hashing import content_of
 
 from .paths import Kind, kind_of

@@ -16,7 +16,7 @@ from ..errors import BuildError
 from ..machines import MACHINES
 from ..model.manifest import Requirements
 from ..model.selection import cuda_misfits
-from ..model.wheel import PORTABLE_SYMBOLS, is_portable
+from ..model.support import PORTABLE_SYMBOLS, is_portable
 from ..node.elf import machine_of, newest_versions
 from ..node.facts import Node
 from ..versions import Version, dotted

@@ -22,8 +22,8 @@ from ..cache.contents import executables_in
 from ..cache.own_wheel import own_wheel
 from ..formats import BLANK_ID
 from ..messages import say
+from ..model import HOOK_PROJECT
 from ..model.manifest import DEEPSPEED, MANIFEST_FILE, Artifact
-from ..model.wheel import HOOK_PROJECT
 
 # Our own conda installs and RHEL use the first place, Debian the second, and older RHEL the third.
 _PLACES = ("share/licenses/{}/*", "share/doc/{}[0-9]*/copyright", "share/doc/{}*/COPYING")

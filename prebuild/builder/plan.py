@@ -20,7 +20,8 @@ from ..model.ops import in_load_order
 from ..model.recipe import Capture, Curable, Recipe
 from ..model.request import BuildRequest, Target
 from ..model.selection import OpRequest, cuda_misfits, identity_misfits
-from ..model.wheel import Record, is_portable
+from ..model.support import is_portable
+from ..model.wheel import Record
 from ..node.environment import Environment
 from ..node.facts import Node
 from ..providers.base import Provider

@@ -14,8 +14,8 @@ from ..cache.reader import Cache
 from ..cache.site import Offer, Site, current_offer, next_version
 from ..cache.storage import open_storage
 from ..errors import DiskError, ForbiddenError, UntrustedError
+from ..model import HOOK_PROJECT
 from ..model.trust import public_key_of
-from ..model.wheel import HOOK_PROJECT
 from ..settings import Settings
 from ..settings.keys import read_signing_key
 from ..versions import parse_version

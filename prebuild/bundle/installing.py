@@ -18,10 +18,11 @@ from ..installer.wheels import download_checked, unwanted_projects
 from ..lookups import required_records
 from ..misses.advice import Advice
 from ..misses.explain import explain
+from ..model import HOOK_PROJECT
 from ..model.ops import OpChoice
 from ..model.providers import kind_of
 from ..model.request import BuildRequest
-from ..model.wheel import HOOK_PROJECT, Record
+from ..model.wheel import Record
 from ..node.environment import Environment
 from ..providers.catalog import available_ops, unasked_ops
 from ..resolver.packages import published_packages, why_misfit

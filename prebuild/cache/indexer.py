@@ -15,8 +15,8 @@ from functools import partial
 from typing import TypeVar
 
 from ..errors import CorruptError, NewerFormatError, UnreachableError
-from ..model import document
-from ..model.wheel import HOOK_PROJECT, Record, Wheel
+from ..model import HOOK_PROJECT, document
+from ..model.wheel import Record, Wheel
 from . import layout, marks
 from .index import OpIndex, dump_names, dump_wheels, load_names, load_wheels, project_page
 from .storage.base import Storage

@@ -10,8 +10,9 @@ import re
 
 from .. import formats
 from ..backports import removesuffix
+from ..model import HOOK_PROJECT
 from ..model.manifest import Artifact
-from ..model.wheel import HOOK_PROJECT, Record, Wheel
+from ..model.wheel import Record, Wheel
 
 MARKER = "dsprebuild.json"
 NAME_PATTERN = r"\w[\w.-]*"  # of an environment's or an op's folder

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..backports import cache
+from ..model import HOOK_FILE, HOOK_PROJECT
 from ..model.document import fingerprint
-from ..model.wheel import HOOK_FILE, HOOK_PROJECT
 
 _PACKAGES = ("dsprebuild", "dsprebuild_server")
 _HEADERS = ("Summary", "Requires-Python", "Provides-Extra", "Requires-Dist")

@@ -10,8 +10,9 @@ from urllib.parse import urlsplit
 from packaging.version import Version
 
 from ..errors import CorruptError, MissError, NewerFormatError, UntrustedError
+from ..model import HOOK_PROJECT
 from ..model.selection import standing
-from ..model.wheel import HOOK_PROJECT, Record, Wheel
+from ..model.wheel import Record, Wheel
 from . import layout
 from .own_wheel import own_wheel
 from .reader import Cache

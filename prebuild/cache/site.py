@@ -16,8 +16,9 @@ from urllib.parse import urlsplit
 from packaging.version import Version
 
 from ..errors import CorruptError, UsageError
+from ..model import HOOK_PROJECT
 from ..model.document import RUN_VERIFY, matching, typed
-from ..model.wheel import HOOK_PROJECT, Wheel
+from ..model.wheel import Wheel
 from ..settings import SITE_WHEEL_FILE, read_config_file
 from ..settings.keys import dump_trusted_keys, read_trusted_keys
 from ..settings.textfile import VERSION

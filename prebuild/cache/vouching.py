@@ -18,9 +18,9 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from ..errors import CorruptError
-from ..model import trust
+from ..model import HOOK_PROJECT, trust
 from ..model.document import RUN_VERIFY, canonical
-from ..model.wheel import HOOK_PROJECT, Record, Wheel
+from ..model.wheel import Record, Wheel
 from ..node.hashing import content_of
 from .contents import DAMAGE, check_wheel, wheel_metadata
 from .own_wheel import own_wheel

@@ -22,8 +22,9 @@ from ..errors import ForbiddenError, MissError, UnreachableError, UsageError
 from ..fix.keys import keys_file
 from ..lookups import built_ops, required_records
 from ..messages import say
+from ..model import HOOK_PROJECT
 from ..model.request import BuildRequest
-from ..model.wheel import HOOK_PROJECT, Record, Wheel
+from ..model.wheel import Record, Wheel
 from ..node.environment import Environment
 from ..node.finding import find_environment
 from ..package_lookups import required_packages

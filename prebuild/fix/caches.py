@@ -13,7 +13,7 @@ from ..cache.reader import Cache
 from ..cache.storage.location import without_credentials
 from ..errors import DsprebuildError
 from ..messages import say
-from ..model.wheel import HOOK_PROJECT
+from ..model import HOOK_PROJECT
 from ..node.environment import Environment
 from ..settings import Settings, default_cache, fix_file, load_settings, merge_settings, saved_settings
 from .project import project_of

@@ -16,7 +16,7 @@ from ..builder.packing import pack_own_wheel
 from ..cache.own_wheel import own_wheel
 from ..errors import DsprebuildError, needing_extra
 from ..installer.programs import RUN_AGAIN, run_program, users_uv
-from ..model.wheel import HOOK_PROJECT
+from ..model import HOOK_PROJECT
 from ..node.environment import Environment
 
 FOLDER = ".dsprebuild"

@@ -12,9 +12,8 @@ from ..cache.layout import NAME_PATTERN
 from ..errors import CorruptError
 from ..files import write_public_file
 from ..installer.packages import Package, packages_in
-from ..model import document
+from ..model import HOOK_PROJECT, document
 from ..model.manifest import Artifact
-from ..model.wheel import HOOK_PROJECT
 from ..node.environment import Environment
 from ..settings import fix_file
 from .caches import installed_from

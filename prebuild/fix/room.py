@@ -13,7 +13,7 @@ from ..errors import DsprebuildError, ForbiddenError
 from ..hook import is_whole
 from ..installer.packages import packages_in, requirements_in
 from ..installer.programs import find_installer, pip_settings
-from ..model.wheel import HOOK_PROJECT
+from ..model import HOOK_PROJECT
 from ..node.environment import Environment
 from ..settings.values import YES
 

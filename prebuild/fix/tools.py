@@ -11,8 +11,8 @@ from pathlib import Path
 from ..builder.tool_folders import ToolFolders
 from ..installer.packages import requirements_in
 from ..installer.programs import find_installer
+from ..model import HOOK_PROJECT
 from ..model.document import fingerprint
-from ..model.wheel import HOOK_PROJECT
 from ..node.finding import find_environment
 from ..settings import Settings
 

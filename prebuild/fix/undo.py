@@ -16,7 +16,7 @@ from ..hook import is_whole
 from ..installer.packages import packages_in, with_requirements
 from ..installer.programs import find_installer
 from ..load.store import store_candidates
-from ..model.wheel import HOOK_PROJECT
+from ..model import HOOK_PROJECT
 from ..node.compiler import compiler_in, compilers_folder
 from ..node.environment import Environment
 from ..settings import Settings, builder_file, default_cache, fix_file

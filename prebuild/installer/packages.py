@@ -17,7 +17,7 @@ from packaging.version import VERSION_PATTERN
 
 from ..errors import DsprebuildError
 from ..messages import say
-from ..model.wheel import HOOK_PROJECT
+from ..model import HOOK_PROJECT
 from ..node.environment import Environment
 from .programs import Installer
 

@@ -19,7 +19,7 @@ from ..model.ops import OpChoice
 from ..model.providers import kind_named
 from ..model.request import BuildRequest, targets_to_build
 from ..model.selection import OpRequest, select
-from ..model.wheel import is_portable
+from ..model.support import is_portable
 from ..versions import Version, parse_version
 
 MAX_BYTES = 4096

@@ -3,3 +3,6 @@
 Values are named tuples, not dataclasses: every rank imports them, and they are several times cheaper
 to define.
 """
+
+HOOK_PROJECT = "dsprebuild"
+HOOK_FILE = "dsprebuild_hook.pth"

@@ -14,7 +14,7 @@ from .cpu import level_name, runs_on
 from .defects import lacking_mends, why_wrong
 from .manifest import Artifact, Identity, Manifest, Requirements, Stack
 from .providers import kind_of
-from .wheel import is_portable
+from .support import is_portable
 
 
 class Caller(Protocol):

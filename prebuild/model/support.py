@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..accelerators import ACCELERATORS, KNOWN_ACCELERATORS, has_gpus
 from ..errors import UsageError
+from ..formats import MANYLINUX, is_within
 from ..lazy import NamedTuple
 from ..machines import MACHINES
 from ..versions import Version, dotted, parse_version
@@ -11,6 +12,7 @@ from ..versions import Version, dotted, parse_version
 OLDEST_PYTHON = (3, 8)
 OLDEST_TORCH = (1, 12)
 OLDEST_CUDA = (11, 0)
+PORTABLE_SYMBOLS = MANYLINUX["2_28"]  # the newest version of each family that a portable binary may use
 
 # The last torch that was released for each old CUDA. It stands in for a version that a log does not show.
 _LAST_TORCH: dict[Version, str] = {
@@ -70,3 +72,8 @@ def _foreign_part(versions: Versions) -> str:
         known = KNOWN_ACCELERATORS.get(versions.accelerator)
         return known.title if known else f"the {versions.accelerator} accelerator"
     return "" if versions.machine in MACHINES else versions.machine
+
+
+def is_portable(symbols: dict[str, Version]) -> bool:
+    """Whether a binary that uses these symbol versions loads wherever a current torch does."""
+    return is_within(symbols, "2_28")

@@ -2,20 +2,10 @@
 
 from __future__ import annotations
 
-from ..formats import MANYLINUX, WHEEL_PATTERN, is_within
+from ..formats import WHEEL_PATTERN
 from ..lazy import NamedTuple
-from ..versions import Version
 from .document import Document, matching
 from .manifest import Artifact, Content
-
-HOOK_PROJECT = "dsprebuild"
-HOOK_FILE = "dsprebuild_hook.pth"
-PORTABLE_SYMBOLS = MANYLINUX["2_28"]  # the newest version of each family that a portable binary may use
-
-
-def is_portable(symbols: dict[str, Version]) -> bool:
-    """Whether a binary that uses these symbol versions loads wherever a current torch does."""
-    return is_within(symbols, "2_28")
 
 
 class Wheel(NamedTuple):

@@ -15,11 +15,11 @@ from pathlib import Path
 from ..accelerators import KNOWN_ACCELERATORS, accelerator_with
 from ..errors import DsprebuildError, UsageError
 from ..lazy import NamedTuple
+from ..model import HOOK_FILE, HOOK_PROJECT
 from ..model.document import fingerprint
 from ..model.manifest import Stack
 from ..model.providers import PROVIDERS, ProviderKind, kind_of
 from ..model.support import OLDEST_CUDA, Versions, why_unsupported
-from ..model.wheel import HOOK_FILE, HOOK_PROJECT
 from ..versions import dotted, parse_version
 from . import elf
 

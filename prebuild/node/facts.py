@@ -14,7 +14,7 @@ from ..lazy import NamedTuple, cached_property
 from ..machines import HOST, MACHINES
 from ..model.cpu import level_of
 from ..model.manifest import Artifact, Stack, describe_hardware
-from ..model.wheel import PORTABLE_SYMBOLS
+from ..model.support import PORTABLE_SYMBOLS
 from ..versions import Version
 from .environment import Environment
 from .hashing import file_digest

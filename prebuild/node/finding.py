@@ -12,8 +12,8 @@ from pathlib import Path
 from ..backports import removeprefix
 from ..errors import UsageError
 from ..machines import HOST
+from ..model import HOOK_FILE
 from ..model.document import typed
-from ..model.wheel import HOOK_FILE
 from . import elf
 from .environment import HOOK_MODULE, PACKAGES, Environment, current_environment, environment_of
 

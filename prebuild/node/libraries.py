@@ -12,7 +12,7 @@ from pathlib import Path
 from ..backports import cache, removeprefix
 from ..lazy import cached_property
 from ..machines import HOST
-from ..model.wheel import PORTABLE_SYMBOLS
+from ..model.support import PORTABLE_SYMBOLS
 from ..versions import Version, parse_version
 from . import elf
 from .environment import Environment

@@ -16,9 +16,9 @@ from packaging.version import Version
 from ...accelerators.arch import each_once
 from ...errors import BuildError
 from ...formats import BLANK_ID, OP_PATTERN
+from ...model import HOOK_PROJECT
 from ...model.manifest import Manifest, Requirements
 from ...model.package import op_of
-from ...model.wheel import HOOK_PROJECT
 from ...node.environment import Environment
 from ...node.facts import Node
 from ...node.scripts import run_script

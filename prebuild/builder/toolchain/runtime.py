@@ -19,7 +19,7 @@ from elftools.elf.elffile import ELFFile
 from elftools.elf.gnuversions import GNUVerDefSection
 from elftools.elf.sections import SymbolTableSection
 
-from ...model.wheel import is_portable
+from ...model.support import is_portable
 from ...node.elf import newest_versions
 
 ARCHIVE = "libstdc++_newer.a"

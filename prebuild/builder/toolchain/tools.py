@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...machines import HOST, MACHINES
-from ...model.wheel import is_portable
+from ...model.support import is_portable
 from ...node import elf
 from ...node.libraries import glibc_version
 from ...versions import Version, dotted, parse_version

@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from ...backports import removesuffix
-from ...model.wheel import HOOK_PROJECT, Wheel
+from ...model import HOOK_PROJECT
+from ...model.wheel import Wheel
 from .. import layout
 from ..index import OpIndex, dump_names, project_page
 from ..indexer import derive_hook_files, derive_ops, derive_stacks, read_derived, stored_index

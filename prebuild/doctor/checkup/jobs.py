@@ -12,10 +12,10 @@ from ...hook import is_whole
 from ...load.local import is_set_up
 from ...lookups import fixes_for, for_job_from_here, look_up, usual_ops, without_other_packs
 from ...machines import HOST
+from ...model import HOOK_FILE
 from ...model.package import name_of
 from ...model.providers import kind_of
 from ...model.request import BuildRequest, Target
-from ...model.wheel import HOOK_FILE
 from ...node.environment import Environment
 from ...node.facts import Node
 from ...package_lookups import look_up_installed
