@@ -70,6 +70,14 @@ def test_a_library_that_came_through_the_recorder_is_linked_and_is_for_the_sites
     assert build("$CC -march=native -c fast.c other.c; ar rc libfast.a fast.o other.o", "-L. -lfast") == (7, 2)
 
 
+@pytest.mark.parametrize("linking", ["cp -r", "cp -rs", "ln -s"])
+def test_a_library_of_an_installed_package_is_linked_also_through_links(linking, build, tmp_path):
+    site = tmp_path / "env/site-packages"
+    making = "mkdir -p ../store/lib; $REAL -c fast.c; ar rc ../store/lib/libfast.a fast.o; rm fast.o"
+    installing = f"mkdir -p {site}; {linking} {tmp_path}/store {site}/fast"
+    assert build(f"{making}; {installing}", f"-L{site}/fast/lib -lfast") == (7, None)
+
+
 @pytest.mark.parametrize(
     ("archiving", "libraries", "refused"),
     [

@@ -127,7 +127,8 @@ class StepRunner(NamedTuple):
         places += toolkit.library_folders if toolkit else ()
         known = {place.resolve() for place in places}.difference(self.root.parents)
         for file in map(Path, sorted(linked)):
-            folders = [file.parent.resolve(), *file.resolve().parents]  # A toolchain may be a tree of links.
+            named = [file.parent, *Path(os.path.normpath(file)).parents]
+            folders = [*map(Path.resolve, named), *file.resolve().parents]  # Any of these may be a tree of links.
             if known.isdisjoint(folders) and has_unmarked_object(file.read_bytes()):
                 raise foreign_code(f"it links {file.name}")
 
