@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import shlex
 import sys
-from contextlib import closing
+from collections.abc import Iterable
+from contextlib import closing, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,6 @@ from ..messages import say
 from ..model import HOOK_PROJECT
 from ..model.request import BuildRequest
 from ..model.wheel import Record, Wheel
-from ..node.environment import Environment
 from ..node.finding import find_environment
 from ..package_lookups import required_packages
 from ..resolver.records import records_for
@@ -187,17 +187,18 @@ def init(python: str | None, file: Path | None, no_check: bool, **flags: str | N
     click.echo(file)
     if environment:
         warn_of_missing_hook(environment)
-        if "cache" in given and "trusted_keys" not in given:
-            _tell_of_keys(environment)
     elif file == environment_file(prefix) and not find_spec("deepspeed"):
         say(f"Note: {sys.executable} has no DeepSpeed. To set up a training environment, name it with --python.")
+    if "cache" in given and "trusted_keys" not in given:
+        with suppress(UsageError):  # While another setting is wrong, jobs load nothing.
+            _tell_of_keys(prefix, environment.path if environment else ())
 
 
-def _tell_of_keys(environment: Environment) -> None:
+def _tell_of_keys(prefix: Path, path: Iterable[Path]) -> None:
     """Say what a newly named cache means for the keys that the environment had."""
-    if origin := saved_settings(environment.prefix, environment.path).origins.get("trusted_keys"):
+    if origin := saved_settings(prefix, path).origins.get("trusted_keys"):
         say(f"Note: jobs still load only what the keys from {origin} have signed.")
-    elif (adopted := keys_file(environment)).exists():
+    elif (adopted := keys_file(prefix)).exists():
         say(
             "Warning: jobs now check no signatures, since `fix` adopted its keys for another cache. "
             f"If they sign this one too, give --trusted-keys a copy of {adopted}."

@@ -9,13 +9,12 @@ from ..cache.reader import Cache
 from ..cache.site import current_offer
 from ..lookups import Lookup
 from ..model.trust import distrust, public_key_of
-from ..node.environment import Environment
 from ..settings import Settings, fix_file
 from ..settings.keys import read_signing_key
 
 
-def keys_file(environment: Environment) -> Path:
-    return fix_file(environment.prefix).with_suffix(".pub")
+def keys_file(prefix: Path) -> Path:
+    return fix_file(prefix).with_suffix(".pub")
 
 
 def keys_of_site(settings: Settings) -> frozenset[bytes]:

@@ -53,8 +53,8 @@ def set_up(plan: FixPlan, caches: Sequence[str], records: Sequence[Record]) -> N
     remember(environment, records, brings_hook=plan.installs_hook and not environment.has_hook)
     if plan.has_ops and (changes := settings_to_save(environment, caches)):
         if plan.keys:
-            write_public_file(keys_file(environment), dump_trusted_keys(plan.keys))
-            changes["trusted_keys"] = [str(keys_file(environment))]
+            write_public_file(file := keys_file(environment.prefix), dump_trusted_keys(plan.keys))
+            changes["trusted_keys"] = [str(file)]
         write_settings(fix_file(environment.prefix), changes)
     wheel = project.add_hook(plan.project, environment.python) if plan.project else None
     if plan.installs_hook:

@@ -46,7 +46,7 @@ def plan_undo(environment: Environment) -> UndoPlan:
     installed, receipt, prefix = packages_in(environment), Receipt.read(environment), environment.prefix
     had, ours, hook = receipt.had, receipt.still_added(installed), installed.get(HOOK_PROJECT)
     # The program goes before its folder, so that no job finds half a compiler.
-    files = [fix_file(prefix), keys_file(environment), builder_file(prefix), compiler_in(prefix, environment.abi)]
+    files = [fix_file(prefix), keys_file(prefix), builder_file(prefix), compiler_in(prefix, environment.abi)]
     files += [each for each in sorted(compilers_folder(prefix).glob("*")) if _COMPILER.fullmatch(each.name)]
     if had is not None and has_half_hook(environment):  # No installer can remove that.
         files[:0] = [each for each in environment.package_folders(*_HOOK_FILES) if not is_whole(str(each.parent))]

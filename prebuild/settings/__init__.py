@@ -160,7 +160,7 @@ def _are_keys_of_a_site(given: tuple[str, object, str, Path]) -> bool:
 
 def _is_overruled(file: str, caches: Mapping[str, str]) -> bool:
     """Tell whether the strongest file that names a cache names another than this file does."""
-    return caches.get(file) != next(iter(caches.values()), None)
+    return file in caches and not values.are_alike(caches[file], next(iter(caches.values())))
 
 
 def _given(

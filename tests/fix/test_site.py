@@ -27,6 +27,7 @@ from dsprebuild.cache.site import Site, current_offer, next_version, revision_of
 from dsprebuild.cli import dsprebuild
 from dsprebuild.doctor.checkup.connection import check_site
 from dsprebuild.errors import ForbiddenError, UnreachableError, UntrustedError, UsageError
+from dsprebuild.fix.keys import keys_file
 from dsprebuild.fix.plan import look_up_everywhere, make_plan
 from dsprebuild.fix.setup import set_up
 from dsprebuild.fix.undo import plan_undo
@@ -34,6 +35,7 @@ from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest, combine
 from dsprebuild.model.wheel import Wheel
 from dsprebuild.settings import environment_file, fix_file, load_settings, saved_settings
+from dsprebuild.settings.editing import write_settings
 from dsprebuild.settings.keys import generate_keys, read_signing_key, read_trusted_keys
 from support.artifacts import open_cache, publish, settings, stand_in_environment
 from support.minio import minio
@@ -284,6 +286,37 @@ def test_the_keys_of_fix_hold_until_init_names_another_cache(tmp_path, cache, ke
 
     assert (verb, keys_after_init(location)) == ("init", [])
     assert keys_after_init(cache) == read_trusted_keys([key.with_suffix(".pub")])
+
+
+@pytest.fixture
+def adopting(tmp_path, key, monkeypatch):
+    """A function that has `fix` adopt keys for a cache, in the environment that dsprebuild itself runs in."""
+
+    def adopting(cache):
+        write_settings(fix_file(prefix), {"cache": cache, "trusted_keys": [str(keys_file(prefix))]})
+        key.with_suffix(".pub").rename(keys_file(prefix))
+        return prefix
+
+    monkeypatch.setattr(sys, "prefix", str(prefix := tmp_path / "env"))
+    monkeypatch.delenv("VIRTUAL_ENV", raising=False)
+    monkeypatch.delenv("CONDA_PREFIX", raising=False)
+    return adopting
+
+
+@pytest.mark.parametrize(
+    ("adopted", "named", "is_checked"),
+    [
+        ("/shared/our ops", "file:///shared/our%20ops/", True),
+        ("https://ops.invalid", "https://me:secret@OPS.invalid/", True),
+        ("s3://bucket/ops/", "s3://bucket/ops", True),
+        ("https://ops.invalid", "https://ops.invalid/other", False),
+    ],
+)
+def test_only_another_cache_ends_the_keys_of_fix_and_init_then_warns(adopted, named, is_checked, adopting):
+    prefix = adopting(adopted)
+    told = command("init", "--no-check", "--cache", named).stderr
+    assert bool(saved_settings(prefix, ()).trusted_keys) == is_checked
+    assert str(fix_file(prefix) if is_checked else keys_file(prefix)) in told
 
 
 def test_fix_brings_no_keys_that_would_bar_the_environments_own_cache(tmp_path, cache, key):
