@@ -20,7 +20,6 @@ from ..cache.reader import Cache
 from ..cache.storage import open_storage
 from ..cache.storage.location import without_credentials
 from ..errors import ForbiddenError, MissError, UnreachableError, UsageError
-from ..fix.keys import keys_file
 from ..lookups import built_ops, required_records
 from ..messages import say
 from ..model import HOOK_PROJECT
@@ -34,6 +33,7 @@ from ..settings import (
     Settings,
     config_files,
     environment_file,
+    fix_file,
     merge_settings,
     read_config_file,
     saved_settings,
@@ -195,14 +195,10 @@ def init(python: str | None, file: Path | None, no_check: bool, **flags: str | N
 
 
 def _tell_of_keys(prefix: Path, path: Iterable[Path]) -> None:
-    """Say what a newly named cache means for the keys that the environment had."""
+    """Say that a newly named cache does not end the keys that the environment had."""
     if origin := saved_settings(prefix, path).origins.get("trusted_keys"):
-        say(f"Note: jobs still load only what the keys from {origin} have signed.")
-    elif (adopted := keys_file(prefix)).exists():
-        say(
-            "Warning: jobs now check no signatures, since `fix` adopted its keys for another cache. "
-            f"If they sign this one too, give --trusted-keys a copy of {adopted}."
-        )
+        way_out = " `dsprebuild fix --undo` gives them up." if origin == str(fix_file(prefix)) else ""
+        say(f"Note: jobs still load only what the keys from {origin} have signed.{way_out}")
 
 
 def _cache_of_variable(settings: Settings, files: list[Path]) -> dict[str, str]:

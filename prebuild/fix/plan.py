@@ -196,7 +196,7 @@ def _require_key(environment: Environment, settings: Settings, request: BuildReq
     command = request._replace(python=environment.python).command(cache)
     if origin == str(fix_file(environment.prefix)) and settings_to_save(environment, [cache]):
         fix = "Those keys were adopted for another cache. To give both up, first run"
-        command = shlex.join(["dsprebuild", "init", "--python", environment.python, "--cache", cache])
+        command = shlex.join(["dsprebuild", "fix", "--undo", "--python", environment.python])
     raise UntrustedError(
         f"This environment loads only signed ops, since {origin} sets trusted_keys, "
         f"and its cache has no {', '.join(request.ops.names)} for it.",

@@ -121,16 +121,13 @@ def merge_settings(
     """Load the settings from just these sources. Of the files, the first that sets a name wins.
 
     Those of the files that are also in `bases` give only their trusted keys. The keys that a site's wheel or
-    `fix` has brought count only where nothing else sets any, and those of `fix` only until a stronger file names
-    another cache. The upstream caches of `fix` come after all others.
+    `fix` has brought count only where nothing else sets any, and the upstream caches of `fix` come after all others.
     """
     origins: dict[str, str] = {}
     chosen: dict[str, Any] = {}
-    caches: dict[str, str] = {}  # those that files name, by file
+    urls: dict[str, str] = {}  # the caches that files name, by file
     for name, value, origin, base in sorted(_given(flags, variables, files), key=_are_keys_of_a_site):
         if name != "trusted_keys" and origin in map(str, bases):
-            continue
-        if name == "trusted_keys" and origin.endswith(_FIX_FILE) and _is_overruled(origin, caches):
             continue
         try:
             parsed = PARSERS[name](value, base)
@@ -142,12 +139,11 @@ def merge_settings(
             chosen[name] = (*chosen.get(name, ()), *parsed)
         chosen.setdefault(name, parsed)
         origins.setdefault(name, origin)
-        if name == "cache" and origin in map(str, files):
-            caches[origin] = str(parsed)
+        if name == "cache" and origin in map(str, files) and "://" in str(parsed):
+            urls[origin] = str(parsed)
     if "trusted_keys" not in chosen and variable_name("trusted_keys") in variables:
         raise UsageError(f"{variable_name('trusted_keys')} is empty.", fix=values.NAME_KEYS)
     if origins.get("token", "") in map(str, files):
-        urls = {file: each for file, each in caches.items() if "://" in each}
         chosen["token_home"] = urls.get(origins["token"]) or next(iter(urls.values()), "")
     chosen.setdefault("cache", default_cache())
     chosen.setdefault("build_dir", user_folder("XDG_CACHE_HOME", ".cache") / "build")
@@ -156,11 +152,6 @@ def merge_settings(
 
 def _are_keys_of_a_site(given: tuple[str, object, str, Path]) -> bool:
     return given[0] == "trusted_keys" and given[2].endswith((SITE_WHEEL_FILE, _FIX_FILE))
-
-
-def _is_overruled(file: str, caches: Mapping[str, str]) -> bool:
-    """Tell whether the strongest file that names a cache names another than this file does."""
-    return file in caches and not values.are_alike(caches[file], next(iter(caches.values())))
 
 
 def _given(

@@ -86,16 +86,6 @@ def location(value: object, base: Path) -> str:
     return str(path(given, base))
 
 
-def are_alike(one: str, other: str) -> bool:
-    """Tell whether two locations differ at most in credentials, `file://`, percent-encoding, case and a last slash."""
-    if one == other:
-        return True
-    from urllib.parse import unquote
-
-    bare = (re.sub(r"^file://(localhost)?|(?<=://)[^/]*@", "", each.lower()) for each in (one, other))
-    return len({unquote(each).rstrip("/") for each in bare}) == 1
-
-
 def locations(value: object, base: Path) -> tuple[str, ...]:
     """A variable separates them by commas. An empty list lets a stronger file switch off a weaker one's."""
     if isinstance(value, str):

@@ -27,7 +27,6 @@ from dsprebuild.cache.site import Site, current_offer, next_version, revision_of
 from dsprebuild.cli import dsprebuild
 from dsprebuild.doctor.checkup.connection import check_site
 from dsprebuild.errors import ForbiddenError, UnreachableError, UntrustedError, UsageError
-from dsprebuild.fix.keys import keys_file
 from dsprebuild.fix.plan import look_up_everywhere, make_plan
 from dsprebuild.fix.setup import set_up
 from dsprebuild.fix.undo import plan_undo
@@ -264,59 +263,31 @@ def test_fix_brings_the_sites_keys_until_a_later_line_or_an_undo(tmp_path, cache
     assert set(plan_undo(environment).files) == set(environment.prefix.glob("etc/dsprebuild/*"))
 
 
-def test_the_keys_of_fix_hold_until_init_names_another_cache(tmp_path, cache, key):
-    def keys_after_init(location):
-        assert command("init", "--file", environment_file(environment.prefix), "--cache", location).exit_code == 0
-        return saved_settings(environment.prefix, environment.path).read_keys()
-
+def test_the_keys_of_fix_hold_for_another_cache_and_a_refusal_says_how_to_end_them(tmp_path, cache, key):
     environment = stand_in_environment(tmp_path / "env")._replace(has_hook=True)
     pin_site(DSPREBUILD_SIGNING_KEY=key)
     publish(cache, tmp_path, "fused_adam", key=read_signing_key(key))
     wanted = BuildRequest(OpChoice.of("fused_adam"), combine((3,), parse_archs("8.0")), "cuda")
     set_up(make_plan(environment, settings(cache=cache), wanted, wanted), [str(cache)], [])
 
-    # A flag or a variable never turns the check off, and a refusal says where the keys are set.
     publish(other := open_cache(tmp_path / "other"), tmp_path, "fused_adam")
     for_now = load_settings(environment.prefix, environment.path, cache=str(other))
     [lookup] = look_up_everywhere(environment, for_now, wanted)
     assert lookup.miss.is_untrusted and str(fix_file(environment.prefix)) in str(lookup.miss.error())
     with pytest.raises(UntrustedError) as refusal:
         make_plan(environment, for_now, wanted, wanted)
-    _, verb, *_, location = shlex.split(refusal.value.fix.splitlines()[-1])
-
-    assert (verb, keys_after_init(location)) == ("init", [])
-    assert keys_after_init(cache) == read_trusted_keys([key.with_suffix(".pub")])
+    assert shlex.split(refusal.value.fix.splitlines()[-1])[1:] == ["fix", "--undo", "--python", environment.python]
 
 
-@pytest.fixture
-def adopting(tmp_path, key, monkeypatch):
-    """A function that has `fix` adopt keys for a cache, in the environment that dsprebuild itself runs in."""
-
-    def adopting(cache):
-        write_settings(fix_file(prefix), {"cache": cache, "trusted_keys": [str(keys_file(prefix))]})
-        key.with_suffix(".pub").rename(keys_file(prefix))
-        return prefix
-
+def test_init_keeps_the_keys_of_fix_and_says_where_they_are_set(tmp_path, key, monkeypatch):
     monkeypatch.setattr(sys, "prefix", str(prefix := tmp_path / "env"))
     monkeypatch.delenv("VIRTUAL_ENV", raising=False)
     monkeypatch.delenv("CONDA_PREFIX", raising=False)
-    return adopting
+    write_settings(fix_file(prefix), {"cache": "/shared/ops", "trusted_keys": [str(key.with_suffix(".pub"))]})
 
-
-@pytest.mark.parametrize(
-    ("adopted", "named", "is_checked"),
-    [
-        ("/shared/our ops", "file:///shared/our%20ops/", True),
-        ("https://ops.invalid", "https://me:secret@OPS.invalid/", True),
-        ("s3://bucket/ops/", "s3://bucket/ops", True),
-        ("https://ops.invalid", "https://ops.invalid/other", False),
-    ],
-)
-def test_only_another_cache_ends_the_keys_of_fix_and_init_then_warns(adopted, named, is_checked, adopting):
-    prefix = adopting(adopted)
-    told = command("init", "--no-check", "--cache", named).stderr
-    assert bool(saved_settings(prefix, ()).trusted_keys) == is_checked
-    assert str(fix_file(prefix) if is_checked else keys_file(prefix)) in told
+    told = command("init", "--cache", tmp_path / "other").stderr
+    assert saved_settings(prefix, ()).trusted_keys == (key.with_suffix(".pub"),)
+    assert str(fix_file(prefix)) in told
 
 
 def test_fix_brings_no_keys_that_would_bar_the_environments_own_cache(tmp_path, cache, key):
