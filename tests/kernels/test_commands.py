@@ -1,6 +1,7 @@
 """A pack takes part in all that an artifact does."""
 
 import shlex
+import shutil
 from functools import partial
 
 import pytest
@@ -77,7 +78,9 @@ def record_while_the_cache_fails(cluster, cache):
     report = cluster.record("run(1)", f"os.rename('{cache}', '{cache}.away'); Path('{cache}').touch()", status=1)
     cache.unlink()
     cache.with_suffix(".away").rename(cache)
-    dsprebuild(*shlex.split(report["error"].splitlines()[-1])[1:])
+    _, verb, kept, target = shlex.split(report["error"].splitlines()[-1])
+    dsprebuild(verb, kept, target)
+    shutil.rmtree(kept)
 
 
 def test_with_keys_set_a_job_compiles_in_place_of_an_unsigned_or_altered_pack(cluster, keys, tmp_path):
