@@ -46,9 +46,7 @@ def explain(resolver: Resolver, miss: Miss) -> Advice:
     obstacle = nearest.obstacle if nearest else None
     plain_fix = "" if obstacle is Obstacle.TRUST else _fix_that_is_no_build(request, node, obstacle)
     reason = _reason(miss, provider, cache, nearest, outdated)
-    if obstacle is Obstacle.TRUST and (origin := resolver.settings.origins.get("trusted_keys")):
-        reason += f" (trusted_keys comes from {origin})"
-    elif revoked:
+    if revoked and obstacle is not Obstacle.TRUST:
         reason += f" ({len(ids_among(revoked))} revoked)"
     is_first = request.op in provider.default_ops(request.accelerator) and not cache.ops(provider.stack.key)
     build = _build_for(request, node, OpChoice() if is_first else OpChoice.of(request.op), obstacle)
@@ -59,7 +57,7 @@ def explain(resolver: Resolver, miss: Miss) -> Advice:
         node=f"{provider}, {request.accelerator} accelerator, {node.hardware(request.accelerator)}",
         cache=str(cache),
         reason=reason,
-        lead=plain_fix or _lead(request, node, obstacle),
+        lead=plain_fix or _lead(request, resolver, obstacle),
         request=build,
         is_first=is_first,
         is_curable=not plain_fix,
@@ -100,9 +98,10 @@ def _fix_that_is_no_build(request: OpRequest, node: Node, obstacle: Obstacle | N
     return ""
 
 
-def _lead(request: OpRequest, node: Node, obstacle: Obstacle | None) -> str:
-    if obstacle is Obstacle.TRUST:
-        return _TRUST_IT
+def _lead(request: OpRequest, resolver: Resolver, obstacle: Obstacle | None) -> str:
+    node, origin = resolver.node, resolver.settings.origins.get("trusted_keys")
+    if obstacle is Obstacle.TRUST:  # The path is no part of the reason, which every reader of the cache may see.
+        return f"trusted_keys comes from {origin}. {_TRUST_IT}" if origin else _TRUST_IT
     guess = " (no GPU is visible, so --arch is a guess)" if has_gpus(request.accelerator) and not node.gpus else ""
     if obstacle is Obstacle.UNKNOWN_REQUIREMENT:
         return f"Upgrade dsprebuild in this environment, or build the op with this release{guess}"

@@ -30,9 +30,13 @@ from dsprebuild.errors import ForbiddenError, UnreachableError, UntrustedError, 
 from dsprebuild.fix.plan import look_up_everywhere, make_plan
 from dsprebuild.fix.setup import set_up
 from dsprebuild.fix.undo import plan_undo
+from dsprebuild.misses.explain import explain
+from dsprebuild.misses.reporting import report_of
 from dsprebuild.model.ops import OpChoice
 from dsprebuild.model.request import BuildRequest, combine
 from dsprebuild.model.wheel import Wheel
+from dsprebuild.node.facts import Description
+from dsprebuild.resolver.resolver import open_resolver
 from dsprebuild.settings import environment_file, fix_file, load_settings, saved_settings
 from dsprebuild.settings.editing import write_settings
 from dsprebuild.settings.keys import generate_keys, read_signing_key, read_trusted_keys
@@ -277,6 +281,17 @@ def test_the_keys_of_fix_hold_for_another_cache_and_a_refusal_says_how_to_end_th
     with pytest.raises(UntrustedError) as refusal:
         make_plan(environment, for_now, wanted, wanted)
     assert shlex.split(refusal.value.fix.splitlines()[-1])[1:] == ["fix", "--undo", "--python", environment.python]
+
+
+def test_the_job_is_told_where_its_keys_are_set_and_the_caches_readers_are_not(tmp_path, cache, key):
+    environment = stand_in_environment(tmp_path / "env")
+    write_settings(file := environment_file(environment.prefix), {"trusted_keys": [str(key.with_suffix(".pub"))]})
+    publish(cache, tmp_path, "fused_adam")
+    given = load_settings(environment.prefix, environment.path, cache=str(cache))
+    resolver = open_resolver(environment, given, other_node=Description(parse_archs("8.0")))
+    miss = resolver.published(resolver.request_for("fused_adam", "cuda"))
+    report = report_of(resolver, miss, advice := explain(resolver, miss))
+    assert str(file) in str(advice.error()) and b"/" not in report.dump()
 
 
 def test_init_keeps_the_keys_of_fix_and_says_where_they_are_set(tmp_path, key, monkeypatch):
